@@ -1,0 +1,4 @@
+from llama_serve.cli import main
+
+if __name__ == "__main__":
+    main()

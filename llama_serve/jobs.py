@@ -1,0 +1,132 @@
+"""All that crosses the pipe between the facade and rank 0's engine.
+
+The engine sends Start, then Load, which the facade answers with Loaded or Failed, then Ready.
+From there on the facade sends Job and Cancel, and the engine sends one Outputs per step.
+Either side ends when the pipe closes.
+"""
+
+import threading
+from multiprocessing.connection import Connection
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from llama_serve.settings import Settings
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """How to choose tokens. The stages run in the order of these fields; the defaults are off."""
+
+    logit_bias: dict[int, float] = {}  # -inf bans a token
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # repeat_penalty looks this far back, into the prompt too; -1: all
+    frequency_penalty: float = 0.0  # these two count generated tokens only
+    presence_penalty: float = 0.0
+    temperature: float = 1.0  # 0: greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # 0 <= seed < 2**64
+
+
+class Job(Message, frozen=True):
+    """One prompt to continue. The facade has checked it against Ready's limits."""
+
+    id: int
+    prompt: list[int]  # not empty
+    max_tokens: int  # with the prompt, at most max_seq_len; 0 only fills the cache
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+    cache_prompt: bool = True
+
+
+class Cancel(Message, frozen=True):
+    """Drop a job. One that has ended is ignored; Outputs already sent may still arrive."""
+
+    id: int
+
+
+class Output(msgspec.Struct, frozen=True, array_like=True):
+    """What one step added to a job."""
+
+    id: int
+    tokens: list[int]  # on "stop", the last one is the stop id
+    num_cached_tokens: int  # of the prompt
+    elapsed_s: float  # since the job left the queue
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str = ""
+
+
+class Outputs(Message, frozen=True):
+    items: list[Output]
+
+
+class Start(Message, frozen=True):
+    settings: Settings
+
+
+class Load(Message, frozen=True):
+    """The model's files are on disk: read its tokenizer and chat template."""
+
+    name: str
+    folder: str
+
+
+class Loaded(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class Ready(Message, frozen=True):
+    """Every rank has warmed up. These are the limits that jobs must keep to."""
+
+    backend: str
+    dtype: str
+    num_ranks: int
+    vocab_size: int  # the model's, which may differ from the tokenizer's
+    max_seq_len: int
+    trained_seq_len: int
+    max_batch_size: int
+    kv_cache_tokens: int
+
+
+ToEngine = Job | Cancel | Loaded | Failed
+ToFacade = Start | Load | Ready | Outputs
+
+Incoming = TypeVar("Incoming")
+
+
+class Pipe(Generic[Incoming]):
+    """One end of the pipe. Any thread may send; one receives. EOFError means it has closed."""
+
+    def __init__(self, fd: int, incoming: Any) -> None:
+        self._connection = Connection(fd)
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._send_lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        data = msgspec.msgpack.encode(message)
+        try:
+            with self._send_lock:
+                self._connection.send_bytes(data)
+        except OSError as error:
+            raise EOFError from error
+
+    def receive(self) -> Incoming:
+        try:
+            return self._decoder.decode(self._connection.recv_bytes())
+        except OSError as error:
+            raise EOFError from error
+
+    def poll(self, timeout_s: float = 0) -> bool:
+        return self._connection.poll(timeout_s)
+
+    def close(self) -> None:
+        self._connection.close()

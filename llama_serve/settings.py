@@ -1,0 +1,108 @@
+"""Every flag, with its type, range, default and help text."""
+
+import difflib
+import re
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from llama_serve.errors import FatalError
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """None stands for a value that is chosen from the model or the machine."""
+
+    model: Annotated[
+        Text | None,
+        _help(
+            "A folder, a name under checkpoints/, or a Hugging Face id. Default: the one model "
+            "in checkpoints/, else HuggingFaceTB/SmolLM2-360M-Instruct."
+        ),
+    ] = None
+    ckpt_dir: Annotated[Text | None, _help("--model, in the words of Meta's examples.")] = None
+    tokenizer_path: Annotated[
+        Text | None, _help("A tokenizer.model or tokenizer.json. Default: the model's own.")
+    ] = None
+    ranks: Annotated[
+        Count | None, _help("Processes to split the model over. Default: every GPU, else 1.")
+    ] = None
+    host: Annotated[Text, _help("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
+    api_key: Annotated[
+        tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
+    ] = ()
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)] | None,
+        _help("For requests that omit it. Default: the model's own, else 0.2."),
+    ] = None
+    top_p: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        _help("For requests that omit it. Default: the model's own, else 0.95."),
+    ] = None
+    max_gen_len: Annotated[
+        Count | None, _help("A cap on the tokens of any reply. Default: the context.")
+    ] = None
+    max_seq_len: Annotated[
+        Annotated[int, Meta(ge=2, lt=2**31)] | None,
+        _help("The context of one request. Default: what the model and memory allow."),
+    ] = None
+    max_batch_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("Requests that run at once. Default: 64, or fewer if memory is short."),
+    ] = None
+    kv_cache_tokens: Annotated[
+        Count | None,
+        _help("The size of the KV cache that all requests share. Default: from free memory."),
+    ] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _help("bfloat16, float16 or float32, for weights and KV cache. auto: the checkpoint's."),
+    ] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "cuda", "reference"],
+        _help("cpu or reference. auto: the fastest one that passes its start-up check."),
+    ] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("CPU threads per rank. Default: the cores, divided among the ranks."),
+    ] = None
+    collective_timeout: Annotated[
+        Seconds, _help("Seconds that a rank waits for the others before the server fails.")
+    ] = 60
+    startup_timeout: Annotated[
+        Seconds, _help("Seconds for the ranks to meet, and to warm up. Loading has no limit.")
+    ] = 120
+
+
+def make_settings(values: Mapping[str, object]) -> Settings:
+    """Check flags, which may still be strings, and name the one at fault."""
+    for name in values:
+        if name not in Settings.__struct_fields__:
+            nearest = difflib.get_close_matches(name, Settings.__struct_fields__, n=1)
+            hint = f"did you mean --{nearest[0]}?" if nearest else "see --help"
+            raise FatalError(f"unknown flag --{name}; {hint}")
+    try:
+        settings = msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        problem, name = re.split(r" - at `\$\.(\w+)", str(error))[:2]
+        raise FatalError(f"bad --{name}: {problem}. {describe_flags()[name]}") from None
+    if settings.model and settings.ckpt_dir:
+        raise FatalError("--model and --ckpt_dir mean the same; give one of them")
+    return settings
+
+
+def describe_flags() -> dict[str, str]:
+    """Each flag's help text, by name."""
+    hints = typing.get_type_hints(Settings, include_extras=True)
+    return {name: hints[name].__metadata__[-1].description for name in Settings.__struct_fields__}
