@@ -1,0 +1,106 @@
+"""What our server costs to keep: each rank's memory, the growth of its KV cache, its start-up."""
+
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import BenchmarkError, client
+from benchmarks.assets import MEDIUM, SMALL, fetch_model
+from benchmarks.report import header, row
+from benchmarks.servers import Ours, Running, serve
+from benchmarks.workloads import Workload
+
+RANK_COUNTS = (1, 2, 4)
+START_ALLOWANCE_S = 10  # beyond the time that `import torch` takes
+LONG_PROMPT = Workload(timed="prefill", target=0, num_own_tokens=2048, num_reply_tokens=1)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. psutil lacks the peak, and cannot tell shared memory from mapped files."""
+
+    anonymous: int  # shared memory included, or weights could hide there
+    resident: int
+    peak: int
+
+    @classmethod
+    def parse(cls, status: str) -> "Memory":
+        """Read the text of /proc/PID/status."""
+        sizes = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
+        return cls(sizes["RssAnon"] + sizes["RssShmem"], sizes["VmRSS"], sizes["VmHWM"])
+
+
+def lean_report(num_threads: int) -> Iterator[str]:
+    """The lines of the report, each as soon as it is measured."""
+    bare, _ = _import_torch()
+    weight_bytes = fetch_model(MEDIUM).weight_bytes
+    yield f"Memory per rank of {MEDIUM}, in MB over a bare `import torch`:\n"
+    yield header("Ranks", "Weights / ranks", "Anonymous", "Peak resident", "Anonymous / weights")
+    for num_ranks in RANK_COUNTS:
+        with serve(Ours(MEDIUM, num_ranks, max(1, num_threads // num_ranks))) as running:
+            ranks = _rank_memory(running, num_ranks)
+        yield row(
+            num_ranks,
+            _mb(weight_bytes // num_ranks),
+            ", ".join(_mb(rank.anonymous - bare.anonymous) for rank in ranks),
+            ", ".join(_mb(rank.peak - bare.peak) for rank in ranks),
+            ", ".join(f"{(rank.anonymous - bare.anonymous) / weight_bytes:.2f}" for rank in ranks),
+        )
+
+    model, server = fetch_model(SMALL), Ours(SMALL, 1, num_threads)
+    with serve(server):
+        pass  # the first start fills the caches
+    _, import_s = _import_torch()
+    with serve(server) as running:
+        kv_bytes = client.get(running.port, "/props")["kv_cache_tokens"] * model.kv_bytes_per_token
+        (before,) = _rank_memory(running, 1)
+        LONG_PROMPT.check(client.complete_all(running.port, LONG_PROMPT.requests(model, "lean")))
+        (after,) = _rank_memory(running, 1)
+    num_tokens = LONG_PROMPT.num_prompt_tokens
+    yield f"\nOne rank of {SMALL}:\n"
+    yield header("What", "Measured", "Against")
+    yield row(
+        f"Resident memory before a {num_tokens:,}-token request, and its growth",
+        f"{_mb(before.resident)} + {_mb(after.resident - before.resident)} MB",
+        f"its KV: {_mb(num_tokens * model.kv_bytes_per_token)} MB of {_mb(kv_bytes)} MB",
+    )
+    yield row(
+        "Time to ready, second start",
+        f"{running.ready_after_s:.1f} s",
+        f"at most {START_ALLOWANCE_S} s + {import_s:.1f} s for `import torch`",
+    )
+
+
+def _import_torch() -> tuple[Memory, float]:
+    """The memory of a process that only imports torch, and the seconds it takes to get there."""
+    # os._exit, because unloading torch is no part of a start.
+    code = "import os, torch; print(open('/proc/self/status').read(), flush=True); os._exit(0)"
+    started_s = time.perf_counter()
+    status = subprocess.check_output([sys.executable, "-c", code], text=True)
+    return Memory.parse(status), time.perf_counter() - started_s
+
+
+def _rank_memory(running: Running, num_ranks: int) -> list[Memory]:
+    """In rank order. The HTTP facade inherits RANK from rank 0, but is no rank."""
+    ranks = sorted(
+        (int(rank), process.pid)
+        for process in running.process.children(recursive=True)
+        if (rank := process.environ().get("RANK")) and not _is_facade(process)
+    )
+    if len(ranks) != num_ranks:
+        raise BenchmarkError(f"expected {num_ranks} rank processes, but found {len(ranks)}")
+    return [Memory.parse(Path(f"/proc/{pid}/status").read_text()) for _, pid in ranks]
+
+
+def _is_facade(process: psutil.Process) -> bool:
+    return "llama_serve.api" in " ".join(process.cmdline())
+
+
+def _mb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e6:,.0f}"
