@@ -1,0 +1,169 @@
+"""Reads all that a model's folder says about text: tokenizer, template, end ids and sampling."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+from jinja2 import TemplateError
+from msgspec import Meta, Struct
+
+from llama_serve.errors import FatalError, first_line
+from llama_serve.text.prompts import PromptBuilder
+from llama_serve.text.template import ChatTemplate, builtin_template
+from llama_serve.text.tokenizer import Tokenizer
+from llama_serve.text.tokenizer_files import read_tokenizer
+
+# Models end their turns with these even where their configuration names only one of them.
+END_MARKERS = (
+    "</s>",
+    "<step>",
+    "▁<EOT>",
+    "<end_of_turn>",
+    "<|EOT|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
+RepeatPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
+
+
+class GenerationConfig(Struct, frozen=True):
+    eos_token_id: int | list[int] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: RepeatPenalty | None = None
+
+
+class _ModelConfig(Struct):
+    eos_token_id: int | list[int] | None = None
+    vocab_size: int | None = None
+
+
+class _Token(Struct):
+    content: str
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Struct):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    add_bos_token: bool | None = None
+    added_tokens_decoder: dict[int, _Token] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+
+    def special_tokens(self) -> dict[str, str]:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        given = {name: token for name in names if (token := getattr(self, name))}
+        return {name: getattr(token, "content", token) for name, token in given.items()}
+
+
+@dataclass(frozen=True)
+class ModelText:
+    tokenizer: Tokenizer
+    prompts: PromptBuilder
+    end_ids: frozenset[int]
+    generation_config: GenerationConfig
+
+
+def read_model_text(folder: Path, tokenizer_path: Path | None = None) -> ModelText:
+    """Raises FatalError, naming the file at fault."""
+    is_meta = (folder / "params.json").is_file() and not (folder / "config.json").is_file()
+    model = _read_json(folder / ("params.json" if is_meta else "config.json"), _ModelConfig)
+    generation = _read_json(folder / "generation_config.json", GenerationConfig)
+    config = _read_json(folder / "tokenizer_config.json", _TokenizerConfig)
+    special = _read_json(folder / "special_tokens_map.json", _TokenizerConfig).special_tokens()
+    special |= config.special_tokens()
+
+    path = _find_tokenizer(tokenizer_path or folder)
+    added = {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
+    tokenizer = read_tokenizer(path, added)
+    # A few markers past the model's vocabulary are common and harmless. Ordinary tokens are not.
+    if 0 < (model.vocab_size or 0) < tokenizer.size - len(tokenizer.markers):
+        raise FatalError(
+            f"the tokenizer {path} is another model's: it has {tokenizer.size} tokens, "
+            f"and this model has {model.vocab_size}"
+        )
+    if config.add_bos_token is not None:
+        bos_id = tokenizer.markers.get(special.get("bos_token", ""), tokenizer.bos_id)
+        tokenizer.bos_id = bos_id if config.add_bos_token else None
+
+    end_ids = [tokenizer.markers.get(text) for text in (*END_MARKERS, special.get("eos_token", ""))]
+    for listed in (tokenizer.eos_id, model.eos_token_id, generation.eos_token_id):
+        end_ids += listed if isinstance(listed, list) else [listed]
+    template = _read_template(folder, config, special, tokenizer, is_meta)
+    return ModelText(
+        tokenizer,
+        PromptBuilder(tokenizer, template),
+        frozenset(id_ for id_ in end_ids if id_ is not None and id_ >= 0),
+        generation,
+    )
+
+
+def _find_tokenizer(path: Path) -> Path:
+    for candidate in (path, *(path / name for name in _TOKENIZER_FILES)):
+        if candidate.is_file():
+            return candidate
+    raise FatalError(
+        f"no tokenizer.json or tokenizer.model at {path}; name one with --tokenizer_path"
+    )
+
+
+def _read_template(
+    folder: Path,
+    config: _TokenizerConfig,
+    special: dict[str, str],
+    tokenizer: Tokenizer,
+    is_meta: bool,
+) -> ChatTemplate:
+    own_ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    own = {name: tokenizer.decode([id_]) for name, id_ in own_ids.items() if id_ is not None}
+    source, path = config.chat_template, folder / "chat_template.jinja"
+    try:
+        if path.is_file():
+            source = path.read_text(encoding="utf-8")
+        else:
+            path = folder / "tokenizer_config.json"
+        if isinstance(source, list) and source:
+            named = {entry.name: entry.template for entry in source}
+            source = named.get("default", source[0].template)
+        if isinstance(source, str) and source:
+            return ChatTemplate(source, own | special)
+    except (OSError, ValueError, TemplateError) as error:
+        raise FatalError(f"cannot read the chat template in {path}: {first_line(error)}") from None
+
+    if not is_meta:
+        return ChatTemplate(builtin_template("transcript"), own, stops=["\n\nUser:", "\nUser:"])
+    if "<|eot_id|>" in tokenizer.markers:
+        return ChatTemplate(builtin_template("llama3"), own)
+    is_70b = "<step>" in tokenizer.markers
+    return ChatTemplate(builtin_template("codellama-70b" if is_70b else "llama2"), own)
+
+
+_Config = TypeVar("_Config", bound=Struct)
+
+
+def _read_json(path: Path, kind: type[_Config]) -> _Config:
+    """A missing file reads as an empty one."""
+    try:
+        # Python's parser takes the NaN and Infinity that transformers writes.
+        values = json.loads(path.read_bytes()) if path.exists() else {}
+        return msgspec.convert(values, kind, str_keys=True)
+    except (OSError, ValueError) as error:
+        raise FatalError(f"cannot read {path}: {first_line(error)}") from None

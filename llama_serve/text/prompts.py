@@ -1,0 +1,70 @@
+"""What a client sent, be it messages, text or ids, to the ids that the model should see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llama_serve.text.formats import Conversation, parse_chat
+from llama_serve.text.template import ChatTemplate, Message, open_turn
+from llama_serve.text.tokenizer import Tokenizer, unquote
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str
+    format: str = "raw"
+    drop_first_space: bool = False  # the reply's first space, if any, only parts it from the prompt
+    stops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+    def from_tokens(self, tokens: list[int]) -> Prompt:
+        return Prompt(tokens, self.tokenizer.decode(tokens))
+
+    def from_raw_text(self, text: str) -> Prompt:
+        return Prompt(self.tokenizer.with_bos(self.tokenizer.encode(text)), text)
+
+    def from_messages(self, messages: Sequence[Message]) -> Prompt:
+        """The template alone decides on BOS, and only its own markers become control ids."""
+        text = self._render(messages)
+        return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
+
+    def from_text(self, text: str) -> Prompt:
+        """Text in a known chat format is put into the model's own; any other runs as written."""
+        conversation = parse_chat(text)
+        if conversation is None:
+            return self.from_raw_text(text)
+        messages = [turn.message for turn in conversation.turns]
+        text = self._render(messages)
+        if as_written := self._if_already_right(conversation, text):
+            text, tokens = as_written, self.tokenizer.with_bos(self.tokenizer.encode(as_written))
+        else:
+            tokens = self.tokenizer.encode(text)
+        return self._chat_prompt(tokens, text, conversation.format, messages)
+
+    def _if_already_right(self, conversation: Conversation, rendered: str) -> str | None:
+        """The client's own text, if the template agrees with it on all but the system turn.
+
+        That is where templates add things, such as a default persona or the date, which a prompt
+        that has been through the template once must not gain again.
+        """
+        turns = conversation.turns
+        parts = [turn.opener + self.tokenizer.quote(turn.message.content) for turn in turns]
+        dialog = parts[1:] if turns[0].message.role == "system" else parts
+        agrees = rendered.endswith("".join(dialog).removeprefix(conversation.bos))
+        return "".join(parts) if agrees else None
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        quote = self.tokenizer.quote
+        return self.template.render([Message(turn.role, quote(turn.content)) for turn in messages])
+
+    def _chat_prompt(
+        self, tokens: list[int], text: str, format_name: str, messages: Sequence[Message]
+    ) -> Prompt:
+        expects_space = self.tokenizer.adds_space or not text[-1:].isspace()
+        drop_first_space = expects_space and not open_turn(messages)
+        return Prompt(tokens, unquote(text), format_name, drop_first_space, self.template.stops)

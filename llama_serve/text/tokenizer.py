@@ -1,0 +1,76 @@
+"""What every tokenizer offers, and how a control marker is quoted so that it stays text.
+
+A marker is the spelling of a control token, such as `<|im_end|>`. `encode` turns markers into
+their ids. `quote` breaks them with a shield, which `encode` removes only after it has looked for
+markers: quoted text can pass through any template and still be tokenized as it was written.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
+
+
+def unquote(text: str) -> str:
+    return text.replace(SHIELD, "")
+
+
+def any_of(literals: Iterable[str]) -> re.Pattern[str]:
+    """Match the longest of these strings, as group 1. With no strings, match nothing."""
+    longest_first = sorted(literals, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+class Tokenizer(ABC):
+    size: int  # ids below this have a spelling
+    bos_id: int | None = None  # set if plain text should start with it
+    eos_id: int | None = None
+    adds_space = False  # whether encoding puts a space before the text, as sentencepiece does
+
+    def __init__(self, markers: dict[str, int]) -> None:
+        self.markers = markers
+        self.marker_ids = frozenset(markers.values())
+        self._marker_pattern = any_of(markers)
+        self._pieces = {id_: marker.encode() for marker, id_ in markers.items()}
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Markers become control ids unless they are quoted. No BOS is added."""
+
+    @abstractmethod
+    def _spell(self, token: int) -> bytes: ...
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. A model's padding ids have none."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token) if token < self.size else b""
+        return piece
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The inverse of `encode`, with markers spelled out."""
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def quote(self, text: str) -> str:
+        return self._marker_pattern.sub(lambda found: found[0][0] + SHIELD + found[0][1:], text)
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """Start with BOS if the model wants one, and never with two."""
+        if self.bos_id is None or tokens[:1] == [self.bos_id]:
+            return tokens
+        return [self.bos_id, *tokens]
+
+
+class SplittingTokenizer(Tokenizer):
+    """For libraries that know no markers: each stretch between two is encoded on its own."""
+
+    @abstractmethod
+    def _encode_plain(self, text: str) -> list[int]: ...
+
+    def encode(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for index, part in enumerate(self._marker_pattern.split(text)):
+            tokens += [self.markers[part]] if index % 2 else self._encode_plain(unquote(part))
+        return tokens
