@@ -1,0 +1,51 @@
+"""The errors that a client can get, in llama-server's shape, which OpenAI's clients read too."""
+
+import logging
+
+from werkzeug.exceptions import HTTPException
+
+from llama_serve.errors import InputError
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
+
+
+class ContextOverflowError(ApiError):
+    def __init__(self, num_prompt_tokens: int, max_seq_len: int) -> None:
+        super().__init__(
+            400,
+            # Clients such as LiteLLM recognise an overflow by the words "exceed context limit".
+            f"the prompt's {num_prompt_tokens} tokens and a reply exceed context limit "
+            f"{max_seq_len}; shorten the prompt or raise --max_seq_len",
+            type="exceed_context_size_error",
+            n_prompt_tokens=num_prompt_tokens,
+            n_ctx=max_seq_len,
+        )
+
+
+class EngineGoneError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(503, "The server is shutting down")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InputError):
+        return ApiError(400, str(error))
+    if isinstance(error, HTTPException):
+        return ApiError(error.code or 500, error.name)
+    logging.getLogger(__name__).error("a request failed", exc_info=error)
+    return ApiError(500, "Internal error; see the server's log")

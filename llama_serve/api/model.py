@@ -1,0 +1,46 @@
+"""The model being served, as the dialects see it: its text side, limits, defaults and engine."""
+
+import time
+from dataclasses import dataclass, field
+
+import flask
+import msgspec
+
+from llama_serve.api.link import EngineLink
+from llama_serve.jobs import Ready, Sampling
+from llama_serve.settings import Settings
+from llama_serve.text.folder import ModelText
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    folder: str
+    text: ModelText
+    limits: Ready
+    settings: Settings
+    link: EngineLink
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
+        """Flags come first, then the model's generation_config.json, then the dialect's habits."""
+        config = self.text.generation_config
+        layers = (
+            {"temperature": 0.2, "top_p": 0.95},
+            {
+                "temperature": config.temperature,
+                "top_k": config.top_k,
+                "top_p": config.top_p,
+                "min_p": config.min_p,
+                "repeat_penalty": config.repetition_penalty,
+            },
+            {"temperature": self.settings.temperature, "top_p": self.settings.top_p},
+        )
+        given = {name: v for layer in layers for name, v in layer.items() if v is not None}
+        return msgspec.structs.replace(dialect_defaults, **given)
+
+
+def current_model() -> ServedModel:
+    """The model that the request in hand is for."""
+    model: ServedModel = flask.g.model
+    return model

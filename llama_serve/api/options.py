@@ -1,0 +1,139 @@
+"""The request fields that say how to generate, which the dialects share, and the Job they make.
+
+The engine trusts a Job, so every bound is enforced here.
+"""
+
+import math
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from llama_serve.api.errors import ContextOverflowError
+from llama_serve.api.model import ServedModel
+from llama_serve.api.unsupported import refuse_unsupported
+from llama_serve.api.wire import read_body, validate
+from llama_serve.errors import InputError
+from llama_serve.jobs import Job, Sampling
+from llama_serve.text.folder import Fraction, RepeatPenalty, Temperature, TopK
+
+RANDOM_SEEDS = (-1, 2**32 - 1)
+MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows; it is greedy in all but name
+MAX_BIAS = 1e6
+
+TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
+Window = Annotated[int, Meta(ge=-1, lt=2**31)]
+Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
+Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
+
+
+class Options(Struct, kw_only=True):
+    """None leaves the choice to the defaults."""
+
+    stream: bool = False
+    return_tokens: bool = False
+    cache_prompt: bool = True
+    n_predict: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    stop: str | Annotated[list[str], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    logit_bias: dict[str, Bias] | list[tuple[int | str, Bias]] = []
+    repeat_penalty: RepeatPenalty | None = None
+    repetition_penalty: RepeatPenalty | None = None  # vLLM's name for it
+    repeat_last_n: Window | None = None
+    penalty_last_n: Window | None = None  # Tabby's
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    seed: int = -1
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+_Request = TypeVar("_Request", bound=Options)
+_Value = TypeVar("_Value")
+
+
+def read_request(kind: type[_Request]) -> _Request:
+    body = read_body()
+    refuse_unsupported(body)
+    return validate(body, kind)
+
+
+def make_job(model: ServedModel, prompt: list[int], options: Options, defaults: Sampling) -> Job:
+    """`defaults` are the dialect's. The job gets its id when it is submitted."""
+    limits, markers = model.limits, model.text.tokenizer.markers
+    if not prompt:
+        raise InputError("prompt: it is empty")
+    if len(prompt) >= limits.max_seq_len:
+        raise ContextOverflowError(len(prompt), limits.max_seq_len)
+    check_token_ids(model, prompt, "prompt")
+
+    caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len]
+    caps.append(_first(options.n_predict, options.max_completion_tokens, options.max_tokens))
+    max_tokens = min(cap for cap in caps if cap is not None and cap >= 0)
+
+    # A control token has no text in which a stop string could be found, so it stops by its id.
+    stop_ids = model.text.end_ids | {markers[stop] for stop in options.stops if stop in markers}
+    stop_ids = frozenset(token for token in stop_ids if token < limits.vocab_size)
+    sampling = _sampling(model, options, model.default_sampling(defaults))
+    return Job(0, prompt, max_tokens, sampling, stop_ids, options.cache_prompt)
+
+
+def check_token_ids(model: ServedModel, tokens: list[int], field: str) -> None:
+    size = model.limits.vocab_size
+    for token in tokens:
+        if not 0 <= token < size:
+            raise InputError(f"{field}: token id {token} is not in the vocabulary of {size}")
+
+
+def _first(*values: _Value | None) -> _Value | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _sampling(model: ServedModel, options: Options, defaults: Sampling) -> Sampling:
+    asked = {name: getattr(options, name) for name in Sampling.__struct_fields__} | {
+        "logit_bias": _logit_bias(model, options),
+        "repeat_penalty": _first(options.repeat_penalty, options.repetition_penalty),
+        "repeat_last_n": _first(options.repeat_last_n, options.penalty_last_n),
+        "seed": None if options.seed in RANDOM_SEEDS else options.seed % 2**64,
+    }
+    sampling = msgspec.structs.replace(
+        defaults, **{name: value for name, value in asked.items() if value is not None}
+    )
+    return msgspec.structs.replace(
+        sampling,
+        temperature=sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0.0,
+        top_k=sampling.top_k if 0 < sampling.top_k < model.limits.vocab_size else 0,
+    )
+
+
+def _logit_bias(model: ServedModel, options: Options) -> dict[int, float]:
+    given, vocab_size = options.logit_bias, model.limits.vocab_size
+    # A JSON object's keys are strings even when they stand for ids.
+    pairs = [(_id_or_text(key), given[key]) for key in given] if isinstance(given, dict) else given
+    biases: dict[int, float] = {}
+    for key, bias in pairs:
+        if bias is True:
+            raise InputError("logit_bias: a bias is a number, or false to ban the token")
+        tokens = [key] if isinstance(key, int) else model.text.tokenizer.encode(key)
+        check_token_ids(model, tokens, "logit_bias")
+        biases |= dict.fromkeys(tokens, -math.inf if bias is False or bias < -MAX_BIAS else bias)
+    if options.ignore_eos:
+        biases |= {token: -math.inf for token in model.text.end_ids if token < vocab_size}
+    if sum(bias == -math.inf for bias in biases.values()) == vocab_size:
+        raise InputError("logit_bias: it bans every token")
+    return biases
+
+
+def _id_or_text(key: str) -> int | str:
+    try:
+        return int(key)
+    except ValueError:
+        return key
