@@ -77,7 +77,7 @@ def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> S
     tokenizer_path = Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
     try:
         text = read_model_text(Path(load.folder), tokenizer_path)
-    except FatalError as error:
+    except (FatalError, OSError) as error:
         pipe.send(Failed(str(error)))
         while True:  # rank 0 reports it, and closes the pipe
             pipe.receive()

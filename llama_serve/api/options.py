@@ -23,6 +23,7 @@ MAX_BIAS = 1e6
 
 TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
 Window = Annotated[int, Meta(ge=-1, lt=2**31)]
+Stop = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
 
@@ -36,7 +37,7 @@ class Options(Struct, kw_only=True):
     n_predict: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
-    stop: str | Annotated[list[str], Meta(max_length=1024)] = []
+    stop: Stop | Annotated[list[Stop], Meta(max_length=256)] = []
     ignore_eos: bool = False
     logit_bias: dict[str, Bias] | list[tuple[int | str, Bias]] = []
     repeat_penalty: RepeatPenalty | None = None
