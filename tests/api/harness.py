@@ -1,0 +1,173 @@
+"""The real facade process on a loopback socket, with a scripted engine at the end of its pipe."""
+
+import contextlib
+import http.client
+import json
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+import openai
+import tokenizers
+
+from llama_serve.jobs import (
+    Cancel,
+    Job,
+    Load,
+    Loaded,
+    Output,
+    Outputs,
+    Pipe,
+    Ready,
+    Start,
+    ToEngine,
+)
+from llama_serve.settings import Settings
+from tests.text.folders import smollm_folder
+
+PATIENCE_S = 20
+LIMITS = Ready(
+    backend="cpu",
+    dtype="bfloat16",
+    num_ranks=2,
+    vocab_size=49_200,  # SmolLM2's tokenizer has 49,152
+    max_seq_len=256,
+    trained_seq_len=8192,
+    max_batch_size=64,
+    kv_cache_tokens=4096,
+)
+END = 2  # <|im_end|>, and </s> in sentencepiece
+MESSAGES = [{"role": "user", "content": "Hi"}]
+ROUTES = {
+    "/completion": {"prompt": "Hi"},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/chat/completions": {"messages": MESSAGES},
+}
+
+
+class Server:
+    """Jobs are answered with `script`, a token per step. While it is None, they just wait."""
+
+    def __init__(self, **settings):
+        self.script = None
+        self.jobs, self.cancels, self.answers = queue.Queue(), queue.Queue(), queue.Queue()
+        self._socket, theirs = socket.socketpair()
+        with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
+            self.port = listener.getsockname()[1]
+            fds = [listener.fileno(), theirs.fileno()]
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "llama_serve.api", *map(str, fds)],
+                pass_fds=fds,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.pipe = Pipe(self._socket.dup().detach(), ToEngine)
+        self.pipe.send(Start(Settings(**settings)))
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def load(self, folder=None):
+        self.pipe.send(Load("smol", str(folder or smollm_folder())))
+        return self.answers.get(timeout=PATIENCE_S)
+
+    def start(self, folder=None):
+        assert self.load(folder) == Loaded()
+        self.pipe.send(LIMITS)
+        wait_until(lambda: self.http.get("/health").status_code == 200)
+        return self
+
+    def close_pipe(self):
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def stop(self):
+        self.close_pipe()
+        self.http.close()
+        try:
+            printed, _ = self.process.communicate(timeout=PATIENCE_S)
+        finally:
+            self.process.kill()
+        assert (self.process.returncode, printed.decode()) == (0, "")
+
+    def _serve(self):
+        with contextlib.suppress(EOFError), contextlib.closing(self.pipe):
+            while True:
+                message = self.pipe.receive()
+                {Job: self.jobs, Cancel: self.cancels}.get(type(message), self.answers).put(message)
+                if isinstance(message, Job) and self.script is not None:
+                    self._play(message, self.script)
+
+    def _play(self, job, script):
+        if job.max_tokens == 0:
+            self.emit(job, [], "length")
+        for count, token in enumerate(script[: job.max_tokens], start=1):
+            at_limit = "length" if count == job.max_tokens else None
+            finish = "stop" if token in job.stop_ids else at_limit
+            self.emit(job, [token], finish, elapsed_s=count / 10)
+            if finish:
+                return
+
+    def emit(self, job, tokens, finish=None, elapsed_s=0.1, num_cached_tokens=0, error=""):
+        output = Output(job.id, tokens, num_cached_tokens, elapsed_s, finish, error)
+        self.pipe.send(Outputs([output]))
+
+    def next_job(self):
+        return self.jobs.get(timeout=PATIENCE_S)
+
+    def next_cancel(self):
+        return self.cancels.get(timeout=PATIENCE_S)
+
+    def post(self, route, **fields):
+        """`fields` add to a small valid request. Python's JSON can spell NaN and half a pair."""
+        return self.http.post(route, content=json.dumps(ROUTES.get(route, {}) | fields))
+
+    def job_for(self, route, **fields):
+        response = self.post(route, **fields)
+        assert response.status_code == 200, response.text
+        return self.next_job()
+
+    def begin(self, route, **fields):
+        """Send a request, and leave reading the response to the caller."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        connection.request("POST", route, json.dumps(ROUTES[route] | fields))
+        return connection
+
+    def openai(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+
+def smollm_tokenizer():
+    return tokenizers.Tokenizer.from_file(str(smollm_folder() / "tokenizer.json"))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def events(body):
+    """The JSON events of a stream, which must hold nothing but `data:` lines."""
+    *frames, rest = body.decode("ascii").split("\n\n")
+    assert rest == ""
+    assert all(frame.startswith("data: ") and "\n" not in frame for frame in frames)
+    return [json.loads(frame[6:]) for frame in frames if frame != "data: [DONE]"]
+
+
+def text_of(response):
+    """The reply's text, from any route, streamed or whole."""
+    assert response.status_code == 200, response.text
+    is_stream = "event-stream" in response.headers["Content-Type"]
+    text = ""
+    for item in events(response.content) if is_stream else [response.json()]:
+        for choice in item.get("choices", [item]):
+            holder = choice.get("delta") or choice.get("message") or choice
+            text += holder.get("content") or holder.get("text") or ""
+    return text
