@@ -1,0 +1,1 @@
+"""How ranks divide a model, talk to each other and notice trouble."""

@@ -1,0 +1,1 @@
+"""Readers that present each file format as the same named, lazily sliced tensors."""

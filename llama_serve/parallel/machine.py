@@ -1,0 +1,32 @@
+"""How many cores and how much memory this process may really use, in a container too."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: a second thread on a core adds little but contention."""
+    allowed = os.sched_getaffinity(0)
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in allowed})
+    quota, _, period = _read(CGROUP / "cpu.max").partition(" ")
+    return max(1, min(cores, int(quota) // int(period))) if quota.isdigit() else cores
+
+
+def available_memory_bytes() -> int:
+    available = psutil.virtual_memory().available
+    if (limit := _read(CGROUP / "memory.max")).isdigit():
+        usage = dict(line.split() for line in _read(CGROUP / "memory.stat").splitlines())
+        available = min(available, int(limit) - int(usage.get("anon", 0)))
+    return available
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

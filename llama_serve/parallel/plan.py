@@ -1,0 +1,70 @@
+"""Which heads, FFN columns and vocabulary rows each rank holds. Shares need not be even."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from llama_serve.errors import FatalError
+
+ALIGNMENT = 32  # Kernels work on this many columns at a time.
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Query heads, and the KV heads that they read: the same number of queries for each."""
+
+    query: range
+    kv: range
+
+
+def split(count: int, num_parts: int, unit: int = 1) -> list[range]:
+    """Cut range(count) as evenly as can be, at multiples of `unit` if each part can have one.
+
+    >>> split(8, 3)
+    [range(0, 3), range(3, 6), range(6, 8)]
+    """
+    if count < unit * num_parts:
+        unit = 1
+    share, extra = divmod(-(-count // unit), num_parts)
+    edges = [min((part * share + min(part, extra)) * unit, count) for part in range(num_parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int) -> list[Heads]:
+    """Deal out whole KV groups. Ranks that outnumber them copy one and share out its queries."""
+    if num_ranks > num_heads:
+        raise FatalError(
+            f"{num_ranks} ranks outnumber the model's {num_heads} query heads; use fewer ranks"
+        )
+    group = num_heads // num_kv_heads
+    if num_ranks <= num_kv_heads:
+        return [Heads(scale(kv, group), kv) for kv in split(num_kv_heads, num_ranks)]
+    return [
+        Heads(range(kv * group + share.start, kv * group + share.stop), range(kv, kv + 1))
+        for kv, ranks in enumerate(split(num_ranks, num_kv_heads))
+        for share in split(group, len(ranks))
+    ]
+
+
+def scale(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part. The larger shares rotate from layer to layer, so memory stays even."""
+
+    rank: int
+    num_ranks: int
+
+    def heads(self, layer: int, num_heads: int, num_kv_heads: int) -> Heads:
+        return split_heads(num_heads, num_kv_heads, self.num_ranks)[self._seat(layer)]
+
+    def ffn(self, layer: int, ffn_size: int) -> range:
+        return split(ffn_size, self.num_ranks, ALIGNMENT)[self._seat(layer)]
+
+    def vocabularies(self, vocab_size: int) -> list[range]:
+        """Every rank's rows, since rank 0 must piece their logits together."""
+        return split(vocab_size, self.num_ranks, ALIGNMENT)
+
+    def _seat(self, layer: int) -> int:
+        return (self.rank + layer) % self.num_ranks

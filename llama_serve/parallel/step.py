@@ -1,0 +1,76 @@
+"""A Step is all that a worker is told. On the wire it is a header and a payload of int32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+BLOCK_SIZE = 16  # tokens in a page of the KV cache
+
+
+class Order(IntEnum):
+    RUN = 0
+    WAIT = 1  # a heartbeat, so that an idle worker's wait never times out
+    STOP = 2
+
+
+@dataclass(frozen=True)
+class Step:
+    """The next tokens of several sequences, laid end to end."""
+
+    token_ids: Ints  # [tokens]; -1 - r stands for row r of the previous step's sample
+    positions: Ints  # [tokens]
+    token_starts: Ints  # [sequences + 1], into the two above
+    block_tables: Ints  # every sequence's pages, end to end
+    table_starts: Ints  # [sequences + 1], into block_tables
+    logit_rows: Ints  # the tokens whose logits are wanted
+
+    @classmethod
+    def of(
+        cls,
+        token_ids: Sequence[Sequence[int]],
+        first_positions: Sequence[int],
+        block_tables: Sequence[Sequence[int]],
+        logit_rows: Sequence[int],
+    ) -> "Step":
+        """Build a step from one entry per sequence in each of the first three arguments."""
+        positions = [
+            position
+            for ids, first in zip(token_ids, first_positions, strict=True)
+            for position in range(first, first + len(ids))
+        ]
+        return cls(
+            token_ids=np.array([token for ids in token_ids for token in ids], np.int32),
+            positions=np.array(positions, np.int32),
+            token_starts=np.array([0, *accumulate(map(len, token_ids))], np.int32),
+            block_tables=np.concatenate(block_tables, dtype=np.int32),
+            table_starts=np.array([0, *accumulate(map(len, block_tables))], np.int32),
+            logit_rows=np.array(logit_rows, np.int32),
+        )
+
+
+HEADER_SIZE = 1 + len(fields(Step))  # the order, then each array's length
+
+
+def encode(message: Step | Order) -> Ints:
+    if isinstance(message, Order):
+        return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
+    arrays = vars(message).values()
+    return np.concatenate([[Order.RUN, *map(len, arrays)], *arrays], dtype=np.int32)
+
+
+def encoded_size(header: Ints) -> int:
+    return HEADER_SIZE + sum(map(int, header[1:HEADER_SIZE]))
+
+
+def decode(data: Ints) -> Step | Order:
+    order, *lengths = data[:HEADER_SIZE].tolist()
+    if order != Order.RUN:
+        return Order(order)
+    edges = accumulate(lengths, initial=HEADER_SIZE)
+    return Step(*(data[start:stop] for start, stop in pairwise(edges)))
