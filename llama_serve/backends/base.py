@@ -1,0 +1,126 @@
+"""The operations that a model is written against.
+
+Activations are [tokens, width] tensors in whichever dtype the back end likes. The model hands
+them from one operation to the next and never computes on them itself, so that a back end can
+record a step once and replay it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Step
+
+Matrix = TypeVar("Matrix")  # weights, in the back end's own layout
+Batch = TypeVar("Batch")  # a Step, in the form that its kernels read
+
+Replay = Callable[[Step, Tensor], Tensor]  # (step, its token ids on the device) -> hidden states
+
+# One row of logits' sampling settings. A temperature or top_k of 0 switches that stage off.
+DRAW = np.dtype(
+    [("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("key", "u4")]
+)
+Draws = NDArray[np.void]
+NO_TOKEN = -1  # sampled where the logits are not finite, or every token is banned
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # fp32
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention, as far as this rank holds it."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+class Backend(ABC, Generic[Matrix, Batch]):
+    name: str
+
+    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+        self.group = group
+        self.device = group.device
+        self.dtype = dtype  # of weights and the KV cache
+
+    def vector(self, values: Tensor) -> Tensor:
+        """Keep a small tensor, such as a norm's weights, in fp32."""
+        return values.to(self.device, torch.float32, copy=True).contiguous()
+
+    @abstractmethod
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+        """Keep a copy of `parts`, each [outputs, inputs], stacked into one matrix."""
+
+    @abstractmethod
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]: ...
+
+    def cache(self, spec: AttentionSpec, num_blocks: int) -> Tensor:
+        """Pages for one layer. They are left unwritten, so the system provides them as used."""
+        return torch.empty(self.cache_shape(spec, num_blocks), dtype=self.dtype, device=self.device)
+
+    @abstractmethod
+    def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
+        """Prepare to run `forward` on any step. A result is valid until the next replay."""
+
+    @abstractmethod
+    def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
+        """Each token's row of a table that starts at `first_id`; zeros for ids outside it."""
+
+    @abstractmethod
+    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+        """Cosines, then sines, of each token's angles: [tokens, head_dim]."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The RMS norm of x + residual, and that sum. Both inputs are used up."""
+
+    @abstractmethod
+    def attention(
+        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        """Rotate queries and keys, cache keys and values, and attend. `qkv` is used up.
+
+        All of a step's writes come before its reads, because a sequence may share pages that
+        another one fills in the same step.
+        """
+
+    @abstractmethod
+    def gated(self, gate_up: Tensor) -> Tensor:
+        """silu(left half) * right half."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
+        return self.group.all_reduce(x)
+
+    def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
+        """Every rank's `columns`, side by side. Only rank 0's result has a meaning."""
+        return self.group.gather(x, columns)
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """One int32 token for each row of fp32 `logits`, which are used up.
+
+        After temperature, top_k, top_p and min_p, the token with the greatest probability / noise
+        wins, where the noise is exponential and a hash of (key, token). Unlike a search of the
+        cumulative sum, that race is hardly ever decided by rounding.
+        """
+
+
+AnyBackend = Backend[Any, Any]

@@ -1,0 +1,156 @@
+"""The back-end interface over the C++ kernels. Activations are fp32 whatever the weights are."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.backends.cpu.build import build
+from llama_serve.backends.cpu.memory import Arena, map_shared
+from llama_serve.backends.cpu.program import Argument, Library, Program
+from llama_serve.errors import FatalError
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE, Step
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Packed:
+    data: Tensor
+    bias: Tensor | None
+    num_inputs: int
+    num_outputs: int
+
+
+class CpuBackend(Backend[Packed, Tensor]):
+    """The kernels' structs (Batch, Cache, Peers) are passed as tensors of 64-bit words."""
+
+    name = "cpu"
+
+    def __init__(
+        self, group: Group, dtype: torch.dtype, num_threads: int, timeout_s: float
+    ) -> None:
+        super().__init__(group, dtype)
+        self.library = Library(build(dtype), num_threads)
+        self._arena = Arena()
+        self._recording: Program | None = None
+        self._peers = self._meet_peers(timeout_s) if group.size > 1 else None
+
+    def _meet_peers(self, timeout_s: float) -> Tensor | None:
+        group = self.group
+        self._mailboxes = map_shared(group, group.size * self.library.constant("mailbox_bytes"))
+        if self._mailboxes is None:
+            log.info("the ranks share no memory, so their collectives go through gloo")
+            return None
+        self._pids = torch.tensor(group.collect(os.getpid()))
+        mailboxes, pids = self._mailboxes.data_ptr(), self._pids.data_ptr()
+        return torch.tensor([mailboxes, group.rank, group.size, int(timeout_s * 1000), pids])
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
+        inputs, outputs = parts[0].shape[1], sum(map(len, parts))
+        size = self._padded(inputs, "strip_size") * self._padded(outputs, "panel_size")
+        data = self._arena.take(size, self.dtype)
+        first = 0
+        for part in parts:
+            plain = part.to(self.dtype).contiguous()
+            self.library.call("pack", len(part), plain, inputs, first, data)
+            first += len(part)
+        return Packed(data, None if bias is None else self.vector(bias), inputs, outputs)
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+        if spec.head_dim > (limit := self.library.constant("max_head_dim")):
+            raise FatalError(f"its heads have at most {limit} dimensions, not {spec.head_dim}")
+        width = self._padded(spec.head_dim, "panel_size")
+        return spec.num_kv_heads, num_blocks, 2 * BLOCK_SIZE, width
+
+    def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
+        batch = torch.zeros(6, dtype=torch.int64)
+        program = self._recording = Program(self.library, max_tokens)
+        try:
+            hidden = forward(batch)
+        finally:
+            self._recording = None
+        words = batch.numpy()
+
+        def replay(step: Step, token_ids: Tensor) -> Tensor:
+            arrays = step.positions, step.token_starts, step.block_tables, step.table_starts
+            num_sequences = len(step.token_starts) - 1
+            words[:] = num_sequences, token_ids.data_ptr(), *(a.ctypes.data for a in arrays)
+            program.run(len(step.positions))
+            return hidden[: len(step.positions)]
+
+        return replay
+
+    def embed(self, batch: Tensor, table: Packed, first_id: int) -> Tensor:
+        y = self._output(batch, table.num_inputs)
+        return self._emit("embed", batch, table.data, first_id, table.num_outputs, y.shape[1], y=y)
+
+    def rotation(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        y = self._output(batch, 2 * len(frequencies))
+        return self._emit("rotation", batch, frequencies, float(amplitude), len(frequencies), y=y)
+
+    def linear(self, x: Tensor, matrix: Packed) -> Tensor:
+        y = self._output(x, matrix.num_outputs)
+        return self._emit("linear", x, matrix.data, matrix.bias, x.shape[1], y.shape[1], y=y)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        update, total = (None, x) if residual is None else (x, residual)
+        y = self._output(x, x.shape[1])
+        self._emit("add_norm", update, total, norm.weight, float(norm.eps), x.shape[1], y=y)
+        return y, total
+
+    def attention(
+        self, batch: Tensor, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        _, num_blocks, _, width = cache.shape
+        heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
+        pages = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
+        norms = [norm.weight if norm else None for norm in (spec.query_norm, spec.key_norm)]
+        eps = float(spec.key_norm.eps) if spec.key_norm else 0.0
+        self._emit("rotate_and_cache", batch, pages, rotation, *norms, eps, y=qkv)
+        y = self._output(qkv, spec.num_heads * spec.head_dim)
+        return self._emit("attend", batch, pages, qkv, spec.window, y=y)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        y = self._output(gate_up, gate_up.shape[1] // 2)
+        return self._emit("gated", gate_up, y.shape[1], y=y)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._peers is not None:
+            return self._emit("all_reduce", self._peers, x.shape[1], y=x)
+        if self._recording and self.group.size > 1:
+            memory = x.detach()  # Holding x itself would keep its buffer from being reused.
+            self._recording.add_python(lambda rows: self.group.all_reduce(memory[:rows]))
+            return x
+        return super().all_reduce(x)
+
+    def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
+        if self._peers is None:
+            return super().gather(x, columns)
+        edges = torch.tensor([0, *(span.stop for span in columns)])
+        y = self._output(x, columns[-1].stop) if self.group.rank == 0 else None
+        self.library.call("gather", len(x), self._peers, x, edges, y)
+        return x if y is None else y
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        tokens = torch.empty(len(logits), dtype=torch.int32)
+        return self._emit("sample", logits, logits.shape[1], draws.ctypes.data, y=tokens)
+
+    def _padded(self, count: int, unit_name: str) -> int:
+        return count + -count % self.library.constant(unit_name)
+
+    def _output(self, like: Tensor, width: int) -> Tensor:
+        return self._recording.buffer(width) if self._recording else torch.empty(len(like), width)
+
+    def _emit(self, kernel: str, *arguments: Argument, y: Tensor) -> Tensor:
+        """Run or record a kernel. Its last argument, `y`, is what it writes."""
+        if self._recording:
+            self._recording.add_call(kernel, *arguments, y)
+        else:
+            self.library.call(kernel, len(y), *arguments, y)
+        return y

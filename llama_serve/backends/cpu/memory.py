@@ -1,0 +1,48 @@
+"""Memory that comes straight from the system: for weights, and for sharing between ranks."""
+
+import mmap
+import os
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from llama_serve.parallel.group import Group
+
+REGION_BYTES = 256 << 20
+
+
+class Arena:
+    """Zeroed memory on huge pages, which a step reads faster. Small matrices share a page."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        if size > len(self._rest):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), mmap.MAP_PRIVATE)
+            with suppress(OSError):  # The kernel may have been built without them.
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(region, dtype=torch.uint8)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken.view(dtype)
+
+
+def map_shared(group: Group, size: int) -> Tensor | None:
+    """The same zeroed bytes on every rank, or None on every rank if they cannot share any.
+
+    The memory has no name, so nothing is left behind however the ranks end.
+    """
+    if group.num_local_ranks != group.size:
+        return None
+    fd = os.memfd_create("llama_serve")
+    try:
+        os.ftruncate(fd, size)
+        path = f"/proc/{group.collect(os.getpid())[0]}/fd/{group.collect(fd)[0]}"
+        memory = None
+        with suppress(OSError), open(path, "r+b") as file:  # noqa: PTH123
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        return memory if all(group.collect(memory is not None)) else None
+    finally:
+        os.close(fd)

@@ -1,0 +1,85 @@
+"""Calls into the kernel library: one at a time, or recorded once and replayed natively."""
+
+import ctypes
+import struct
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llama_serve.errors import FatalError
+
+Argument = Tensor | int | float | None
+
+
+class Library:
+    def __init__(self, path: Path, num_threads: int) -> None:
+        self._dll = ctypes.CDLL(str(path))
+        self._dll.run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+        self._dll.run.restype = ctypes.c_char_p
+        self._dll.set_threads(ctypes.c_int64(num_threads))
+
+    def constant(self, name: str) -> int:
+        return ctypes.c_int64.in_dll(self._dll, name).value
+
+    def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> "array[int]":
+        address = ctypes.c_void_p.from_buffer(getattr(self._dll, f"kernel_{kernel}")).value
+        return array("q", map(_word, (address, *arguments)))
+
+    def run(self, calls: "array[int]", rows: int) -> None:
+        if failure := self._dll.run(*calls.buffer_info(), rows):
+            raise FatalError(failure.decode())
+
+    def call(self, kernel: str, rows: int, *arguments: Argument) -> None:
+        self.run(self.encode(kernel, arguments), rows)
+
+
+def _word(argument: Argument) -> int:
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous()
+        return argument.data_ptr()
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<d", argument), "little", signed=True)
+    return argument or 0
+
+
+class Program:
+    """A recorded step. Its buffers have room for `max_rows`, and a replay says how many count."""
+
+    def __init__(self, library: Library, max_rows: int) -> None:
+        self._library = library
+        self._max_rows = max_rows
+        self._parts: list[array[int] | Callable[[int], object]] = []
+        self._storages: list[torch.UntypedStorage] = []  # all that the calls point to
+        self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def buffer(self, width: int) -> Tensor:
+        """Once the model drops a buffer, later calls reuse it, which keeps a step in cache."""
+        spare = self._spare[width]
+        memory = spare.pop() if spare else torch.empty(self._max_rows, width)
+        lent = memory[:]
+        weakref.finalize(lent, spare.append, memory)
+        return lent
+
+    def add_call(self, kernel: str, *arguments: Argument) -> None:
+        self._storages += [a.untyped_storage() for a in arguments if isinstance(a, Tensor)]
+        words = self._library.encode(kernel, arguments)
+        if self._parts and isinstance(last := self._parts[-1], array):
+            last.extend(words)
+        else:
+            self._parts.append(words)
+
+    def add_python(self, action: Callable[[int], object]) -> None:
+        self._parts.append(action)
+
+    def run(self, rows: int) -> None:
+        assert 0 < rows <= self._max_rows
+        for part in self._parts:
+            if isinstance(part, array):
+                self._library.run(part, rows)
+            else:
+                part(rows)

@@ -1,0 +1,89 @@
+// Sampling without a sort. It chooses the same tokens as ReferenceBackend.sample.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+
+struct Draw {  // DRAW in backends/base.py
+  float temperature;
+  int32_t top_k;
+  float top_p, min_p;
+  uint32_t key;
+};
+
+constexpr int32_t NO_TOKEN = -1;
+
+// The number, or else the sum, of the weights that reach `floor`.
+template <bool COUNT>
+float total_from(const float* weights, int64_t size, float floor) {
+  Vec totals[4] = {};  // several, so that no addition waits for the one before
+  for (int64_t i = 0; i < size; i += 4 * LANES)
+    for (int j = 0; j < 4; j++) {
+      Vec v = load(weights + i + j * LANES, size - i - j * LANES, -1);
+      totals[j] += v >= floor ? (COUNT ? splat(1) : v) : Vec{};
+    }
+  return sum_of(totals[0] + totals[1] + totals[2] + totals[3]);
+}
+
+// The highest floor that leaves a total of `wanted`, by bisection: floats order as their bits do.
+template <bool COUNT>
+float highest_floor(const float* weights, int64_t size, float wanted) {
+  uint32_t low = 0, high = 0x3f800001;  // just above 1
+  while (high - low > 1) {
+    uint32_t middle = (low + high) / 2;
+    float total = total_from<COUNT>(weights, size, read<float>(&middle));
+    (total >= wanted ? low : high) = middle;
+    if (COUNT && total == wanted) break;
+  }
+  return read<float>(&low);
+}
+
+INLINE float uniform_noise(uint32_t key, uint32_t token) {
+  uint32_t bits = token * 0x9e3779b9 ^ key;
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+  return std::min((float(bits ^ bits >> 16) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+}
+
+inline int32_t sample_row(float* row, int64_t size, const Draw& draw) {
+  Vec peaks = splat(-INFINITY), nans = {};
+  for (int64_t i = 0; i < size; i += LANES) {
+    Vec v = load(row + i, size - i, -INFINITY);
+    peaks = max(peaks, v);
+    nans = v != v ? v : nans;
+  }
+  float peak = max_of(peaks);
+  if (!std::isfinite(peak + sum_of(nans))) return NO_TOKEN;
+  if (draw.temperature == 0) return std::find(row, row + size, peak) - row;
+
+  for (int64_t i = 0; i < size; i += LANES)  // From here on: weights, of which the greatest is 1.
+    store(row + i, exp((load(row + i, size - i, peak) - peak) / draw.temperature), size - i);
+
+  // Move what top_k keeps to the front, so that the later stages have little to read.
+  float floor = draw.top_k > 0 ? highest_floor<true>(row, size, draw.top_k) : 0;
+  thread_local std::vector<int32_t> buffer;
+  int32_t* tokens = reserve(buffer, size);
+  int64_t kept = 0;
+  for (int64_t i = 0; i < size; i++)
+    if (row[i] >= floor) {
+      row[kept] = row[i];
+      tokens[kept++] = i;
+    }
+  if (draw.top_p < 1) floor = highest_floor<false>(row, kept, draw.top_p * total_from<false>(row, kept, 0));
+  floor = std::max(floor, draw.min_p);
+
+  int32_t winner = NO_TOKEN;
+  float best = 0;
+  for (int64_t i = 0; i < kept; i++) {
+    float uniform = uniform_noise(draw.key, tokens[i]);
+    // The exponential noise is never below the uniform one, so few tokens need the logarithm.
+    if (row[i] <= best * uniform || row[i] < floor) continue;
+    if (float score = row[i] / -std::log1p(-uniform); score > best) best = score, winner = tokens[i];
+  }
+  return winner;
+}
+
+inline void sample(int64_t rows, float* logits, int64_t size, const Draw* draws, int32_t* tokens) {
+  pool->run(rows, [&](int64_t row) { tokens[row] = sample_row(logits + row * size, size, draws[row]); });
+}

@@ -1,0 +1,151 @@
+// The thin vector layer: the only file that knows which processor it is built for.
+// Kernels compute in fp32. ELEMENT, set by the build, is the type of weights and the KV cache.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#if defined(__AVX512F__)
+#define VECTOR_BITS 512
+#else
+#define VECTOR_BITS 256
+#endif
+#else
+#define VECTOR_BITS 128
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+constexpr int LANES = VECTOR_BITS / 32;
+// A tile keeps two vectors of sums per row, and needs four more registers to work with.
+#if VECTOR_BITS == 512 || defined(__aarch64__)
+constexpr int TILE_ROWS = 12;
+#else
+constexpr int TILE_ROWS = 6;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+
+struct bfloat16 { uint16_t bits; };
+struct float16 { uint16_t bits; };
+using float32 = float;
+using Element = ELEMENT;
+
+template <class To>
+INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+INLINE Bits load_halves(const void* from) {
+#if VECTOR_BITS == 512
+  return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(from));
+#elif VECTOR_BITS == 256
+  return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<Halves>(from), Bits);
+#endif
+}
+
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE Vec load(const bfloat16* from) { return (Vec)(load_halves(from) << 16); }
+INLINE Vec load(const float16* from) {
+#if VECTOR_BITS == 512
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif VECTOR_BITS == 256
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  Bits bits = load_halves(from);  // The product moves the exponent's bias from 15 to 127.
+  return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
+// The ragged end of a row: `count` may be less than LANES, or more.
+INLINE Vec load(const float* from, int64_t count, float filler = 0) {
+  if (count >= LANES) return load(from);
+  Vec v = splat(filler);
+  for (int i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+INLINE void store(float* to, Vec v, int64_t count) {
+  if (count >= LANES) return store(to, v);
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+INLINE float widen(float x) { return x; }
+template <class Half>
+INLINE float widen(Half x) {
+  Half lanes[LANES] = {x};
+  return load(lanes)[0];
+}
+
+// Rounding is to nearest, ties to even, as torch's is.
+INLINE void narrow(float* to, float x) { *to = x; }
+INLINE void narrow(bfloat16* to, float x) {
+  uint32_t bits = read<uint32_t>(&x);
+  to->bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+INLINE void narrow(float16* to, float x) {
+  x = x > 65504 ? 65504 : x < -65504 ? -65504 : x;
+#if VECTOR_BITS > 128
+  to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  x *= 0x1p-112f;
+  uint32_t bits = read<uint32_t>(&x);
+  to->bits = (bits >> 16 & 0x8000) | ((bits + 0xfff + (bits >> 13 & 1)) >> 13 & 0x7fff);
+#endif
+}
+
+INLINE Ints lane_indices() {
+  Ints indices = {};
+  for (int i = 0; i < LANES; i++) indices[i] = i;
+  return indices;
+}
+
+// Combines the lanes pairwise, halving their number each round.
+template <class Combine>
+INLINE float reduce(Vec v, Combine combine) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half > 0; half /= 2) {
+    Vec swapped = {};
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ half];
+    v = combine(v, swapped);
+  }
+  return v[0];
+}
+INLINE float sum_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
+
+// e^x = 2^n * e^r, with |r| <= ln(2) / 2. For x <= 88; exactly 0 below -87 and 1 at 0.
+INLINE Vec exp(Vec x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  Vec shifted = x * 1.44269504f + ROUNDER;
+  Vec n = shifted - ROUNDER;
+  Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, to lose no digits
+  Vec series = splat(1.f / 720);
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
+  return x < -87.f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}

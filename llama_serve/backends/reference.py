@@ -1,0 +1,142 @@
+"""Every operation in plain torch, on any device: the readable truth, and the fallback."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.parallel.step import BLOCK_SIZE, Step
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # [tokens]: where in the cache each token goes
+    sequences: list[tuple[slice, Tensor]]  # its rows, and the slots of all its tokens so far
+
+
+class ReferenceBackend(Backend[Dense, Batch]):
+    name = "reference"
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Dense:
+        weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
+        return Dense(weight, None if bias is None else self.vector(bias).to(self.dtype))
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+        return num_blocks * BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim
+
+    def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
+        return lambda step, token_ids: forward(self._batch(step, token_ids))
+
+    def _batch(self, step: Step, token_ids: Tensor) -> Batch:
+        sequences, slots = [], []
+        for index, (start, stop) in enumerate(pairwise(step.token_starts.tolist())):
+            blocks, offsets = np.divmod(np.arange(step.positions[stop - 1] + 1), BLOCK_SIZE)
+            pages = step.block_tables[step.table_starts[index] + blocks].astype(np.int64)
+            context = torch.from_numpy(pages * BLOCK_SIZE + offsets).to(self.device)
+            sequences.append((slice(start, stop), context))
+            slots.append(context[start - stop :])
+        positions = torch.from_numpy(step.positions).to(self.device)
+        return Batch(token_ids, positions, torch.cat(slots), sequences)
+
+    def embed(self, batch: Batch, table: Dense, first_id: int) -> Tensor:
+        rows = batch.token_ids - first_id
+        held = rows.clamp(0, len(table.weight) - 1)
+        return functional.embedding(held, table.weight) * (rows == held)[:, None]
+
+    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+        angles = batch.positions[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+
+    def linear(self, x: Tensor, matrix: Dense) -> Tensor:
+        return functional.linear(x.to(self.dtype), matrix.weight, matrix.bias)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x.float() if residual is None else residual + x
+        return _rms_norm(total, norm), total
+
+    def attention(
+        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        heads = qkv.float().unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
+        q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+        q = _rotate(_rms_norm(q, spec.query_norm), rotation).to(self.dtype)
+        k = _rotate(_rms_norm(k, spec.key_norm), rotation)
+        cache[batch.slots] = torch.stack([k, v], dim=1).to(self.dtype)
+        outputs = [
+            _attend(q[rows], cache[context], batch.positions[rows], spec.window)
+            for rows, context in batch.sequences
+        ]
+        return torch.cat(outputs)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        def column(name: str, dtype: type = np.float32) -> Tensor:
+            return torch.from_numpy(draws[name].astype(dtype)).to(self.device)[:, None]
+
+        best, tokens = logits.max(dim=1, keepdim=True)
+        if draws["temperature"].any():
+            temperature = column("temperature")
+            weights = ((logits - best) / temperature).exp()  # The likeliest token has 1.
+            floor = column("min_p")
+            if draws["top_k"].any() or (draws["top_p"] < 1).any():
+                floor = floor.maximum(_least_kept(weights, column("top_k"), column("top_p")))
+            race = weights * (weights >= floor) / _noise(column("key", np.int64), logits.shape[1])
+            tokens = torch.where(temperature > 0, race.argmax(dim=1, keepdim=True), tokens)
+        return torch.where(best.isfinite(), tokens, NO_TOKEN)[:, 0].int()
+
+
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    left, right = heads.chunk(2, dim=-1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)
+
+
+def _attend(q: Tensor, kv: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    """q: [tokens, heads, head_dim]; kv: [context, 2, kv_heads, head_dim]."""
+    distance = positions[:, None] - torch.arange(len(kv), device=q.device)
+    visible = (distance >= 0) & (distance < (window or len(kv)))
+    q = q.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
+    k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)
+    mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+    return mixed.permute(2, 0, 1, 3).flatten(1)
+
+
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The smallest weight in each row that passes top_k and then top_p. Ties stay together."""
+    ranked = weights.sort(dim=1, descending=True).values
+    kth = ranked.gather(1, top_k.long().clamp(1, ranked.shape[1]) - 1) * (top_k > 0)
+    mass = (ranked * (ranked >= kth)).cumsum(dim=1)
+    last = (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)
+    return torch.where(top_p < 1, ranked.gather(1, last), kth)
+
+
+def _noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """Exponential noise, from MurmurHash3's 32-bit finaliser: [rows, vocab_size]."""
+    mask = 0xFFFFFFFF
+    bits = (torch.arange(vocab_size, device=keys.device) * 0x9E3779B9 & mask) ^ keys
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B & mask
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35 & mask
+    uniform = (((bits ^ bits >> 16).float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)
+    return -torch.log1p(-uniform)
