@@ -1,0 +1,42 @@
+"""What the ranks do once they are ready: rank 0 leads, and the workers follow."""
+
+import time
+from collections.abc import Callable
+
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.runner import Runner
+from llama_serve.jobs import Cancel, Job, Outputs, Pipe, ToEngine
+from llama_serve.parallel.step import Order, Step
+
+IDLE_POLL_S = 0.2
+
+
+def lead(
+    engine: Engine, pipe: Pipe[ToEngine], should_stop: Callable[[], bool], heartbeat_s: float
+) -> None:
+    group = engine.runner.group
+    last_sent_at = time.monotonic()
+    while not should_stop():
+        while pipe.poll(0 if engine.is_busy else min(IDLE_POLL_S, heartbeat_s)):
+            match pipe.receive():
+                case Job() as job:
+                    engine.scheduler.add(job)
+                case Cancel(id=job_id):
+                    engine.scheduler.remove(job_id)
+            if not engine.is_busy:
+                break
+        if engine.is_busy:
+            if outputs := engine.step():
+                pipe.send(Outputs(outputs))
+            last_sent_at = time.monotonic()
+        elif time.monotonic() - last_sent_at >= heartbeat_s:
+            group.send(Order.WAIT)
+            last_sent_at = time.monotonic()
+    pipe.close()
+    group.send(Order.STOP)
+
+
+def follow(runner: Runner) -> None:
+    while (message := runner.group.receive()) is not Order.STOP:
+        if isinstance(message, Step):
+            runner.follow(message)

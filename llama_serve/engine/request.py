@@ -1,0 +1,39 @@
+"""A job's progress through the engine."""
+
+import random
+from array import array
+from collections import Counter
+
+from llama_serve.engine.blocks import hash_block
+from llama_serve.jobs import Job
+from llama_serve.parallel.step import BLOCK_SIZE
+
+
+class Request:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.seed = random.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
+        self.tokens = list(job.prompt)  # and then the reply, as far as the host has seen it
+        self.reply_counts: Counter[int] = Counter()
+        self.num_in_flight = 0  # tokens that submitted steps will add
+        self.sample_row = 0  # where the latest of those will be
+        self.num_computed_tokens = 0  # in the KV cache, once the submitted steps have run
+        self.num_cached_tokens = 0
+        self.block_table = array("i")
+        self.started_at: float | None = None
+        self._hashes: list[bytes] = []
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) + self.num_in_flight
+
+    @property
+    def max_num_tokens(self) -> int:
+        # Even a job that only fills the cache samples once, which marks the end of its work.
+        return len(self.job.prompt) + max(self.job.max_tokens, 1)
+
+    def block_hash(self, index: int) -> bytes:
+        while (known := len(self._hashes)) <= index:
+            tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
+            self._hashes.append(hash_block(self._hashes[-1] if known else b"", tokens))
+        return self._hashes[index]

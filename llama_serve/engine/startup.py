@@ -1,0 +1,104 @@
+"""A rank's life, from meeting the others to leaving them."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from llama_serve.engine import capacity, loops
+from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.choose import choose_backend, choose_device
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.runner import Runner
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.errors import FatalError, first_line
+from llama_serve.jobs import Failed, Load, Pipe, Ready, ToEngine
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.parallel.watchdog import GRACE_S, Watchdog
+from llama_serve.settings import Settings
+from llama_serve.weights.locate import locate, open_checkpoint
+
+log = logging.getLogger(__name__)
+
+LOADING_TIMEOUT_S = 86_400  # Downloads and disks take their time. A rank's death is seen anyway.
+STALL_HINT = (
+    "check that every rank was started, MASTER_ADDR, and the interfaces in GLOO_SOCKET_IFNAME and "
+    "NCCL_SOCKET_IFNAME; between GPUs, try NCCL_P2P_DISABLE=1 and NCCL_DEBUG=INFO"
+)
+
+
+@torch.inference_mode()
+def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, url: str) -> None:
+    """Only rank 0 has a pipe, and the URL of the facade at its other end."""
+    device = choose_device(settings, int(os.environ.get("LOCAL_RANK", 0)))
+    with _must_not_stall("meet", settings, watchdog):
+        group = Group.join(device, settings.startup_timeout)
+
+    group.set_timeout(LOADING_TIMEOUT_S)
+    files = locate(settings.model or settings.ckpt_dir)
+    checkpoint = open_checkpoint(files.folder)
+    config = checkpoint.config
+    if pipe:
+        pipe.send(Load(files.name, str(files.folder)))
+        if isinstance(reply := pipe.receive(), Failed):
+            raise FatalError(reply.reason)
+    ops = choose_backend(settings, group, checkpoint)
+    capacity.announce_weights(config, ops)
+    model = Decoder(checkpoint, ops)
+    affordable_blocks = capacity.count_affordable_blocks(group, model.block_bytes())
+    limits = capacity.plan_capacity(settings, config.trained_seq_len, affordable_blocks)
+    step_tokens = max(capacity.STEP_TOKENS[device.type], 2 * limits.max_batch_size)
+    runner = Runner(model, limits.num_blocks, step_tokens)
+
+    with _must_not_stall("warm up", settings, watchdog):
+        (logits,) = runner.logits(Step.of([[0]], [0], [[0]], logit_rows=[0]))
+        logits.sum().item()  # waits for the device
+        group.collect(0)
+    group.set_timeout(settings.collective_timeout)
+    watchdog.grace_s = GRACE_S
+
+    if pipe:
+        ready = Ready(
+            backend=ops.name,
+            dtype=str(ops.dtype).removeprefix("torch."),
+            num_ranks=group.size,
+            vocab_size=config.vocab_size,
+            max_seq_len=limits.max_seq_len,
+            trained_seq_len=config.trained_seq_len,
+            max_batch_size=limits.max_batch_size,
+            kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
+        )
+        pipe.send(ready)
+        _log_ready(files.name, ready, url)
+        scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
+        engine = Engine(runner, scheduler, TokenBudget(step_tokens))
+        heartbeat_s = min(settings.collective_timeout / 4, 2.0)
+        loops.lead(engine, pipe, lambda: watchdog.stopping, heartbeat_s)
+    else:
+        loops.follow(runner)
+    group.leave()
+
+
+@contextmanager
+def _must_not_stall(goal: str, settings: Settings, watchdog: Watchdog) -> Iterator[None]:
+    timeout_s = settings.startup_timeout
+    failure = f"the ranks did not {goal} within --startup_timeout ({timeout_s:g} s)"
+    try:
+        with watchdog.deadline(timeout_s, f"{failure}; {STALL_HINT}"):
+            yield
+    except RuntimeError as error:
+        raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {STALL_HINT}") from None
+
+
+def _log_ready(name: str, ready: Ready, url: str) -> None:
+    if ready.max_seq_len > ready.trained_seq_len:
+        log.warning("--max_seq_len is beyond the model's own %d tokens", ready.trained_seq_len)
+    log.info(
+        f"serving {name} at {url}: {ready.num_ranks} rank(s), {ready.backend} back end, "
+        f"{ready.dtype}, context {ready.max_seq_len}, {ready.max_batch_size} requests at once, "
+        f"KV cache of {ready.kv_cache_tokens} tokens"
+    )

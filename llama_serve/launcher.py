@@ -1,0 +1,69 @@
+"""Checks what can be checked, then starts the ranks through torchrun's Python API.
+
+torch is imported late here and in rank.py: it takes seconds, and a bad flag should not wait.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from llama_serve.errors import FatalError
+from llama_serve.port import listen
+from llama_serve.rank import FAILURES_VARIABLE
+from llama_serve.settings import Settings
+
+
+def launch(settings: Settings, arguments: Sequence[str]) -> None:
+    listen(settings).close()
+
+    from llama_serve.engine.choose import choose_device, count_gpus
+    from llama_serve.parallel.plan import split_heads
+    from llama_serve.weights.locate import locate, open_checkpoint
+
+    num_ranks = settings.ranks or count_gpus(settings) or 1
+    choose_device(settings, num_ranks - 1)
+    config = open_checkpoint(locate(settings.model or settings.ckpt_dir).folder).config
+    split_heads(config.num_heads, config.num_kv_heads, num_ranks)
+    with tempfile.TemporaryDirectory(prefix="llama_serve-") as folder:
+        _torchrun(num_ranks, arguments, Path(folder))
+
+
+def _torchrun(num_ranks: int, arguments: Sequence[str], folder: Path) -> None:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    failures = folder / "failures"
+    failures.touch()
+    os.environ[FAILURES_VARIABLE] = str(failures)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=num_ranks,
+        run_id=folder.name,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",  # any free port, so that servers can run side by side
+        rdzv_configs={"is_host": True},
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
+    )
+    try:
+        elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)
+    except SignalException:
+        pass  # We were asked to stop, and the ranks have.
+    except ChildFailedError as error:
+        # The first rank to fall explains the others. One that was killed had no chance to speak.
+        for rank, failure in error.failures.items():
+            if failure.exitcode < 0 and failure.signal_name() != "SIGTERM":
+                hint = "; was memory short?" if failure.signal_name() == "SIGKILL" else ""
+                raise FatalError(
+                    f"rank {rank} was killed by {failure.signal_name()}{hint}"
+                ) from None
+        raise FatalError(failures.read_text().partition("\n")[0] or "a rank failed") from None
