@@ -36,7 +36,7 @@ def _torchrun(num_ranks: int, arguments: Sequence[str], folder: Path) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
     failures = folder / "failures"
     failures.touch()
     os.environ[FAILURES_VARIABLE] = str(failures)

@@ -12,8 +12,6 @@ from llama_serve.backends.base import DRAW, AnyBackend
 from llama_serve.engine.request import Request
 from llama_serve.jobs import Sampling
 
-MIN_TEMPERATURE = 1e-5  # Anything colder is greedy.
-
 
 def reads_history(sampling: Sampling) -> bool:
     """Whether the next draw needs the last token on the host."""
@@ -39,7 +37,7 @@ def _draw(request: Request) -> tuple[float, int, float, float, int]:
     digest = hashlib.blake2s(struct.pack("<QQ", request.seed, request.num_tokens), digest_size=4)
     key = int.from_bytes(digest.digest(), "little")
     s = request.job.sampling
-    return s.temperature * (s.temperature >= MIN_TEMPERATURE), s.top_k, s.top_p, s.min_p, key
+    return s.temperature, s.top_k, s.top_p, s.min_p, key
 
 
 def _repeat_penalties(request: Request) -> dict[int, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, AttentionSpec
 from llama_serve.models.loader import Loader
+from llama_serve.parallel.machine import return_freed_memory
 from llama_serve.parallel.plan import scale
 from llama_serve.weights.checkpoint import Checkpoint
 
@@ -78,6 +79,7 @@ class Decoder:
         for layer in range(config.num_layers):
             self.layers.append(Layer(load.within(f"model.layers.{layer}"), layer))
             checkpoint.unmap()
+            return_freed_memory()
 
     def block_bytes(self) -> int:
         """The memory that one block of the KV cache takes on this rank."""

@@ -1,6 +1,8 @@
 """How many cores and how much memory this process may really use, in a container too."""
 
+import ctypes
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,6 +25,12 @@ def available_memory_bytes() -> int:
         usage = dict(line.split() for line in _read(CGROUP / "memory.stat").splitlines())
         available = min(available, int(limit) - int(usage.get("anon", 0)))
     return available
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise keeps the temporaries of loading, which come to a tenth of the weights."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _read(path: Path) -> str:

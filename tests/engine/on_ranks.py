@@ -1,0 +1,59 @@
+"""Run under torchrun: puts each model through every situation, and saves what rank 0 saw.
+
+usage: on_ranks.py RESULTS_FILE FOLDER...
+"""
+
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+from llama_serve.engine.loops import follow
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Order
+from tests.engine import drive
+
+_TOKENS = random.Random(0).choices(range(3, 700), k=120)
+PROMPTS = [_TOKENS[:45], _TOKENS[:32], _TOKENS[:20] + _TOKENS[50:60], _TOKENS[99:100]]
+NUM_TOKENS = 6
+SITUATIONS = {
+    "together": {},
+    "chunked and overlapped": {"token_budget": 13, "overlap": True},
+    "preempted": {"num_blocks": 4, "overlap": True},
+}
+TEXT = _TOKENS[:96]
+
+
+def run_situation(model, options):
+    """(tokens, logits) for each prompt with a cold cache, then for each with a warm one."""
+    engine = drive.make_engine(model, **options)
+    group = engine.runner.group
+    if group.rank > 0:
+        return follow(engine.runner)
+    replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
+    replies += drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS, len(PROMPTS)))
+    group.send(Order.STOP)
+    return [(tokens, torch.stack(engine.runner.seen[i])) for i, tokens in enumerate(replies)]
+
+
+@torch.inference_mode()
+def main(results_file, *folders):
+    torch.set_num_threads(1)
+    group = Group.join(torch.device("cpu"), timeout_s=300)
+    results = {}
+    for folder in folders:
+        for backend in drive.BACKENDS:
+            model = drive.load(Path(folder), backend, torch.float32, group)
+            # A real model is slow over gloo, and the scheduler treats all models alike.
+            situations = list(SITUATIONS) if model.config.num_layers < 8 else ["together"]
+            runs = {name: run_situation(model, SITUATIONS[name]) for name in situations}
+            model = drive.load(Path(folder), backend, torch.bfloat16, group)
+            results[folder, backend] = runs, drive.all_logits(model, TEXT)
+    if group.rank == 0:
+        torch.save(results, results_file)
+    group.leave()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

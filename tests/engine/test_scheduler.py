@@ -1,0 +1,133 @@
+"""The scheduler against a pretend device, whose pages hold token ids in place of keys."""
+
+import random
+import zlib
+from itertools import pairwise
+
+import pytest
+
+from llama_serve.engine.blocks import BlockPool
+from llama_serve.engine.budget import MIN_PROMPT_TOKENS, TokenBudget
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.jobs import Job
+from llama_serve.parallel.step import BLOCK_SIZE
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % 5
+
+
+def continuation(job):
+    tokens = list(job.prompt)
+    for _ in range(job.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in job.stop_ids:
+            break
+    return tokens[len(job.prompt) :]
+
+
+class Device:
+    def __init__(self):
+        self.slots, self.sample = {}, []
+
+    def run(self, step):
+        contexts = {}
+        for i, (start, stop) in enumerate(pairwise(step.token_starts)):
+            table = step.block_tables[step.table_starts[i] : step.table_starts[i + 1]]
+            slots = [(block, offset) for block in table for offset in range(BLOCK_SIZE)]
+            for row in range(start, stop):
+                token = int(step.token_ids[row])
+                self.slots[slots[step.positions[row]]] = (
+                    token if token >= 0 else self.sample[~token]
+                )
+            contexts[stop - 1] = slots[: step.positions[stop - 1] + 1]
+        self.sample = [next_token([self.slots[s] for s in contexts[r]]) for r in step.logit_rows]
+        return self.sample
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_gets_the_replies_it_would_get_alone(seed):
+    rng, device = random.Random(seed), Device()
+    scheduler = Scheduler(num_blocks=rng.randint(8, 30), max_batch_size=rng.randint(1, 8))
+    stems = [rng.choices(range(5), k=70) for _ in range(3)]
+    jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
+    while len(jobs) < 40 or scheduler.requests:
+        if len(jobs) < 40 and rng.random() < 0.3:
+            prompt = rng.choice(stems)[: rng.randint(1, 70)]
+            if jobs and rng.random() < 0.3:  # the next turn of a conversation
+                earlier = rng.choice(jobs)
+                prompt = (earlier.prompt + continuation(earlier))[:80]
+            stop_ids = frozenset([0] if rng.random() < 0.2 else [])
+            jobs.append(Job(len(jobs), prompt, rng.randint(0, 48), stop_ids=stop_ids))
+            replies[jobs[-1].id] = []
+            scheduler.add(jobs[-1])
+        if jobs and rng.random() < 0.03:
+            cancelled.add(victim := rng.choice(jobs).id)
+            scheduler.remove(victim)
+        budget = rng.choice([1, 5, 40, 200])
+        if plan := scheduler.schedule(budget):
+            assert len(plan.step.token_ids) <= budget
+            in_flight.append((plan, device.run(plan.step)))
+        scheduler.check_invariants()
+        while len(in_flight) > (bool(plan) and rng.random() < 0.7):
+            for output in scheduler.update(*in_flight.pop(0)):
+                assert output.id not in finished | cancelled
+                replies[output.id] += output.tokens
+                finished |= {output.id} if output.finish else set()
+    assert finished | cancelled == set(replies)
+    for job in jobs:
+        length = None if job.id in finished else len(replies[job.id])
+        assert replies[job.id] == continuation(job)[:length]
+    assert scheduler.blocks.num_free == scheduler.blocks.num_blocks
+
+
+@pytest.mark.parametrize(("cache_prompt", "num_tokens"), [(True, 64 + 4 * 3), (False, 4 * 67)])
+def test_requests_that_arrive_together_compute_a_shared_prefix_once(cache_prompt, num_tokens):
+    scheduler = Scheduler(num_blocks=100, max_batch_size=8)
+    for i in range(4):
+        scheduler.add(Job(i, [1] * 64 + [i] * 3, 1, cache_prompt=cache_prompt))
+    plan = scheduler.schedule(1000)
+    assert len(plan.step.token_ids) == num_tokens
+    cached = [output.num_cached_tokens for output in scheduler.update(plan, [0] * 4)]
+    assert cached == [0] + [64 * cache_prompt] * 3
+
+
+def test_streams_advance_in_every_step_of_a_long_prompt():
+    scheduler = Scheduler(num_blocks=100, max_batch_size=8)
+    scheduler.add(Job(0, [1], 100))
+    scheduler.add(Job(1, [2] * 1000, 1))
+    for _ in range(20):
+        assert [output.id for output in scheduler.update(scheduler.schedule(40), [3])] == [0]
+
+
+def test_the_newest_request_is_the_one_preempted():
+    scheduler = Scheduler(num_blocks=3, max_batch_size=8)
+    for i in range(3):
+        scheduler.add(Job(i, [i] * (BLOCK_SIZE if i == 0 else 2), 10))
+    scheduler.update(scheduler.schedule(100), [1, 1, 1])
+    assert [request.job.id for request in scheduler.schedule(100).sampled] == [0, 1]
+
+
+def test_blank_blocks_go_first_then_untouched_ones_then_the_least_recently_used():
+    pool = BlockPool(4)
+    old, new, blank = pool.acquire(3)
+    pool.publish(old, b"old")
+    pool.publish(new, b"new")
+    for block in (old, new, blank):
+        pool.release([block])
+    assert pool.acquire(3) == [blank, 3, old]
+    assert (pool.find([b"old"]), pool.find([b"new"])) == ([], [new])
+    assert pool.acquire(1, shared=[new]) is None
+
+
+@pytest.mark.parametrize("s_per_token", [1e-3, 3e-3])
+def test_the_budget_keeps_steps_short_while_anything_decodes(s_per_token):
+    budget = TokenBudget(max_tokens=512)
+    for _ in range(12):
+        num_tokens = budget.next(num_decoding=4)
+        budget.observe(num_tokens, step_s := 0.03 + num_tokens * s_per_token)
+        assert step_s <= 0.25
+    assert step_s > 0.15
+    assert budget.next(num_decoding=0) == 512
+    budget.observe(100, 60)
+    assert budget.next(num_decoding=4) == 4 + MIN_PROMPT_TOKENS

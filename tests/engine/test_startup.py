@@ -1,0 +1,88 @@
+"""The choices that are made before serving: back end, threads and capacity."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from llama_serve.backends.cpu.backend import CpuBackend
+from llama_serve.engine import capacity, choose
+from llama_serve.engine.capacity import Capacity, plan_capacity
+from llama_serve.errors import FatalError
+from llama_serve.settings import Settings
+from llama_serve.weights.locate import open_checkpoint
+from tests.engine import drive
+
+
+@pytest.fixture
+def pick(tiny):
+    def pick(group=drive.ALONE, **flags):
+        return choose.choose_backend(Settings(**flags), group, open_checkpoint(tiny))
+
+    yield pick
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["no compiler", "bad flags", "wrong kernel"])
+def fault(request, monkeypatch):
+    if request.param == "no compiler":
+        monkeypatch.setenv("CXX", "no-such-compiler")
+        return "no C\\+\\+ compiler"
+    if request.param == "bad flags":
+        monkeypatch.setenv("LLAMA_SERVE_CPU_FLAGS", "-mno-such-flag")
+        return "-mno-such-flag"
+    rotation = CpuBackend.rotation
+    monkeypatch.setattr(CpuBackend, "rotation", lambda *a: rotation(*a[:-1], amplitude=1.1))
+    return "differ from the reference"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_tuned_back_end_passes_its_trial(pick, dtype):
+    ops = pick(dtype=dtype)
+    assert (ops.name, ops.dtype) == ("cpu", getattr(torch, dtype))
+
+
+def test_a_broken_back_end_falls_back_loudly_unless_it_was_asked_for(pick, fault, caplog):
+    assert pick().name == "reference"
+    assert "FALLING BACK" in caplog.text
+    with pytest.raises(FatalError, match=fault):
+        pick(backend="cpu")
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(None, 4), (3, 3)])
+def test_the_cores_are_divided_among_the_ranks(pick, monkeypatch, flag, expected):
+    monkeypatch.setattr(choose, "usable_cores", lambda: 13)
+    pick(dataclasses.replace(drive.ALONE, num_local_ranks=3), backend="reference", threads=flag)
+    assert torch.get_num_threads() == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "affordable_blocks", "expected"),
+    [
+        ({}, 10**6, Capacity(64 * 256, 4096, 64)),
+        ({}, 20, Capacity(20, 320, 20)),
+        ({"max_seq_len": 500, "max_batch_size": 4}, 10**6, Capacity(4 * 32, 500, 4)),
+        ({"kv_cache_tokens": 1600}, 10**6, Capacity(100, 1600, 64)),
+    ],
+)
+def test_limits_follow_the_model_the_memory_and_the_flags(flags, affordable_blocks, expected):
+    assert plan_capacity(Settings(**flags), 4096, affordable_blocks) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_seq_len": 400}, "400 tokens does not fit: free memory allows 320"),
+        ({"max_seq_len": 200, "kv_cache_tokens": 160}, "--kv_cache_tokens allows 160"),
+        ({"kv_cache_tokens": 10**6}, "does not fit in memory"),
+    ],
+)
+def test_limits_that_do_not_fit_are_refused(flags, message):
+    with pytest.raises(FatalError, match=message):
+        plan_capacity(Settings(**flags), 4096, 20)
+
+
+def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
+    monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 300 * 2**20)
+    with pytest.raises(FatalError, match=r"needs 513\.0 MiB for its weights but has 300\.0 MiB"):
+        capacity.announce_weights(open_checkpoint(smollm).config, drive.make_backend("reference"))

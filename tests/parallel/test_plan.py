@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from llama_serve.errors import FatalError
+from llama_serve.models.loader import count_parameters
+from llama_serve.parallel import step
+from llama_serve.parallel.plan import Shard, split, split_heads
+from llama_serve.weights.locate import open_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (7, 1), (40, 40)]
+)
+def test_every_query_head_has_one_home_beside_its_keys(num_heads, num_kv_heads):
+    group = num_heads // num_kv_heads
+    for num_ranks in range(1, num_heads + 1):
+        shares = split_heads(num_heads, num_kv_heads, num_ranks)
+        assert len(shares) == num_ranks
+        assert [head for share in shares for head in share.query] == list(range(num_heads))
+        for share in shares:
+            per_kv = len(share.query) // len(share.kv)
+            assert per_kv > 0
+            assert [q // group for q in share.query] == [k for k in share.kv for _ in range(per_kv)]
+    with pytest.raises(FatalError, match=f"outnumber the model's {num_heads} query heads"):
+        split_heads(num_heads, num_kv_heads, num_heads + 1)
+
+
+@pytest.mark.parametrize("count", [7, 100, 150, 32_016])
+@pytest.mark.parametrize("num_parts", [1, 2, 3, 7])
+def test_split_leaves_no_gap_and_no_empty_part(count, num_parts):
+    parts = split(count, num_parts, unit=32)
+    assert [i for part in parts for i in part] == list(range(count))
+    assert len(parts) == num_parts
+    assert all(parts)
+
+
+@pytest.mark.parametrize("num_ranks", [2, 3, 4, 6])
+def test_memory_is_even_although_heads_are_not(smollm, num_ranks):
+    config = open_checkpoint(smollm).config
+    whole = count_parameters(config, Shard(0, 1))
+    assert whole == sum(np.prod(s) for s in config.tensor_shapes().values() if len(s) == 2)
+    for rank in range(num_ranks):
+        share = count_parameters(config, Shard(rank, num_ranks))
+        assert share == pytest.approx(whole / num_ranks, rel=0.06)
+
+
+def test_steps_and_orders_survive_the_wire():
+    sent = step.Step.of([[5, 6, 7], [-2]], [30, 9], [[4, 2, 8], [1]], logit_rows=[])
+    data = step.encode(sent)
+    assert step.encoded_size(data[: step.HEADER_SIZE]) == len(data)
+    assert {name: array.tolist() for name, array in vars(step.decode(data)).items()} == {
+        "token_ids": [5, 6, 7, -2],
+        "positions": [30, 31, 32, 9],
+        "token_starts": [0, 3, 4],
+        "block_tables": [4, 2, 8, 1],
+        "table_starts": [0, 3, 4],
+        "logit_rows": [],
+    }
+    assert step.decode(step.encode(step.Order.STOP)) is step.Order.STOP

@@ -1,0 +1,140 @@
+"""A real model on two ranks, as its users meet it."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import torch
+
+from tests import models
+from tests.server.harness import (
+    ENDLESS,
+    LLAMA_SERVE,
+    Server,
+    free_port,
+    serving,
+    torchrun,
+    wait_until,
+)
+from tests.weights.fairscale_llama import PROMPT
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = f"--model {models.SMOLLM} --ranks 2 --dtype float32 --backend cpu --max-batch-size 4"
+    with serving(LLAMA_SERVE, *flags.split()) as server:
+        yield server
+
+
+def test_continue_and_the_openai_client_stream_transformers_answer(server, smollm):
+    with server.stream(prompt=f"[INST] {QUESTION} [/INST]", stream=True, temperature=0) as events:
+        *pieces, final = events
+    text = "".join(piece["content"] for piece in pieces)
+    assert "Paris" in text
+    assert (final["prompt_format"], final["stop_type"]) == ("llama2", "eos")
+    prompt = server.http.post("/tokenize", json={"content": final["prompt"]}).json()["tokens"]
+    tokens = [token for piece in pieces for token in piece["tokens"]]
+    assert tokens == models.oracle_greedy(smollm, prompt, len(tokens))
+
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    *chunks, last = client.chat.completions.create(
+        model="any",
+        messages=[{"role": "user", "content": QUESTION}],
+        temperature=0,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), len(tokens))
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_it_says_503_until_ready_and_then_what_it_runs_on(server):
+    assert 503 in server.statuses
+    assert set(server.statuses[:-1]) <= {None, 503}
+    props = server.http.get("/props").json()
+    assert (props["backend"], props["ranks"], props["dtype"]) == ("cpu", 2, "float32")
+    assert server.log.index("rank 1 needs 256.") < server.log.index("serving")
+
+
+def test_only_the_facade_listens_on_the_port(server):
+    def listens(process):
+        sockets = process.net_connections()
+        return any(s.status == psutil.CONN_LISTEN and s.laddr.port == server.port for s in sockets)
+
+    assert [process for process in server.family if listens(process)] == [server.facade]
+
+
+def test_each_rank_holds_its_half_of_the_weights_and_no_copy(server, smollm, tiny):
+    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2) as weightless:  # side by side, too
+        baseline = weightless.ranks[1].memory_info().rss
+        assert weightless.complete(prompt=[5], n_predict=2)["tokens_predicted"] == 2
+    fp32_bytes = 2 * (smollm / "model.safetensors").stat().st_size
+    for rank in server.ranks:
+        assert 0.45 < (rank.memory_info().rss - baseline) / fp32_bytes < 0.6
+
+
+def test_a_seed_gives_the_same_text_alone_and_in_traffic(server):
+    def reply(seed):
+        return server.complete(prompt="Once upon", n_predict=12, temperature=1.5, seed=seed)
+
+    alone = reply(5)["content"]
+    with ThreadPoolExecutor(6) as pool:
+        texts = [result["content"] for result in pool.map(reply, [-1, -1, 5, -1, -1, 6])]
+    assert [text == alone for text in texts] == [False, False, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"prompt": [49_152]}, {"prompt": [1], "logit_bias": {"49152": 1}}, {"prompt": []}]
+)
+def test_a_bad_request_harms_no_other(server, fields):
+    with server.stream(**ENDLESS, n_predict=6) as events:
+        assert server.http.post("/completion", json=fields).status_code == 400
+        assert list(events)[-1]["tokens_predicted"] == 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_dropped_clients_free_every_rank(server, stream):
+    """Three decode, one is in a prompt that would take many seconds, and one is queued."""
+    clients = []
+    for prompt in ([7], [8], [9], [10] * 8000, [11]):
+        body = json.dumps(ENDLESS | {"prompt": prompt, "stream": stream}).encode()
+        clients.append(socket.create_connection(("127.0.0.1", server.port)))
+        clients[-1].sendall(b"POST /completion HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body))
+        clients[-1].sendall(body)
+        time.sleep(0.1)
+    assert min(sorted(server.cpu_shares(1))[-2:]) > 0.2
+    assert server.http.get("/health", timeout=1).status_code == 200
+    for client in reversed(clients):
+        client.close()
+    wait_until(lambda: max(server.cpu_shares(0.5)) < 0.1, timeout_s=5)
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2, 3, 4])
+def test_metas_command_line_gives_fairscales_tokens(meta, num_ranks):
+    folder = meta / "llama2"
+    flags = f"--ckpt_dir {folder}/ --tokenizer_path {folder}/tokenizer.model"
+    flags += " --max_seq_len 512 --max_batch_size 4"
+    with serving(torchrun(num_ranks, "--nnodes=1"), *flags.split()) as server:
+        reply = server.complete(prompt=PROMPT, n_predict=16)
+        assert reply["tokens"] == torch.load(folder / "expected.pt")["greedy"]
+        full = server.complete(prompt=[5] * 500, ignore_eos=True)
+        assert (full["tokens_predicted"], full["stop_type"]) == (12, "limit")
+
+
+def test_two_machines_talk_over_gloo_and_a_step_may_outgrow_a_packet(tiny):
+    options = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    first, second = (torchrun(1, *options, f"--node_rank={node}") for node in (0, 1))
+    flags = ["--model", tiny, "--max_batch_size", 1024, "--max_seq_len", 2048]
+    with Server(second, *flags) as other, serving(first, *flags) as server:
+        prompt = [5 + i % 600 for i in range(1500)]
+        reply = server.complete(prompt=prompt, n_predict=8)
+        assert reply["tokens"] == models.oracle_greedy(tiny, prompt, 8)
+        assert "through gloo" in server.log
+        assert other.health() is None
