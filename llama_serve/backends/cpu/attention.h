@@ -48,7 +48,8 @@ inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cach
     int block = batch->block_table_of_row(row)[position / PAGE];
     for (int64_t h = 0; h < cache->num_kv_heads; h++) {
       const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
-      Element *keys = cache->keys(h, block) + slot, *values = cache->values(h, block) + slot * cache->width;
+      Element *keys = cache->keys(h, block) + slot,
+              *values = cache->values(h, block) + slot * cache->width;
       for (int i = 0; i < dim; i++) {
         narrow(keys + i * PAGE, k[i]);
         narrow(values + i / PANEL * PANEL + place_in_panel(i % PANEL), v[i]);
@@ -87,7 +88,8 @@ struct Partial {
 };
 
 template <int ROWS>
-void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk, Partial& result) {
+void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk,
+                  Partial& result) {
   int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * PAGE) * (2 * PAGE));
   int end = std::min((chunk + 1) * CHUNK, q.last_key[ROWS - 1] + 1);
   int padded_end = round_up(end, PANEL);
@@ -96,7 +98,9 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
     return scores + (unsigned(key - begin) / STRIP * ROWS + r) * STRIP + unsigned(key) % STRIP;
   };
   auto block_of = [&](int key) { return q.block_table[unsigned(std::min(key, end - 1)) / PAGE]; };
-  auto keys_at = [&](int key) { return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % PAGE; };
+  auto keys_at = [&](int key) {
+    return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % PAGE;
+  };
 
   for (int key = begin; key < end; key += PANEL) {
     const Element *low = keys_at(key), *high = keys_at(key + LANES);
@@ -107,7 +111,8 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
       tile.add_strip(packed + d * ROWS, std::min<int>(STRIP, cache.head_dim - d), [&](int i) {
         int at = (d + i) * PAGE;
         if constexpr (ROWS < TILE_ROWS)
-          for (auto* soon : {next_low, next_high, low + PAGE * cache.width, high + PAGE * cache.width})
+          for (auto* soon :
+               {next_low, next_high, low + PAGE * cache.width, high + PAGE * cache.width})
             __builtin_prefetch(soon + at, 0, 2);
         return Pair{load(low + at), load(high + at)};
       });
@@ -151,7 +156,8 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
   }
 }
 
-inline void list_queries(const Batch& batch, const Cache& cache, int64_t window, std::vector<Queries>& list) {
+inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
+                         std::vector<Queries>& list) {
   int group = cache.num_heads / cache.num_kv_heads;
   int64_t pieces = 0;
   list.clear();
@@ -175,7 +181,8 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
     }
 }
 
-inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* qkv, int64_t window, float* y) {
+inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* qkv,
+                   int64_t window, float* y) {
   static std::vector<Queries> tiles;
   static std::vector<Partial> pieces;
   list_queries(*batch, *cache, window, tiles);
@@ -185,7 +192,9 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
     alignas(64) float packed[TILE_ROWS * MAX_HEAD_DIM];
     for (int r = 0; r < q.height; r++)
       pack_row(packed, q.height, r, qkv + q.token[r] * cache->qkv_width() + q.head[r] * dim, dim);
-    with_rows(q.height, [&](auto ROWS) { attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, result); });
+    with_rows(q.height, [&](auto ROWS) {
+      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, result);
+    });
   };
 
   // A few sequences have too few tiles to keep every thread busy: share out their chunks instead.
@@ -194,7 +203,9 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
     int64_t count = tiles.back().first_piece + tiles.back().num_chunks();
     reserve(pieces, count);
     pool->run(count, [&](int64_t piece) {
-      auto q = std::partition_point(tiles.begin(), tiles.end(), [&](auto& q) { return q.first_piece <= piece; }) - 1;
+      auto q = std::partition_point(tiles.begin(), tiles.end(),
+                                    [&](auto& q) { return q.first_piece <= piece; }) -
+               1;
       compute(*q, piece - q->first_piece, pieces[piece]);
     });
   }
@@ -207,7 +218,8 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
       return scratch[index > 0];
     };
     Partial& total = piece(0);
-    for (int index = 1; index < q.num_chunks(); index++) total.merge(piece(index), q.height, cache->width);
+    for (int index = 1; index < q.num_chunks(); index++)
+      total.merge(piece(index), q.height, cache->width);
     for (int r = 0; r < q.height; r++) {
       float* out = y + (q.token[r] * cache->num_heads + q.head[r]) * dim;
       float scale = 1 / total.sum[r];

@@ -40,7 +40,8 @@ struct Peers {  // as backend.py fills it in
       if (kill(pids[peer], 0) != 0 && errno == ESRCH)
         throw std::runtime_error("rank " + std::to_string(peer) + " has died");
       if (std::chrono::steady_clock::now() > deadline)
-        throw std::runtime_error("rank " + std::to_string(peer) + " did not answer within --collective_timeout");
+        throw std::runtime_error("rank " + std::to_string(peer) +
+                                 " did not answer within --collective_timeout");
     }
   }
 };
@@ -52,22 +53,27 @@ inline void all_reduce(int64_t rows, const Peers* peers, int64_t width, float* x
     int slot = peers->exchange(x + start, count);
     for (int64_t i = 0; i < count; i += LANES) {
       Vec sum = {};
-      for (int peer = 0; peer < peers->size; peer++) sum += load(peers->mailboxes[peer].slots[slot] + i);
+      for (int peer = 0; peer < peers->size; peer++)
+        sum += load(peers->mailboxes[peer].slots[slot] + i);
       store(x + start + i, sum, count - i);
     }
   }
 }
 
 // Rank r holds columns edges[r] to edges[r + 1]. Only rank 0 has a `y`.
-inline void gather(int64_t rows, const Peers* peers, const float* x, const int64_t* edges, float* y) {
+inline void gather(int64_t rows, const Peers* peers, const float* x, const int64_t* edges,
+                   float* y) {
   auto width = [&](int rank) { return edges[rank + 1] - edges[rank]; };
   int64_t widest = 0;
   for (int peer = 0; peer < peers->size; peer++) widest = std::max(widest, width(peer));
   for (int64_t row = 0; row < rows; row++)
     for (int64_t start = 0; start < widest; start += MAILBOX_FLOATS) {
-      auto count = [&](int rank) { return std::clamp<int64_t>(width(rank) - start, 0, MAILBOX_FLOATS); };
+      auto count = [&](int rank) {
+        return std::clamp<int64_t>(width(rank) - start, 0, MAILBOX_FLOATS);
+      };
       int slot = peers->exchange(x + row * width(peers->rank) + start, count(peers->rank));
       for (int peer = 0; y && peer < peers->size; peer++)
-        std::copy_n(peers->mailboxes[peer].slots[slot], count(peer), y + row * edges[peers->size] + edges[peer] + start);
+        std::copy_n(peers->mailboxes[peer].slots[slot], count(peer),
+                    y + row * edges[peers->size] + edges[peer] + start);
     }
 }

@@ -12,19 +12,23 @@ using Word = uint64_t;
 using Entry = const Word* (*)(int64_t rows, const Word* arguments);  // returns the next call
 
 template <class... Args, size_t... I>
-void apply(void (*kernel)(int64_t, Args...), int64_t rows, const Word* words, std::index_sequence<I...>) {
-  static_assert(((sizeof(Args) == sizeof(Word)) && ...), "arguments are int64_t, double or pointers");
+void apply(void (*kernel)(int64_t, Args...), int64_t rows, const Word* words,
+           std::index_sequence<I...>) {
+  static_assert(((sizeof(Args) == sizeof(Word)) && ...),
+                "arguments are int64_t, double or pointers");
   kernel(rows, read<Args>(words + I)...);
 }
 
 template <class... Args>
-constexpr size_t arity(void (*)(int64_t, Args...)) { return sizeof...(Args); }
+constexpr size_t arity(void (*)(int64_t, Args...)) {
+  return sizeof...(Args);
+}
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define KERNEL(name)                                                    \
-  EXPORT const Word* kernel_##name(int64_t rows, const Word* words) {   \
-    apply(name, rows, words, std::make_index_sequence<arity(name)>{});  \
-    return words + arity(name);                                         \
+#define KERNEL(name)                                                   \
+  EXPORT const Word* kernel_##name(int64_t rows, const Word* words) {  \
+    apply(name, rows, words, std::make_index_sequence<arity(name)>{}); \
+    return words + arity(name);                                        \
   }
 
 KERNEL(pack)
@@ -43,7 +47,8 @@ KERNEL(gather)
 EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows) {
   static std::string failure;
   try {
-    for (const Word* end = calls + num_words; calls < end;) calls = read<Entry>(calls)(rows, calls + 1);
+    for (const Word* end = calls + num_words; calls < end;)
+      calls = read<Entry>(calls)(rows, calls + 1);
     return nullptr;
   } catch (const std::exception& error) {
     return (failure = error.what()).c_str();

@@ -7,11 +7,13 @@
 #include "tile.h"
 
 INLINE int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
-  return (output / PANEL * round_up(inputs, STRIP) + input) * PANEL + place_in_panel(output % PANEL);
+  return (output / PANEL * round_up(inputs, STRIP) + input) * PANEL +
+         place_in_panel(output % PANEL);
 }
 
 // Writes `rows` rows of a plain matrix into a packed one, from its output `first` on.
-inline void pack(int64_t rows, const Element* plain, int64_t inputs, int64_t first, Element* packed) {
+inline void pack(int64_t rows, const Element* plain, int64_t inputs, int64_t first,
+                 Element* packed) {
   pool->run(ceil_div(rows, PANEL), [&](int64_t part) {
     constexpr int64_t SPAN = 128;  // inputs at a time, so that the scattered writes stay in L1
     for (int64_t start = 0; start < inputs; start += SPAN)
@@ -33,81 +35,131 @@ inline void embed(int64_t rows, const Batch* batch, const Element* table, int64_
   });
 }
 
-// One tile of x times a stretch of one panel.
+constexpr int64_t ROW_BYTES = PANEL * sizeof(Element);  // of a panel
+
 struct Product {
-  const float* x;
+  const float* x;  // tile after tile, as pack_row lays them out
   const Element* weights;
-  int64_t depth;
-  const float* initial;  // what the sums start from: the bias, an earlier stretch's y, or null
-  int64_t initial_stride;
+  const float* bias;
   float* y;
-  int64_t y_stride, columns;
-  const char* ahead;  // weights that will be needed soon: `ahead_step` bytes per input
-  int64_t ahead_step;
+  int64_t depth, outputs;  // depth: the inputs, padded
+
+  const Element* panel(int64_t index) const { return weights + index * depth * PANEL; }
+
+  // A tile's sums start from the bias, or from what the earlier inputs have left in y.
+  template <int ROWS>
+  INLINE Tile<ROWS> begin(int64_t row, int64_t panel, bool resume) const {
+    Tile<ROWS> tile;
+    int64_t column = panel * PANEL;
+    if (resume || bias)
+      EACH_ROW(r) {
+        const float* from = (resume ? y + (row + r) * outputs : bias) + column;
+        tile.low[r] = load(from, outputs - column);
+        tile.high[r] = load(from + LANES, outputs - column - LANES);
+      }
+    return tile;
+  }
+
+  template <int ROWS>
+  INLINE void end(int64_t row, int64_t panel, const Tile<ROWS>& tile) const {
+    int64_t column = panel * PANEL;
+    EACH_ROW(r) {
+      store(y + (row + r) * outputs + column, tile.low[r], outputs - column);
+      store(y + (row + r) * outputs + column + LANES, tile.high[r], outputs - column - LANES);
+    }
+  }
 };
 
+template <int LOCALITY>  // 3: into L1; 2: into L2
+INLINE void prefetch_panel_row(const void* at) {
+  for (int64_t line = 0; line < ROW_BYTES; line += 64)
+    __builtin_prefetch(static_cast<const char*>(at) + line, 0, LOCALITY);
+}
+
+constexpr int MAX_STREAMS = 9, PREFETCH_BYTES = 512;
+
+// Few rows wait on memory. A core gets more out of it from several streams than from one, so this
+// takes turns among the panels from `first` to `last`.
 template <int ROWS>
-__attribute__((noinline)) void multiply(const Product& p) {
-  Tile<ROWS> tile;
-  if (p.initial) EACH_ROW(r) {
-    tile.low[r] = load(p.initial + r * p.initial_stride, p.columns);
-    tile.high[r] = load(p.initial + r * p.initial_stride + LANES, p.columns - LANES);
-  }
-  const char* ahead = p.ahead;
-  for (int64_t k = 0; k < p.depth; k += STRIP)
-    tile.add_strip(p.x + k * ROWS, STRIP, [&](int i) {
-      for (size_t line = 0; line < PANEL * sizeof(Element); line += 64)
-        __builtin_prefetch(ahead + line, 0, 2);
-      ahead += p.ahead_step;
-      return load_panel_row(p.weights + (k + i) * PANEL);
+NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
+  // Inputs per turn: enough to pay for loading and storing the sums.
+  constexpr int TURN = ROWS <= 2 ? 2 : ROWS <= 4 ? 4 : 8;
+  Tile<ROWS> tiles[MAX_STREAMS];
+  for (int64_t i = first; i < last; i++) tiles[i - first] = p.begin<ROWS>(0, i, false);
+  for (int64_t k = 0; k < p.depth; k += TURN)
+    for (int64_t i = first; i < last; i++) {
+      Tile<ROWS> tile = tiles[i - first];
+      const Element* weights = p.panel(i) + k * PANEL;
+      tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN, [&](int input) {
+        prefetch_panel_row<3>(weights + input * PANEL + PREFETCH_BYTES / sizeof(Element));
+        return load_panel_row(weights + input * PANEL);
+      });
+      tiles[i - first] = tile;
+    }
+  for (int64_t i = first; i < last; i++) p.end(0, i, tiles[i - first]);
+}
+
+inline void multiply_few_rows(const Product& p, int rows) {
+  int64_t panels = ceil_div(p.outputs, PANEL);
+  int64_t groups = std::min(panels, round_up(ceil_div(panels, MAX_STREAMS), pool->size));
+  pool->run(groups, [&](int64_t group) {
+    with_rows(rows, [&](auto ROWS) {
+      multiply_panels<ROWS>(p, panels * group / groups, panels * (group + 1) / groups);
     });
-  EACH_ROW(r) {
-    store(p.y + r * p.y_stride, tile.low[r], p.columns);
-    store(p.y + r * p.y_stride + LANES, tile.high[r], p.columns - LANES);
+  });
+}
+
+// Many rows wait on arithmetic. This takes one tile through inputs `start` to `stop` of one panel,
+// and meanwhile fetches `step` bytes per input from `ahead`.
+template <int ROWS>
+NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t panel, int64_t start,
+                            int64_t stop, const char* ahead, int64_t step) {
+  Tile<ROWS> tile = p.begin<ROWS>(row, panel, start > 0);
+  for (int64_t k = start; k < stop; k += STRIP) {
+    const Element* weights = p.panel(panel) + k * PANEL;
+    tile.add_strip(p.x + row * p.depth + k * ROWS, STRIP, [&](int input) {
+      prefetch_panel_row<2>(ahead += step);
+      return load_panel_row(weights + input * PANEL);
+    });
   }
+  p.end(row, panel, tile);
+}
+
+inline void multiply_many_rows(const Product& p, const Tiling& tiles) {
+  constexpr int64_t BLOCK_ROWS = 144;         // rows that share one reading of the weights
+  constexpr int64_t BLOCK_FLOATS = 96 << 10;  // how much of x stays in L2 meanwhile
+  int64_t panels = ceil_div(p.outputs, PANEL), blocks = ceil_div(tiles.rows, BLOCK_ROWS);
+  int64_t passes = ceil_div(ceil_div(tiles.rows, blocks) * p.depth, BLOCK_FLOATS);
+  int64_t span = round_up(ceil_div(p.depth, passes), STRIP);
+  for (int64_t start = 0; start < p.depth; start += span)
+    pool->run(blocks * panels, [&](int64_t task) {
+      int64_t block = task / panels, panel = task % panels, stop = std::min(start + span, p.depth);
+      int64_t first = tiles.count * block / blocks, last = tiles.count * (block + 1) / blocks;
+      // The tiles share the job of fetching the next panel, so that none has to wait for memory.
+      auto* next = reinterpret_cast<const char*>(p.panel(panel + 1) + start * PANEL);
+      int64_t step = ceil_div(ROW_BYTES, last - first);
+      for (int64_t t = first; t < last; t++, next += step * (stop - start))
+        with_rows(tiles.height(t), [&](auto ROWS) {
+          multiply_tile<ROWS>(p, tiles.start(t), panel, start, stop, next, step);
+        });
+    });
 }
 
 // y = x * weights^T + bias
 inline void linear(int64_t rows, const float* x, const Element* weights, const float* bias,
                    int64_t inputs, int64_t outputs, float* y) {
-  constexpr int64_t BLOCK_ROWS = 144;        // rows that share one reading of the weights
-  constexpr int64_t BLOCK_FLOATS = 96 << 10;  // how much of x stays in L2 meanwhile
-  constexpr int64_t ROW_BYTES = PANEL * sizeof(Element), PREFETCH_BYTES = 4096;
-
-  int64_t depth = round_up(inputs, STRIP), panels = ceil_div(outputs, PANEL);
-  Tiling tiles(rows);
   static std::vector<Vec> buffer;
+  int64_t depth = round_up(inputs, STRIP);
   auto* packed = reinterpret_cast<float*>(reserve(buffer, rows * depth / LANES));
+  Tiling tiles(rows);
   pool->run(tiles.count, [&](int64_t t) {
     int64_t first = tiles.start(t), height = tiles.height(t);
     for (int r = 0; r < height; r++)
       pack_row(packed + first * depth, height, r, x + (first + r) * inputs, inputs);
   });
-
-  int64_t blocks = ceil_div(rows, BLOCK_ROWS);
-  int64_t stretches = ceil_div(ceil_div(rows, blocks) * depth, BLOCK_FLOATS);
-  int64_t stretch = round_up(ceil_div(depth, stretches), STRIP);
-  for (int64_t k = 0; k < depth; k += stretch)
-    pool->run(blocks * panels, [&](int64_t task) {
-      int64_t block = task / panels, column = task % panels * PANEL;
-      int64_t first = tiles.count * block / blocks, count = tiles.count * (block + 1) / blocks - first;
-      Product p;
-      p.weights = weights + column * depth + k * PANEL;
-      p.depth = std::min(stretch, depth - k);
-      p.y_stride = outputs;
-      p.columns = outputs - column;
-      p.ahead_step = ceil_div(ROW_BYTES, count);
-      for (int64_t t = 0; t < count; t++) {
-        int64_t row = tiles.start(first + t), height = tiles.height(first + t);
-        p.x = packed + row * depth + k * height;
-        p.y = y + row * outputs + column;
-        p.initial = k > 0 ? p.y : bias ? bias + column : nullptr;
-        p.initial_stride = k > 0 ? outputs : 0;
-        // A lone tile waits on memory, and fetches just ahead of itself. Several share the job of
-        // fetching the next panel, so that memory and arithmetic are busy at the same time.
-        p.ahead = reinterpret_cast<const char*>(p.weights) +
-                  (count == 1 ? PREFETCH_BYTES : (depth + p.depth * t / count) * ROW_BYTES);
-        with_rows(height, [&](auto ROWS) { multiply<ROWS>(p); });
-      }
-    });
+  Product product{packed, weights, bias, y, depth, outputs};
+  if (tiles.count == 1)
+    multiply_few_rows(product, rows);
+  else
+    multiply_many_rows(product, tiles);
 }

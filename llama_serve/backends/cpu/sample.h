@@ -70,7 +70,8 @@ inline int32_t sample_row(float* row, int64_t size, const Draw& draw) {
       row[kept] = row[i];
       tokens[kept++] = i;
     }
-  if (draw.top_p < 1) floor = highest_floor<false>(row, kept, draw.top_p * total_from<false>(row, kept, 0));
+  if (draw.top_p < 1)
+    floor = highest_floor<false>(row, kept, draw.top_p * total_from<false>(row, kept, 0));
   floor = std::max(floor, draw.min_p);
 
   int32_t winner = NO_TOKEN;
@@ -79,11 +80,13 @@ inline int32_t sample_row(float* row, int64_t size, const Draw& draw) {
     float uniform = uniform_noise(draw.key, tokens[i]);
     // The exponential noise is never below the uniform one, so few tokens need the logarithm.
     if (row[i] <= best * uniform || row[i] < floor) continue;
-    if (float score = row[i] / -std::log1p(-uniform); score > best) best = score, winner = tokens[i];
+    if (float score = row[i] / -std::log1p(-uniform); score > best)
+      best = score, winner = tokens[i];
   }
   return winner;
 }
 
 inline void sample(int64_t rows, float* logits, int64_t size, const Draw* draws, int32_t* tokens) {
-  pool->run(rows, [&](int64_t row) { tokens[row] = sample_row(logits + row * size, size, draws[row]); });
+  pool->run(rows,
+            [&](int64_t row) { tokens[row] = sample_row(logits + row * size, size, draws[row]); });
 }

@@ -43,14 +43,16 @@ class Pool {
     call = [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); };
     unfinished = count;
     for (int id = 0; id < size; id++)
-      runs[id].span.store(count * (id + 1) / size << 32 | count * id / size, std::memory_order_release);
+      runs[id].span.store(count * (id + 1) / size << 32 | count * id / size,
+                          std::memory_order_release);
     epoch++;
     if (sleepers > 0) {
       std::lock_guard lock(mutex);
       wake.notify_all();
     }
     work(0);
-    while (!spin_until([&] { return unfinished == 0; })) {}
+    while (!spin_until([&] { return unfinished == 0; })) {
+    }
   }
 
   const int size;

@@ -10,7 +10,9 @@
 constexpr int PANEL = 2 * LANES;  // columns
 constexpr int STRIP = 16;         // A tile's x is laid out [inputs / STRIP][rows][STRIP].
 
-struct Pair { Vec low, high; };  // one input's weights across a panel
+struct Pair {
+  Vec low, high;
+};  // one input's weights across a panel
 
 // bf16 panels alternate between the two halves, so that one shift and one mask unpack them.
 constexpr bool INTERLEAVED = std::is_same_v<Element, bfloat16>;
@@ -31,7 +33,9 @@ template <int ROWS>
 struct Tile {
   Vec low[ROWS], high[ROWS];
 
-  INLINE Tile() { EACH_ROW(r) low[r] = high[r] = Vec{}; }
+  INLINE Tile() {
+    EACH_ROW(r) low[r] = high[r] = Vec{};
+  }
 
   // Adds x[row][i] * weights(i) for the first `count` inputs of one strip.
   template <class Weights>
@@ -56,8 +60,10 @@ INLINE void pack_row(float* tile, int rows, int r, const float* row, int64_t wid
 // Calls `body` with `rows` as a compile-time constant.
 template <int ROWS = TILE_ROWS, class Body>
 INLINE void with_rows(int rows, Body body) {
-  if (rows == ROWS) body(std::integral_constant<int, ROWS>{});
-  else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
+  if (rows == ROWS)
+    body(std::integral_constant<int, ROWS>{});
+  else if constexpr (ROWS > 1)
+    with_rows<ROWS - 1>(rows, body);
 }
 
 // Divides rows into tiles of nearly equal height: 16 rows run faster as 8 + 8 than as 12 + 4.

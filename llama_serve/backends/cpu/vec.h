@@ -18,6 +18,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 
 constexpr int LANES = VECTOR_BITS / 32;
 // A tile keeps two vectors of sums per row, and needs four more registers to work with.
@@ -32,8 +33,12 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 
-struct bfloat16 { uint16_t bits; };
-struct float16 { uint16_t bits; };
+struct bfloat16 {
+  uint16_t bits;
+};
+struct float16 {
+  uint16_t bits;
+};
 using float32 = float;
 using Element = ELEMENT;
 
@@ -128,8 +133,12 @@ INLINE float reduce(Vec v, Combine combine) {
   }
   return v[0];
 }
-INLINE float sum_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
-INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
+INLINE float sum_of(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return a + b; });
+}
+INLINE float max_of(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return max(a, b); });
+}
 
 // e^x = 2^n * e^r, with |r| <= ln(2) / 2. For x <= 88; exactly 0 below -87 and 1 at 0.
 INLINE Vec exp(Vec x) {
