@@ -5,6 +5,7 @@ torch is imported late here and in rank.py: it takes seconds, and a bad flag sho
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -54,6 +55,8 @@ def _torchrun(num_ranks: int, arguments: Sequence[str], folder: Path) -> None:
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
     )
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun overrides
+        config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     try:
         elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)
     except SignalException:

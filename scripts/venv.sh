@@ -21,7 +21,7 @@ ensure_venv() (
   echo "Installing into $PWD/.venv" >&2
   [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
   # torch goes first, or a package that depends on it could pull in another release.
-  .venv/bin/python -m pip install --quiet "$(grep '^torch==' requirements.txt)" >&2
+  .venv/bin/python -m pip install "$(grep '^torch==' requirements.txt)" >&2
   .venv/bin/python -m pip install --quiet "$@" >&2
   echo "$wanted" >"$stamp"
 )

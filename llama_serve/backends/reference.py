@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
+
+QUERY_ROWS = 256  # at a time, which bounds the mask however long the context is
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,17 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor  # [tokens]: where in the cache each token goes
-    sequences: list[tuple[slice, Tensor]]  # its rows, and the slots of all its tokens so far
+    sequences: list[tuple[slice, Tensor]]  # some rows of one, and the slots of its tokens so far
 
 
 class ReferenceBackend(Backend[Dense, Batch]):
     name = "reference"
+
+    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+        super().__init__(group, dtype)
+        # cuDNN's attention plans anew for each length, and is reported to go wrong with few KV
+        # heads (pytorch/pytorch#193893).
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Dense:
         weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
@@ -46,7 +55,9 @@ class ReferenceBackend(Backend[Dense, Batch]):
             blocks, offsets = np.divmod(np.arange(step.positions[stop - 1] + 1), BLOCK_SIZE)
             pages = step.block_tables[step.table_starts[index] + blocks].astype(np.int64)
             context = torch.from_numpy(pages * BLOCK_SIZE + offsets).to(self.device)
-            sequences.append((slice(start, stop), context))
+            for first in range(start, stop, QUERY_ROWS):
+                last = min(first + QUERY_ROWS, stop)
+                sequences.append((slice(first, last), context[: step.positions[last - 1] + 1]))
             slots.append(context[start - stop :])
         positions = torch.from_numpy(step.positions).to(self.device)
         return Batch(token_ids, positions, torch.cat(slots), sequences)
@@ -115,8 +126,8 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
 
 def _attend(q: Tensor, kv: Tensor, positions: Tensor, window: int | None) -> Tensor:
     """q: [tokens, heads, head_dim]; kv: [context, 2, kv_heads, head_dim]."""
-    distance = positions[:, None] - torch.arange(len(kv), device=q.device)
-    visible = (distance >= 0) & (distance < (window or len(kv)))
+    queries, keys = positions[:, None], torch.arange(len(kv), device=q.device)
+    visible = (keys <= queries) & (keys > queries - (window or len(kv)))
     q = q.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
     k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)
     mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible)

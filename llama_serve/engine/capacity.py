@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
 STEP_TOKENS = {"cpu": 576, "cuda": 2048}
-HOST_MEMORY_SHARE = 0.5  # of what is free; the rest of the machine needs some too
+HOST_MEMORY_SHARE = 0.5  # of what is free, unless a flag asks for more
 GPU_RESERVE_SHARE = 0.1  # of the whole card, for activations
 
 
@@ -44,14 +44,14 @@ def announce_weights(config: ModelConfig, ops: AnyBackend) -> None:
         )
 
 
-def count_affordable_blocks(group: Group, block_bytes: int) -> int:
+def count_affordable_blocks(settings: Settings, group: Group, block_bytes: int) -> int:
     """The KV blocks that every rank has room for."""
     group.collect(0)  # Ranks on one machine must all have loaded before any looks.
     if group.device.type == "cuda":
         total = torch.cuda.mem_get_info(group.device)[1]
         spare = _free_bytes(group) - total * GPU_RESERVE_SHARE
     else:
-        spare = _free_bytes(group) * HOST_MEMORY_SHARE
+        spare = _free_bytes(group) * (1 if settings.kv_cache_tokens else HOST_MEMORY_SHARE)
     return min(group.collect(max(int(spare) // block_bytes, 0)))
 
 
@@ -59,8 +59,7 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
     num_blocks, limit = affordable_blocks, "free memory"
     if settings.kv_cache_tokens:
         num_blocks, limit = -(-settings.kv_cache_tokens // BLOCK_SIZE), "--kv_cache_tokens"
-        # Unlike the default, which leaves half of a CPU's memory alone, the flag may take it all.
-        if num_blocks > affordable_blocks / HOST_MEMORY_SHARE:
+        if num_blocks > affordable_blocks:
             raise FatalError(f"--kv_cache_tokens {settings.kv_cache_tokens} does not fit in memory")
     room = num_blocks * BLOCK_SIZE
     max_seq_len = settings.max_seq_len or max(min(trained_seq_len, room), BLOCK_SIZE)

@@ -3,16 +3,27 @@
 import random
 from array import array
 from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llama_serve.engine.blocks import hash_block
 from llama_serve.jobs import Job
 from llama_serve.parallel.step import BLOCK_SIZE
+
+TokenValues = tuple[NDArray[np.int64], NDArray[np.float32]]  # some tokens, and a number for each
+
+
+def token_values(values: Mapping[int, float]) -> TokenValues:
+    return np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
 
 
 class Request:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.seed = random.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
+        self.logit_bias = token_values(job.sampling.logit_bias)
         self.tokens = list(job.prompt)  # and then the reply, as far as the host has seen it
         self.reply_counts: Counter[int] = Counter()
         self.num_in_flight = 0  # tokens that submitted steps will add

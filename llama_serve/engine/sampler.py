@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import DRAW, AnyBackend
-from llama_serve.engine.request import Request
+from llama_serve.engine.request import Request, TokenValues, token_values
 from llama_serve.jobs import Sampling
+
+NO_VALUES = token_values({})
 
 
 def reads_history(sampling: Sampling) -> bool:
@@ -22,7 +24,7 @@ def reads_history(sampling: Sampling) -> bool:
 
 def sample(ops: AnyBackend, logits: Tensor, requests: Sequence[Request]) -> Tensor:
     """One token for each request, from its row of `logits`."""
-    _add(logits, [request.job.sampling.logit_bias for request in requests])
+    _add(logits, [request.logit_bias for request in requests])
     if any(reads_history(request.job.sampling) for request in requests):
         if scaled := _entries(logits, [_repeat_penalties(request) for request in requests]):
             index, penalty = scaled
@@ -40,34 +42,35 @@ def _draw(request: Request) -> tuple[float, int, float, float, int]:
     return s.temperature, s.top_k, s.top_p, s.min_p, key
 
 
-def _repeat_penalties(request: Request) -> dict[int, float]:
+def _repeat_penalties(request: Request) -> TokenValues:
     s = request.job.sampling
     if s.repeat_penalty == 1 or s.repeat_last_n == 0:
-        return {}
+        return NO_VALUES
     recent = request.tokens if s.repeat_last_n < 0 else request.tokens[-s.repeat_last_n :]
-    return dict.fromkeys(recent, s.repeat_penalty)
+    return token_values(dict.fromkeys(recent, s.repeat_penalty))
 
 
-def _count_penalties(request: Request) -> dict[int, float]:
+def _count_penalties(request: Request) -> TokenValues:
     s = request.job.sampling
     if not (s.frequency_penalty or s.presence_penalty):
-        return {}
-    counts = request.reply_counts.items()
-    return {token: -count * s.frequency_penalty - s.presence_penalty for token, count in counts}
+        return NO_VALUES
+    tokens, counts = token_values(request.reply_counts)
+    return tokens, -counts * s.frequency_penalty - s.presence_penalty
 
 
-def _add(logits: Tensor, rows: Sequence[dict[int, float]]) -> None:
+def _add(logits: Tensor, rows: Sequence[TokenValues]) -> None:
     if entries := _entries(logits, rows):
-        logits.index_put_(*entries, accumulate=True)
+        index, values = entries
+        logits[index] += values
 
 
 def _entries(
-    logits: Tensor, rows: Sequence[dict[int, float]]
+    logits: Tensor, rows: Sequence[TokenValues]
 ) -> tuple[tuple[Tensor, Tensor], Tensor] | None:
-    """Each row's {token: value} as an index into `logits` and the values, if there are any."""
-    if not any(rows):
+    """All the rows' tokens as an index into `logits`, and their values, if there are any."""
+    tokens, values = zip(*rows, strict=True)
+    if not any(counts := list(map(len, tokens))):
         return None
-    places = np.array([(row, token) for row, values in enumerate(rows) for token in values])
-    values = np.array([value for values in rows for value in values.values()], np.float32)
-    index = torch.from_numpy(places).to(logits.device)
-    return (index[:, 0], index[:, 1]), torch.from_numpy(values).to(logits.device)
+    arrays = np.repeat(np.arange(len(rows)), counts), np.concatenate(tokens), np.concatenate(values)
+    row, token, value = (torch.from_numpy(array).to(logits.device) for array in arrays)
+    return (row, token), value

@@ -49,7 +49,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
     ops = choose_backend(settings, group, checkpoint)
     capacity.announce_weights(config, ops)
     model = Decoder(checkpoint, ops)
-    affordable_blocks = capacity.count_affordable_blocks(group, model.block_bytes())
+    affordable_blocks = capacity.count_affordable_blocks(settings, group, model.block_bytes())
     limits = capacity.plan_capacity(settings, config.trained_seq_len, affordable_blocks)
     step_tokens = max(capacity.STEP_TOKENS[device.type], 2 * limits.max_batch_size)
     runner = Runner(model, limits.num_blocks, step_tokens)

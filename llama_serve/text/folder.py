@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from msgspec import Meta, Struct
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.layout import has_metas_layout
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
 from llama_serve.text.tokenizer import Tokenizer
@@ -84,7 +85,7 @@ class ModelText:
 
 def read_model_text(folder: Path, tokenizer_path: Path | None = None) -> ModelText:
     """Raises FatalError, naming the file at fault."""
-    is_meta = (folder / "params.json").is_file() and not (folder / "config.json").is_file()
+    is_meta = has_metas_layout(folder)
     model = _read_json(folder / ("params.json" if is_meta else "config.json"), _ModelConfig)
     generation = _read_json(folder / "generation_config.json", GenerationConfig)
     config = _read_json(folder / "tokenizer_config.json", _TokenizerConfig)

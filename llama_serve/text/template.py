@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.resources import files
+from itertools import groupby
 from typing import NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -49,16 +50,21 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         """The text that the reply continues. A final assistant message stays open, unaltered."""
         history = messages[:-1] if messages[-1].role == "assistant" else messages
-        opening = self._render(history, add_generation_prompt=True)
+        try:
+            opening = self._render(history, add_generation_prompt=True)
+        except InputError:  # Many templates insist that roles alternate, and clients do not.
+            history = _join_neighbours(history)
+            opening = self._render(history, add_generation_prompt=True)
         if not (prefill := open_turn(messages)):
             return opening
-        # A written turn may start with more than the generation prompt does, such as the space
-        # after [/INST]. That is kept, unless the prefill brings its own.
+        # A written turn may start with a space that the generation prompt lacks, as after [/INST].
+        # That is kept, unless the prefill brings its own. Other differences are not: templates
+        # move the system text, or add an empty thought, when they take the turn for finished.
         closed = self._render([*history, Message("assistant", _PLACEHOLDER)])
         head, found, _ = closed.rpartition(_PLACEHOLDER)
-        if not found or (opening + prefill).startswith(head):
-            return opening + prefill
-        return head + prefill
+        gap = head.removeprefix(opening)
+        needs_gap = found and gap.isspace() and not prefill.startswith(gap)
+        return opening + gap + prefill if needs_gap else opening + prefill
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         try:
@@ -71,6 +77,11 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             reason = first_line(error)
             raise InputError(f"the model's chat template refuses the messages: {reason}") from None
+
+
+def _join_neighbours(messages: Sequence[Message]) -> list[Message]:
+    runs = groupby(messages, key=lambda message: message.role)
+    return [Message(role, "\n\n".join(message.content for message in run)) for role, run in runs]
 
 
 class _GenerationTag(Extension):

@@ -6,10 +6,19 @@ markers: quoted text can pass through any template and still be tokenized as it 
 """
 
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import nullcontext
+
+from llama_serve.errors import InputError
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
+
+# Encoding takes some 250 bytes of memory per character, so long texts take turns.
+LONG_TEXT_CHARS = 50_000
+MAX_TEXT_CHARS = 4_000_000
+_ONE_LONG_TEXT = threading.Lock()
 
 
 def unquote(text: str) -> str:
@@ -34,9 +43,15 @@ class Tokenizer(ABC):
         self._marker_pattern = any_of(markers)
         self._pieces = {id_: marker.encode() for marker, id_ in markers.items()}
 
-    @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Markers become control ids unless they are quoted. No BOS is added."""
+        if len(text) > MAX_TEXT_CHARS:
+            raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
+        with _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext():
+            return self._encode(text)
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
 
     @abstractmethod
     def _spell(self, token: int) -> bytes: ...
@@ -69,7 +84,7 @@ class SplittingTokenizer(Tokenizer):
     @abstractmethod
     def _encode_plain(self, text: str) -> list[int]: ...
 
-    def encode(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         tokens: list[int] = []
         for index, part in enumerate(self._marker_pattern.split(text)):
             tokens += [self.markers[part]] if index % 2 else self._encode_plain(unquote(part))

@@ -83,7 +83,7 @@ class JsonTokenizer(Tokenizer):
         if framed[:1] != plain[:1]:
             self.bos_id = framed[0]
 
-    def encode(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run, and computes no offsets.
         return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 

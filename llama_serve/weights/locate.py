@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.layout import has_metas_layout
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.huggingface import SafetensorsCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
@@ -13,6 +14,7 @@ from llama_serve.weights.meta import MetaCheckpoint
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
 SHELVES = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
+DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,10 @@ def locate(model: str | None) -> ModelFiles:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Read the config and check the files against it, without reading any weights."""
-    has_params = (folder / "params.json").exists()
-    if (folder / "config.json").exists() and not (has_params and any(folder.glob("*.pth"))):
-        return SafetensorsCheckpoint(folder)
-    if has_params:
+    if has_metas_layout(folder):
         return MetaCheckpoint(folder)
+    if (folder / "config.json").exists():
+        return SafetensorsCheckpoint(folder)
     state = "has neither config.json nor params.json" if any(folder.glob("*")) else "is empty"
     raise FatalError(f"{folder} is not a model: it {state}")
 
@@ -59,8 +60,8 @@ def _download(repo: str) -> Path:
         return Path(
             snapshot_download(
                 repo,
-                allow_patterns=["*.json", "*.jinja", "model*.safetensors", "tokenizer.model"],
-                ignore_patterns=["*/*"],
+                allow_patterns=DOWNLOADS,
+                ignore_patterns=["*/*"],  # such as original/, the same weights in Meta's layout
                 local_files_only=local_files_only,
             )
         )
@@ -69,7 +70,8 @@ def _download(repo: str) -> Path:
     with suppress(OSError, ValueError, FatalError):
         folder = fetch(local_files_only=True)
         open_checkpoint(folder)
-        if (folder / "tokenizer_config.json").exists() and any(folder.glob("tokenizer.*")):
+        has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
+        if has_settings and any(folder.glob("tokenizer.*")):
             return folder
     try:
         return fetch(local_files_only=False)

@@ -74,7 +74,7 @@ def test_limits_follow_the_model_the_memory_and_the_flags(flags, affordable_bloc
     [
         ({"max_seq_len": 400}, "400 tokens does not fit: free memory allows 320"),
         ({"max_seq_len": 200, "kv_cache_tokens": 160}, "--kv_cache_tokens allows 160"),
-        ({"kv_cache_tokens": 10**6}, "does not fit in memory"),
+        ({"kv_cache_tokens": 321}, "does not fit in memory"),
     ],
 )
 def test_limits_that_do_not_fit_are_refused(flags, message):

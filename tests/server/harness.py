@@ -48,7 +48,9 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*command, *map(str, flags), "--port", str(self.port)]
-        self.process = psutil.Popen(command, stdout=self._log, stderr=subprocess.STDOUT, env=env)
+        self.process = psutil.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, env=env
+        )
         self.family = []
         self.statuses = []  # of /health, while starting
 

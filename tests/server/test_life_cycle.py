@@ -18,7 +18,9 @@ from tests.server.harness import (
 
 
 def test_idle_ranks_outlast_the_collective_timeout_and_use_no_processor(tiny):
-    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2, "--collective_timeout", 5) as server:
+    flags = ["--model", tiny, "--ranks", 2, "--collective_timeout", 5]
+    with serving(["nohup", *LLAMA_SERVE], *flags) as server:
+        server.process.send_signal(signal.SIGHUP)
         before = server.complete(prompt=[5], n_predict=4)["tokens"]
         assert max(server.cpu_shares(20)) < 0.02
         assert server.complete(prompt=[5], n_predict=4)["tokens"] == before

@@ -152,3 +152,30 @@ def test_a_base_model_gets_a_transcript_that_ends_at_the_next_turn(tmp_path):
     assert prompt.text == "<s>User: Hi\n\nAssistant:"
     assert prompt.drop_first_space
     assert "\n\nUser:" in prompt.stops
+
+
+# Like Mistral's, it wants roles in turn and puts the system text in the last message only; like
+# Qwen3's, it gives a finished reply a thought.
+FUSSY = """
+{%- set turns = messages[1:] -%}
+{%- for turn in turns -%}
+  {%- if (turn.role == "user") != loop.index is odd -%}{{ raise_exception("No") }}{%- endif -%}
+  {%- if turn.role == "assistant" -%}<think></think>{{ turn.content }}
+  {%- else -%}[{{ messages[0].content + ": " if loop.last }}{{ turn.content }}]{%- endif -%}
+{%- endfor -%}
+"""
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(Message("assistant", "Sure"), "[S: U]Sure"), (Message("user", "V"), "[S: U\n\nV]")],
+)
+def test_a_fussy_template_loses_and_adds_nothing(tmp_path, last, expected):
+    prompts = read_model_text(with_template(tmp_path, FUSSY)).prompts
+    messages = [Message("system", "S"), Message("user", "U"), last]
+    assert prompts.from_messages(messages).text == expected
+
+
+def test_an_enormous_text_is_refused_before_it_is_tokenized(any_model):
+    with pytest.raises(InputError, match="4000001 characters"):
+        any_model.tokenizer.encode("a" * 4_000_001)

@@ -1,0 +1,10 @@
+"""Tells the two layouts of a model's folder apart, for the readers of weights and of text alike."""
+
+from pathlib import Path
+
+
+def has_metas_layout(folder: Path) -> bool:
+    """Some folders carry both params.json and config.json; then the weights decide."""
+    if not (folder / "params.json").is_file():
+        return False
+    return any(folder.glob("consolidated.*.pth")) or not (folder / "config.json").is_file()
