@@ -42,12 +42,22 @@ class Job(Message, frozen=True):
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     cache_prompt: bool = True
+    grammar: str = ""  # in llguidance's form, from text/grammar.py
+    num_top_logprobs: int | None = None  # rivals to list for each token; None: no logprobs at all
+    score_prompt: bool = False  # give logprobs for the prompt's tokens too
 
 
 class Cancel(Message, frozen=True):
     """Drop a job. One that has ended is ignored; Outputs already sent may still arrive."""
 
     id: int
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own view of one position, before any bias, penalty, grammar or temperature."""
+
+    logprob: float  # of the token that stands there
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True):
@@ -59,6 +69,8 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     elapsed_s: float  # since the job left the queue
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
+    logprobs: list[Logprobs] = []  # for `tokens`
+    prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
 
 
 class Outputs(Message, frozen=True):

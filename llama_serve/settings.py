@@ -34,6 +34,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_path: Annotated[
         Text | None, _help("A tokenizer.model or tokenizer.json. Default: the model's own.")
     ] = None
+    alias: Annotated[Text | None, _help("The model's name, as clients see it.")] = None
+    chat_template: Annotated[
+        Text | None, _help("A built-in template's name, or Jinja text, in place of the model's.")
+    ] = None
+    chat_template_file: Annotated[Text | None, _help("The same, from a file.")] = None
     ranks: Annotated[
         Count | None, _help("Processes to split the model over. Default: every GPU, else 1.")
     ] = None
@@ -41,6 +46,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
     api_key: Annotated[
         tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
+    ] = ()
+    cors_origins: Annotated[
+        tuple[Text, ...],
+        _help("Origins whose web pages may call the server, separated by commas; * for any."),
     ] = ()
     temperature: Annotated[
         Annotated[float, Meta(ge=0, le=1e6)] | None,

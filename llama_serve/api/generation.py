@@ -3,86 +3,122 @@
 It decodes the engine's tokens, ends the reply at a stop string, and keeps the counts and times.
 """
 
-from collections.abc import Iterator
-from contextlib import closing
-from typing import Literal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import flask
 
 from llama_serve.api.errors import ApiError
 from llama_serve.api.model import ServedModel
-from llama_serve.api.options import Options, make_job
-from llama_serve.jobs import Output, Sampling
+from llama_serve.api.options import Extras, Options, make_job
+from llama_serve.jobs import Logprobs, Output, Sampling
 from llama_serve.text.detokenizer import Detokenizer
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.stops import StopMatcher
 
 
+class Delta(NamedTuple):
+    """What is new in a reply. The text lags behind the tokens while it is held back."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprobs]  # one per token, if they were asked for
+
+
+class Cutoff(Protocol):
+    """Ends a reply early, for a reason other than a stop string."""
+
+    is_reached: bool
+
+    def add(self, text: str) -> str:
+        """Take more of the reply, and give back what is sure to belong to it."""
+
+    def flush(self) -> str: ...
+
+
 class Generation:
-    """Making one checks the request. Nothing reaches the engine until `stream` or `run`."""
+    """Making one checks the request. Nothing reaches the engine until it is streamed or run."""
 
     def __init__(
-        self, model: ServedModel, prompt: Prompt, options: Options, defaults: Sampling
+        self,
+        model: ServedModel,
+        prompt: Prompt,
+        options: Options,
+        defaults: Sampling,
+        extras: Extras = Extras(),  # noqa: B008
+        cutoff: Cutoff | None = None,
     ) -> None:
         self.model = model
         self.prompt = prompt
         self.options = options
-        self.job = make_job(model, prompt.tokens, options, defaults)
+        self.job = make_job(model, prompt.tokens, options, defaults, extras)
         self.tokens: list[int] = []  # up to and including the one that ended the reply
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # there by the first Delta
         self.stop_type: Literal["eos", "word", "limit"] | None = None
         self.stopping_word = ""
         self.num_cached_tokens = 0
+        self.is_abandoned = flask.request.environ["waitress.client_disconnected"]
         self._texts: list[str] = []
         self._first: Output | None = None
         self._elapsed_s = 0.0
-        self._detokenizer = Detokenizer(model.text.tokenizer, prompt.drop_first_space)
+        tokenizer = model.text.tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
         self._stops = StopMatcher([*options.stops, *prompt.stops])
-        self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._cutoff = cutoff
 
     @property
     def text(self) -> str:
         return "".join(self._texts)
 
     def run(self) -> None:
-        for _ in self.stream():
-            pass
+        run_all([self])
 
-    def stream(self) -> Iterator[tuple[str, list[int]]]:
-        """Yield all the text and tokens that are new. The text lags while it is held back."""
-        with closing(self.model.link.run(self.job, self._is_abandoned)) as batches:
-            for outputs in batches:
-                num_texts, num_tokens = len(self._texts), len(self.tokens)
-                for output in outputs:
-                    self._take(output)
-                    if self.stop_type:
-                        batches.close()  # free the engine before waiting on the client
-                        break
-                text, tokens = "".join(self._texts[num_texts:]), self.tokens[num_tokens:]
-                if text or tokens:
-                    yield text, tokens
-                if outputs[-1].finish == "error" and not self.stop_type:
-                    raise ApiError(500, outputs[-1].error)
+    def stream(self, ping_s: float | None = None) -> Iterator[Delta]:
+        """With `ping_s`, a silence that long yields an empty Delta."""
+        return (delta for _, delta in stream_all([self], ping_s) if ping_s or any(delta))
+
+    def take(self, outputs: Sequence[Output]) -> Delta:
+        if self._first is None:
+            self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
+            self.num_cached_tokens = outputs[0].num_cached_tokens
+        num_texts, num_tokens = len(self._texts), len(self.tokens)
+        for output in outputs:
+            if not self.stop_type:
+                self._take(output)
+        text = "".join(self._texts[num_texts:])
+        return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
 
     def _take(self, output: Output) -> None:
-        self._first = self._first or output
         self._elapsed_s = output.elapsed_s
-        self.num_cached_tokens = output.num_cached_tokens
-        for token in output.tokens:
+        for index, token in enumerate(output.tokens):
             self.tokens.append(token)
+            self.logprobs += output.logprobs[index : index + 1]
             if token not in self.job.stop_ids:
-                self._texts.append(self._stops.add(self._detokenizer.add(token)))
+                self._add_text(self._stops.add(self._detokenizer.add(token)))
+            if self._cutoff and self._cutoff.is_reached:
+                self.stop_type = "limit"
+                return
             if self._stops.found:
-                self.stop_type, self.stopping_word = "word", self._stops.found
+                self._end("word", self._stops.found)
                 return
         if output.finish in ("stop", "length"):
-            self._texts.append(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
+            self._add_text(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
             if output.finish == "length":
-                self.stop_type = "limit"
+                self._end("limit")
             elif self.tokens[-1] in self.model.text.end_ids:
-                self.stop_type = "eos"
+                self._end("eos")
             else:  # a stop string that names a control token
-                self.stop_type = "word"
-                self.stopping_word = self.model.text.tokenizer.decode(self.tokens[-1:])
+                self._end("word", self.model.text.tokenizer.decode(self.tokens[-1:]))
+
+    def _add_text(self, text: str) -> None:
+        self._texts.append(self._cutoff.add(text) if self._cutoff else text)
+
+    def _end(self, stop_type: Literal["eos", "word", "limit"], word: str = "") -> None:
+        self.stop_type, self.stopping_word = stop_type, word
+        if self._cutoff and not self._cutoff.is_reached:
+            self._texts.append(self._cutoff.flush())
 
     def timings(self) -> dict[str, float]:
         """In llama-server's terms. The first token comes out of the prompt's time."""
@@ -96,6 +132,38 @@ class Generation:
             "predicted_n": len(self.tokens),
             **_rates("predicted", num_decoded, self._elapsed_s - self._first.elapsed_s),
         }
+
+
+def stream_all(
+    generations: Sequence[Generation], ping_s: float | None = None
+) -> Iterator[tuple[int, Delta]]:
+    """Run one request's generations side by side, and yield each one's place with its news.
+
+    A generation has its `stop_type` from its last Delta on, which may be empty.
+    """
+    first, heard_at = generations[0], time.monotonic()
+    with first.model.link.submit([generation.job for generation in generations]) as ticket:
+        while ticket.unfinished:
+            if first.is_abandoned():
+                raise ApiError(499, "The client closed the connection")
+            for index, outputs in ticket.take().items():
+                generation = generations[index]
+                delta = generation.take(outputs)
+                if generation.stop_type:
+                    ticket.cancel(index)  # free the engine before waiting on the client
+                if generation.stop_type or any(delta):
+                    yield index, delta
+                if outputs[-1].finish == "error" and not generation.stop_type:
+                    raise ApiError(500, outputs[-1].error)
+                heard_at = time.monotonic()
+            if ping_s and time.monotonic() - heard_at > ping_s:
+                yield 0, Delta("", [], [])
+                heard_at = time.monotonic()
+
+
+def run_all(generations: Sequence[Generation]) -> None:
+    for _ in stream_all(generations):
+        pass
 
 
 def _rates(phase: str, num_tokens: int, seconds: float) -> dict[str, float]:

@@ -2,15 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
 
 import msgspec
 
-from llama_serve.api.errors import ApiError, EngineGoneError
+from llama_serve.api.errors import EngineGoneError
 from llama_serve.jobs import Cancel, Job, Output, Outputs, Pipe, ToFacade
 
-DISCONNECT_POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
+POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
 
 
 class EngineLink:
@@ -36,46 +36,55 @@ class EngineLink:
         for inbox in list(self._inboxes.values()):
             inbox.put(None)
 
-    def run(
-        self, job: Job, is_abandoned: Callable[[], bool]
-    ) -> Generator[list[Output], None, None]:
-        """Submit a job under a fresh id, and yield each time all the Outputs that have arrived.
-
-        Closing the generator before the last one cancels the job.
-        """
-        job = msgspec.structs.replace(job, id=next(self._job_ids))
-        inbox = self._inboxes[job.id] = SimpleQueue()
-        is_finished = False
+    @contextlib.contextmanager
+    def submit(self, jobs: Sequence[Job]) -> Iterator["Ticket"]:
+        """Send jobs under fresh ids. Those unfinished when the block ends are cancelled."""
+        jobs = [msgspec.structs.replace(job, id=next(self._job_ids)) for job in jobs]
+        ticket = Ticket(self._pipe, [job.id for job in jobs])
+        self._inboxes.update({job.id: ticket.inbox for job in jobs})
         try:
             if self._is_closed:  # checked after the inbox is listed, so `close` cannot miss it
                 raise EOFError
-            self._pipe.send(job)
-            while not is_finished:
-                outputs = _take_all(inbox, is_abandoned)
-                is_finished = outputs[-1].finish is not None
-                yield outputs
+            for job in jobs:
+                self._pipe.send(job)
+            yield ticket
         except EOFError:
             raise EngineGoneError from None
         finally:
-            del self._inboxes[job.id]
-            if not is_finished:
-                with contextlib.suppress(EOFError):
-                    self._pipe.send(Cancel(job.id))
+            for index, job in enumerate(jobs):
+                del self._inboxes[job.id]
+                ticket.cancel(index)
 
 
-def _take_all(inbox: SimpleQueue[Output | None], is_abandoned: Callable[[], bool]) -> list[Output]:
-    outputs: list[Output] = []
-    while not outputs or not inbox.empty():
-        if is_abandoned():
-            raise ApiError(499, "The client closed the connection")
-        try:
-            output = inbox.get(timeout=DISCONNECT_POLL_S)
-        except Empty:
-            continue
-        if output is None:
-            if not outputs:
-                raise EOFError
-            inbox.put(None)  # what came before the end is still owed to the client
-            break
-        outputs.append(output)
-    return outputs
+class Ticket:
+    """One request's jobs, known by their places in the list that was submitted."""
+
+    def __init__(self, pipe: Pipe[ToFacade], job_ids: list[int]) -> None:
+        self.inbox: SimpleQueue[Output | None] = SimpleQueue()
+        self.unfinished = {job_id: index for index, job_id in enumerate(job_ids)}
+        self._pipe = pipe
+        self._job_ids = job_ids
+
+    def cancel(self, index: int) -> None:
+        if self.unfinished.pop(self._job_ids[index], None) is not None:
+            with contextlib.suppress(EOFError):
+                self._pipe.send(Cancel(self._job_ids[index]))
+
+    def take(self) -> dict[int, list[Output]]:
+        """All that has arrived for each job. After a short wait, that may be nothing."""
+        taken: dict[int, list[Output]] = {}
+        while not taken or not self.inbox.empty():
+            try:
+                output = self.inbox.get(timeout=POLL_S)
+            except Empty:
+                break
+            if output is None:
+                if not taken:
+                    raise EOFError
+                self.inbox.put(None)  # what came before the end is still owed to the client
+                break
+            if (index := self.unfinished.get(output.id)) is not None:
+                taken.setdefault(index, []).append(output)
+                if output.finish:
+                    del self.unfinished[output.id]
+        return taken

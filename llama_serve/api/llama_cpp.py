@@ -31,7 +31,7 @@ def completion() -> flask.Response:
 
 
 def _events(generation: Generation) -> Iterator[Json]:
-    for text, tokens in generation.stream():
+    for text, tokens, _ in generation.stream():
         yield _event(generation, text, tokens, stop=False)
     yield _final(generation, "", [])
 

@@ -112,7 +112,7 @@ def _chunks(
 ) -> Iterator[Json]:
     if opening:
         yield _reply(envelope, opening)
-    for text, tokens in generation.stream():
+    for text, tokens, _ in generation.stream():
         if generation.options.return_tokens:
             yield _reply(envelope, wrap(text)) | {"tokens": tokens}
         elif text:

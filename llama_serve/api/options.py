@@ -20,9 +20,11 @@ from llama_serve.text.folder import Fraction, RepeatPenalty, Temperature, TopK
 RANDOM_SEEDS = (-1, 2**32 - 1)
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows; it is greedy in all but name
 MAX_BIAS = 1e6
+MAX_REPLIES = 128  # per request: prompts times choices
 
 TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
 Window = Annotated[int, Meta(ge=-1, lt=2**31)]
+NumTopLogprobs = Annotated[int, Meta(ge=0, le=100)]
 Stop = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
@@ -57,6 +59,16 @@ class Options(Struct, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
+class Extras(Struct, frozen=True, kw_only=True):
+    """What each dialect asks for in words of its own."""
+
+    grammar: str = ""  # from text/grammar.py
+    num_top_logprobs: int | None = None  # None: no logprobs
+    score_prompt: bool = False
+    shown_markers: frozenset[int] = frozenset()  # control tokens to spell out in the reply
+    choice: int = 0  # which of several replies to one prompt; each gets its own seed
+
+
 _Request = TypeVar("_Request", bound=Options)
 _Value = TypeVar("_Value")
 
@@ -67,7 +79,9 @@ def read_request(kind: type[_Request]) -> _Request:
     return validate(body, kind)
 
 
-def make_job(model: ServedModel, prompt: list[int], options: Options, defaults: Sampling) -> Job:
+def make_job(
+    model: ServedModel, prompt: list[int], options: Options, defaults: Sampling, extras: Extras
+) -> Job:
     """`defaults` are the dialect's. The job gets its id when it is submitted."""
     limits, markers = model.limits, model.text.tokenizer.markers
     if not prompt:
@@ -84,7 +98,21 @@ def make_job(model: ServedModel, prompt: list[int], options: Options, defaults: 
     stop_ids = model.text.end_ids | {markers[stop] for stop in options.stops if stop in markers}
     stop_ids = frozenset(token for token in stop_ids if token < limits.vocab_size)
     sampling = _sampling(model, options, model.default_sampling(defaults))
-    return Job(0, prompt, max_tokens, sampling, stop_ids, options.cache_prompt)
+    if sampling.seed is not None:
+        sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + extras.choice) % 2**64)
+    if extras.grammar and options.ignore_eos:
+        raise InputError("ignore_eos: a reply under a grammar or schema must be able to end")
+    return Job(
+        0,
+        prompt,
+        max_tokens,
+        sampling,
+        stop_ids,
+        cache_prompt=options.cache_prompt,
+        grammar=extras.grammar,
+        num_top_logprobs=extras.num_top_logprobs,
+        score_prompt=extras.score_prompt,
+    )
 
 
 def check_token_ids(model: ServedModel, tokens: list[int], field: str) -> None:

@@ -30,7 +30,7 @@ class Engine:
             self.runner.submit(plan)
             self._in_flight.append(plan)
         # The new step may run on while the next is planned, unless that plan needs its tokens.
-        may_overlap = plan and not any(reads_history(r.job.sampling) for r in plan.sampled)
+        may_overlap = plan and not any(map(reads_history, plan.sampled))
         outputs = []
         while len(self._in_flight) > bool(may_overlap) or (
             self._in_flight and self.runner.is_done()
@@ -39,8 +39,8 @@ class Engine:
         return outputs
 
     def _collect(self) -> list[Output]:
-        plan, tokens = self._in_flight.popleft(), self.runner.collect()
+        plan, results = self._in_flight.popleft(), self.runner.collect()
         now = time.perf_counter()
         self.budget.observe(len(plan.step.token_ids), now - self._step_started_at)
         self._step_started_at = now
-        return self.scheduler.update(plan, tokens)
+        return self.scheduler.update(plan, *results)

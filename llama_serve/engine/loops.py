@@ -4,27 +4,38 @@ import time
 from collections.abc import Callable
 
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.grammar import GrammarCompiler
 from llama_serve.engine.runner import Runner
 from llama_serve.jobs import Cancel, Job, Outputs, Pipe, ToEngine
 from llama_serve.parallel.step import Order, Step
 
 IDLE_POLL_S = 0.2
+COMPILING_POLL_S = 0.002
 
 
 def lead(
-    engine: Engine, pipe: Pipe[ToEngine], should_stop: Callable[[], bool], heartbeat_s: float
+    engine: Engine,
+    compiler: GrammarCompiler,
+    pipe: Pipe[ToEngine],
+    should_stop: Callable[[], bool],
+    heartbeat_s: float,
 ) -> None:
     group = engine.runner.group
     last_sent_at = time.monotonic()
     while not should_stop():
-        while pipe.poll(0 if engine.is_busy else min(IDLE_POLL_S, heartbeat_s)):
+        if not engine.is_busy:
+            pipe.poll(COMPILING_POLL_S if compiler.is_busy else min(IDLE_POLL_S, heartbeat_s))
+        while pipe.poll():
             match pipe.receive():
+                case Job() as job if job.grammar:
+                    compiler.add(job)
                 case Job() as job:
                     engine.scheduler.add(job)
                 case Cancel(id=job_id):
+                    compiler.remove(job_id)
                     engine.scheduler.remove(job_id)
-            if not engine.is_busy:
-                break
+        for job, matcher in compiler.take_finished():
+            engine.scheduler.add(job, matcher)
         if engine.is_busy:
             if outputs := engine.step():
                 pipe.send(Outputs(outputs))

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llama_serve.engine.blocks import hash_block
-from llama_serve.jobs import Job
+from llama_serve.engine.grammar import Matcher
+from llama_serve.jobs import Job, Logprobs
 from llama_serve.parallel.step import BLOCK_SIZE
 
 TokenValues = tuple[NDArray[np.int64], NDArray[np.float32]]  # some tokens, and a number for each
@@ -20,8 +21,9 @@ def token_values(values: Mapping[int, float]) -> TokenValues:
 
 
 class Request:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self.job = job
+        self.matcher = matcher
         self.seed = random.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         self.logit_bias = token_values(job.sampling.logit_bias)
         self.tokens = list(job.prompt)  # and then the reply, as far as the host has seen it
@@ -30,6 +32,8 @@ class Request:
         self.sample_row = 0  # where the latest of those will be
         self.num_computed_tokens = 0  # in the KV cache, once the submitted steps have run
         self.num_cached_tokens = 0
+        self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)  # prompt positions
+        self.prompt_logprobs: list[Logprobs] = []
         self.block_table = array("i")
         self.started_at: float | None = None
         self._hashes: list[bytes] = []

@@ -10,27 +10,29 @@ from torch import Tensor
 
 from llama_serve.backends.base import DRAW, AnyBackend
 from llama_serve.engine.request import Request, TokenValues, token_values
-from llama_serve.jobs import Sampling
 
 NO_VALUES = token_values({})
 
 
-def reads_history(sampling: Sampling) -> bool:
+def reads_history(request: Request) -> bool:
     """Whether the next draw needs the last token on the host."""
-    return bool(
-        sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-    )
+    s = request.job.sampling
+    return any([request.matcher, s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty])
 
 
 def sample(ops: AnyBackend, logits: Tensor, requests: Sequence[Request]) -> Tensor:
     """One token for each request, from its row of `logits`."""
     _add(logits, [request.logit_bias for request in requests])
-    if any(reads_history(request.job.sampling) for request in requests):
+    if any(map(reads_history, requests)):
         if scaled := _entries(logits, [_repeat_penalties(request) for request in requests]):
             index, penalty = scaled
             values = logits[index]
             logits[index] = torch.where(values > 0, values / penalty, values * penalty)
         _add(logits, [_count_penalties(request) for request in requests])
+        for row, request in enumerate(requests):
+            if request.matcher:
+                banned = torch.from_numpy(request.matcher.banned(logits.shape[1]))
+                logits[row].masked_fill_(banned.to(logits.device), -torch.inf)
     return ops.sample(logits, np.array([_draw(request) for request in requests], DRAW))
 
 

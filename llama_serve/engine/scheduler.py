@@ -7,19 +7,24 @@ step spends a budget on closing the gap, oldest request first.
 import time
 from array import array
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from llama_serve.engine.blocks import BlockPool
+from llama_serve.engine.grammar import Matcher
 from llama_serve.engine.request import Request
-from llama_serve.jobs import Job, Output
+from llama_serve.jobs import Job, Logprobs, Output
 from llama_serve.parallel.step import BLOCK_SIZE, Step
+
+NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
 
 
 @dataclass(frozen=True)
 class Plan:
     step: Step
-    sampled: list[Request]  # one for each of the step's logit rows
+    sampled: list[Request]  # one for each of the step's first logit rows
+    scored: list[tuple[Request, int]]  # for the other rows: a prompt, and its next token
 
 
 class Scheduler:
@@ -30,8 +35,8 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first; only the last can still be in its prompt
         self.waiting: deque[Request] = deque()
 
-    def add(self, job: Job) -> None:
-        self.requests[job.id] = request = Request(job)
+    def add(self, job: Job, matcher: Matcher | None = None) -> None:
+        self.requests[job.id] = request = Request(job, matcher)
         self.waiting.append(request)
 
     def remove(self, job_id: int) -> None:
@@ -45,7 +50,8 @@ class Scheduler:
 
     def schedule(self, token_budget: int) -> Plan | None:
         sampled: list[Request] = []
-        requests, token_ids, first_positions, logit_rows = [], [], [], []
+        scored: list[tuple[Request, int]] = []
+        requests, token_ids, first_positions, logit_rows, scored_rows = [], [], [], [], []
         num_tokens = index = 0
         while num_tokens < token_budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
@@ -58,6 +64,13 @@ class Scheduler:
             first_positions.append(request.num_computed_tokens)
             token_ids.append(self._advance(request, token_budget - num_tokens))
             num_tokens += len(token_ids[-1])
+            if request.unscored:
+                # A token is scored by the logits of the one before it.
+                count = max(request.num_computed_tokens + 1 - request.unscored.start, 0)
+                for position in request.unscored[:count]:
+                    scored.append((request, request.tokens[position]))
+                    scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
+                request.unscored = request.unscored[count:]
             if request.num_computed_tokens == request.num_tokens:
                 request.num_in_flight += 1
                 request.sample_row = len(sampled)
@@ -66,14 +79,19 @@ class Scheduler:
         if not requests:
             return None
         tables = [request.block_table for request in requests]
-        return Plan(Step.of(token_ids, first_positions, tables, logit_rows), sampled)
+        step = Step.of(token_ids, first_positions, tables, logit_rows + scored_rows)
+        return Plan(step, sampled, scored)
 
-    def update(self, plan: Plan, tokens: list[int]) -> list[Output]:
-        """Take in what a step sampled. Requests that have ended meanwhile are passed over."""
+    def update(
+        self, plan: Plan, tokens: list[int], logprobs: Mapping[int, Logprobs]
+    ) -> list[Output]:
+        """Take in a step's results, by logit row. Requests that have ended are passed over."""
         now = time.perf_counter()
+        for row, (request, _) in enumerate(plan.scored, len(plan.sampled)):
+            request.prompt_logprobs.append(logprobs[row])
         return [
-            self._append(request, token, now)
-            for request, token in zip(plan.sampled, tokens, strict=True)
+            self._append(request, token, logprobs.get(row), now)
+            for row, (request, token) in enumerate(zip(plan.sampled, tokens, strict=True))
             if self.requests.get(request.job.id) is request
         ]
 
@@ -81,8 +99,9 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return False
         request = self.waiting[0]
-        # The last token is always computed, since its logits are needed.
-        num_reusable = (len(request.tokens) - 1) // BLOCK_SIZE if request.job.cache_prompt else 0
+        # The cache keeps no logits, so tokens whose logits are wanted are always computed.
+        first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
+        num_reusable = first_wanted // BLOCK_SIZE if request.job.cache_prompt else 0
         cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
         blocks = self.blocks.acquire(_num_blocks(request) - len(cached), cached)
         if blocks is None:
@@ -119,7 +138,9 @@ class Scheduler:
             self.blocks.publish(request.block_table[index], request.block_hash(index))
         return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
 
-    def _append(self, request: Request, token: int, now: float) -> Output:
+    def _append(
+        self, request: Request, token: int, logprobs: Logprobs | None, now: float
+    ) -> Output:
         job = request.job
         request.num_in_flight -= 1
         request.tokens.append(token)
@@ -130,16 +151,27 @@ class Scheduler:
             tokens, finish = [], "length"
         elif token < 0:
             tokens, finish = [], "error"
-            error = "no token can be chosen: the logits are not finite, or every token is banned"
+            error = (request.matcher and request.matcher.error) or NO_TOKEN_ERROR
         elif token in job.stop_ids:
             finish = "stop"
         elif len(request.tokens) == request.max_num_tokens:
             finish = "length"
         if finish:
             self.remove(job.id)
+        elif request.matcher:
+            request.matcher.accept(token)
         assert request.started_at is not None
-        elapsed_s = now - request.started_at
-        return Output(job.id, tokens, request.num_cached_tokens, elapsed_s, finish, error)
+        prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
+        return Output(
+            job.id,
+            tokens,
+            request.num_cached_tokens,
+            now - request.started_at,
+            finish,
+            error,
+            [logprobs] if logprobs and tokens else [],
+            prompt_logprobs,
+        )
 
     def _release(self, request: Request) -> None:
         self.blocks.release(request.block_table)

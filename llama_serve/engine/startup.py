@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from llama_serve.engine import capacity, loops
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.choose import choose_backend, choose_device
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.grammar import GrammarCompiler
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError, first_line
@@ -20,6 +22,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.parallel.watchdog import GRACE_S, Watchdog
 from llama_serve.settings import Settings
+from llama_serve.text.folder import read_model_text
 from llama_serve.weights.locate import locate, open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -40,10 +43,11 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
 
     group.set_timeout(LOADING_TIMEOUT_S)
     files = locate(settings.model or settings.ckpt_dir)
+    name = settings.alias or files.name
     checkpoint = open_checkpoint(files.folder)
     config = checkpoint.config
     if pipe:
-        pipe.send(Load(files.name, str(files.folder)))
+        pipe.send(Load(name, str(files.folder)))
         if isinstance(reply := pipe.receive(), Failed):
             raise FatalError(reply.reason)
     ops = choose_backend(settings, group, checkpoint)
@@ -73,11 +77,17 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
             kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
         )
         pipe.send(ready)
-        _log_ready(files.name, ready, url)
+        _log_ready(name, ready, url)
         scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
         engine = Engine(runner, scheduler, TokenBudget(step_tokens))
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
-        loops.lead(engine, pipe, lambda: watchdog.stopping, heartbeat_s)
+        tokenizer_path = (
+            Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
+        )
+        compiler = GrammarCompiler(
+            lambda: read_model_text(files.folder, tokenizer_path), config.vocab_size
+        )
+        loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s)
     else:
         loops.follow(runner)
     group.leave()

@@ -30,7 +30,10 @@ class PromptBuilder:
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
         """The template alone decides on BOS, and only its own markers become control ids."""
-        text = self._render(messages)
+        return self.from_rendered(self._render(messages), messages)
+
+    def from_rendered(self, text: str, messages: Sequence[Message]) -> Prompt:
+        """`text` is what the template made of `messages`, still quoted."""
         return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
 
     def from_text(self, text: str) -> Prompt:
@@ -59,8 +62,7 @@ class PromptBuilder:
         return "".join(parts) if agrees else None
 
     def _render(self, messages: Sequence[Message]) -> str:
-        quote = self.tokenizer.quote
-        return self.template.render([Message(turn.role, quote(turn.content)) for turn in messages])
+        return self.template.render(messages, self.tokenizer.quote)
 
     def _chat_prompt(
         self, tokens: list[int], text: str, format_name: str, messages: Sequence[Message]

@@ -1,12 +1,12 @@
 """Chat templates: renders a conversation in Jinja2's sandbox, with the dialect of transformers."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib.resources import files
 from itertools import groupby
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -19,9 +19,27 @@ _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must 
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True)
 class Message:
-    role: str
+    role: str  # system, user, assistant or tool
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # the call that a tool message answers
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    strict: bool = False
 
 
 def open_turn(messages: Sequence[Message]) -> str:
@@ -47,8 +65,9 @@ class ChatTemplate:
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         self._template = environment.from_string(source, {**special_tokens, **helpers})
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], quote: Callable[[str], str]) -> str:
         """The text that the reply continues. A final assistant message stays open, unaltered."""
+        messages = [replace(turn, content=quote(turn.content)) for turn in messages]
         history = messages[:-1] if messages[-1].role == "assistant" else messages
         try:
             opening = self._render(history, add_generation_prompt=True)

@@ -67,7 +67,7 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed):
         budget = rng.choice([1, 5, 40, 200])
         if plan := scheduler.schedule(budget):
             assert len(plan.step.token_ids) <= budget
-            in_flight.append((plan, device.run(plan.step)))
+            in_flight.append((plan, device.run(plan.step), {}))
         scheduler.check_invariants()
         while len(in_flight) > (bool(plan) and rng.random() < 0.7):
             for output in scheduler.update(*in_flight.pop(0)):
@@ -88,7 +88,7 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once(cache_prompt
         scheduler.add(Job(i, [1] * 64 + [i] * 3, 1, cache_prompt=cache_prompt))
     plan = scheduler.schedule(1000)
     assert len(plan.step.token_ids) == num_tokens
-    cached = [output.num_cached_tokens for output in scheduler.update(plan, [0] * 4)]
+    cached = [output.num_cached_tokens for output in scheduler.update(plan, [0] * 4, {})]
     assert cached == [0] + [64 * cache_prompt] * 3
 
 
@@ -97,14 +97,14 @@ def test_streams_advance_in_every_step_of_a_long_prompt():
     scheduler.add(Job(0, [1], 100))
     scheduler.add(Job(1, [2] * 1000, 1))
     for _ in range(20):
-        assert [output.id for output in scheduler.update(scheduler.schedule(40), [3])] == [0]
+        assert [output.id for output in scheduler.update(scheduler.schedule(40), [3], {})] == [0]
 
 
 def test_the_newest_request_is_the_one_preempted():
     scheduler = Scheduler(num_blocks=3, max_batch_size=8)
     for i in range(3):
         scheduler.add(Job(i, [i] * (BLOCK_SIZE if i == 0 else 2), 10))
-    scheduler.update(scheduler.schedule(100), [1, 1, 1])
+    scheduler.update(scheduler.schedule(100), [1, 1, 1], {})
     assert [request.job.id for request in scheduler.schedule(100).sampled] == [0, 1]
 
 

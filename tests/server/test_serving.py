@@ -25,13 +25,6 @@ from tests.weights.fairscale_llama import PROMPT
 QUESTION = "What is the capital of France?"
 
 
-@pytest.fixture(scope="module")
-def server():
-    flags = f"--model {models.SMOLLM} --ranks 2 --dtype float32 --backend cpu --max-batch-size 4"
-    with serving(LLAMA_SERVE, *flags.split()) as server:
-        yield server
-
-
 def test_continue_and_the_openai_client_stream_transformers_answer(server, smollm):
     with server.stream(prompt=f"[INST] {QUESTION} [/INST]", stream=True, temperature=0) as events:
         *pieces, final = events
