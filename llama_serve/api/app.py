@@ -1,13 +1,14 @@
-"""The Flask application, and what stands before every dialect: keys, readiness and admission."""
+"""The Flask application, and what stands before every dialect: keys, CORS and admission."""
 
 import hmac
 import threading
 
 import flask
 
-from llama_serve.api import llama_cpp, openai
+from llama_serve.api import llama_cpp, llama_cpp_info, openai
 from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
 from llama_serve.api.model import ServedModel
+from llama_serve.api.paths import forgiving_paths
 from llama_serve.api.wire import json_response
 from llama_serve.settings import Settings
 
@@ -23,14 +24,17 @@ class Facade:
         self.max_requests = max(MIN_MAX_REQUESTS, 2 * (settings.max_batch_size or 0))
         self._places = threading.Semaphore(self.max_requests)
         self._keys = [key.encode() for key in settings.api_key]
+        self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origins}
 
         self.app = app = flask.Flask(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+        app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         app.before_request(self._guard)
+        app.after_request(self._allow_origin)
         app.register_error_handler(Exception, _error_response)
-        for path in ("/health", "/v1/health"):
-            app.add_url_rule(path, view_func=_health)
+        app.add_url_rule("/health", view_func=_health)
         app.register_blueprint(llama_cpp.routes)
+        app.register_blueprint(llama_cpp_info.routes)
         app.register_blueprint(openai.routes)
 
     def _guard(self) -> None:
@@ -56,6 +60,19 @@ class Facade:
         guesses = [text.encode("latin-1") for text in offered]
         if not any(hmac.compare_digest(guess, key) for guess in guesses for key in self._keys):
             raise ApiError(401, "Invalid API Key")
+
+    def _allow_origin(self, response: flask.Response) -> flask.Response:
+        request, headers = flask.request, response.headers
+        if self._origins:
+            response.vary.add("Origin")
+        if request.origin and self._origins & {"*", request.origin}:
+            headers["Access-Control-Allow-Origin"] = request.origin
+            if request.method == "OPTIONS":
+                headers["Access-Control-Allow-Methods"] = "GET, POST"
+                # A "*" here would not cover Authorization.
+                asked = request.headers.get("Access-Control-Request-Headers", "*")
+                headers["Access-Control-Allow-Headers"] = asked
+        return response
 
     def _admit(self) -> None:
         if not self._places.acquire(blocking=False):

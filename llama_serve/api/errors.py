@@ -10,6 +10,7 @@ _TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     500: "server_error",
+    501: "not_supported_error",
     503: "unavailable_error",
 }
 
@@ -26,9 +27,11 @@ class ContextOverflowError(ApiError):
     def __init__(self, num_prompt_tokens: int, max_seq_len: int) -> None:
         super().__init__(
             400,
-            # Clients such as LiteLLM recognise an overflow by the words "exceed context limit".
-            f"the prompt's {num_prompt_tokens} tokens and a reply exceed context limit "
-            f"{max_seq_len}; shorten the prompt or raise --max_seq_len",
+            # Clients recognise an overflow by its words: OpenAI's opening, or "exceed context
+            # limit", which LiteLLM looks for.
+            f"This model's maximum context length is {max_seq_len} tokens: the prompt's "
+            f"{num_prompt_tokens} tokens and a reply exceed context limit; shorten the prompt or "
+            "raise --max_seq_len",
             type="exceed_context_size_error",
             n_prompt_tokens=num_prompt_tokens,
             n_ctx=max_seq_len,

@@ -1,14 +1,111 @@
-"""The two shapes in which the dialects receive a prompt: `prompt` and `messages`."""
+"""What the text completion routes share: the shapes of `prompt`, and the replies to make of it."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
+from llama_serve.api.errors import ContextOverflowError
+from llama_serve.api.generation import Cutoff, Generation
 from llama_serve.api.model import ServedModel
-from llama_serve.api.options import Options, check_token_ids
+from llama_serve.api.options import MAX_REPLIES, Extras, Options, check_token_ids
 from llama_serve.errors import InputError
+from llama_serve.jobs import Sampling
+from llama_serve.text.grammar import ANY_OBJECT, from_gbnf, from_json_schema
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.template import Message
+
+OnePrompt = str | list[int | str]
+Prompts = str | list[int | OnePrompt]
+NumChoices = Annotated[int, Meta(ge=1, le=MAX_REPLIES)]
+Schema = dict[str, Any]
+
+
+def split_prompts(given: Prompts) -> list[OnePrompt]:
+    """A list with an id in it is one prompt, of ids and texts. Any other list is a batch."""
+    if isinstance(given, str):
+        return [given]
+    batch = [item for item in given if not isinstance(item, int)]
+    if len(batch) == len(given):
+        if not 1 <= len(batch) <= MAX_REPLIES:
+            raise InputError(f"prompt: a batch holds from 1 to {MAX_REPLIES} prompts")
+        return batch
+    parts = [item for item in given if not isinstance(item, list)]
+    if len(parts) < len(given):
+        raise InputError("prompt: in a batch, put each prompt's token ids in a list")
+    return [parts]
+
+
+def build_prompt(model: ServedModel, given: OnePrompt, raw: bool) -> Prompt:
+    prompts, tokenizer = model.text.prompts, model.text.tokenizer
+    if isinstance(given, str):
+        return prompts.from_raw_text(given) if raw else prompts.from_text(given)
+    if len(given) > model.limits.max_seq_len:  # before millions of texts are encoded one by one
+        raise ContextOverflowError(len(given), model.limits.max_seq_len)
+    tokens: list[int] = []
+    for part in given:
+        tokens += tokenizer.encode(part) if isinstance(part, str) else [part]
+    if given and isinstance(given[0], str):
+        tokens = tokenizer.with_bos(tokens)
+    check_token_ids(model, tokens, "prompt")
+    return prompts.from_tokens(tokens)
+
+
+class _NamedSchema(Struct, frozen=True):
+    schema: Schema | None = None
+
+
+class _ResponseFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema = _NamedSchema()
+    schema: Schema | None = None  # where llama-server takes it
+
+
+class TextOptions(Options, kw_only=True):
+    n: NumChoices = 1
+    n_cmpl: NumChoices | None = None  # llama-server's name for it
+    grammar: str | None = None
+    json_schema: Schema | Literal[""] = ""
+    response_format: _ResponseFormat = _ResponseFormat()
+
+    @property
+    def num_choices(self) -> int:
+        return self.n_cmpl or self.n
+
+    def generations(
+        self,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        defaults: Sampling,
+        extras: Extras,
+        cutoff: Callable[[], Cutoff | None] = lambda: None,
+    ) -> list[Generation]:
+        """All of the first prompt's choices, then the next one's."""
+        if len(prompts) * self.num_choices > MAX_REPLIES:
+            raise InputError(f"n: one request gets at most {MAX_REPLIES} replies, over all prompts")
+        grammar = self._grammar()
+        choices = [
+            msgspec.structs.replace(extras, grammar=grammar, choice=choice)
+            for choice in range(self.num_choices)
+        ]
+        return [
+            Generation(model, prompt, self, defaults, choice, cutoff())
+            for prompt in prompts
+            for choice in choices
+        ]
+
+    def _grammar(self) -> str:
+        grammars = [from_gbnf(self.grammar, "grammar")] if self.grammar else []
+        # {} asks for any JSON, except beside `grammar`, where SillyTavern means nothing by it.
+        if isinstance(self.json_schema, dict) and (self.json_schema or self.grammar is None):
+            grammars.append(from_json_schema(self.json_schema, "json_schema"))
+        if (form := self.response_format).type != "text":
+            schema = form.json_schema.schema or form.schema or ANY_OBJECT
+            grammars.append(from_json_schema(schema, "response_format"))
+        if len(grammars) > 1:
+            raise InputError("grammar, json_schema, response_format: give only one of them")
+        return "".join(grammars)
 
 
 class TextRequest(Options, kw_only=True):

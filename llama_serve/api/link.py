@@ -21,6 +21,11 @@ class EngineLink:
         self._inboxes: dict[int, SimpleQueue[Output | None]] = {}
         self._is_closed = False
 
+    @property
+    def num_jobs(self) -> int:
+        """Running and queued."""
+        return len(self._inboxes)
+
     def deliver_outputs(self) -> None:
         """Drain the pipe until it closes, which raises EOFError."""
         while True:

@@ -1,60 +1,116 @@
-"""llama-server's own dialect: /completion, /props and the tokenizer's routes."""
+"""llama-server's own completions: /completion, and the reply that /infill shares with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any
 
 import flask
 import msgspec
 
-from llama_serve.api.generation import Generation
-from llama_serve.api.inputs import ChatRequest, TextRequest
-from llama_serve.api.model import current_model
-from llama_serve.api.options import check_token_ids, read_request
-from llama_serve.api.wire import Json, event_response, json_response, read_body, validate
+from llama_serve.api.generation import Cutoff, Delta, Generation, run_all, stream_all
+from llama_serve.api.inputs import Prompts, TextOptions, build_prompt, split_prompts
+from llama_serve.api.model import ServedModel, current_model
+from llama_serve.api.options import Extras, NumTopLogprobs, read_request
+from llama_serve.api.wire import Json, event_response, json_response
 from llama_serve.jobs import Sampling
+from llama_serve.text.prompts import Prompt
+from llama_serve.text.tokenizer import Tokenizer
 
 DEFAULTS = Sampling(top_k=40, min_p=0.05)
 
 routes = flask.Blueprint("llama_cpp", __name__)
 
 
+class CompletionOptions(TextOptions, kw_only=True):
+    n_probs: NumTopLogprobs = 0
+    logprobs: NumTopLogprobs | bool = 0  # OpenAI's name for it
+    response_fields: Annotated[list[str], msgspec.Meta(max_length=256)] = []
+    timings_per_token: bool = False
+
+
+class _CompletionRequest(CompletionOptions, kw_only=True):
+    prompt: Prompts
+    raw: bool = False
+
+
 @routes.post("/completion")
 @routes.post("/completions")
 def completion() -> flask.Response:
-    model, request = current_model(), read_request(TextRequest)
-    generation = Generation(model, request.build_prompt(model), request, DEFAULTS)
+    model, request = current_model(), read_request(_CompletionRequest)
+    prompts = [build_prompt(model, given, request.raw) for given in split_prompts(request.prompt)]
+    return respond(model, prompts, request)
+
+
+def respond(
+    model: ServedModel,
+    prompts: Sequence[Prompt],
+    request: CompletionOptions,
+    cutoff: Callable[[], Cutoff | None] | None = None,
+) -> flask.Response:
+    """Several replies come as an array, or as one stream whose events differ in `index`."""
+    extras = Extras(num_top_logprobs=request.n_probs or int(request.logprobs) or None)
+    generations = request.generations(model, prompts, DEFAULTS, extras, cutoff or (lambda: None))
     if request.stream:
-        return event_response(_events(generation))
-    generation.run()
-    tokens = generation.tokens if request.return_tokens else []
-    return json_response(_final(generation, generation.text, tokens))
+        return event_response(_events(generations, request))
+    run_all(generations)
+    replies = [
+        _final(index, each, Delta(each.text, each.tokens, each.logprobs), request)
+        for index, each in enumerate(generations)
+    ]
+    return json_response(replies if len(replies) > 1 else replies[0])
 
 
-def _events(generation: Generation) -> Iterator[Json]:
-    for text, tokens, _ in generation.stream():
-        yield _event(generation, text, tokens, stop=False)
-    yield _final(generation, "", [])
+def _events(generations: Sequence[Generation], request: CompletionOptions) -> Iterator[Json]:
+    for index, delta in stream_all(generations):
+        generation = generations[index]
+        if delta.tokens:
+            timings = {"timings": generation.timings()} if request.timings_per_token else {}
+            yield _event(index, generation, delta) | timings
+        if generation.stop_type:
+            yield _final(index, generation, Delta("", [], []), request)
 
 
-def _event(generation: Generation, text: str, tokens: list[int], stop: bool) -> Json:
-    return {
-        "index": 0,
-        "content": text,
-        "tokens": tokens,
-        "stop": stop,
+def _event(index: int, generation: Generation, delta: Delta) -> Json:
+    event = {
+        "index": index,
+        "content": delta.text,
+        "tokens": delta.tokens,
+        "stop": False,
         "id_slot": -1,  # requests share one paged cache, and none owns a slot
         "tokens_predicted": len(generation.tokens),
         "tokens_evaluated": len(generation.prompt.tokens),
     }
+    if delta.logprobs:
+        tokenizer = generation.model.text.tokenizer
+        event["completion_probabilities"] = [
+            _probability(tokenizer, token, scores.logprob)
+            | {"top_logprobs": [_probability(tokenizer, *rival) for rival in scores.top]}
+            for token, scores in zip(delta.tokens, delta.logprobs, strict=True)
+        ]
+    return event
 
 
-def _final(generation: Generation, text: str, tokens: list[int]) -> Json:
-    job, options = generation.job, generation.options
-    asked = {"stop": options.stops, "ignore_eos": options.ignore_eos, "stream": options.stream}
+def _probability(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
+    piece = tokenizer.piece(token)
+    text = piece.decode(errors="ignore")
+    return {"id": token, "token": text, "bytes": list(piece), "logprob": logprob}
+
+
+def _final(index: int, generation: Generation, delta: Delta, request: CompletionOptions) -> Json:
+    job = generation.job
+    asked = {
+        "stop": request.stops,
+        "ignore_eos": request.ignore_eos,
+        "stream": request.stream,
+        "n_probs": job.num_top_logprobs or 0,
+        "grammar": request.grammar or "",
+    }
     num_tokens = len(job.prompt) + len(generation.tokens)
-    return _event(generation, text, tokens, stop=True) | {
+    reply = _event(index, generation, delta) | {
+        "tokens": delta.tokens if request.return_tokens else [],
+        "stop": True,
         "model": generation.model.name,
-        "generation_settings": _params(job.sampling, job.max_tokens) | asked,
+        "generation_settings": describe_sampling(job.sampling, job.max_tokens) | asked,
         "prompt": generation.prompt.text,
         "prompt_format": generation.prompt.format,
         "has_new_line": "\n" in generation.text,
@@ -65,9 +121,22 @@ def _final(generation: Generation, text: str, tokens: list[int]) -> Json:
         "tokens_cached": num_tokens - bool(generation.tokens),  # the last token is never run
         "timings": generation.timings(),
     }
+    return _select(reply, request.response_fields) if request.response_fields else reply
 
 
-def _params(sampling: Sampling, max_tokens: int) -> Json:
+def _select(reply: Json, paths: Sequence[str]) -> Json:
+    """The keys stay flat, as in "timings/prompt_n". A path that leads nowhere is left out."""
+    selected = {}
+    for path in paths:
+        value: Any = reply
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected
+
+
+def describe_sampling(sampling: Sampling, max_tokens: int) -> Json:
     return msgspec.structs.asdict(sampling) | {
         "logit_bias": [
             {"token": token, "bias": bias if bias > -math.inf else None}
@@ -77,67 +146,3 @@ def _params(sampling: Sampling, max_tokens: int) -> Json:
         "n_predict": max_tokens,
         "max_tokens": max_tokens,
     }
-
-
-@routes.get("/props")
-def props() -> flask.Response:
-    model = current_model()
-    limits = model.limits
-    params = _params(model.default_sampling(DEFAULTS), model.settings.max_gen_len or -1)
-    return json_response(
-        {
-            "default_generation_settings": {"n_ctx": limits.max_seq_len, "params": params},
-            "total_slots": limits.max_batch_size,
-            "model_alias": model.name,
-            "model_path": model.folder,
-            "chat_template": model.text.prompts.template.source,
-            "modalities": {"vision": False, "audio": False},
-            "backend": limits.backend,
-            "ranks": limits.num_ranks,
-            "dtype": limits.dtype,
-            "kv_cache_tokens": limits.kv_cache_tokens,
-        }
-    )
-
-
-class _TokenizeRequest(msgspec.Struct):
-    content: str = ""
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-
-@routes.post("/tokenize")
-def tokenize() -> flask.Response:
-    tokenizer, request = current_model().text.tokenizer, validate(read_body(), _TokenizeRequest)
-    text = request.content if request.parse_special else tokenizer.quote(request.content)
-    tokens = tokenizer.encode(text)
-    if request.add_special:
-        tokens = tokenizer.with_bos(tokens)
-    if not request.with_pieces:
-        return json_response({"tokens": tokens})
-    pieces = [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in tokens]
-    return json_response({"tokens": pieces})
-
-
-def _text_or_bytes(piece: bytes) -> str | list[int]:
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return list(piece)
-
-
-class _DetokenizeRequest(msgspec.Struct):
-    tokens: list[int] = []
-
-
-@routes.post("/detokenize")
-def detokenize() -> flask.Response:
-    model, request = current_model(), validate(read_body(), _DetokenizeRequest)
-    check_token_ids(model, request.tokens, "tokens")
-    return json_response({"content": model.text.tokenizer.decode(request.tokens)})
-
-
-@routes.post("/apply-template")
-def apply_template() -> flask.Response:
-    return json_response({"prompt": read_request(ChatRequest).build_prompt(current_model()).text})

@@ -11,6 +11,9 @@ from llama_serve.jobs import Ready, Sampling
 from llama_serve.settings import Settings
 from llama_serve.text.folder import ModelText
 
+# In llama-server's form, "b<build>-<commit>", with the build whose protocol this server follows.
+FINGERPRINT = "b9222-llama_serve"
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -34,7 +37,7 @@ class ServedModel:
                 "min_p": config.min_p,
                 "repeat_penalty": config.repetition_penalty,
             },
-            {"temperature": self.settings.temperature, "top_p": self.settings.top_p},
+            {name: getattr(self.settings, name, None) for name in Sampling.__struct_fields__},
         )
         given = {name: v for layer in layers for name, v in layer.items() if v is not None}
         return msgspec.structs.replace(dialect_defaults, **given)

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from llama_serve.api.errors import ContextOverflowError
 from llama_serve.api.model import ServedModel
+from llama_serve.api.stages import Samplers, keep_stages
 from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import read_body, validate
 from llama_serve.errors import InputError
@@ -52,6 +53,7 @@ class Options(Struct, kw_only=True):
     top_k: TopK | None = None
     top_p: Fraction | None = None
     min_p: Fraction | None = None
+    samplers: Samplers | None = None
     seed: int = -1
 
     @property
@@ -75,7 +77,7 @@ _Value = TypeVar("_Value")
 
 def read_request(kind: type[_Request]) -> _Request:
     body = read_body()
-    refuse_unsupported(body)
+    refuse_unsupported(body, honoured=kind.__struct_fields__)
     return validate(body, kind)
 
 
@@ -136,6 +138,8 @@ def _sampling(model: ServedModel, options: Options, defaults: Sampling) -> Sampl
     sampling = msgspec.structs.replace(
         defaults, **{name: value for name, value in asked.items() if value is not None}
     )
+    if options.samplers is not None:
+        sampling = keep_stages(sampling, options.samplers)
     return msgspec.structs.replace(
         sampling,
         temperature=sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0.0,

@@ -1,10 +1,15 @@
-"""Request fields that would change the reply and that this server cannot honour.
+"""Request fields that would change the reply and that a route may be unable to honour.
 
-Clients send many of them switched off, which passes. Any other value is refused, never ignored.
+A route takes one on by declaring it in its request struct. Elsewhere it passes only when it is
+switched off, as clients send many of them. Any other value is refused, never ignored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
+from msgspec import Struct
+
+from llama_serve.api.stages import Samplers, listed_stages
+from llama_serve.api.wire import Json, validate
 from llama_serve.errors import InputError
 
 _OFF = (0,)  # False and 0.0 are equal to it
@@ -21,12 +26,14 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "n_probs": _OFF,
     "top_logprobs": _OFF,
     "prompt_logprobs": (),
+    "post_sampling_probs": _OFF,
     "timings_per_token": _OFF,
     "return_progress": _OFF,
     "response_fields": _EMPTY,
     "modalities": (["text"],),
     # Constraints
     "grammar": _EMPTY,
+    "grammar_lazy": _OFF,
     "json_schema": ("",),
     "response_format": ({}, {"type": "text"}),
     "guided_choice": _EMPTY,
@@ -61,18 +68,33 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "lora": _EMPTY,
     "image_data": _EMPTY,
 }
-_STAGES = ("top_k", "top_p", "min_p", "temperature")
+# The stage that reads each of these. They do nothing when `samplers` leaves it out.
+_STAGES = {
+    "adaptive_target": "adaptive_p",
+    "dry_multiplier": "dry",
+    "dynatemp_range": "temperature",
+    "tfs_z": "tfs_z",
+    "top_n_sigma": "top_n_sigma",
+    "typical_p": "typ_p",
+    "xtc_probability": "xtc",
+}
 
 
-def refuse_unsupported(body: Mapping[str, object]) -> None:
+def refuse_unsupported(body: Json, honoured: Collection[str] = ()) -> None:
+    samplers = validate(body, _Samplers).samplers
+    skipped = set() if samplers is None else {*_STAGES.values()} - listed_stages(samplers)
     for name, value in body.items():
-        if not _is_neutral(name, value):
-            raise InputError(f"{name}: this server does not support it; leave it out")
+        if not (name in honoured or _is_neutral(name, value) or _STAGES.get(name) in skipped):
+            raise InputError(f"{name}: this route does not support it; leave it out")
+
+
+class _Samplers(Struct):
+    samplers: Samplers | None = None
 
 
 def _is_neutral(name: str, value: object) -> bool:
     if name == "logprobs":  # 0 still asks for the chosen token's
         return value is False
-    if name == "samplers":  # it switches off the stages that it does not list
-        return isinstance(value, list) and all(stage in value for stage in _STAGES)
+    if name == "adaptive_target":
+        return isinstance(value, int | float) and value < 0
     return name not in NEUTRAL_VALUES or value in NEUTRAL_VALUES[name]
