@@ -74,9 +74,13 @@ def _start_server(facade: Facade, listener: socket.socket) -> BaseWSGIServer:
 def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> ServedModel:
     load = pipe.receive()
     assert isinstance(load, Load)
-    tokenizer_path = Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
     try:
-        text = read_model_text(Path(load.folder), tokenizer_path)
+        text = read_model_text(
+            Path(load.folder),
+            _path(settings.tokenizer_path),
+            settings.chat_template,
+            _path(settings.chat_template_file),
+        )
     except (FatalError, OSError) as error:
         pipe.send(Failed(str(error)))
         while True:  # rank 0 reports it, and closes the pipe
@@ -85,6 +89,10 @@ def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> S
     limits = pipe.receive()
     assert isinstance(limits, Ready)
     return ServedModel(load.name, load.folder, text, limits, settings, link)
+
+
+def _path(flag: str | None) -> Path | None:
+    return Path(flag).expanduser() if flag else None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Reads all that a model's folder says about text: tokenizer, template, end ids and sampling."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.layout import has_metas_layout
+from llama_serve.text.infill import find_infiller
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
 from llama_serve.text.tokenizer import Tokenizer
@@ -29,6 +31,16 @@ END_MARKERS = (
     "<|eot_id|>",
     "<|im_end|>",
 )
+# With the strings that end a turn, for a vocabulary that has no control token for them.
+BUILTIN_TEMPLATES = {
+    "chatml": ("<|im_end|>",),
+    "codellama-70b": ("<step>",),
+    "gemma": ("<end_of_turn>",),
+    "llama2": ("</s>",),
+    "llama3": ("<|eot_id|>",),
+    "transcript": ("\n\nUser:", "\nUser:"),
+    "zephyr": ("</s>",),
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -83,8 +95,13 @@ class ModelText:
     generation_config: GenerationConfig
 
 
-def read_model_text(folder: Path, tokenizer_path: Path | None = None) -> ModelText:
-    """Raises FatalError, naming the file at fault."""
+def read_model_text(
+    folder: Path,
+    tokenizer_path: Path | None = None,
+    chat_template: str | None = None,  # a built-in template's name, or Jinja text
+    chat_template_file: Path | None = None,
+) -> ModelText:
+    """Raises FatalError, naming the file or flag at fault."""
     is_meta = has_metas_layout(folder)
     model = _read_json(folder / ("params.json" if is_meta else "config.json"), _ModelConfig)
     generation = _read_json(folder / "generation_config.json", GenerationConfig)
@@ -108,10 +125,20 @@ def read_model_text(folder: Path, tokenizer_path: Path | None = None) -> ModelTe
     end_ids = [tokenizer.markers.get(text) for text in (*END_MARKERS, special.get("eos_token", ""))]
     for listed in (tokenizer.eos_id, model.eos_token_id, generation.eos_token_id):
         end_ids += listed if isinstance(listed, list) else [listed]
-    template = _read_template(folder, config, special, tokenizer, is_meta)
+    vocab_size = model.vocab_size if model.vocab_size and model.vocab_size > 0 else sys.maxsize
+    if infiller := find_infiller(tokenizer, vocab_size):
+        end_ids += infiller.end_ids
+
+    own_ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    own = {name: tokenizer.decode([id_]) for name, id_ in own_ids.items() if id_ is not None}
+    template = (
+        _given_template(chat_template, chat_template_file, own, special)
+        or _folders_template(folder, config, own | special)
+        or _usual_template(tokenizer, is_meta, own)
+    )
     return ModelText(
         tokenizer,
-        PromptBuilder(tokenizer, template),
+        PromptBuilder(tokenizer, template, infiller),
         frozenset(id_ for id_ in end_ids if id_ is not None and id_ >= 0),
         generation,
     )
@@ -126,15 +153,28 @@ def _find_tokenizer(path: Path) -> Path:
     )
 
 
-def _read_template(
-    folder: Path,
-    config: _TokenizerConfig,
-    special: dict[str, str],
-    tokenizer: Tokenizer,
-    is_meta: bool,
-) -> ChatTemplate:
-    own_ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-    own = {name: tokenizer.decode([id_]) for name, id_ in own_ids.items() if id_ is not None}
+def _given_template(
+    source: str | None, path: Path | None, own: dict[str, str], special: dict[str, str]
+) -> ChatTemplate | None:
+    if source and path:
+        raise FatalError("give --chat_template or --chat_template_file, not both")
+    try:
+        source = path.read_text(encoding="utf-8") if path else source
+        if source is None:
+            return None
+        if (name := source.strip()) in BUILTIN_TEMPLATES:
+            return ChatTemplate(builtin_template(name), own, BUILTIN_TEMPLATES[name])
+        if "{{" not in source and "{%" not in source:
+            raise ValueError(f"it is neither Jinja nor one of {', '.join(BUILTIN_TEMPLATES)}")
+        return ChatTemplate(source, own | special)
+    except (OSError, ValueError, TemplateError) as error:
+        flag = f"--chat_template_file {path}" if path else "--chat_template"
+        raise FatalError(f"cannot use {flag}: {first_line(error)}") from None
+
+
+def _folders_template(
+    folder: Path, config: _TokenizerConfig, special: dict[str, str]
+) -> ChatTemplate | None:
     source, path = config.chat_template, folder / "chat_template.jinja"
     try:
         if path.is_file():
@@ -145,12 +185,15 @@ def _read_template(
             named = {entry.name: entry.template for entry in source}
             source = named.get("default", source[0].template)
         if isinstance(source, str) and source:
-            return ChatTemplate(source, own | special)
+            return ChatTemplate(source, special)
     except (OSError, ValueError, TemplateError) as error:
         raise FatalError(f"cannot read the chat template in {path}: {first_line(error)}") from None
+    return None
 
+
+def _usual_template(tokenizer: Tokenizer, is_meta: bool, own: dict[str, str]) -> ChatTemplate:
     if not is_meta:
-        return ChatTemplate(builtin_template("transcript"), own, stops=["\n\nUser:", "\nUser:"])
+        return ChatTemplate(builtin_template("transcript"), own, BUILTIN_TEMPLATES["transcript"])
     if "<|eot_id|>" in tokenizer.markers:
         return ChatTemplate(builtin_template("llama3"), own)
     is_70b = "<step>" in tokenizer.markers

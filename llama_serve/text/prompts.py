@@ -1,11 +1,14 @@
 """What a client sent, be it messages, text or ids, to the ids that the model should see."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_serve.text.formats import Conversation, parse_chat
+from llama_serve.text.infill import Infiller, NoInfillMarkers
+from llama_serve.text.infill_formats import CODE_LLAMA, Infill, parse_infill
 from llama_serve.text.template import ChatTemplate, Message, open_turn
-from llama_serve.text.tokenizer import Tokenizer, unquote
+from llama_serve.text.tokenizer import Tokenizer, check_length, unquote
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,20 @@ class Prompt:
 class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
+    infiller: Infiller | None = None
+
+    @property
+    def can_infill(self) -> bool:
+        return self.infiller is not None
 
     def from_tokens(self, tokens: list[int]) -> Prompt:
         return Prompt(tokens, self.tokenizer.decode(tokens))
 
     def from_raw_text(self, text: str) -> Prompt:
+        # Code Llama's markers are written with spaces that belong to them, not to the text.
+        is_code_llama = self.infiller is not None and self.infiller.format is CODE_LLAMA
+        if is_code_llama and (infill := CODE_LLAMA.parse(text)):
+            return Prompt(self._infill_prompt(infill, "raw").tokens, text)
         return Prompt(self.tokenizer.with_bos(self.tokenizer.encode(text)), text)
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
@@ -36,8 +48,25 @@ class PromptBuilder:
         """`text` is what the template made of `messages`, still quoted."""
         return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
 
+    def from_infill(
+        self,
+        prefix: str,
+        suffix: str,
+        extra: Sequence[tuple[str, str]] = (),  # other files: name and text, oldest first
+        max_tokens: int = sys.maxsize,
+    ) -> Prompt:
+        if not self.can_infill:
+            raise NoInfillMarkers
+        # Requests name neither the repository nor the file. These stand-ins are llama-server's.
+        names = ("myproject", "filename") if extra else ()
+        return self._infill_prompt(Infill(prefix, suffix, extra, *names), "infill", max_tokens)
+
     def from_text(self, text: str) -> Prompt:
-        """Text in a known chat format is put into the model's own; any other runs as written."""
+        """Text in a known format is put into the model's own; any other runs as written."""
+        check_length(text)
+        if found := parse_infill(text):  # first, since the code around a gap may hold anything
+            name, infill = found
+            return self._infill_prompt(infill, f"infill:{name}")
         conversation = parse_chat(text)
         if conversation is None:
             return self.from_raw_text(text)
@@ -48,6 +77,16 @@ class PromptBuilder:
         else:
             tokens = self.tokenizer.encode(text)
         return self._chat_prompt(tokens, text, conversation.format, messages)
+
+    def _infill_prompt(
+        self, infill: Infill, format_name: str, max_tokens: int = sys.maxsize
+    ) -> Prompt:
+        if self.infiller:
+            tokens = self.infiller.encode(infill, max_tokens)
+            return Prompt(tokens, self.tokenizer.decode(tokens), format_name)
+        text = infill.prefix or "\n"  # at the top of a file, the model still needs a token
+        tokens = self.tokenizer.with_bos(self.tokenizer.encode(self.tokenizer.quote(text)))
+        return Prompt(tokens, text, format_name)
 
     def _if_already_right(self, conversation: Conversation, rendered: str) -> str | None:
         """The client's own text, if the template agrees with it on all but the system turn.

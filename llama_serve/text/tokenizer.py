@@ -21,6 +21,11 @@ MAX_TEXT_CHARS = 4_000_000
 _ONE_LONG_TEXT = threading.Lock()
 
 
+def check_length(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARS:
+        raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
+
+
 def unquote(text: str) -> str:
     return text.replace(SHIELD, "")
 
@@ -45,10 +50,25 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Markers become control ids unless they are quoted. No BOS is added."""
-        if len(text) > MAX_TEXT_CHARS:
-            raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
+        check_length(text)
         with _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext():
             return self._encode(text)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Text from the middle of a document: it gains no leading space and has no control id."""
+        tokens = []
+        for token in self._encode_continuation(self.quote(text)):
+            if token in self.marker_ids and (piece := self.piece(token).decode()).startswith("▁"):
+                # Code Llama's merges lead to its markers, which no shield can prevent.
+                tokens += self._encode_continuation(f" {piece[1:-1]}")
+                tokens += self._encode_continuation(piece[-1])
+            else:
+                tokens.append(token)
+        return tokens
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        lead = "☺" if self.adds_space else ""  # it takes the space, and merges with nothing
+        return self.encode(lead + text)[len(self.encode(lead)) :] if text else []
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...

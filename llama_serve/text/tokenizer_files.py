@@ -15,7 +15,8 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.text.tokenizer import SHIELD, SplittingTokenizer, Tokenizer
 
 # Control tokens that their files often fail to declare as such.
-_UNDECLARED_MARKER = re.compile(r"<[|｜].+[|｜]>|<step>|▁<(PRE|SUF|MID|EOT)>")
+_CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
+_UNDECLARED_MARKER = re.compile("|".join((r"<[|｜].+[|｜]>", *_CODE_LLAMA_MARKERS)))
 
 
 def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
@@ -60,7 +61,6 @@ class JsonTokenizer(Tokenizer):
             if token["special"] or _UNDECLARED_MARKER.fullmatch(token["content"]):
                 markers[token["content"]] = token["id"]
                 token["normalized"] = False  # match it before the normalizer lifts the shields
-        super().__init__(markers)
 
         normalizers = [{"type": "Replace", "pattern": {"String": SHIELD}, "content": ""}]
         if own_normalizer := msgspec.json.decode(parts.get("normalizer", b"null")):
@@ -72,6 +72,12 @@ class JsonTokenizer(Tokenizer):
             "padding": None,
         }
         self._inner = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(parts | changes))
+        if self._inner.token_to_id("▁<PRE>") is not None:  # perhaps as an ordinary token
+            for piece in _CODE_LLAMA_MARKERS:
+                if piece not in markers and (id_ := self._inner.token_to_id(piece)) is not None:
+                    markers[piece] = id_
+                    self._inner.add_special_tokens([tokenizers.AddedToken(piece, normalized=False)])
+        super().__init__(markers)
         self._added_ids = {token["id"] for token in added}
         self._is_byte_level = b'"ByteLevel"' in bytes(parts.get("decoder", b""))
         self.size = self._inner.get_vocab_size()
