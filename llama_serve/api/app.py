@@ -5,7 +5,7 @@ import threading
 
 import flask
 
-from llama_serve.api import llama_cpp, llama_cpp_info, openai
+from llama_serve.api import anthropic, llama_cpp, llama_cpp_info, ollama, openai, responses
 from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
 from llama_serve.api.model import ServedModel
 from llama_serve.api.paths import forgiving_paths
@@ -36,6 +36,9 @@ class Facade:
         app.register_blueprint(llama_cpp.routes)
         app.register_blueprint(llama_cpp_info.routes)
         app.register_blueprint(openai.routes)
+        app.register_blueprint(responses.routes)
+        app.register_blueprint(anthropic.routes)
+        app.register_blueprint(ollama.routes)
 
     def _guard(self) -> None:
         request = flask.request

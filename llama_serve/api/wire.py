@@ -1,19 +1,22 @@
-"""Bytes on the wire: JSON request bodies in, JSON replies and server-sent events out."""
+"""Bytes on the wire: JSON request bodies in, JSON replies and streams of events out."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import flask
 import msgspec
 
-from llama_serve.api.errors import as_api_error
+from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
 
 Json = dict[str, Any]
+Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
 _Body = TypeVar("_Body")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_LINES = "application/x-ndjson"
 
 
 def read_body() -> Json:
@@ -59,15 +62,37 @@ def json_response(value: object, status: int = 200) -> flask.Response:
 
 
 def event_response(events: Iterable[Json], end: bytes = b"") -> flask.Response:
-    """Stream events, then `end`. A failure on the way becomes a last event, in place of `end`."""
+    """Stream server-sent events, then `end` unless there was a failure."""
+    return _stream(events, lambda event: b"data: %b\n\n" % encode(event), attrgetter("body"), end)
 
+
+def named_event_response(events: Iterable[Json], failure: Failure) -> flask.Response:
+    """Stream server-sent events, each under the name of its `type`."""
+
+    def frame(event: Json) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+
+    return _stream(events, frame, failure)
+
+
+def line_response(events: Iterable[Json], failure: Failure) -> flask.Response:
+    """Stream one JSON object to a line."""
+    return _stream(events, lambda event: encode(event) + b"\n", failure, b"", _JSON_LINES)
+
+
+def _stream(
+    events: Iterable[Json],
+    frame: Callable[[Json], bytes],
+    failure: Failure,
+    end: bytes = b"",
+    mimetype: str = "text/event-stream",
+) -> flask.Response:
     def frames() -> Iterator[bytes]:
         try:
-            for event in events:
-                yield b"data: %b\n\n" % encode(event)
+            yield from map(frame, events)
             yield end
         except Exception as error:
-            yield b"data: %b\n\n" % encode(as_api_error(error).body)
+            yield frame(failure(as_api_error(error)))
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return flask.Response(frames(), headers=headers, mimetype="text/event-stream")
+    return flask.Response(frames(), headers=headers, mimetype=mimetype)
