@@ -16,9 +16,10 @@ from benchmarks import BenchmarkError, report
 from benchmarks.lean import lean_report
 from benchmarks.limits import measure_limits
 from benchmarks.race import Rules, race
+from benchmarks.schema import schema_report
 from benchmarks.workloads import WORKLOADS
 
-CELLS = [*WORKLOADS, "lean"]
+CELLS = [*WORKLOADS, "lean", "schema"]
 
 
 def count(text: str) -> int:
@@ -55,6 +56,10 @@ def run(cells: list[str], rules: Rules) -> Iterator[str]:
     if "lean" in cells and rules.only != "peer":
         print("lean", file=sys.stderr)
         yield from lean_report(rules.num_threads)
+        yield ""
+    if "schema" in cells and rules.only != "peer":
+        print("schema", file=sys.stderr)
+        yield from schema_report(rules)
 
 
 def main() -> None:

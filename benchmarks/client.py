@@ -31,6 +31,7 @@ class Request:
     prompt: list[int]
     num_tokens: int
     seed: int
+    schema: Any = None  # a reply under one is allowed to end
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def get(port: int, path: str) -> Any:
 def complete_all(port: int, requests: Sequence[Request]) -> list[Reply]:
     """Send the requests at once, each on its own connection."""
     with ThreadPoolExecutor(len(requests)) as pool:
-        streams = list(pool.map(lambda request: _stream(port, request), requests))
-    return [parse_stream(*stream) for stream in streams]
+        streams = list(pool.map(lambda request: stream(port, request), requests))
+    return [parse_stream(*timed) for timed in streams]
 
 
 def parse_stream(sent_s: float, lines: Sequence[tuple[float, bytes]]) -> Reply:
@@ -74,16 +75,17 @@ def parse_stream(sent_s: float, lines: Sequence[tuple[float, bytes]]) -> Reply:
     )
 
 
-def _stream(port: int, request: Request) -> tuple[float, list[tuple[float, bytes]]]:
+def stream(port: int, request: Request) -> tuple[float, list[tuple[float, bytes]]]:
     body = json.dumps(
         {
             "prompt": request.prompt,
             "n_predict": request.num_tokens,
             "seed": request.seed,
             "stream": True,
-            "ignore_eos": True,
+            "ignore_eos": request.schema is None,
             "cache_prompt": True,
             **SAMPLING,
+            **({"json_schema": request.schema} if request.schema else {}),
         }
     )
     sent_s = time.perf_counter()

@@ -1,6 +1,5 @@
 """Every flag, with its type, range, default and help text."""
 
-import difflib
 import re
 import typing
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from llama_serve.errors import FatalError
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -59,6 +59,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1)] | None,
         _help("For requests that omit it. Default: the model's own, else 0.95."),
     ] = None
+    top_k: Annotated[
+        Annotated[int, Meta(ge=-1, lt=2**31)] | None, _help("For requests that omit it.")
+    ] = None
+    min_p: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None, _help("For requests that omit it.")
+    ] = None
+    repeat_penalty: Annotated[
+        Annotated[float, Meta(ge=1e-3, le=1e3)] | None, _help("For requests that omit it.")
+    ] = None
+    presence_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
+    frequency_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
     max_gen_len: Annotated[
         Count | None, _help("A cap on the tokens of any reply. Default: the context.")
     ] = None
@@ -95,12 +106,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def make_settings(values: Mapping[str, object]) -> Settings:
-    """Check flags, which may still be strings, and name the one at fault."""
-    for name in values:
-        if name not in Settings.__struct_fields__:
-            nearest = difflib.get_close_matches(name, Settings.__struct_fields__, n=1)
-            hint = f"did you mean --{nearest[0]}?" if nearest else "see --help"
-            raise FatalError(f"unknown flag --{name}; {hint}")
+    """Check the values of flags, which may still be strings, and name the one at fault."""
     try:
         settings = msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -108,6 +114,8 @@ def make_settings(values: Mapping[str, object]) -> Settings:
         raise FatalError(f"bad --{name}: {problem}. {describe_flags()[name]}") from None
     if settings.model and settings.ckpt_dir:
         raise FatalError("--model and --ckpt_dir mean the same; give one of them")
+    if settings.chat_template and settings.chat_template_file:
+        raise FatalError("give only one of --chat_template and --chat_template_file")
     return settings
 
 

@@ -1,9 +1,6 @@
 """Holds replies to their grammars, with llguidance. Compiling happens beside the engine's loop."""
 
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -38,10 +35,10 @@ class Matcher:
 class GrammarCompiler:
     """Jobs wait here until their grammars are ready. llguidance lets other threads run."""
 
-    def __init__(self, read_text: Callable[[], ModelText], vocab_size: int) -> None:
-        # Built on first use: a server that never sees a grammar need not hold a tokenizer twice.
-        self._vocabulary = cache(lambda: _vocabulary(read_text(), vocab_size))
-        self._vocabulary_lock = threading.Lock()
+    def __init__(self, text: ModelText, vocab_size: int) -> None:
+        # This holds the interpreter's lock throughout, so it cannot wait until streams are running.
+        spellings = _Spellings(text, vocab_size)
+        self._vocabulary = LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._pending: dict[int, tuple[Job, Future[Matcher]]] = {}
 
@@ -50,7 +47,7 @@ class GrammarCompiler:
         return bool(self._pending)
 
     def add(self, job: Job) -> None:
-        self._pending[job.id] = job, self._threads.submit(self._compile, job.grammar)
+        self._pending[job.id] = job, self._threads.submit(Matcher, self._vocabulary, job.grammar)
 
     def remove(self, job_id: int) -> None:
         if entry := self._pending.pop(job_id, None):
@@ -60,11 +57,6 @@ class GrammarCompiler:
         done = [job_id for job_id, (_, future) in self._pending.items() if future.done()]
         return [(job, future.result()) for job, future in map(self._pending.pop, done)]
 
-    def _compile(self, grammar: str) -> Matcher:
-        with self._vocabulary_lock:
-            vocabulary = self._vocabulary()
-        return Matcher(vocabulary, grammar)
-
 
 class _Spellings:
     """A tokenizer, in the shape that llguidance reads."""
@@ -73,17 +65,21 @@ class _Spellings:
 
     def __init__(self, text: ModelText, vocab_size: int) -> None:
         self._tokenizer = tokenizer = text.tokenizer
-        self.tokens = [tokenizer.piece(token) for token in range(vocab_size)]
-        self.end_ids = sorted(token for token in text.end_ids if token < vocab_size)
+        # llguidance needs an end token, so one more stands ready for a model that has none.
+        self.tokens = [*map(tokenizer.piece, range(vocab_size)), b"<end>"]
+        self.end_ids = sorted(token for token in text.end_ids if token < vocab_size) or [vocab_size]
         self.eos_token_id = self.end_ids[0]
-        special = tokenizer.marker_ids | text.end_ids
-        self.special_token_ids = [token for token in special if token < vocab_size]
+        markers = {token for token in tokenizer.marker_ids if token < vocab_size}
+        self.special_token_ids = sorted({*markers, *self.end_ids, vocab_size})
+        self._byte_ids = {p[0]: token for token, p in enumerate(self.tokens) if len(p) == 1}
+        # sentencepiece puts a space before a text, so forced text is encoded behind a line break.
+        self._guard = "\n" if tokenizer.adds_space else ""
+        self._guard_length = len(tokenizer.encode(self._guard))
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens for text that a grammar forces, which goes on from what is already there."""
-        return self._tokenizer.encode(self._tokenizer.quote(text))
-
-
-def _vocabulary(text: ModelText, vocab_size: int) -> LLTokenizer:
-    spellings = _Spellings(text, vocab_size)
-    return LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
+        """Tokens for text that a grammar forces. They must spell it exactly."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(self._guard + tokenizer.quote(text))[self._guard_length :]
+        if b"".join(map(tokenizer.piece, tokens)) == text.encode():
+            return tokens
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]

@@ -50,6 +50,8 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
         pipe.send(Load(name, str(files.folder)))
         if isinstance(reply := pipe.receive(), Failed):
             raise FatalError(reply.reason)
+        path = Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
+        compiler = GrammarCompiler(read_model_text(files.folder, path), config.vocab_size)
     ops = choose_backend(settings, group, checkpoint)
     capacity.announce_weights(config, ops)
     model = Decoder(checkpoint, ops)
@@ -81,12 +83,6 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
         scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
         engine = Engine(runner, scheduler, TokenBudget(step_tokens))
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
-        tokenizer_path = (
-            Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
-        )
-        compiler = GrammarCompiler(
-            lambda: read_model_text(files.folder, tokenizer_path), config.vocab_size
-        )
         loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s)
     else:
         loops.follow(runner)

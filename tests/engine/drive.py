@@ -62,17 +62,22 @@ def make_engine(model, num_blocks=256, token_budget=MAX_TOKENS, overlap=False, m
     return Engine(runner, Scheduler(num_blocks, max_batch_size), TokenBudget(token_budget))
 
 
-def generate(engine, jobs):
-    """Each job's tokens, when they all arrive together."""
-    replies = {job.id: [] for job in jobs}
-    for job in jobs:
-        engine.scheduler.add(job)
+def drain(engine):
+    """Each job's Outputs, by its id."""
+    outputs = {job_id: [] for job_id in engine.scheduler.requests}
     while engine.is_busy:
         for output in engine.step():
-            replies[output.id] += output.tokens
+            outputs[output.id].append(output)
         engine.scheduler.check_invariants()
     assert engine.scheduler.blocks.num_free == engine.scheduler.blocks.num_blocks
-    return list(replies.values())
+    return outputs
+
+
+def generate(engine, jobs):
+    """Each job's tokens, when they all arrive together."""
+    for job in jobs:
+        engine.scheduler.add(job)
+    return [[t for output in outputs for t in output.tokens] for outputs in drain(engine).values()]
 
 
 def greedy_jobs(prompts, max_tokens, first_id=0):

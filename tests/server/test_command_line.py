@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -8,7 +9,9 @@ from torch.distributed.run import get_args_parser
 
 from llama_serve.cli import parse_flags, usage
 from llama_serve.errors import FatalError
+from llama_serve.llama_cpp_flags import IGNORED, OURS
 from llama_serve.settings import Settings
+from tests.models import ROOT
 from tests.server.harness import LLAMA_SERVE
 
 FLAGS = [f"--{name}" for name in Settings.__struct_fields__]
@@ -37,6 +40,11 @@ def test_several_keys(keys):
         ("--model", "--model needs a value"),
         ("--port 1 --port=2", "--port is given twice"),
         ("--model a --ckpt_dir b", "give one of them"),
+        ("-c 8 --max_seq_len 9", "--max_seq_len is given twice"),
+        ("-m", "--model needs a value"),
+        ("-np many", "bad --max_batch_size"),
+        ("--lora a.gguf", "unknown flag --lora"),
+        ("-x", "unknown flag -x"),
         ("folder", "unexpected 'folder'"),
         ("-- --interactive", "unexpected '--'"),
     ],
@@ -46,9 +54,34 @@ def test_a_bad_flag_is_named(words, message):
         parse_flags(words.split())
 
 
-@pytest.mark.parametrize("flag", FLAGS)
-def test_every_flag_is_in_the_help_and_survives_torchruns_parser(flag):
-    assert f"  {flag} " in usage()
+def test_a_llama_server_command_line(caplog):
+    caplog.set_level("INFO", "llama_serve")
+    line = "-hf org/my_model -ngl 99 -c 4096 -fa --jinja -np 2 -t -1 -n -1 --temp 0.6 --top-k 20"
+    line += " -fa on --alias coder --api-key k --chat-template chatml --cache-reuse=256 --port 8012"
+    assert parse_flags(line.split()) == Settings(
+        model="org/my_model",
+        max_seq_len=4096,
+        max_batch_size=2,
+        temperature=0.6,
+        top_k=20,
+        alias="coder",
+        api_key=("k",),
+        chat_template="chatml",
+        port=8012,
+    )
+    (message,) = caplog.messages
+    assert message.endswith("-ngl -fa --jinja -fa --cache-reuse")
+
+
+@pytest.mark.parametrize("flag", [*FLAGS, *OURS])
+def test_every_flag_is_in_the_help_and_the_manual(flag):
+    assert flag in re.findall(r"-[\w-]+", usage())
+    assert f"`{flag}`" in (ROOT / "docs/configuration.md").read_text()
+
+
+# torchrun takes --numa for its own --numa-binding, as the manual says.
+@pytest.mark.parametrize("flag", [*FLAGS, *OURS, *sorted(IGNORED - {"--numa"})])
+def test_every_flag_survives_torchruns_parser(flag):
     for words in ([flag, "1"], [flag.replace("_", "-") + "=1"]):
         parsed = get_args_parser().parse_args(["-m", "llama_serve", *words])
         assert parsed.training_script_args == words
