@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from llama_serve.api.errors import ContextOverflowError
 from llama_serve.api.generation import Cutoff, Generation
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import MAX_REPLIES, Extras, Options, check_token_ids
@@ -15,6 +14,8 @@ from llama_serve.jobs import Sampling
 from llama_serve.text.grammar import ANY_OBJECT, from_gbnf, from_json_schema
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.template import Message
+
+MAX_TEXT_PARTS = 4096  # each is a call to the tokenizer
 
 OnePrompt = str | list[int | str]
 Prompts = str | list[int | OnePrompt]
@@ -38,18 +39,30 @@ def split_prompts(given: Prompts) -> list[OnePrompt]:
 
 
 def build_prompt(model: ServedModel, given: OnePrompt, raw: bool) -> Prompt:
-    prompts, tokenizer = model.text.prompts, model.text.tokenizer
+    prompts = model.text.prompts
     if isinstance(given, str):
         return prompts.from_raw_text(given) if raw else prompts.from_text(given)
-    if len(given) > model.limits.max_seq_len:  # before millions of texts are encoded one by one
-        raise ContextOverflowError(len(given), model.limits.max_seq_len)
+    return prompts.from_tokens(encode_parts(model, given, "prompt"))
+
+
+def encode_parts(
+    model: ServedModel,
+    parts: Sequence[int | str],
+    field: str,
+    add_bos: bool = True,  # it goes only before a text
+    parse_markers: bool = True,
+) -> list[int]:
+    tokenizer = model.text.tokenizer
+    if sum(isinstance(part, str) for part in parts) > MAX_TEXT_PARTS:
+        raise InputError(f"{field}: it may mix at most {MAX_TEXT_PARTS} texts with its ids")
     tokens: list[int] = []
-    for part in given:
-        tokens += tokenizer.encode(part) if isinstance(part, str) else [part]
-    if given and isinstance(given[0], str):
-        tokens = tokenizer.with_bos(tokens)
-    check_token_ids(model, tokens, "prompt")
-    return prompts.from_tokens(tokens)
+    for part in parts:
+        if isinstance(part, int):
+            check_token_ids(model, [part], field)
+            tokens.append(part)
+        else:
+            tokens += tokenizer.encode(part if parse_markers else tokenizer.quote(part))
+    return tokenizer.with_bos(tokens) if add_bos and parts and isinstance(parts[0], str) else tokens
 
 
 class _NamedSchema(Struct, frozen=True):

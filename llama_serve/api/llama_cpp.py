@@ -7,16 +7,31 @@ from typing import Annotated, Any
 import flask
 import msgspec
 
+from llama_serve.api.cutoffs import make_cutoff
 from llama_serve.api.generation import Cutoff, Delta, Generation, run_all, stream_all
 from llama_serve.api.inputs import Prompts, TextOptions, build_prompt, split_prompts
 from llama_serve.api.model import ServedModel, current_model
-from llama_serve.api.options import Extras, NumTopLogprobs, read_request
+from llama_serve.api.options import Extras, NumTopLogprobs, Window, read_request
+from llama_serve.api.stages import STAGES, listed_stages
 from llama_serve.api.wire import Json, event_response, json_response
 from llama_serve.jobs import Sampling
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.tokenizer import Tokenizer
 
 DEFAULTS = Sampling(top_k=40, min_p=0.05)
+# Clients fill their settings panels from these.
+_ALWAYS_OFF = {
+    "dry_multiplier": 0.0,
+    "dynatemp_range": 0.0,
+    "lora": [],
+    "min_keep": 0,
+    "mirostat": 0,
+    "n_keep": 0,
+    "post_sampling_probs": False,
+    "top_n_sigma": -1.0,
+    "typical_p": 1.0,
+    "xtc_probability": 0.0,
+}
 
 routes = flask.Blueprint("llama_cpp", __name__)
 
@@ -24,8 +39,17 @@ routes = flask.Blueprint("llama_cpp", __name__)
 class CompletionOptions(TextOptions, kw_only=True):
     n_probs: NumTopLogprobs = 0
     logprobs: NumTopLogprobs | bool = 0  # OpenAI's name for it
-    response_fields: Annotated[list[str], msgspec.Meta(max_length=256)] = []
+    response_fields: Annotated[tuple[str, ...], msgspec.Meta(max_length=256)] = ()
     timings_per_token: bool = False
+    n_indent: Window = 0
+    t_max_predict_ms: Window = 0
+
+    @property
+    def num_probs(self) -> int:
+        return self.n_probs or int(self.logprobs)
+
+    def cutoff(self) -> Cutoff | None:
+        return make_cutoff(self.n_indent, self.t_max_predict_ms)
 
 
 class _CompletionRequest(CompletionOptions, kw_only=True):
@@ -48,8 +72,8 @@ def respond(
     cutoff: Callable[[], Cutoff | None] | None = None,
 ) -> flask.Response:
     """Several replies come as an array, or as one stream whose events differ in `index`."""
-    extras = Extras(num_top_logprobs=request.n_probs or int(request.logprobs) or None)
-    generations = request.generations(model, prompts, DEFAULTS, extras, cutoff or (lambda: None))
+    extras = Extras(num_top_logprobs=request.num_probs or None)
+    generations = request.generations(model, prompts, DEFAULTS, extras, cutoff or request.cutoff)
     if request.stream:
         return event_response(_events(generations, request))
     run_all(generations)
@@ -98,19 +122,12 @@ def _probability(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
 
 def _final(index: int, generation: Generation, delta: Delta, request: CompletionOptions) -> Json:
     job = generation.job
-    asked = {
-        "stop": request.stops,
-        "ignore_eos": request.ignore_eos,
-        "stream": request.stream,
-        "n_probs": job.num_top_logprobs or 0,
-        "grammar": request.grammar or "",
-    }
     num_tokens = len(job.prompt) + len(generation.tokens)
     reply = _event(index, generation, delta) | {
         "tokens": delta.tokens if request.return_tokens else [],
         "stop": True,
         "model": generation.model.name,
-        "generation_settings": describe_sampling(job.sampling, job.max_tokens) | asked,
+        "generation_settings": describe_settings(job.sampling, job.max_tokens, request),
         "prompt": generation.prompt.text,
         "prompt_format": generation.prompt.format,
         "has_new_line": "\n" in generation.text,
@@ -136,13 +153,23 @@ def _select(reply: Json, paths: Sequence[str]) -> Json:
     return selected
 
 
-def describe_sampling(sampling: Sampling, max_tokens: int) -> Json:
-    return msgspec.structs.asdict(sampling) | {
+def describe_settings(sampling: Sampling, max_tokens: int, request: CompletionOptions) -> Json:
+    listed = STAGES if request.samplers is None else listed_stages(request.samplers)
+    return {
+        **msgspec.structs.asdict(sampling),
+        **_ALWAYS_OFF,
         "logit_bias": [
             {"token": token, "bias": bias if bias > -math.inf else None}
             for token, bias in sampling.logit_bias.items()
         ],
         "seed": 2**32 - 1 if sampling.seed is None else sampling.seed,
+        "samplers": [stage for stage in STAGES if stage in listed],
         "n_predict": max_tokens,
         "max_tokens": max_tokens,
+        "stop": request.stops,
+        "ignore_eos": request.ignore_eos,
+        "stream": request.stream,
+        "n_probs": request.num_probs,
+        "grammar": request.grammar or "",
+        "timings_per_token": request.timings_per_token,
     }

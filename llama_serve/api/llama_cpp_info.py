@@ -4,11 +4,12 @@ import flask
 import msgspec
 
 from llama_serve.api.errors import ApiError
-from llama_serve.api.inputs import ChatRequest
-from llama_serve.api.llama_cpp import DEFAULTS, describe_sampling
+from llama_serve.api.inputs import ChatRequest, OnePrompt, encode_parts
+from llama_serve.api.llama_cpp import DEFAULTS, CompletionOptions, describe_settings
 from llama_serve.api.model import FINGERPRINT, current_model
 from llama_serve.api.options import check_token_ids, read_request
 from llama_serve.api.wire import json_response, read_body, validate
+from llama_serve.text.tokenizer import Tokenizer
 
 routes = flask.Blueprint("llama_cpp_info", __name__)
 
@@ -16,8 +17,9 @@ routes = flask.Blueprint("llama_cpp_info", __name__)
 @routes.get("/props")
 def props() -> flask.Response:
     model = current_model()
-    limits = model.limits
-    params = describe_sampling(model.default_sampling(DEFAULTS), model.settings.max_gen_len or -1)
+    limits, tokenizer = model.limits, model.text.tokenizer
+    max_tokens = model.settings.max_gen_len or -1
+    params = describe_settings(model.default_sampling(DEFAULTS), max_tokens, CompletionOptions())
     return json_response(
         {
             "default_generation_settings": {"n_ctx": limits.max_seq_len, "params": params},
@@ -26,13 +28,23 @@ def props() -> flask.Response:
             "model_path": model.folder,
             "chat_template": model.text.prompts.template.source,
             "modalities": {"vision": False, "audio": False},
+            "bos_token": _spell(tokenizer, tokenizer.bos_id),
+            "eos_token": _spell(tokenizer, tokenizer.eos_id),
             "build_info": FINGERPRINT,
+            "endpoint_slots": True,
+            "endpoint_props": False,
+            "endpoint_metrics": False,
+            "is_sleeping": False,
             "backend": limits.backend,
             "ranks": limits.num_ranks,
             "dtype": limits.dtype,
             "kv_cache_tokens": limits.kv_cache_tokens,
         }
     )
+
+
+def _spell(tokenizer: Tokenizer, token: int | None) -> str:
+    return "" if token is None else tokenizer.decode([token])
 
 
 @routes.get("/slots")
@@ -55,7 +67,7 @@ def not_supported(_slot: int = 0) -> flask.Response:
 
 
 class _TokenizeRequest(msgspec.Struct):
-    content: str = ""
+    content: OnePrompt = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -63,11 +75,10 @@ class _TokenizeRequest(msgspec.Struct):
 
 @routes.post("/tokenize")
 def tokenize() -> flask.Response:
-    tokenizer, request = current_model().text.tokenizer, validate(read_body(), _TokenizeRequest)
-    text = request.content if request.parse_special else tokenizer.quote(request.content)
-    tokens = tokenizer.encode(text)
-    if request.add_special:
-        tokens = tokenizer.with_bos(tokens)
+    model, request = current_model(), validate(read_body(), _TokenizeRequest)
+    tokenizer, content = model.text.tokenizer, request.content
+    parts = [content] if isinstance(content, str) else content
+    tokens = encode_parts(model, parts, "content", request.add_special, request.parse_special)
     if not request.with_pieces:
         return json_response({"tokens": tokens})
     pieces = [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in tokens]

@@ -9,7 +9,7 @@ Samplers = list[str] | str  # names, or one letter for each
 # llama-server's infill stage drops unlikely tokens. Editors count on it and send no temperature.
 INFILL_MIN_P = 0.2
 
-_FIELDS = {
+STAGES = {  # in the engine's order, each with its fields of Sampling
     "penalties": ("repeat_penalty", "frequency_penalty", "presence_penalty"),
     "temperature": ("temperature",),
     "top_k": ("top_k",),
@@ -43,7 +43,7 @@ def listed_stages(samplers: Samplers) -> set[str]:
 
 def keep_stages(sampling: Sampling, samplers: Samplers) -> Sampling:
     stages, off = listed_stages(samplers), Sampling()
-    skipped = [field for stage in _FIELDS.keys() - stages for field in _FIELDS[stage]]
+    skipped = [field for stage in STAGES.keys() - stages for field in STAGES[stage]]
     changes = {field: getattr(off, field) for field in skipped}
     if "infill" in stages:
         changes["min_p"] = max(changes.get("min_p", sampling.min_p), INFILL_MIN_P)
