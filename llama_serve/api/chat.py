@@ -1,21 +1,43 @@
 """A conversation and the model's reply to it, in no dialect's words."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
+from llama_serve.api.errors import ContextOverflowError
 from llama_serve.api.generation import Generation
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import Extras, Options
 from llama_serve.errors import InputError
 from llama_serve.jobs import Sampling
-from llama_serve.text.grammar import from_json_schema
+from llama_serve.text.messages import END_THINK, THINK, Message, Tool, ToolCall, open_turn
 from llama_serve.text.prompts import Prompt
-from llama_serve.text.reply import CallArguments as CallArguments
-from llama_serve.text.reply import CallStart as CallStart
-from llama_serve.text.reply import Reasoning as Reasoning
-from llama_serve.text.reply import Text as Text
-from llama_serve.text.template import Message, Tool, ToolCall
+from llama_serve.text.reply import (
+    CallArguments,
+    CallStart,
+    Part,
+    Reasoning,
+    ReplyForm,
+    ReplyParser,
+    Text,
+    merge,
+)
+from llama_serve.text.reply_grammar import reply_grammar
+from llama_serve.text.template import close_thought
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "Chat",
+    "ChatGeneration",
+    "Ping",
+    "Reasoning",
+    "Text",
+    "image_placeholder",
+]
+
+_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]{1,256}')  # every syntax can write it as it is
 
 
 @dataclass(frozen=True)
@@ -23,7 +45,12 @@ class Ping:
     """Nothing has come for a while."""
 
 
-Event = Text | Reasoning | CallStart | CallArguments | Ping
+class _Plan(NamedTuple):
+    """All that the replies to one chat have in common."""
+
+    prompt: Prompt
+    form: ReplyForm
+    grammar: str
 
 
 @dataclass(frozen=True)
@@ -33,44 +60,132 @@ class Chat:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
     parallel_tool_calls: bool = True
-    schema: Mapping[str, Any] | None = None  # the reply must fit it
-    grammar: str = ""  # from text/grammar.py
+    schema: Mapping[str, Any] | None = None  # a reply that is not a call must fit it
+    grammar: str = ""  # from text/grammar.py, for the whole reply
     template_variables: Mapping[str, object] = field(default_factory=dict)
     num_top_logprobs: int | None = None
 
     def prompt(self, model: ServedModel) -> Prompt:
-        return model.text.prompts.from_messages(self.messages)
+        if not self.messages:
+            raise InputError("messages: there must be at least one")
+        prompts, quote = model.text.prompts, model.text.tokenizer.quote
+        tools = () if self.tool_choice == "none" else self.tools
+        try:
+            text = prompts.template.render(self.messages, quote, tools, self.template_variables)
+        except RecursionError:
+            raise InputError("tools, messages: their JSON is nested too deeply") from None
+        if self.grammar and not open_turn(self.messages) and text.rstrip().endswith(THINK):
+            text = close_thought(text)
+        return prompts.from_rendered(text, self.messages)
+
+    def plan(self, model: ServedModel) -> _Plan:
+        tools, prompt = self._callable_tools(), self.prompt(model)
+        if len(prompt.tokens) >= model.limits.max_seq_len:  # before grammars are built in vain
+            raise ContextOverflowError(len(prompt.tokens), model.limits.max_seq_len)
+        if self.grammar:
+            if tools or self.schema is not None:
+                raise InputError("grammar: it rules the whole reply, so send no tools or schema")
+            return _Plan(prompt, ReplyForm(thought="none"), self.grammar)
+        template = model.text.prompts.template
+        form = ReplyForm(
+            thought=self._thought(prompt),
+            syntax=template.tool_syntax,
+            tools=tools,
+            needs_call=self.tool_choice == "required" or self.forced_tool is not None,
+            is_parallel=self.parallel_tool_calls and self.forced_tool is None,
+            schema=self.schema,
+        )
+        is_free = form.schema is None and not form.needs_call
+        if form.thought == "possible" and not is_free and not template.can_think:
+            form = replace(form, thought="none")  # or a thought would be a way out of the grammar
+        return _Plan(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
+
+    def _callable_tools(self) -> dict[str, Tool]:
+        tools = {} if self.tool_choice == "none" else {tool.name: tool for tool in self.tools}
+        for name in tools:
+            if not _TOOL_NAME.fullmatch(name):
+                raise InputError(f"tools: {name[:80]!r} is no name; use letters, digits, _ and -")
+        if self.forced_tool is not None:
+            if self.forced_tool not in tools:
+                raise InputError(f"tool_choice: no tool is named {self.forced_tool[:80]!r}")
+            return {self.forced_tool: tools[self.forced_tool]}
+        if self.tool_choice == "required" and not tools:
+            raise InputError("tool_choice: it requires a call, but there are no tools")
+        return tools
+
+    def _thought(self, prompt: Prompt) -> Literal["open", "possible", "none"]:
+        if prefill := open_turn(self.messages):
+            return "open" if prefill.startswith(THINK) and END_THINK not in prefill else "none"
+        ending = prompt.text.rstrip()
+        if ending.endswith(THINK):
+            return "open"
+        return "none" if ending.endswith(END_THINK) else "possible"
 
 
 class ChatGeneration:
-    """Making one checks the request."""
+    """Making one checks the request. Several choices can share one `plan`."""
 
     def __init__(
-        self, model: ServedModel, chat: Chat, options: Options, defaults: Sampling, choice: int = 0
+        self,
+        model: ServedModel,
+        chat: Chat,
+        options: Options,
+        defaults: Sampling,
+        choice: int = 0,
+        plan: _Plan | None = None,
     ) -> None:
-        grammar = chat.grammar if chat.schema is None else from_json_schema(chat.schema, "schema")
-        extras = Extras(grammar=grammar, num_top_logprobs=chat.num_top_logprobs, choice=choice)
-        self.generation = Generation(model, chat.prompt(model), options, defaults, extras)
-        self.reasoning = ""
-        self.tool_calls: list[ToolCall] = []
+        prompt, form, grammar = plan or chat.plan(model)
+        markers = model.text.tokenizer.markers
+        extras = Extras(
+            grammar=grammar,
+            num_top_logprobs=chat.num_top_logprobs,
+            shown_markers=frozenset(markers[tag] for tag in form.tags if tag in markers),
+            choice=choice,
+        )
+        self._parser = ReplyParser(form)
+        self._num_taken = 0
+        self.generation = Generation(model, prompt, options, defaults, extras, self._parser)
 
     @property
     def content(self) -> str:
-        return self.generation.text
+        return "".join(part.text for part in self._parser.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self._parser.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The arguments of a call that was cut off are as far as they got."""
+        parts = merge(self._parser.parts)
+        arguments = {part.index: part.text for part in parts if isinstance(part, CallArguments)}
+        starts = (part for part in parts if isinstance(part, CallStart))
+        return [ToolCall(call.id, call.name, arguments.get(call.index, "")) for call in starts]
 
     @property
     def finish(self) -> Literal["stop", "length", "tool_calls"]:
-        return "length" if self.generation.stop_type == "limit" else "stop"
+        parser = self._parser
+        is_out_of_tokens = self.generation.stop_type == "limit" and not parser.is_reached
+        if is_out_of_tokens or parser.num_whole_calls < parser.num_calls:
+            return "length"
+        return "tool_calls" if parser.num_calls else "stop"
 
     def run(self) -> None:
         self.generation.run()
 
-    def stream(self, ping_s: float | None = None) -> Iterator[Event]:
+    def stream(self, ping_s: float | None = None) -> Iterator[Part | Ping]:
+        """With `ping_s`, a silence that long yields a Ping."""
         for delta in self.generation.stream(ping_s):
-            if delta.text:
-                yield Text(delta.text)
-            elif not delta.tokens:
+            yield from self.take_parts()
+            if not any(delta) and not self.generation.stop_type:
                 yield Ping()
+        yield from self.take_parts()
+
+    def take_parts(self) -> list[Part]:
+        """What is new since the last call, for a caller that streams `generation` itself."""
+        parts = self._parser.parts[self._num_taken :]
+        self._num_taken += len(parts)
+        return merge(parts)
 
 
 def image_placeholder(is_last_message: bool, field: str) -> str:

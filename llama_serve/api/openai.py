@@ -1,18 +1,20 @@
-"""OpenAI's dialect: chat completions, text completions and the list of models."""
+"""OpenAI's chat completions and list of models, and what its text completions share with them."""
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 import flask
-import msgspec
 
-from llama_serve.api.generation import Generation
-from llama_serve.api.inputs import ChatRequest, TextRequest
+from llama_serve.api.chat import CallArguments, CallStart, ChatGeneration, Reasoning, Text
+from llama_serve.api.generation import Generation, run_all, stream_all
 from llama_serve.api.model import current_model
+from llama_serve.api.openai_request import ChatRequest
+from llama_serve.api.openai_request import StreamOptions as StreamOptions
 from llama_serve.api.options import read_request
 from llama_serve.api.wire import Json, event_response, json_response
-from llama_serve.jobs import Sampling
+from llama_serve.jobs import Logprobs, Sampling
+from llama_serve.text.reply import Part
 
 DEFAULTS = Sampling()
 DONE = b"data: [DONE]\n\n"
@@ -20,51 +22,36 @@ DONE = b"data: [DONE]\n\n"
 routes = flask.Blueprint("openai", __name__)
 
 
-class _StreamOptions(msgspec.Struct, frozen=True):
-    include_usage: bool | None = None
-
-
-class _ChatRequest(ChatRequest, kw_only=True):
-    stream_options: _StreamOptions = _StreamOptions()
-
-
-class _TextRequest(TextRequest, kw_only=True):
-    stream_options: _StreamOptions = _StreamOptions()
-
-
 @routes.post("/v1/chat/completions")
-@routes.post("/chat/completions")
 def chat_completions() -> flask.Response:
-    model, request = current_model(), read_request(_ChatRequest)
-    generation = Generation(model, request.build_prompt(model), request, DEFAULTS)
-    if not request.stream:
-        generation.run()
-        message = {"role": "assistant", "content": generation.text}
-        return _whole(generation, _envelope("chatcmpl", "chat.completion"), {"message": message})
-    chunks = _chunks(
-        generation,
-        _envelope("chatcmpl", "chat.completion.chunk"),
-        request.stream_options,
-        wrap=lambda text: {"delta": {"content": text} if text else {}},
-        opening={"delta": {"role": "assistant", "content": ""}},
-    )
-    return event_response(chunks, DONE)
-
-
-@routes.post("/v1/completions")
-def completions() -> flask.Response:
-    model, request = current_model(), read_request(_TextRequest)
-    generation = Generation(model, request.build_prompt(model), request, DEFAULTS)
-    envelope = _envelope("cmpl", "text_completion")
-    if not request.stream:
-        generation.run()
-        return _whole(generation, envelope, {"text": generation.text})
-    chunks = _chunks(generation, envelope, request.stream_options, lambda text: {"text": text})
-    return event_response(chunks, DONE)
+    model, request = current_model(), read_request(ChatRequest)
+    chat = request.to_chat()
+    plan = chat.plan(model)
+    replies = [
+        ChatGeneration(model, chat, request, DEFAULTS, choice, plan)
+        for choice in range(request.num_choices)
+    ]
+    if request.stream:
+        chunks = _chunks(envelope("chatcmpl", "chat.completion.chunk"), replies, request)
+        return event_response(chunks, DONE)
+    generations = [reply.generation for reply in replies]
+    run_all(generations)
+    choices = [
+        {
+            "index": index,
+            "message": _message(reply, request),
+            "logprobs": _logprobs(generation, generation.tokens, generation.logprobs),
+            "finish_reason": _finish(reply, request),
+        }
+        for index, (reply, generation) in enumerate(zip(replies, generations, strict=True))
+    ]
+    whole = envelope("chatcmpl", "chat.completion") | {"choices": choices} | _totals(generations)
+    if request.return_tokens:
+        whole["tokens"] = generations[0].tokens
+    return json_response(whole)
 
 
 @routes.get("/v1/models")
-@routes.get("/models")
 def models() -> flask.Response:
     model = current_model()
     limits = model.limits
@@ -82,7 +69,7 @@ def models() -> flask.Response:
     return json_response({"object": "list", "data": [entry]})
 
 
-def _envelope(id_prefix: str, kind: str) -> Json:
+def envelope(id_prefix: str, kind: str) -> Json:
     return {
         "id": f"{id_prefix}-{secrets.token_hex(12)}",
         "object": kind,
@@ -91,48 +78,96 @@ def _envelope(id_prefix: str, kind: str) -> Json:
     }
 
 
-def _reply(envelope: Json, content: Json, finish_reason: str | None = None) -> Json:
-    choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-    return {**envelope, "choices": [choice]}
-
-
-def _whole(generation: Generation, envelope: Json, content: Json) -> flask.Response:
-    reply = _reply(envelope, content, _finish_reason(generation))
-    if generation.options.return_tokens:
-        reply["tokens"] = generation.tokens
-    return json_response(reply | {"usage": _usage(generation), "timings": generation.timings()})
-
-
-def _chunks(
-    generation: Generation,
-    envelope: Json,
-    options: _StreamOptions,
-    wrap: Callable[[str], Json],  # a piece of text, as this route's choices carry it
-    opening: Json | None = None,
-) -> Iterator[Json]:
-    if opening:
-        yield _reply(envelope, opening)
-    for text, tokens, _ in generation.stream():
-        if generation.options.return_tokens:
-            yield _reply(envelope, wrap(text)) | {"tokens": tokens}
-        elif text:
-            yield _reply(envelope, wrap(text))
-    last = _reply(envelope, wrap(""), _finish_reason(generation))
-    if options.include_usage:
-        yield last
-        last = envelope | {"choices": [], "usage": _usage(generation)}
-    yield last | {"timings": generation.timings()}
-
-
-def _finish_reason(generation: Generation) -> str:
+def finish_reason(generation: Generation) -> str:
     return "length" if generation.stop_type == "limit" else "stop"
 
 
-def _usage(generation: Generation) -> Json:
-    num_prompt_tokens, num_generated = len(generation.prompt.tokens), len(generation.tokens)
+def usage(generations: Sequence[Generation], num_choices: int) -> Json:
+    """A prompt counts once, however many choices follow from it."""
+    firsts = generations[::num_choices]
+    num_prompt_tokens = sum(len(first.prompt.tokens) for first in firsts)
+    num_generated = sum(len(generation.tokens) for generation in generations)
     return {
         "prompt_tokens": num_prompt_tokens,
         "completion_tokens": num_generated,
         "total_tokens": num_prompt_tokens + num_generated,
-        "prompt_tokens_details": {"cached_tokens": generation.num_cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": sum(each.num_cached_tokens for each in firsts)},
     }
+
+
+def _totals(generations: Sequence[Generation]) -> Json:
+    return {"usage": usage(generations, len(generations)), "timings": generations[0].timings()}
+
+
+def _message(reply: ChatGeneration, request: ChatRequest) -> Json:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in reply.tool_calls
+    ]
+    message: Json = {"role": "assistant", "content": reply.content or (None if calls else "")}
+    if reasoning := reply.reasoning:
+        message["reasoning_content"] = reasoning
+    return message | _calls(calls, request) if calls else message
+
+
+def _calls(calls: list[Json], request: ChatRequest) -> Json:
+    """Who asks with the older `functions` is answered in their terms."""
+    return {"function_call": calls[0]["function"]} if request.functions else {"tool_calls": calls}
+
+
+def _finish(reply: ChatGeneration, request: ChatRequest) -> str:
+    return "function_call" if request.functions and reply.finish == "tool_calls" else reply.finish
+
+
+def _chunks(head: Json, replies: Sequence[ChatGeneration], request: ChatRequest) -> Iterator[Json]:
+    def chunk(index: int, delta: Json, logprobs: Json | None = None, finish: str = "") -> Json:
+        choice = {"delta": delta, "logprobs": logprobs, "finish_reason": finish or None}
+        return head | {"choices": [{"index": index, **choice}]}
+
+    generations = [reply.generation for reply in replies]
+    with_usage = request.stream_options.include_usage
+    for index in range(len(replies)):
+        yield chunk(index, {"role": "assistant", "content": ""})
+    for index, news in stream_all(generations):
+        reply, generation = replies[index], generations[index]
+        # A chunk for each part: Continue drops the calls of a delta that has text too.
+        deltas = [_delta(part, request) for part in reply.take_parts()]
+        logprobs = _logprobs(generation, news.tokens, news.logprobs)
+        tokens = {"tokens": news.tokens} if request.return_tokens else {}
+        if deltas or tokens or (logprobs and logprobs["content"]):
+            yield chunk(index, deltas[0] if deltas else {}, logprobs) | tokens
+            yield from (chunk(index, delta) for delta in deltas[1:])
+        if generation.stop_type:
+            timings = {} if with_usage else {"timings": generation.timings()}
+            yield chunk(index, {}, finish=_finish(reply, request)) | timings
+    if with_usage:
+        yield head | {"choices": []} | _totals(generations)
+
+
+def _delta(part: Part, request: ChatRequest) -> Json:
+    match part:
+        case Text(text):
+            return {"content": text}
+        case Reasoning(text):
+            return {"reasoning_content": text}
+        case CallStart(index, id_, name):
+            call = {"id": id_, "type": "function", "function": {"name": name, "arguments": ""}}
+            return _calls([{"index": index, **call}], request)
+        case CallArguments(index, text):
+            return _calls([{"index": index, "function": {"arguments": text}}], request)
+
+
+def _logprobs(generation: Generation, tokens: list[int], scores: list[Logprobs]) -> Json | None:
+    if generation.job.num_top_logprobs is None:
+        return None
+
+    def entry(token: int, logprob: float) -> Json:
+        piece = generation.model.text.tokenizer.piece(token)
+        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+
+    content = [
+        entry(token, score.logprob) | {"top_logprobs": [entry(*rival) for rival in score.top]}
+        for token, score in zip(tokens, scores, strict=True)
+        if token not in generation.job.stop_ids
+    ]
+    return {"content": content, "refusal": None}

@@ -1,11 +1,14 @@
-"""Chat templates: renders a conversation in Jinja2's sandbox, with the dialect of transformers."""
+"""Chat templates: renders a conversation in Jinja2's sandbox, with the dialect of transformers.
+
+What a template can do, such as tools or a late system message, is found out by trying it.
+"""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from importlib.resources import files
-from itertools import groupby
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -14,37 +17,34 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llama_serve.errors import InputError, first_line
+from llama_serve.text.messages import (
+    END_THINK,
+    THINK,
+    Message,
+    Tool,
+    ToolCall,
+    alternate,
+    open_turn,
+    quote_json,
+    quote_message,
+    system_as_user,
+)
+from llama_serve.text.tool_syntax import HERMES, Syntax, recognise, tools_as_text
+
+__all__ = ["ChatTemplate", "Message", "Tool", "ToolCall", "builtin_template", "open_turn"]
 
 _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+_EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON text
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str  # system, user, assistant or tool
-    content: str
-    tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str = ""  # the call that a tool message answers
-    reasoning: str = ""
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    description: str
-    parameters: Mapping[str, Any]  # a JSON schema
-    strict: bool = False
-
-
-def open_turn(messages: Sequence[Message]) -> str:
-    """The start of the reply, if the caller has written one as a final assistant message."""
-    return messages[-1].content if messages[-1].role == "assistant" else ""
+_SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
+_CALL = ToolCall("probe0001", "probe_call", '{"text": "a"}')
+_CALL_AND_RESULT = [
+    Message("assistant", "", (_CALL,)),
+    Message("tool", "probe-result", (), _CALL.id),
+]
+_TEXT = {"type": "string", "description": "Text."}
+_TOOL = Tool("probe_tool", "A tool.", {"type": "object", "properties": {"text": _TEXT}})
 
 
 def builtin_template(name: str) -> str:
@@ -58,6 +58,7 @@ class ChatTemplate:
         """`stops` end a turn in a format that has no control token for it."""
         self.source = source
         self.stops = tuple(stops)
+        self.can_think = END_THINK in source or THINK in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -65,42 +66,125 @@ class ChatTemplate:
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         self._template = environment.from_string(source, {**special_tokens, **helpers})
 
-    def render(self, messages: Sequence[Message], quote: Callable[[str], str]) -> str:
+    @property
+    def tool_syntax(self) -> Syntax:
+        return self._own_syntax or HERMES
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        quote: Callable[[str], str],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
         """The text that the reply continues. A final assistant message stays open, unaltered."""
-        messages = [replace(turn, content=quote(turn.content)) for turn in messages]
-        history = messages[:-1] if messages[-1].role == "assistant" else messages
+        if taken := _OWN_VARIABLES.intersection(variables or ()):
+            raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
+        messages = [quote_message(message, quote) for message in messages]
+        history = messages[:-1] if messages[-1].is_open else messages
+        definitions = quote_json(list(map(_definition, tools)), quote)
+        context = quote_json(variables or {}, quote)
+        if self._own_syntax:
+            history = list(self._own_syntax.fit_history(history))
+            context["tools"] = definitions or None
+        else:
+            history = tools_as_text(history, [tool["function"] for tool in definitions])
+        history = self._fit_system_messages(history)
         try:
-            opening = self._render(history, add_generation_prompt=True)
+            opening = self._render(history, context)
         except InputError:  # Many templates insist that roles alternate, and clients do not.
-            history = _join_neighbours(history)
-            opening = self._render(history, add_generation_prompt=True)
+            history = alternate(history)
+            opening = self._render(history, context)
+
         if not (prefill := open_turn(messages)):
             return opening
+        if prefill.startswith(THINK):  # it takes the place of the template's own thought
+            head, tag, tail = opening.rpartition(THINK)
+            return (head if _EMPTY_THOUGHT.match(tag + tail) else opening) + prefill
+        if opening.rstrip().endswith(THINK):
+            return close_thought(opening) + prefill
         # A written turn may start with a space that the generation prompt lacks, as after [/INST].
         # That is kept, unless the prefill brings its own. Other differences are not: templates
         # move the system text, or add an empty thought, when they take the turn for finished.
-        closed = self._render([*history, Message("assistant", _PLACEHOLDER)])
+        finished = [*history, Message("assistant", _PLACEHOLDER)]
+        closed = self._try(finished, context | {"add_generation_prompt": False})
         head, found, _ = closed.rpartition(_PLACEHOLDER)
         gap = head.removeprefix(opening)
         needs_gap = found and gap.isspace() and not prefill.startswith(gap)
         return opening + gap + prefill if needs_gap else opening + prefill
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+    def _fit_system_messages(self, history: list[Message]) -> list[Message]:
+        after_result = bool(history) and history[-1].role == "tool"
+        keeps_first = self._keeps_system_after_result if after_result else self._keeps_system
+        if keeps_first and self._keeps_late_system:
+            return history
+        return system_as_user(history, keeps_first)
+
+    @cached_property
+    def _own_syntax(self) -> Syntax | None:
+        text = self._try([_USER, *_CALL_AND_RESULT], {"tools": [_definition(_TOOL)]})
+        shows_all = _TOOL.name in text and _CALL_AND_RESULT[-1].content in text
+        return recognise(text, _CALL) if shows_all else None
+
+    @cached_property
+    def _keeps_system(self) -> bool:
+        return _SYSTEM.content in self._try([_SYSTEM, _USER], {})
+
+    @cached_property
+    def _keeps_system_after_result(self) -> bool:
+        """Mistral's older templates write it only into a final user message."""
+        return _SYSTEM.content in self._try([_SYSTEM, _USER, *_CALL_AND_RESULT], {})
+
+    @cached_property
+    def _keeps_late_system(self) -> bool:
+        reply = Message("assistant", "probe-reply")
+        text = self._try([_USER, reply, _SYSTEM, _USER], {})
+        return _SYSTEM.content in text.partition(reply.content)[2]
+
+    def _try(self, messages: Sequence[Message], context: Mapping[str, object]) -> str:
         try:
-            return self._template.render(
-                messages=[{"role": turn.role, "content": turn.content} for turn in messages],
-                add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
-            )
+            return self._render(messages, context)
+        except InputError:
+            return ""
+
+    def _render(self, messages: Sequence[Message], context: Mapping[str, object]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        names = {call.id: call.name for message in messages for call in message.tool_calls}
+        turns = [_turn(message, names) for message in messages]
+        try:
+            return self._template.render({**defaults, **context, "messages": turns})
         except Exception as error:  # a template is a program, and can fail in any way
             reason = first_line(error)
             raise InputError(f"the model's chat template refuses the messages: {reason}") from None
 
 
-def _join_neighbours(messages: Sequence[Message]) -> list[Message]:
-    runs = groupby(messages, key=lambda message: message.role)
-    return [Message(role, "\n\n".join(message.content for message in run)) for role, run in runs]
+def close_thought(text: str) -> str:
+    """End the thought in which a prompt stops, so that the model answers at once."""
+    return f"{text}\n{END_THINK}\n\n"
+
+
+def _definition(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _turn(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
+    """Templates ask whether a key is there, so those with nothing to say are left out."""
+    turn: dict[str, Any] = {"role": message.role, "content": message.content}
+    name = message.name
+    if message.role == "tool":
+        turn["tool_call_id"] = message.tool_call_id
+        name = name or tool_names.get(message.tool_call_id, "")
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.parsed_arguments()},
+        }
+        for call in message.tool_calls
+    ]
+    optional = {"name": name, "reasoning_content": message.reasoning, "tool_calls": calls}
+    return turn | {key: value for key, value in optional.items() if value}
 
 
 class _GenerationTag(Extension):

@@ -19,6 +19,7 @@ EVERY_FEATURE = """
 {% if tools is not none %}tools{% endif %}
 {% for message in messages %}
     {% if message.role == "system" %}
+        {{ message.content }}
         {% continue %}
     {% elif message.role == "assistant" %}
         >{% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}

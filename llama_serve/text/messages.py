@@ -1,0 +1,133 @@
+"""A conversation, and the ways to reshape one for a template that cannot take it as it is."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+    def parsed_arguments(self) -> dict[str, Any]:
+        """Clients send back calls that were cut off, and templates still need an object."""
+        try:
+            value = json.loads(self.arguments.strip() or "{}")
+            json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair fails here
+        except (ValueError, RecursionError):
+            value = None
+        return value if isinstance(value, dict) else {"arguments": self.arguments}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # the call that a tool message answers
+    reasoning: str = ""
+    name: str = ""  # of the speaker
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the model continues this message when it comes last."""
+        return self.role == "assistant" and not self.tool_calls
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    strict: bool = False
+
+
+def open_turn(messages: Sequence[Message]) -> str:
+    """The start of the reply, if the caller has written one as a final assistant message."""
+    last = messages[-1]
+    if not last.is_open:
+        return ""
+    if not last.reasoning:
+        return last.content
+    thought = f"{THINK}\n{last.reasoning}"
+    return f"{thought}\n{END_THINK}\n\n{last.content}" if last.content else thought
+
+
+def quote_json(value: Any, quote: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {quote(key): quote_json(item, quote) for key, item in value.items()}
+    if isinstance(value, list):
+        return [quote_json(item, quote) for item in value]
+    return quote(value) if isinstance(value, str) else value
+
+
+def quote_message(message: Message, quote: Callable[[str], str]) -> Message:
+    def quote_call(call: ToolCall) -> ToolCall:
+        # Parsed first, because JSON can spell a marker with escapes.
+        arguments = json.dumps(quote_json(call.parsed_arguments(), quote), ensure_ascii=False)
+        return ToolCall(quote(call.id), quote(call.name), arguments)
+
+    return Message(
+        message.role,
+        quote(message.content),
+        tuple(map(quote_call, message.tool_calls)),
+        quote(message.tool_call_id),
+        quote(message.reasoning),
+        quote(message.name),
+    )
+
+
+def alternate(messages: Sequence[Message]) -> list[Message]:
+    """Join neighbours of one role, and put an empty turn where one side has missed its own."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        previous = turns[-1].role if turns else "system"
+        if (previous, role) == ("tool", "user"):
+            turns.append(Message("assistant", ""))
+        elif role == "assistant" and previous == "system" and len(turns) <= 1:
+            turns.append(Message("user", ""))
+        turns += run if role == "tool" else [join(run)]
+    return turns
+
+
+def join(run: Sequence[Message]) -> Message:
+    return replace(
+        run[0],
+        content="\n\n".join(message.content for message in run if message.content),
+        tool_calls=tuple(call for message in run for call in message.tool_calls),
+        reasoning="\n\n".join(message.reasoning for message in run if message.reasoning),
+    )
+
+
+def system_as_user(messages: Sequence[Message], keep_first: bool) -> list[Message]:
+    """System text stays where it stands, in the user's voice."""
+    num_leading = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    head = [join(messages[:num_leading])] if keep_first and num_leading else []
+    rest = messages[num_leading:] if head else messages
+    if all(message.role != "system" for message in rest):
+        return [*head, *rest]
+    return alternate([*head, *(replace(m, role="user") if m.role == "system" else m for m in rest)])
+
+
+def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+    """Parallel calls become a series, in which each is followed by its result."""
+    turns: list[Message] = []
+    waiting: dict[str, Message] = {}
+    for message in messages:
+        if message.role != "tool":
+            turns += waiting.values()
+            waiting = {}
+        if len(message.tool_calls) > 1:
+            waiting = {c.id: Message("assistant", "", (c,)) for c in message.tool_calls}
+            continue
+        if message.tool_call_id in waiting:
+            turns.append(waiting.pop(message.tool_call_id))
+        turns.append(message)
+    return [*turns, *waiting.values()]

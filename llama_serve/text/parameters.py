@@ -1,0 +1,107 @@
+"""A tool's parameters, one by one, for a syntax that writes each value as untyped text.
+
+Only the schema can say whether `12` is a number or a string. The parser and the grammar both ask
+here, so that they agree.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+_MAX_BRANCHES = 256  # references can form a cycle
+_STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    types: frozenset[str]  # empty if any will do
+    is_text: bool  # it is written as it is; any other value is written as JSON
+    choices: tuple[str | None, ...]  # of a text, if it is not free
+
+    def to_json(self, written: str) -> str:
+        word = _PYTHON_WORDS.get(written.strip(), written.strip())
+        if self.is_text:
+            is_null = word == "null" and "null" in self.types and written not in self.choices
+            return "null" if is_null else json.dumps(written, ensure_ascii=False)
+        with suppress(ValueError, RecursionError):
+            kind = _TYPE_NAMES[type(json.loads(word, parse_constant=int))]  # int refuses NaN
+            fitting = {"integer", "number"} if kind in ("integer", "number") else {kind}
+            if not self.types or fitting & self.types:
+                return word
+        return json.dumps(written, ensure_ascii=False)
+
+
+def resolve(schema: object, root: Schema) -> Schema:
+    """Follow local references. What is not a schema, or leads nowhere, says nothing."""
+    for _ in range(_MAX_BRANCHES):
+        if not isinstance(schema, Mapping):
+            break
+        if not isinstance(reference := schema.get("$ref"), str):
+            return schema
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, Mapping) else None
+        siblings = {key: value for key, value in schema.items() if key != "$ref"}
+        schema = {**target, **siblings} if isinstance(target, Mapping) else None
+    return {}
+
+
+def properties(root: Schema) -> Schema:
+    found = resolve(root, root).get("properties")
+    return found if isinstance(found, Mapping) else {}
+
+
+def parameter(root: Schema, name: str) -> Parameter:
+    branches = _branches(properties(root).get(name), root)
+    types = [_types(branch) for branch in branches]
+    if not types or not all(types):
+        return Parameter(frozenset(), False, ())
+    union = frozenset().union(*types)
+    is_text = union - {"null"} == {"string"} and not any(b.keys() & _STRING_RULES for b in branches)
+    texts = [branch for branch, kinds in zip(branches, types, strict=True) if "string" in kinds]
+    if not is_text or not all(map(_listed, texts)):
+        return Parameter(union, is_text, ())
+    choices = [value for branch in texts for value in _listed(branch)]
+    return Parameter(union, True, (*choices, None) if {"null"} in types else tuple(choices))
+
+
+def _branches(schema: object, root: Schema) -> list[Schema]:
+    """The alternatives that a value may fit. None at all if there are too many to tell."""
+    branches, waiting = [], [schema]
+    for _ in range(_MAX_BRANCHES):
+        branch = resolve(waiting.pop(), root)
+        options = branch.get("anyOf") or branch.get("oneOf")
+        if isinstance(options, list) and len(options) < _MAX_BRANCHES:
+            shared = {key: branch[key] for key in branch.keys() & {"type", *_STRING_RULES}}
+            waiting += [{**shared, **resolve(option, root)} for option in options]
+        else:
+            branches.append(branch)
+        if not waiting:
+            return branches
+    return []
+
+
+def _listed(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _types(schema: Schema) -> set[str]:
+    given = schema.get("type", [])
+    named = {name for name in (given if isinstance(given, list) else [given]) if type(name) is str}
+    return {_TYPE_NAMES[type(value)] for value in _listed(schema)} or named
