@@ -5,7 +5,16 @@ import threading
 
 import flask
 
-from llama_serve.api import anthropic, llama_cpp, llama_cpp_info, ollama, openai, responses
+from llama_serve.api import (
+    anthropic,
+    infill,
+    llama_cpp,
+    llama_cpp_info,
+    ollama,
+    openai,
+    openai_text,
+    responses,
+)
 from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
 from llama_serve.api.model import ServedModel
 from llama_serve.api.paths import forgiving_paths
@@ -35,7 +44,9 @@ class Facade:
         app.add_url_rule("/health", view_func=_health)
         app.register_blueprint(llama_cpp.routes)
         app.register_blueprint(llama_cpp_info.routes)
+        app.register_blueprint(infill.routes)
         app.register_blueprint(openai.routes)
+        app.register_blueprint(openai_text.routes)
         app.register_blueprint(responses.routes)
         app.register_blueprint(anthropic.routes)
         app.register_blueprint(ollama.routes)

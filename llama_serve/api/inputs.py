@@ -13,7 +13,6 @@ from llama_serve.errors import InputError
 from llama_serve.jobs import Sampling
 from llama_serve.text.grammar import ANY_OBJECT, from_gbnf, from_json_schema
 from llama_serve.text.prompts import Prompt
-from llama_serve.text.template import Message
 
 MAX_TEXT_PARTS = 4096  # each is a call to the tokenizer
 
@@ -108,66 +107,19 @@ class TextOptions(Options, kw_only=True):
             for choice in choices
         ]
 
-    def _grammar(self) -> str:
-        grammars = [from_gbnf(self.grammar, "grammar")] if self.grammar else []
+    def schemas(self) -> dict[str, Schema]:
+        """The schema that the reply must fit, if there is one, under the name of its field."""
+        schemas: dict[str, Schema] = {}
         # {} asks for any JSON, except beside `grammar`, where SillyTavern means nothing by it.
         if isinstance(self.json_schema, dict) and (self.json_schema or self.grammar is None):
-            grammars.append(from_json_schema(self.json_schema, "json_schema"))
+            schemas["json_schema"] = self.json_schema
         if (form := self.response_format).type != "text":
-            schema = form.json_schema.schema or form.schema or ANY_OBJECT
-            grammars.append(from_json_schema(schema, "response_format"))
-        if len(grammars) > 1:
+            schemas["response_format"] = form.json_schema.schema or form.schema or ANY_OBJECT
+        if len(schemas) + bool(self.grammar) > 1:
             raise InputError("grammar, json_schema, response_format: give only one of them")
-        return "".join(grammars)
+        return schemas
 
-
-class TextRequest(Options, kw_only=True):
-    prompt: str | list[int | str | list[int]]
-    raw: bool = False
-
-    def build_prompt(self, model: ServedModel) -> Prompt:
-        prompts, given = model.text.prompts, self.prompt
-        if isinstance(given, list) and len(given) == 1 and not isinstance(given[0], int):
-            single: str | list[int] = given[0]  # a batch of one
-        elif isinstance(given, list):
-            single = [item for item in given if isinstance(item, int)]
-            if len(single) < len(given):
-                raise InputError("prompt: send one string or one list of token ids")
-        else:
-            single = given
-        if isinstance(single, str):
-            return prompts.from_raw_text(single) if self.raw else prompts.from_text(single)
-        check_token_ids(model, single, "prompt")
-        return prompts.from_tokens(single)
-
-
-class _Part(Struct):
-    type: str
-    text: str | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
-    tool_calls: list[object] | None = None
-    function_call: object = None
-
-    def to_message(self, field: str) -> Message:
-        if self.tool_calls or self.function_call:
-            raise InputError(f"{field}: this server does not support tool_calls")
-        if self.content is None and self.role != "assistant":
-            raise InputError(f"{field}.content: it is missing")
-        content = self.content or ""
-        if isinstance(content, list):
-            if any(part.type != "text" or part.text is None for part in content):
-                raise InputError(f"{field}.content: this model takes only parts of type text")
-            content = "\n".join(part.text or "" for part in content)
-        return Message("system" if self.role == "developer" else self.role, content)
-
-
-class ChatRequest(Options, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-
-    def build_prompt(self, model: ServedModel) -> Prompt:
-        messages = [item.to_message(f"messages[{i}]") for i, item in enumerate(self.messages)]
-        return model.text.prompts.from_messages(messages)
+    def _grammar(self) -> str:
+        for field, schema in self.schemas().items():
+            return from_json_schema(schema, field)
+        return from_gbnf(self.grammar, "grammar") if self.grammar else ""

@@ -1,7 +1,7 @@
 """llama-server's own completions: /completion, and the reply that /infill shares with it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import flask
@@ -66,14 +66,11 @@ def completion() -> flask.Response:
 
 
 def respond(
-    model: ServedModel,
-    prompts: Sequence[Prompt],
-    request: CompletionOptions,
-    cutoff: Callable[[], Cutoff | None] | None = None,
+    model: ServedModel, prompts: Sequence[Prompt], request: CompletionOptions
 ) -> flask.Response:
     """Several replies come as an array, or as one stream whose events differ in `index`."""
     extras = Extras(num_top_logprobs=request.num_probs or None)
-    generations = request.generations(model, prompts, DEFAULTS, extras, cutoff or request.cutoff)
+    generations = request.generations(model, prompts, DEFAULTS, extras, request.cutoff)
     if request.stream:
         return event_response(_events(generations, request))
     run_all(generations)

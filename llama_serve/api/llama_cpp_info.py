@@ -4,9 +4,10 @@ import flask
 import msgspec
 
 from llama_serve.api.errors import ApiError
-from llama_serve.api.inputs import ChatRequest, OnePrompt, encode_parts
+from llama_serve.api.inputs import OnePrompt, encode_parts
 from llama_serve.api.llama_cpp import DEFAULTS, CompletionOptions, describe_settings
 from llama_serve.api.model import FINGERPRINT, current_model
+from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.options import check_token_ids, read_request
 from llama_serve.api.wire import json_response, read_body, validate
 from llama_serve.text.tokenizer import Tokenizer

@@ -45,16 +45,12 @@ def assert_refused(server, route, field, value):
         ("logit_bias", {"5": math.inf}),
         ("logit_bias", [[5, True]]),
         ("logit_bias", [[token, False] for token in range(LIMITS.vocab_size)]),
-        ("n", 2),
-        ("echo", True),
-        ("logprobs", 0),
-        ("grammar", 'root ::= "a"'),
-        ("json_schema", {}),
-        ("response_format", {"type": "json_object"}),
-        ("tools", [{"type": "function"}]),
         ("mirostat", 2),
-        ("samplers", ["top_k"]),
-        ("suffix", "}"),
+        ("samplers", 5),
+        ("samplers", [[]]),
+        ("min_tokens", 5),
+        ("n", 0),
+        ("n", 129),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -65,10 +61,30 @@ def test_a_bad_or_unsupported_option_is_named(server, field, value):
 
 @pytest.mark.parametrize(
     "prompt",
-    [None, "", [], [[]], 5, [-1], [LIMITS.vocab_size], [2**70], [1.5], ["a", "b"], [1, "a"]],
+    [None, "", [], [[]], 5, [-1], [LIMITS.vocab_size], [2**70], [1.5], [1, [2]], [[[1]]]],
 )
 def test_a_bad_prompt_is_named(server, prompt):
     assert_refused(server, "/completion", "prompt", prompt)
+    assert_refused(server, "/v1/completions", "prompt", prompt)
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "value"),
+    [
+        ("/completion", "echo", True),
+        ("/completion", "suffix", "}"),
+        ("/completion", "post_sampling_probs", True),
+        ("/completion", "n_probs", 101),
+        ("/v1/completions", "n_probs", 1),
+        ("/v1/completions", "logprobs", -1),
+        ("/v1/completions", "best_of", 2),
+        ("/v1/completions", "n_indent", 4),
+        (CHAT, "echo", True),
+        (CHAT, "suffix", "}"),
+    ],
+)
+def test_what_one_route_honours_another_refuses(server, route, field, value):
+    assert_refused(server, route, field, value)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +126,7 @@ def test_other_http_errors_are_json_too(server):
 def test_nulls_unknown_fields_and_neutral_values_pass(server, route):
     extras = {"temperature": None, "stop": None, "rep_pen_slope": 3, "id_slot": 99, "n": 1}
     extras |= {"grammar": "", "mirostat": 0, "logprobs": False, "typical_p": 1.0, "tools": []}
-    extras |= {"samplers": ["dry", "top_k", "top_p", "min_p", "temperature"]}
+    extras |= {"samplers": ["dry", "penalties", "top_k", "top_p", "min_p", "temperature"]}
     assert server.job_for(route, **extras).sampling == server.job_for(route).sampling
 
 

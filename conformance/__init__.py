@@ -1,0 +1,1 @@
+"""Compares this server's wire format with llama-server's: `python -m conformance`."""
