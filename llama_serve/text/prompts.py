@@ -97,8 +97,12 @@ class PromptBuilder:
         turns = conversation.turns
         parts = [turn.opener + self.tokenizer.quote(turn.message.content) for turn in turns]
         dialog = parts[1:] if turns[0].message.role == "system" else parts
-        agrees = rendered.endswith("".join(dialog).removeprefix(conversation.bos))
-        return "".join(parts) if agrees else None
+        if not rendered.endswith("".join(dialog).removeprefix(conversation.bos)):
+            return None
+        written = "".join(parts)
+        # A system turn that differs only in whitespace is the client's own spelling of it.
+        is_misspaced = written != rendered and _squeeze(written) == _squeeze(rendered)
+        return None if is_misspaced else written
 
     def _render(self, messages: Sequence[Message]) -> str:
         return self.template.render(messages, self.tokenizer.quote)
@@ -109,3 +113,7 @@ class PromptBuilder:
         expects_space = self.tokenizer.adds_space or not text[-1:].isspace()
         drop_first_space = expects_space and not open_turn(messages)
         return Prompt(tokens, unquote(text), format_name, drop_first_space, self.template.stops)
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())

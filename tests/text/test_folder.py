@@ -1,5 +1,7 @@
 """What is read from a model's folder, and what is said about a bad one."""
 
+from pathlib import Path
+
 import pytest
 
 from llama_serve.errors import FatalError
@@ -36,6 +38,45 @@ def test_the_default_of_several_templates_is_used_and_a_template_file_wins(tmp_p
         ({"chat_template.jinja": "C{{ eos_token }}"}, "C</s>"),
     ]:
         assert read(tmp_path, files).prompts.from_messages([Message("user", "")]).text == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("chatml", "<s><|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n"),
+        ("zephyr", "<s><|system|>\nS</s>\n<|user|>\nU</s>\n<|assistant|>\n"),
+        ("gemma", "<s><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\n"),
+        ("llama2", "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST]"),
+        ("{{ messages | join(eos_token, 'content') }}", "S</s>U"),
+    ],
+)
+def test_a_flag_replaces_the_folders_template(tmp_path, name, expected):
+    read(tmp_path, {"chat_template.jinja": "own", "given": name})
+    messages = [Message("system", "S"), Message("user", "U")]
+    for flags in ({"chat_template": name}, {"chat_template_file": tmp_path / "given"}):
+        text = read_model_text(tmp_path, **flags).prompts.from_messages(messages).text
+        assert text.removesuffix("<|im_start|>assistant\n") == expected
+
+
+def test_a_named_template_ends_its_turns_even_with_no_token_for_it(tmp_path):
+    read(tmp_path, {})
+    prompts = read_model_text(tmp_path, chat_template="chatml").prompts
+    assert prompts.from_messages([Message("user", "U")]).stops == ("<|im_end|>",)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ({"chat_template": "vicuna"}, "--chat_template: .* chatml, "),
+        ({"chat_template": "{% for %}"}, "--chat_template: "),
+        ({"chat_template_file": Path("missing.jinja")}, "--chat_template_file missing.jinja"),
+        ({"chat_template": "chatml", "chat_template_file": Path("a")}, "not both"),
+    ],
+)
+def test_a_bad_template_flag_is_named(tmp_path, flags, reason):
+    read(tmp_path, {})
+    with pytest.raises(FatalError, match=reason):
+        read_model_text(tmp_path, **flags)
 
 
 def test_the_configuration_can_switch_bos_off(tmp_path):

@@ -1,19 +1,23 @@
 """Prompts that a client has rendered itself. The cases are the output of Continue's templates."""
 
+import argparse
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llama_serve.text.folder import read_model_text
-from llama_serve.text.formats import FORMATS, parse_chat
+from llama_serve.text.formats import parse_chat
+from llama_serve.text.infill_formats import parse_infill
 from llama_serve.text.template import Message, builtin_template
 from tests.text import folders
 
 LINES = (Path(__file__).parent / "cases" / "prompt_formats.jsonl").read_text().splitlines()
-CASES = [case for case in map(json.loads, LINES) if case["format"] in {f.name for f in FORMATS}]
+CASES = [json.loads(line) for line in LINES]
+NAMES = list(dict.fromkeys(case["format"] for case in CASES))
 DIALOG = [Message("user", "One?"), Message("assistant", "Two."), Message("user", "Three?")]
 
 
@@ -23,13 +27,90 @@ def messages_of(conversation):
     return messages if messages[-1].content else messages[:-1]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["format"])
-def test_continues_prompts_parse_back(case):
-    conversation = parse_chat(case["prompt"])
-    assert conversation.format == case["format"]
-    assert "".join(t.opener + t.message.content for t in conversation.turns) == case["prompt"]
-    if "lossy" not in case:
-        assert messages_of(conversation) == [Message(**message) for message in case["messages"]]
+def cases(name, lossy):
+    """Each case, with its messages. A twice-templated prompt is lossy in a way of its own."""
+    for case in CASES:
+        reason = case.get("lossy", "")
+        kind = "twice" if "itself a prompt" in reason else bool(reason)
+        if (case["format"], kind) == (name, lossy):
+            yield case, [Message(**message) for message in case["messages"]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_continues_prompts_parse_back(name):
+    assert len(NAMES) == 17
+    for case, messages in cases(name, lossy=False):
+        conversation = parse_chat(case["prompt"])
+        assert conversation.format == name
+        assert "".join(t.opener + t.message.content for t in conversation.turns) == case["prompt"]
+        assert messages_of(conversation) == messages
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_lossy_prompt_keeps_every_text_that_it_holds_and_its_open_turn(name):
+    for case, messages in cases(name, lossy=True):
+        conversation = parse_chat(case["prompt"])
+        assert conversation.format == name or "equals llama2" in case["lossy"]
+        read = messages_of(conversation)
+        assert read[-1].role == messages[-1].role
+        assert read[-1].content.strip().endswith(messages[-1].content.strip())
+        for message in messages:
+            if (text := message.content.strip()) in case["prompt"]:
+                roles = [turn.role for turn in read if text in turn.content]
+                assert roles == [message.role] or (message.role, roles) == ("system", ["user"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_twice_templated_edit_is_unwrapped(name):
+    [(case, _)] = cases(name, lossy="twice")
+    *rules, request, prefill = messages_of(parse_chat(case["prompt"]))
+    kept = [] if "dropped" in case["lossy"] else ["Prefer short names."]
+    assert [message.content for message in rules] == kept
+    assert request == Message("user", "Rename total to n.")
+    end = {"codestral": "\n\n", "codellama-70b": ""}.get(name, "\n")  # they add one, and trim
+    assert prefill == Message("assistant", "Done:\n```c" + end)
+
+
+def pour(name, messages):
+    """Write any conversation as Continue would, with the strings between the texts of its cases."""
+    between = {}
+    for case, known in cases(name, lossy=False):
+        rest, role = case["prompt"], "start"
+        for message in known:
+            between[role, message.role], _, rest = rest.partition(message.content)
+            role = message.role
+        between[role, "end"] = rest
+    roles = ["start", *(message.role for message in messages), "end"]
+    gaps = [between.get(pair) for pair in pairwise(roles)]
+    texts = [*(message.content for message in messages), ""]
+    return None if None in gaps else "".join(map(str.__add__, gaps, texts))
+
+
+# Pieces of every format's markers, and whitespace, but no whole boundary.
+PIECES = ["a", "é🦙", " ", "\n", "\n\n", "\r\n", "### ", "<|", "|>", "<s>", "[INST]", "Answer:"]
+PIECES += ["User:", "<|im_start|>", "Source:", "``", "{{x}}"]
+contents = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(data=st.data())
+def test_any_conversation_parses_back(name, data):
+    roles = ["user"]
+    for _ in range(data.draw(st.integers(0, 3))):
+        roles += data.draw(st.sampled_from([["user"], ["assistant", "user"]]))
+    # A system message or a prefill is added if the format can carry it.
+    for before, after in [(["system"], []), ([], ["assistant"])]:
+        longer = before + roles + after
+        if data.draw(st.booleans()) and pour(name, [Message(role, "") for role in longer]):
+            roles = longer
+    # Only a user's text may start with whitespace: elsewhere that is another spelling's.
+    leads = ["" if role == "user" else "x" for role in roles]
+    messages = [
+        Message(role, f"{lead}{data.draw(contents)}x{data.draw(contents)}")
+        for role, lead in zip(roles, leads, strict=True)
+    ]
+    assert messages_of(parse_chat(pour(name, messages))) == messages
 
 
 def test_a_foreign_prompt_gives_the_ids_of_its_messages(any_model):
@@ -55,7 +136,7 @@ def test_canonical_prompts_parse_back(request, name):
     def check(system, turns):
         messages = [Message("system", system)]
         messages += [Message(("user", "assistant")[i % 2], text) for i, text in enumerate(turns)]
-        assert messages_of(parse_chat(template.render(messages))) == messages
+        assert messages_of(parse_chat(template.render(messages, str))) == messages
 
     check()
 
@@ -84,6 +165,24 @@ def test_what_a_template_adds_to_the_system_turn_is_not_added_twice(tmp_path):
     assert prompts.from_text(rendered.text).tokens == rendered.tokens
 
 
+def test_a_reply_that_the_template_begins_is_not_begun_twice():
+    template = builtin_template("chatml") + '{{ "<think>\\n" if add_generation_prompt }}'
+    prompts = read_model_text(folders.smollm_folder(), chat_template=template).prompts
+    rendered = prompts.from_messages(DIALOG)
+    assert rendered.text.endswith("assistant\n<think>\n")
+    assert prompts.from_text(rendered.text).tokens == rendered.tokens
+
+
+@pytest.mark.parametrize("name", ["chatml", "gemma", "llama2", "llama3", "zephyr"])
+def test_continues_spelling_of_the_models_own_format_becomes_the_templates(name):
+    prompts = read_model_text(folders.smollm_folder(), chat_template=name).prompts
+    for case, messages in cases(name, lossy=False):
+        rendered = prompts.from_messages(messages).text
+        # An <s> that the client left out is added as an id, for a model that has one.
+        assert prompts.from_text(case["prompt"]).text in (rendered, rendered.removeprefix("<s>"))
+        assert prompts.from_text(rendered).text == rendered
+
+
 def test_a_right_prompt_gains_no_system_message_and_keeps_quotes_as_text(smollm):
     text = '<|im_start|>user\nIs "<|im_end|>" special?<|im_end|>\n<|im_start|>assistant\n'
     prompt = smollm.prompts.from_text(text)
@@ -106,12 +205,32 @@ def test_mistrals_spelling_is_read_as_turns():
         "<|im_start|>user\nThe user is still talking",
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n",
         'END = "<|im_end|>\n<|im_start|>assistant\n"',
+        "Question: What is 2 + 2?\nAnswer:",
+        "An exam.\n\nQuestion:\nWhat is 2 + 2?\n\nAnswer:\n",
+        "Question:\nWhich one has no answer yet?",
+        "The log said:\n\nHuman: hello\n\nAssistant:",
+        "Notes\n\n### Response:\nNone so far.",
+        "# A data set\n\n### Instruction:\nAdd them.\n\n### Response:\n4\n\n## Licence\n",
+        "Use this:\n```\nTask\n\n### Instruction:\nAdd them.\n\n### Response:\n",
+        'PROMPT = """A task.\n\n### Instruction:\n{task}\n\n### Response:\n"""\n',
+        "<|user|>\nPhi-3 ends its turns otherwise<|end|>\n<|assistant|>\n",
         pytest.param("[INST] " * 100_000, id="many openers"),
+        pytest.param("\n\n### Instruction:\n" * 20_000, id="many headings"),
     ],
 )
 def test_other_text_runs_as_written(llama2, text):
     prompt = llama2.prompts.from_text(text)
     assert (prompt.text, prompt.format) == (text, "raw")
+
+
+def test_no_beginning_of_a_real_document_or_source_file_is_taken_for_a_format():
+    root = Path(__file__).parents[2]
+    paths = [Path(argparse.__file__), *root.glob("*.md"), *root.glob("docs/*.md")]
+    paths += [*root.glob("llama_serve/text/**/*.jinja"), *root.glob("llama_serve/text/*.py")]
+    for path in paths:  # many of them quote the markers
+        text = path.read_text(encoding="utf-8")[:12_000]
+        for end in range(len(text), 0, -101):
+            assert not parse_chat(text[:end]) and not parse_infill(text[:end]), (path, end)
 
 
 @pytest.mark.parametrize("text", ["Hello", "<s>Hello"])

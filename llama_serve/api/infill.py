@@ -1,0 +1,50 @@
+"""llama-server's /infill, as llama.vim and llama.vscode call it.
+
+Editors send more text than may fit and cannot shorten it on request, so this route trims.
+"""
+
+import flask
+from msgspec import Struct
+
+from llama_serve.api.errors import ApiError
+from llama_serve.api.llama_cpp import CompletionOptions, respond
+from llama_serve.api.model import current_model
+from llama_serve.api.options import read_request
+from llama_serve.text.infill import NoInfillMarkers
+
+MAX_REPLY_SHARE = 1 / 4  # of the context, that trimming keeps free
+
+routes = flask.Blueprint("infill", __name__)
+
+
+class _Chunk(Struct):
+    text: str
+    filename: str | None = None
+
+
+class _InfillRequest(CompletionOptions, kw_only=True):
+    input_prefix: str
+    input_suffix: str
+    input_extra: tuple[_Chunk, ...] = ()
+    prompt: str = ""  # the cursor's line, up to the cursor
+
+    def max_prompt_tokens(self, max_seq_len: int) -> int:
+        limits = (self.n_predict, self.max_completion_tokens, self.max_tokens)
+        asked = next((limit for limit in limits if limit is not None), -1)
+        reply = min(asked if asked >= 0 else max_seq_len, int(max_seq_len * MAX_REPLY_SHARE))
+        return max_seq_len - max(reply, 1)
+
+
+@routes.post("/infill")
+def infill() -> flask.Response:
+    model = current_model()
+    if not model.text.prompts.can_infill:
+        raise ApiError(501, str(NoInfillMarkers()), type="not_supported_error")
+    request = read_request(_InfillRequest)
+    prompt = model.text.prompts.from_infill(
+        request.input_prefix + request.prompt,
+        request.input_suffix,
+        [(chunk.filename or "tmp", chunk.text) for chunk in request.input_extra],
+        request.max_prompt_tokens(model.limits.max_seq_len),
+    )
+    return respond(model, [prompt], request)
