@@ -11,7 +11,7 @@ from llama_serve.api.chat import Chat, image_placeholder
 from llama_serve.api.options import Options, Stop
 from llama_serve.api.wire import Json
 from llama_serve.errors import InputError
-from llama_serve.text.template import Message, Tool, ToolCall
+from llama_serve.text.messages import Message, Tool, ToolCall
 
 # Claude Code starts with this line. It differs in every request, which would defeat the prefix
 # cache (vllm-project/vllm#36829).
@@ -45,6 +45,8 @@ class _Block(Struct):
             return image_placeholder(is_last, field)
         if isinstance(self.source, _Source) and self.source.type == "text":
             return self.source.data
+        if self.type == "search_result" and isinstance(self.content, list):
+            return _text(self.content, is_last, field)
         if is_last:
             raise InputError(f"{field}: this model cannot read a {self.type} block; send text")
         return f"[{self.type} omitted]"
@@ -82,12 +84,15 @@ class _Tool(Struct):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] | None = None
     strict: bool | None = None
 
     def to_tool(self, field: str) -> Tool:
         if not self.name or self.input_schema is None:
             raise InputError(f"{field}: it needs a name and an input_schema; none is built in")
-        return Tool(self.name, self.description or "", self.input_schema, bool(self.strict))
+        examples = [f"\nExample: {json.dumps(example)}" for example in self.input_examples or ()]
+        description = (self.description or "") + "".join(examples)
+        return Tool(self.name, description, self.input_schema, bool(self.strict))
 
 
 class _ToolChoice(Struct, frozen=True):
@@ -97,7 +102,7 @@ class _ToolChoice(Struct, frozen=True):
 
 
 class _Thinking(Struct, frozen=True):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int | None = None
     display: str | None = None
 
@@ -136,6 +141,8 @@ class MessagesRequest(Options, kw_only=True):
     context_management: _ContextManagement | None = None
     mcp_servers: object = None
     container: object = None
+    compaction: object = None
+    thread: object = None
 
     @property
     def stops(self) -> list[str]:
@@ -168,7 +175,7 @@ class MessagesRequest(Options, kw_only=True):
             yield from message.to_messages(index == last, f"messages[{index}].content")
 
     def _refuse_unsupported(self) -> None:
-        for name in ("mcp_servers", "container"):
+        for name in ("mcp_servers", "container", "compaction", "thread"):
             if getattr(self, name):
                 raise InputError(f"{name}: this server does not support it; leave it out")
         for edit in self.context_management.edits if self.context_management else ():

@@ -14,7 +14,7 @@ from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, validate
 from llama_serve.errors import InputError
 from llama_serve.text.grammar import ANY_OBJECT
-from llama_serve.text.template import Message, Tool, ToolCall
+from llama_serve.text.messages import Message, Tool, ToolCall
 
 
 class _Options(Options, kw_only=True):

@@ -14,7 +14,7 @@ from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, validate
 from llama_serve.errors import InputError
 from llama_serve.text.grammar import ANY_OBJECT
-from llama_serve.text.template import Message, ToolCall
+from llama_serve.text.messages import Message, ToolCall, join
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _UNSUPPORTED = ("context_management", "moderation")
@@ -164,12 +164,7 @@ def _as_turns(messages: Iterable[Message]) -> Iterator[Message]:
     """A thought, words and calls are an item each, but to a template they are one turn."""
     for role, group in groupby(messages, key=lambda message: message.role):
         run = list(group)
-        if role in ("user", "tool"):
-            yield from run
-        else:
-            content = "\n\n".join(message.content for message in run if message.content)
-            calls = tuple(call for message in run for call in message.tool_calls)
-            yield Message(role, content, calls, reasoning="".join(m.reasoning for m in run))
+        yield from run if role in ("user", "tool") else [join(run)]
 
 
 def _text(content: str | list[_Part] | Json | None, is_last: bool, field: str) -> str:

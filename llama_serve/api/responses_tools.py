@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from llama_serve.api.wire import Json
 from llama_serve.errors import InputError
 from llama_serve.text.grammar import ANY_OBJECT
-from llama_serve.text.template import Tool
+from llama_serve.text.messages import Tool
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

@@ -12,6 +12,8 @@ import msgspec
 from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
 
+MAX_DEPTH = 128
+
 Json = dict[str, Any]
 Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
 _Body = TypeVar("_Body")
@@ -27,7 +29,18 @@ def read_body() -> Json:
         raise InputError(f"the body is not valid JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
+    _check_depth(body)
     return {name: value for name, value in body.items() if value is not None}
+
+
+def _check_depth(body: Json) -> None:
+    """So that nothing which walks a request by recursion can run out of stack."""
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [value for values in members for value in values if type(value) in (dict, list)]
+    if level:
+        raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
 
 
 def _parse(data: bytes) -> object:

@@ -81,7 +81,8 @@ def test_text_and_calls_become_blocks(server, ask):
 @both_ways
 def test_a_call_that_is_cut_off_ends_with_max_tokens(server, ask):
     say(server, call("weather", city="a b c d e f g h i j k l m n o p"))
-    assert ask(server, tools=TOOLS, max_tokens=28).stop_reason == "max_tokens"
+    message = ask(server, tools=TOOLS, max_tokens=28)
+    assert (message.stop_reason, message.content[0].name) == ("max_tokens", "weather")
 
 
 @both_ways
@@ -164,6 +165,14 @@ def test_what_cannot_be_honoured_is_refused(server, fields, named):
     error = anthropic.types.ErrorResponse.model_validate(response.json()).error
     assert (response.status_code, error.type) == (400, "invalid_request_error")
     assert named in error.message
+
+
+def test_blocks_nested_without_end_are_refused(server):
+    content = "text"
+    for _ in range(300):
+        content = [{"type": "search_result", "content": content}]
+    response = server.post("/v1/messages", messages=[{"role": "user", "content": content}])
+    assert (response.status_code, "nested too deeply" in response.text) == (400, True)
 
 
 @both_ways

@@ -5,6 +5,8 @@ import json
 import ollama
 import pytest
 
+from llama_serve.api.ollama_request import ChatRequest
+from llama_serve.api.wire import validate
 from tests.api.dialects import (
     CITY,
     THOUGHTFUL,
@@ -88,7 +90,7 @@ def test_a_call_that_is_cut_off_is_left_out(server, stream):
     fields = {"messages": MESSAGES, "tools": TOOLS, "options": {"num_predict": 28}}
     found = lines(connect(server).chat, stream, **fields)
     assert found[-1].done_reason == "length"
-    assert not any(line.message.tool_calls for line in found)
+    assert not any(line.message.tool_calls or line.message.content for line in found)
 
 
 @both_ways
@@ -188,3 +190,17 @@ def test_keys_and_loading_have_ollamas_errors(new_server):
         with pytest.raises(ollama.ResponseError) as caught:
             connect(server, headers={"Authorization": f"Bearer {key}"}).list()
         assert (caught.value.status_code, caught.value.error) == expected
+
+
+def test_results_without_ids_find_their_calls_and_thoughts_their_turn():
+    calls = [{"function": {"name": name}} for name in ("first", "second")]
+    messages = [
+        {"role": "thinking", "content": "Both."},
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_name": "second"},
+        {"role": "tool", "tool_name": "first"},
+    ]
+    turn, *results = validate({"messages": messages}, ChatRequest).to_chat().messages
+    names = {item.id: item.name for item in turn.tool_calls}
+    assert [names[result.tool_call_id] for result in results] == ["second", "first"]
+    assert turn.reasoning == "Both."
