@@ -87,8 +87,8 @@ def pour(name, messages):
 
 
 # Pieces of every format's markers, and whitespace, but no whole boundary.
-PIECES = ["a", "é🦙", " ", "\n", "\n\n", "\r\n", "### ", "<|", "|>", "<s>", "[INST]", "Answer:"]
-PIECES += ["User:", "<|im_start|>", "Source:", "``", "{{x}}"]
+PIECES = ["a", "é🦙", " ", "\n", "\n\n", "\r\n", "### ", "<|", "|>", "<s>", "[INST]", "Answer: "]
+PIECES += ["User: ", "<|im_start|>", "Source:", "``", "{{x}}"]
 contents = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
