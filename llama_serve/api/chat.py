@@ -73,7 +73,7 @@ class Chat:
         try:
             text = prompts.template.render(self.messages, quote, tools, self.template_variables)
         except RecursionError:
-            raise InputError("tools, messages: their JSON is nested too deeply") from None
+            raise InputError("messages: a call's arguments are nested too deeply") from None
         if self.grammar and not open_turn(self.messages) and text.rstrip().endswith(THINK):
             text = close_thought(text)
         return prompts.from_rendered(text, self.messages)

@@ -84,17 +84,21 @@ def quote_message(message: Message, quote: Callable[[str], str]) -> Message:
 
 
 def alternate(messages: Sequence[Message]) -> list[Message]:
-    """Join neighbours of one role, and put an empty turn where one side has missed its own."""
+    """Join neighbours of one role, and fill in where one side has missed its turn."""
     turns: list[Message] = []
-    for role, group in groupby(messages, key=lambda message: message.role):
-        run = list(group)
+    for message in _join_neighbours(messages):
         previous = turns[-1].role if turns else "system"
-        if (previous, role) == ("tool", "user"):
-            turns.append(Message("assistant", ""))
-        elif role == "assistant" and previous == "system" and len(turns) <= 1:
+        if (previous, message.role) == ("tool", "user"):
+            turns.append(Message("assistant", "OK."))  # Mistral's templates refuse an empty one
+        elif (previous, message.role) == ("system", "assistant") and len(turns) <= 1:
             turns.append(Message("user", ""))
-        turns += run if role == "tool" else [join(run)]
+        turns.append(message)
     return turns
+
+
+def _join_neighbours(messages: Sequence[Message]) -> list[Message]:
+    runs = (list(run) for _, run in groupby(messages, key=lambda message: message.role))
+    return [turn for run in runs for turn in (run if run[0].role == "tool" else [join(run)])]
 
 
 def join(run: Sequence[Message]) -> Message:
@@ -113,7 +117,8 @@ def system_as_user(messages: Sequence[Message], keep_first: bool) -> list[Messag
     rest = messages[num_leading:] if head else messages
     if all(message.role != "system" for message in rest):
         return [*head, *rest]
-    return alternate([*head, *(replace(m, role="user") if m.role == "system" else m for m in rest)])
+    voiced = (replace(m, role="user") if m.role == "system" else m for m in rest)
+    return _join_neighbours([*head, *voiced])
 
 
 def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:

@@ -168,7 +168,8 @@ class ReplyParser:
             elif (yield from source.peek()) == "{":
                 yield from source.json_value(arguments.append, tags.END_CALL)
             yield from source.token(",")
-        if (yield from source.token("}")) and name and not has_started:
+        is_call = name and (is_announced or arguments)
+        if (yield from source.token("}")) and is_call and not has_started:
             self._start_call(name)
             self._end_call("".join(arguments) or "{}")
             return True

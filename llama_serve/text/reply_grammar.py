@@ -71,6 +71,8 @@ class _Builder:
         sign = syntax.openers[-1]
         at_once = f"{self._literal(syntax.start)} {calls}"
         after_sign = f"{self._literal(syntax.start.rpartition(sign)[2])} {calls}"
+        if syntax.is_bare and form.schema is not None:
+            return [self._bare_call_beside_json(), f"{self._literal(sign)} {after_sign}"]
         if form.needs_call or form.schema is not None:
             return [at_once, f"{self._literal(sign)} {after_sign}"] if syntax.is_bare else [at_once]
         if syntax.is_bare:
@@ -80,6 +82,15 @@ class _Builder:
             text = self._text_without(sign)
             return [text, f"{text} {at_once}"]
         return [self._text_without(sign), f"{self._text_through(sign)} {after_sign}"]
+
+    def _bare_call_beside_json(self) -> str:
+        """The lexer never goes back, so a call that begins like the answer must be cut like it."""
+        heads = (
+            f"{_string(_string(name))} /, ?/ {_string(_string('parameters'))} /: ?/ "
+            + self._rule(json_rule(_enforceable(tool)))
+            for name, tool in self._form.tools.items()
+        )
+        return f'"{{" {_string(_string("name"))} /: ?/ ({" | ".join(heads)}) "}}"'
 
     def _call(self, tool: Tool) -> str:
         schema = _enforceable(tool)
