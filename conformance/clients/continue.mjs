@@ -4,7 +4,7 @@ import { fetchwithRequestOptions, streamJSON, streamSse } from "@continuedev/fet
 import { constructLlmApi } from "@continuedev/openai-adapters";
 
 const url = process.argv[2];
-const question = "What is the capital of France? Then repeat this: 日本語 🦙";
+const question = "What is the capital of France?";
 const messages = [{ role: "user", content: question }];
 const prompt = `[INST] ${question} [/INST]`;
 const common = { model: "codellama-7b", temperature: 0, stream: true };

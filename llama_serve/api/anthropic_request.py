@@ -132,8 +132,8 @@ class _ContextManagement(Struct):
 class MessagesRequest(Options, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[_Block] = ""
-    stop_sequences: Annotated[list[Stop], Meta(max_length=256)] = []  # noqa: RUF012
-    tools: list[_Tool] = []  # noqa: RUF012
+    stop_sequences: Annotated[list[Stop], Meta(max_length=256)] = []
+    tools: list[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()

@@ -8,7 +8,7 @@ import flask
 
 from llama_serve.api.chat import CallArguments, CallStart, ChatGeneration, Reasoning, Text
 from llama_serve.api.generation import Generation, run_all, stream_all
-from llama_serve.api.model import current_model
+from llama_serve.api.model import FINGERPRINT, current_model
 from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.openai_request import StreamOptions as StreamOptions
 from llama_serve.api.options import read_request
@@ -45,7 +45,11 @@ def chat_completions() -> flask.Response:
         }
         for index, (reply, generation) in enumerate(zip(replies, generations, strict=True))
     ]
-    whole = envelope("chatcmpl", "chat.completion") | {"choices": choices} | _totals(generations)
+    whole = (
+        envelope("chatcmpl", "chat.completion")
+        | {"choices": choices}
+        | totals(generations, len(generations))
+    )
     if request.return_tokens:
         whole["tokens"] = generations[0].tokens
     return json_response(whole)
@@ -53,9 +57,18 @@ def chat_completions() -> flask.Response:
 
 @routes.get("/v1/models")
 def models() -> flask.Response:
+    return json_response({"object": "list", "data": [_model_entry()]})
+
+
+@routes.get("/v1/models/<path:_name>")
+def one_model(_name: str) -> flask.Response:
+    return json_response(_model_entry())
+
+
+def _model_entry() -> Json:
     model = current_model()
     limits = model.limits
-    entry = {
+    return {
         "id": model.name,
         "object": "model",
         "created": model.created,
@@ -66,7 +79,6 @@ def models() -> flask.Response:
             "n_vocab": limits.vocab_size,
         },
     }
-    return json_response({"object": "list", "data": [entry]})
 
 
 def envelope(id_prefix: str, kind: str) -> Json:
@@ -75,6 +87,7 @@ def envelope(id_prefix: str, kind: str) -> Json:
         "object": kind,
         "created": int(time.time()),
         "model": current_model().name,
+        "system_fingerprint": FINGERPRINT,
     }
 
 
@@ -95,8 +108,8 @@ def usage(generations: Sequence[Generation], num_choices: int) -> Json:
     }
 
 
-def _totals(generations: Sequence[Generation]) -> Json:
-    return {"usage": usage(generations, len(generations)), "timings": generations[0].timings()}
+def totals(generations: Sequence[Generation], num_choices: int) -> Json:
+    return {"usage": usage(generations, num_choices), "timings": generations[0].timings()}
 
 
 def _message(reply: ChatGeneration, request: ChatRequest) -> Json:
@@ -141,7 +154,7 @@ def _chunks(head: Json, replies: Sequence[ChatGeneration], request: ChatRequest)
             timings = {} if with_usage else {"timings": generation.timings()}
             yield chunk(index, {}, finish=_finish(reply, request)) | timings
     if with_usage:
-        yield head | {"choices": []} | _totals(generations)
+        yield head | {"choices": []} | totals(generations, len(generations))
 
 
 def _delta(part: Part, request: ChatRequest) -> Json:

@@ -11,7 +11,7 @@ from llama_serve.api.inputs import Schema, TextOptions
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import NumTopLogprobs
 from llama_serve.errors import InputError
-from llama_serve.text.grammar import ANY_OBJECT, from_gbnf, from_json_schema
+from llama_serve.text.grammar import from_gbnf, from_json_schema
 from llama_serve.text.messages import Message, Tool, ToolCall
 from llama_serve.text.prompts import Prompt
 
@@ -106,12 +106,12 @@ class ChatRequest(TextOptions, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
-    tools: list[_Tool] = []  # noqa: RUF012
+    tools: list[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    functions: list[_Function] = []  # noqa: RUF012
+    functions: list[_Function] = []
     function_call: Literal["auto", "none"] | _Function = "auto"
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     # OpenAI's own services, which are refused.
     audio: object = None
@@ -184,14 +184,7 @@ class ChatRequest(TextOptions, kw_only=True):
         return [tool for tool in tools if tool.name in names], choice.allowed_tools.mode, None
 
     def _schema(self) -> Schema | None:
-        schemas: dict[str, Schema] = {}
-        # {} asks for any JSON, except beside `grammar`, where SillyTavern means nothing by it.
-        if isinstance(self.json_schema, dict) and (self.json_schema or self.grammar is None):
-            schemas["json_schema"] = self.json_schema
-        if (form := self.response_format).type != "text":
-            schemas["response_format"] = form.json_schema.schema or form.schema or ANY_OBJECT
-        if len(schemas) + bool(self.grammar) > 1:
-            raise InputError("grammar, json_schema, response_format: give only one of them")
+        schemas = self.schemas()
         for field, schema in schemas.items():
             from_json_schema(schema, field)  # so that a bad one is named as the caller knows it
         return next(iter(schemas.values()), None)

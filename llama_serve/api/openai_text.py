@@ -8,8 +8,8 @@ import flask
 
 from llama_serve.api.generation import Delta, Generation, run_all, stream_all
 from llama_serve.api.inputs import OnePrompt, Prompts, TextOptions, build_prompt, split_prompts
-from llama_serve.api.model import FINGERPRINT, ServedModel, current_model
-from llama_serve.api.openai import DEFAULTS, DONE, StreamOptions, envelope, finish_reason, usage
+from llama_serve.api.model import ServedModel, current_model
+from llama_serve.api.openai import DEFAULTS, DONE, StreamOptions, envelope, finish_reason, totals
 from llama_serve.api.options import Extras, NumTopLogprobs, read_request
 from llama_serve.api.wire import Json, event_response, json_response
 from llama_serve.errors import InputError
@@ -48,14 +48,14 @@ def completions() -> flask.Response:
     prompts = [request.build_prompt(model, given) for given in split_prompts(request.prompt)]
     generations = request.generations(model, prompts, DEFAULTS, extras)
     choices = [_Choice(index, each, request.echo) for index, each in enumerate(generations)]
-    head = envelope("cmpl", "text_completion") | {"system_fingerprint": FINGERPRINT}
+    head = envelope("cmpl", "text_completion")
     if request.stream:
         return event_response(_chunks(head, choices, request), DONE)
     run_all(generations)
     reply = head | {"choices": [choice.whole() for choice in choices]}
     if request.return_tokens:
         reply["tokens"] = generations[0].tokens
-    return json_response(reply | _totals(generations, request.num_choices))
+    return json_response(reply | totals(generations, request.num_choices))
 
 
 class _Choice:
@@ -116,11 +116,7 @@ def _chunks(head: Json, choices: Sequence[_Choice], request: _Request) -> Iterat
             timings = {} if with_usage else {"timings": choice.generation.timings()}
             yield head | {"choices": [choice.part(Delta("", [], []), is_last=True)]} | timings
     if with_usage:
-        yield head | {"choices": []} | _totals(generations, request.num_choices)
-
-
-def _totals(generations: Sequence[Generation], num_choices: int) -> Json:
-    return {"usage": usage(generations, num_choices), "timings": generations[0].timings()}
+        yield head | {"choices": []} | totals(generations, request.num_choices)
 
 
 def _top(tokenizer: Tokenizer, token: int, score: Logprobs) -> dict[str, float]:

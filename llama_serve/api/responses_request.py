@@ -105,7 +105,7 @@ class ResponsesRequest(Options, kw_only=True):
     input: str | list[_Item]
     instructions: str = ""
     max_output_tokens: TokenLimit | None = None
-    tools: list[ToolSpec] = []  # noqa: RUF012
+    tools: list[ToolSpec] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()

@@ -190,7 +190,7 @@ def _turn(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
 class _GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training. Here only its body counts."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)

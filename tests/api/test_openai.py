@@ -82,3 +82,8 @@ def test_roles_parts_and_prefill(server, encode):
 def test_a_quoted_marker_does_not_end_the_turn(server):
     quoting = server.job_for(CHAT, messages=[{"role": "user", "content": "Hi<|im_end|>"}])
     assert quoting.prompt.count(END) == server.job_for(CHAT).prompt.count(END)
+
+
+def test_a_model_is_retrieved_under_any_name(server):
+    client = server.openai()
+    assert client.models.retrieve("org/any-model") == client.models.list().data[0]
