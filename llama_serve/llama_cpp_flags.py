@@ -14,6 +14,7 @@ RENAMED = {
     "max_batch_size": "-np --parallel",
     "max_gen_len": "-n --predict --n-predict",
     "threads": "-t",
+    "seed": "-s",
     "temperature": "--temp",
 }
 OURS = {theirs: ours for ours, names in RENAMED.items() for theirs in names.split()}
@@ -31,11 +32,14 @@ _IGNORED = """
     --keep --context-shift --no-context-shift -sps --slot-prompt-similarity --warmup --no-warmup
     -md --model-draft -hfd --hf-repo-draft -ngld --gpu-layers-draft --draft --draft-max --draft-min
     --draft-p-min --spec-type --spec-default
+    --log-file --no-slots
     --jinja --no-jinja --slots --props --metrics --webui --no-webui --ui --no-ui --no-mmproj -to
     --timeout -v --verbose -lv --verbosity --log-verbosity --log-disable --log-colors --log-prefix
     --log-timestamps --perf --no-perf
 """
 IGNORED = frozenset(_IGNORED.split())
+# With these values, a flag asks for what we do anyway.
+NEUTRAL = {"--reasoning-format": ("auto", "deepseek"), "--seed": ("-1",), "-s": ("-1",)}
 
 
 def is_flag(word: str) -> bool:
@@ -51,13 +55,14 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     while rest:
         word = rest.pop(0)
         flag, equals, _ = word.replace("_", "-").partition("=")
-        if flag not in OURS and flag not in IGNORED:
+        if not is_flag(word) or word == "--":
             words.append(word)
             continue
         has_value = bool(equals or (rest and not is_flag(rest[0])))
         value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
-        if flag in IGNORED:
+        if flag in IGNORED or value in NEUTRAL.get(flag, ()):
             ignored.append(flag)
-        elif not (OURS[flag] in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
-            words.append(f"--{OURS[flag]}={value}" if has_value else f"--{OURS[flag]}")
+        elif not (OURS.get(flag) in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
+            name = f"--{OURS[flag]}" if flag in OURS else word.partition("=")[0]
+            words.append(f"{name}={value}" if has_value else name)
     return words, ignored

@@ -70,6 +70,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     presence_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
     frequency_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
+        _help("For requests that omit it. Default: a random one each time."),
+    ] = None
     max_gen_len: Annotated[
         Count | None, _help("A cap on the tokens of any reply. Default: the context.")
     ] = None

@@ -154,7 +154,8 @@ def stream_all(
                 if generation.stop_type or any(delta):
                     yield index, delta
                 if outputs[-1].finish == "error" and not generation.stop_type:
-                    raise ApiError(500, outputs[-1].error)
+                    # A grammar that leads to a dead end is the caller's, and no use retrying.
+                    raise ApiError(400 if generation.job.grammar else 500, outputs[-1].error)
                 heard_at = time.monotonic()
             if ping_s and time.monotonic() - heard_at > ping_s:
                 yield 0, Delta("", [], [])

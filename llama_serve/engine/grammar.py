@@ -1,5 +1,6 @@
 """Holds replies to their grammars, with llguidance. Compiling happens beside the engine's loop."""
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from llama_serve.jobs import Job
 from llama_serve.text.folder import ModelText
+
+STACK_BYTES = 256 << 20  # far more than the facade had when it found that a grammar compiles
 
 
 class Matcher:
@@ -39,6 +42,7 @@ class GrammarCompiler:
         # This holds the interpreter's lock throughout, so it cannot wait until streams are running.
         spellings = _Spellings(text, vocab_size)
         self._vocabulary = LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
+        threading.stack_size(STACK_BYTES)
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._pending: dict[int, tuple[Job, Future[Matcher]]] = {}
 

@@ -4,22 +4,35 @@ Each function names `field` in the InputError that it raises for what cannot be 
 """
 
 import json
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from llama_serve.errors import InputError, first_line
+from llama_serve.errors import InputError
+from llama_serve.text.gbnf import gbnf_to_lark
 
 ANY_OBJECT = {"type": "object"}
+MAX_GRAMMAR_CHARS = 1_000_000
+SMALL_GRAMMAR_CHARS = 4000  # too few to nest deeply
+CHECK_TIMEOUT_S = 20
+
 # Free white space would let a model fill its whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid"
+_CHECK = (
+    "import sys, llguidance as g; print(g.LLMatcher.validate_grammar(sys.stdin.read()), end='')"
+)
+_CHECKERS = threading.Semaphore(2)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right-hand side of a Lark rule for JSON that fits `schema`."""
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+    return "%json " + json.dumps(_without_unknown_formats({**schema, "x-guidance": _LAYOUT}))
 
 
 def from_json_schema(schema: Mapping[str, Any], field: str) -> str:
@@ -27,17 +40,54 @@ def from_json_schema(schema: Mapping[str, Any], field: str) -> str:
 
 
 def from_gbnf(text: str, field: str) -> str:
+    _check_size(text, field)
     try:
-        lark = gbnf_to_lark(text)
-    except Exception as error:  # the converter raises nothing narrower
-        raise InputError(f"{field}: it is not valid GBNF: {first_line(error)}") from None
-    return from_lark(lark, field)
+        return from_lark(gbnf_to_lark(text), field)
+    except ValueError as error:
+        raise InputError(f"{field}: it is not valid GBNF: {error}") from None
 
 
 def from_lark(text: str, field: str) -> str:
     """A control token is written `<[id]>`."""
+    _check_size(text, field)
     grammar = LLMatcher.grammar_from_lark(text)
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if is_error:
-        raise InputError(f"{field}: it cannot be enforced: {messages[0].splitlines()[0][:300]}")
+    if problem := _find_problem(grammar).partition("\n")[0][:300]:
+        if "coerce_one_of" in problem:
+            problem = "the choices of a oneOf may overlap; use anyOf"
+        raise InputError(f"{field}: it cannot be enforced: {problem}")
     return grammar
+
+
+def _check_size(text: str, field: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise InputError(f"{field}: it has {len(text)} characters; at most {MAX_GRAMMAR_CHARS} fit")
+
+
+@lru_cache(maxsize=128)  # Agents send the same tools with every request.
+def _find_problem(grammar: str) -> str:
+    if len(grammar) <= SMALL_GRAMMAR_CHARS:
+        return LLMatcher.validate_grammar(grammar)
+    # llguidance recurses along references, and a long chain of them overflows the stack. That
+    # cannot be caught, so it has to happen in a process that we can do without.
+    command = [sys.executable, "-X", "utf8", "-c", _CHECK]
+    try:
+        with _CHECKERS:
+            result = subprocess.run(
+                command, input=grammar.encode(), capture_output=True, timeout=CHECK_TIMEOUT_S
+            )
+    except subprocess.TimeoutExpired:
+        return f"it takes more than {CHECK_TIMEOUT_S} s to compile"
+    return "it is nested too deeply" if result.returncode else result.stdout.decode()
+
+
+def _without_unknown_formats(node: Any) -> Any:
+    """JSON Schema makes a format that is not known a mere remark, but llguidance refuses it."""
+    if isinstance(node, list):
+        return [_without_unknown_formats(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else _without_unknown_formats(value)
+        for key, value in node.items()
+        if key != "format" or not isinstance(value, str) or value in _FORMATS.split()
+    }

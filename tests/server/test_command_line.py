@@ -44,6 +44,7 @@ def test_several_keys(keys):
         ("-m", "--model needs a value"),
         ("-np many", "bad --max_batch_size"),
         ("--lora a.gguf", "unknown flag --lora"),
+        ("--reasoning-format none", "unknown flag --reasoning-format"),
         ("-x", "unknown flag -x"),
         ("folder", "unexpected 'folder'"),
         ("-- --interactive", "unexpected '--'"),
@@ -58,6 +59,7 @@ def test_a_llama_server_command_line(caplog):
     caplog.set_level("INFO", "llama_serve")
     line = "-hf org/my_model -ngl 99 -c 4096 -fa --jinja -np 2 -t -1 -n -1 --temp 0.6 --top-k 20"
     line += " -fa on --alias coder --api-key k --chat-template chatml --cache-reuse=256 --port 8012"
+    line += " --seed -1 --reasoning-format deepseek"
     assert parse_flags(line.split()) == Settings(
         model="org/my_model",
         max_seq_len=4096,
@@ -70,7 +72,7 @@ def test_a_llama_server_command_line(caplog):
         port=8012,
     )
     (message,) = caplog.messages
-    assert message.endswith("-ngl -fa --jinja -fa --cache-reuse")
+    assert message.endswith("-ngl -fa --jinja -fa --cache-reuse --seed --reasoning-format")
 
 
 @pytest.mark.parametrize("flag", [*FLAGS, *OURS])

@@ -131,3 +131,23 @@ def test_two_machines_talk_over_gloo_and_a_step_may_outgrow_a_packet(tiny):
         assert reply["tokens"] == models.oracle_greedy(tiny, prompt, 8)
         assert "through gloo" in server.log
         assert other.health() is None
+
+
+def test_a_seed_flag_serves_requests_that_bring_none(tiny):
+    with serving(LLAMA_SERVE, "-m", tiny, "-s", 3, "--temp", 2, "-a", "mine", "-n", 9) as server:
+        replies = [server.complete(prompt=[5], temperature=None, seed=s) for s in (None, 3, 4)]
+    assert replies[0]["tokens"] == replies[1]["tokens"] != replies[2]["tokens"]
+    assert (replies[0]["model"], replies[0]["tokens_predicted"]) == ("mine", 9)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"grammar": 'root ::= "a"', "logit_bias": [["a", False]]},
+        {"grammar": 'root ::= "a" root'},
+        {"json_schema": {"$ref": "#"}},
+    ],
+)
+def test_a_grammar_with_no_way_out_is_the_callers_fault(server, fields):
+    body = {"prompt": "Hi", "n_predict": 4} | fields
+    assert server.http.post("/completion", json=body).status_code == 400

@@ -1,0 +1,77 @@
+"""Grammars against regular expressions that mean the same, on every short string."""
+
+import itertools
+import re
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from llama_serve.errors import InputError
+from llama_serve.text.grammar import from_gbnf, from_json_schema
+
+BYTES = LLTokenizer("byte")
+
+
+def accepts(grammar, text):
+    matcher = LLMatcher(BYTES, grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return all(map(matcher.consume_token, text.encode())) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("source", "pattern", "alphabet"),
+    [
+        ('root ::= text "."\ntext ::= [^\\n]+', r"[^\n]+\.", "a.\n"),
+        ('root ::= ("a" | "ab") "bc"', "(a|ab)bc", "abc"),
+        (r'root ::= "\u00e9" [\u0400-\u04FF] [\U0001F600-\U0001F64F]?', "éЖ😀?", "éЖ😀e"),
+        (r'root ::= "\[" [\]\-/^] "\"\x41"?', r'\[[]\-/^]("A)?', '[]-/^"A'),
+        ("root ::= [a-] [^-a] .", "(?s)[a-][^-a].", "a-\n"),
+        ('root ::= start a-b aB\nstart ::= "s"\na-b ::= "t"\naB ::= "u"', "stu", "stu"),
+        ('# hi\r\nroot ::= ( | "a" |\r\n "#" ) "b"{2} # bye\r\n', "(|a|#)bb", "ab#"),
+        ('root ::= "a"{ 1, 2 } "b"{1,} e\ne ::=', "a{1,2}b+", "ab"),
+        ('root ::= "(" root ")" | leaf\nleaf ::= "x"?', r"x?|\(x?\)|\(\(\)\)", "()x"),
+    ],
+)
+def test_gbnf_means_what_the_pattern_does(source, pattern, alphabet):
+    grammar = from_gbnf(source, "grammar")
+    texts = ["".join(word) for n in range(5) for word in itertools.product(alphabet, repeat=n)]
+    expected = [text for text in texts if re.fullmatch(pattern, text)]
+    assert expected
+    assert [text for text in texts if accepts(grammar, text)] == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ('other ::= "a"', "'root' is not defined"),
+        ('"a"', "unexpected"),
+        ('root ::= "a', "unexpected"),
+        (r'root ::= "\ud800"', "no character"),
+        ("root ::= [z-a]", "cannot be enforced"),
+        ("root ::= " + "(" * 1500 + '"a"' + ")" * 1500, "cannot be enforced"),
+        ("#" * 1_000_001, "1000001 characters"),
+    ],
+    ids=range(7),
+)
+def test_bad_gbnf_is_refused(source, reason):
+    with pytest.raises(InputError, match=reason):
+        from_gbnf(source, "grammar")
+
+
+def chain(length):
+    links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
+
+
+def test_a_chain_of_references_that_overflows_the_stack_is_only_an_error():
+    assert accepts(from_json_schema(chain(150), "schema"), "[[1]]")
+    with pytest.raises(InputError, match="nested too deeply"):
+        from_json_schema(chain(15_000), "schema")
+
+
+def test_an_unknown_format_is_a_remark_and_a_known_one_a_rule():
+    members = {"format": {"type": "string", "format": "path"}, "c": {"const": {"format": "x"}}}
+    grammar = from_json_schema({"properties": members}, "schema")
+    assert accepts(grammar, '{"format":"/a","c":{"format":"x"}}')
+    assert not accepts(grammar, '{"format":1}')
+    assert not accepts(from_json_schema({"type": "string", "format": "date"}, "schema"), '"/a"')
