@@ -17,6 +17,7 @@ from llama_serve.jobs import Sampling
 DEFAULTS = Sampling()
 _ERROR_TYPES = {
     401: "authentication_error",
+    404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
     503: "overloaded_error",
@@ -47,7 +48,7 @@ def count_tokens() -> flask.Response:
 
 
 @routes.errorhandler(Exception)
-def _error_response(error: Exception) -> flask.Response:
+def error_response(error: Exception) -> flask.Response:
     api_error = as_api_error(error)
     return json_response(_error_body(api_error), api_error.status)
 

@@ -35,12 +35,15 @@ class _Block(Struct):
     name: str = ""
     input: object = {}
     tool_use_id: str = ""
+    tool_name: str = ""
     content: "str | list[_Block] | Json | None" = None
     is_error: bool | None = None
 
     def as_text(self, is_last: bool, field: str) -> str:
         if self.type == "text":
             return self.text
+        if self.type == "tool_reference":  # what a search for tools has found
+            return self.tool_name
         if self.type == "image":
             return image_placeholder(is_last, field)
         if isinstance(self.source, _Source) and self.source.type == "text":
@@ -146,7 +149,7 @@ class MessagesRequest(Options, kw_only=True):
 
     @property
     def stops(self) -> list[str]:
-        return self.stop_sequences
+        return [*self.stop_sequences, *super().stops]
 
     def to_chat(self) -> Chat:
         self._refuse_unsupported()

@@ -23,6 +23,11 @@ from llama_serve.settings import Settings
 
 MAX_BODY_BYTES = 16 * 2**20
 MIN_MAX_REQUESTS = 512
+_ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
+    "api": ollama.error_response,
+    "messages": anthropic.error_response,
+    "responses": responses.error_response,
+}
 
 
 class Facade:
@@ -41,6 +46,7 @@ class Facade:
         app.before_request(self._guard)
         app.after_request(self._allow_origin)
         app.register_error_handler(Exception, _error_response)
+        app.add_url_rule("/", view_func=_heartbeat)
         app.add_url_rule("/health", view_func=_health)
         app.register_blueprint(llama_cpp.routes)
         app.register_blueprint(llama_cpp_info.routes)
@@ -98,10 +104,21 @@ class Facade:
             return response
 
 
+def _heartbeat() -> flask.Response:
+    """Ollama's command line asks for this before anything else."""
+    return flask.Response("llama_serve is running\n", mimetype="text/plain")
+
+
 def _health() -> flask.Response:
     return json_response({"status": "ok"})
 
 
 def _error_response(error: Exception) -> flask.Response:
+    request = flask.request
+    if request.url_rule is None:  # no route matched, so no dialect's handler has been asked
+        # What stands before a /v1, as in /api/v1/x, is only a prefix.
+        for segment in reversed(request.path.rpartition("/v1/")[2].split("/")):
+            if segment in _ERROR_SHAPES:
+                return _ERROR_SHAPES[segment](error)
     api_error = as_api_error(error)
     return json_response(api_error.body, api_error.status)

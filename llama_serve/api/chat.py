@@ -1,7 +1,7 @@
 """A conversation and the model's reply to it, in no dialect's words."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -34,6 +34,7 @@ __all__ = [
     "Ping",
     "Reasoning",
     "Text",
+    "allowed_tools",
     "image_placeholder",
 ]
 
@@ -64,6 +65,7 @@ class Chat:
     grammar: str = ""  # from text/grammar.py, for the whole reply
     template_variables: Mapping[str, object] = field(default_factory=dict)
     num_top_logprobs: int | None = None
+    shows_markers: bool = False  # spell out every control token in the reply
 
     def prompt(self, model: ServedModel) -> Prompt:
         if not self.messages:
@@ -136,10 +138,11 @@ class ChatGeneration:
     ) -> None:
         prompt, form, grammar = plan or chat.plan(model)
         markers = model.text.tokenizer.markers
+        shown = markers if chat.shows_markers else form.tags
         extras = Extras(
             grammar=grammar,
             num_top_logprobs=chat.num_top_logprobs,
-            shown_markers=frozenset(markers[tag] for tag in form.tags if tag in markers),
+            shown_markers=frozenset(markers[tag] for tag in shown if tag in markers),
             choice=choice,
         )
         self._parser = ReplyParser(form)
@@ -186,6 +189,12 @@ class ChatGeneration:
         parts = self._parser.parts[self._num_taken :]
         self._num_taken += len(parts)
         return merge(parts)
+
+
+def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:
+    if unknown := set(names) - {tool.name for tool in tools}:
+        raise InputError(f"tool_choice: no tool is named {min(unknown)[:80]!r}")
+    return [tool for tool in tools if tool.name in names]
 
 
 def image_placeholder(is_last_message: bool, field: str) -> str:

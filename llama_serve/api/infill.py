@@ -29,9 +29,8 @@ class _InfillRequest(CompletionOptions, kw_only=True):
     prompt: str = ""  # the cursor's line, up to the cursor
 
     def max_prompt_tokens(self, max_seq_len: int) -> int:
-        limits = (self.n_predict, self.max_completion_tokens, self.max_tokens)
-        asked = next((limit for limit in limits if limit is not None), -1)
-        reply = min(asked if asked >= 0 else max_seq_len, int(max_seq_len * MAX_REPLY_SHARE))
+        asked = max_seq_len if self.token_limit is None else self.token_limit
+        reply = min(asked, int(max_seq_len * MAX_REPLY_SHARE))
         return max_seq_len - max(reply, 1)
 
 

@@ -11,6 +11,7 @@ from llama_serve.api.blocks import stream_blocks
 from llama_serve.api.chat import ChatGeneration, Ping
 from llama_serve.api.errors import ApiError, ContextOverflowError, as_api_error
 from llama_serve.api.generation import Generation
+from llama_serve.api.logprobs import logprob_entries
 from llama_serve.api.model import ServedModel, current_model
 from llama_serve.api.ollama_request import ChatRequest, GenerateRequest
 from llama_serve.api.options import Extras
@@ -53,7 +54,7 @@ def generate() -> flask.Response:
 
 
 @routes.errorhandler(Exception)
-def _error_response(error: Exception) -> flask.Response:
+def error_response(error: Exception) -> flask.Response:
     api_error = as_api_error(error)
     return json_response(_error_body(api_error), api_error.status)
 
@@ -155,15 +156,5 @@ def _stamp(model: ServedModel) -> Json:
 
 
 def _logprobs(generation: Generation, start: int) -> Json:
-    def describe(token: int, logprob: float) -> Json:
-        piece = generation.model.text.tokenizer.piece(token)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    entries = [
-        describe(token, chosen.logprob) | {"top_logprobs": [describe(*top) for top in chosen.top]}
-        for token, chosen in zip(
-            generation.tokens[start:], generation.logprobs[start:], strict=False
-        )
-        if token not in generation.job.stop_ids
-    ]
+    entries = logprob_entries(generation, generation.tokens[start:], generation.logprobs[start:])
     return {"logprobs": entries} if entries else {}

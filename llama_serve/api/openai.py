@@ -8,6 +8,7 @@ import flask
 
 from llama_serve.api.chat import CallArguments, CallStart, ChatGeneration, Reasoning, Text
 from llama_serve.api.generation import Generation, run_all, stream_all
+from llama_serve.api.logprobs import logprob_entries
 from llama_serve.api.model import FINGERPRINT, current_model
 from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.openai_request import StreamOptions as StreamOptions
@@ -147,11 +148,12 @@ def _chunks(head: Json, replies: Sequence[ChatGeneration], request: ChatRequest)
         deltas = [_delta(part, request) for part in reply.take_parts()]
         logprobs = _logprobs(generation, news.tokens, news.logprobs)
         tokens = {"tokens": news.tokens} if request.return_tokens else {}
+        timings = {"timings": generation.timings()} if request.timings_per_token else {}
         if deltas or tokens or (logprobs and logprobs["content"]):
-            yield chunk(index, deltas[0] if deltas else {}, logprobs) | tokens
-            yield from (chunk(index, delta) for delta in deltas[1:])
+            yield chunk(index, deltas[0] if deltas else {}, logprobs) | tokens | timings
+            yield from (chunk(index, delta) | timings for delta in deltas[1:])
         if generation.stop_type:
-            timings = {} if with_usage else {"timings": generation.timings()}
+            timings = timings if with_usage else {"timings": generation.timings()}
             yield chunk(index, {}, finish=_finish(reply, request)) | timings
     if with_usage:
         yield head | {"choices": []} | totals(generations, len(generations))
@@ -173,14 +175,4 @@ def _delta(part: Part, request: ChatRequest) -> Json:
 def _logprobs(generation: Generation, tokens: list[int], scores: list[Logprobs]) -> Json | None:
     if generation.job.num_top_logprobs is None:
         return None
-
-    def entry(token: int, logprob: float) -> Json:
-        piece = generation.model.text.tokenizer.piece(token)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    content = [
-        entry(token, score.logprob) | {"top_logprobs": [entry(*rival) for rival in score.top]}
-        for token, score in zip(tokens, scores, strict=True)
-        if token not in generation.job.stop_ids
-    ]
-    return {"content": content, "refusal": None}
+    return {"content": logprob_entries(generation, tokens, scores), "refusal": None}

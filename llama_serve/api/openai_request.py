@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from llama_serve.api.chat import Chat, image_placeholder
+from llama_serve.api.chat import Chat, allowed_tools, image_placeholder
 from llama_serve.api.inputs import Schema, TextOptions
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import NumTopLogprobs
@@ -16,6 +16,8 @@ from llama_serve.text.messages import Message, Tool, ToolCall
 from llama_serve.text.prompts import Prompt
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+
+Verbosity = Literal["low", "medium", "high"]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -113,11 +115,14 @@ class ChatRequest(TextOptions, kw_only=True):
     function_call: Literal["auto", "none"] | _Function = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    reasoning_format: Literal["auto", "deepseek"] = "auto"  # thoughts are always set apart
+    verbosity: Verbosity | None = None
+    skip_special_tokens: bool = True
+    timings_per_token: bool = False
     # OpenAI's own services, which are refused.
     audio: object = None
     moderation: object = None
     web_search_options: object = None
-    verbosity: Literal["medium"] = "medium"
 
     def build_prompt(self, model: ServedModel) -> Prompt:
         return self.to_chat().prompt(model)
@@ -139,6 +144,7 @@ class ChatRequest(TextOptions, kw_only=True):
             grammar=from_gbnf(self.grammar, "grammar") if self.grammar else "",
             template_variables=self._template_variables(),
             num_top_logprobs=self.top_logprobs if self.logprobs else None,
+            shows_markers=not self.skip_special_tokens,
         )
 
     def _conversation(self) -> Iterator[Message]:
@@ -179,9 +185,7 @@ class ChatRequest(TextOptions, kw_only=True):
         if choice.allowed_tools is None:
             return tools, "required", choice.to_tool("tool_choice").name
         names = {tool.to_tool("tool_choice").name for tool in choice.allowed_tools.tools}
-        if unknown := names - {tool.name for tool in tools}:
-            raise InputError(f"tool_choice: no tool is named {min(unknown)[:80]!r}")
-        return [tool for tool in tools if tool.name in names], choice.allowed_tools.mode, None
+        return allowed_tools(tools, names), choice.allowed_tools.mode, None
 
     def _schema(self) -> Schema | None:
         schemas = self.schemas()
@@ -190,8 +194,9 @@ class ChatRequest(TextOptions, kw_only=True):
         return next(iter(schemas.values()), None)
 
     def _template_variables(self) -> dict[str, Any]:
-        effort = self.reasoning_effort
-        implied = (
-            {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        )
-        return implied | self.chat_template_kwargs
+        return template_variables(self.reasoning_effort, self.verbosity) | self.chat_template_kwargs
+
+
+def template_variables(effort: str | None, verbosity: Verbosity | None) -> dict[str, Any]:
+    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return thinking | ({"verbosity": verbosity} if verbosity else {})

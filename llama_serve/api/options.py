@@ -60,6 +60,11 @@ class Options(Struct, kw_only=True):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    @property
+    def token_limit(self) -> int | None:
+        asked = _first(self.n_predict, self.max_completion_tokens, self.max_tokens)
+        return None if asked is None or asked < 0 else asked
+
 
 class Extras(Struct, frozen=True, kw_only=True):
     """What each dialect asks for in words of its own."""
@@ -92,8 +97,7 @@ def make_job(
         raise ContextOverflowError(len(prompt), limits.max_seq_len)
     check_token_ids(model, prompt, "prompt")
 
-    caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len]
-    caps.append(_first(options.n_predict, options.max_completion_tokens, options.max_tokens))
+    caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len, options.token_limit]
     max_tokens = min(cap for cap in caps if cap is not None and cap >= 0)
 
     # A control token has no text in which a stop string could be found, so it stops by its id.

@@ -10,20 +10,28 @@ MAX_ROUTE_SEGMENTS = 8
 
 def forgiving_paths(app: WSGIApplication, routes: Map) -> WSGIApplication:
     def rewrite(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        environ["PATH_INFO"] = find_route(routes, environ["PATH_INFO"], environ["REQUEST_METHOD"])
+        path, method = environ["PATH_INFO"], environ["REQUEST_METHOD"]
+        environ["PATH_INFO"] = find_route(routes, path, method, _is_openai_sdk(environ))
         return app(environ, start_response)
 
     return rewrite
 
 
-def find_route(routes: Map, path: str, method: str) -> str:
+def _is_openai_sdk(environ: WSGIEnvironment) -> bool:
+    """Stainless generates the SDKs, and its headers remain when an app sets its own User-Agent."""
+    is_named = "OpenAI/" in environ.get("HTTP_USER_AGENT", "")
+    return is_named or any(key.startswith("HTTP_X_STAINLESS_") for key in environ)
+
+
+def find_route(routes: Map, path: str, method: str, prefers_v1: bool = False) -> str:
     """The longest ending of `path` that is a route, as it stands or else behind /v1.
 
-    So /x/v1/completions is OpenAI's and /x/completions is llama-server's.
+    So /x/v1/completions is OpenAI's and /x/completions is llama-server's, unless `prefers_v1`.
     """
     segments = [segment for segment in path.split("/") if segment][-MAX_ROUTE_SEGMENTS:]
     endings = ["/" + "/".join(segments[start:]) for start in range(len(segments))] or ["/"]
-    candidates = [prefix + ending for ending in endings for prefix in ("", "/v1")]
+    prefixes = ("/v1", "") if prefers_v1 else ("", "/v1")
+    candidates = [prefix + ending for ending in endings for prefix in prefixes]
     adapter = routes.bind("")
     for wanted in (method, "OPTIONS"):  # every route takes OPTIONS, so a wrong method gets its 405
         for candidate in candidates:

@@ -58,7 +58,7 @@ def responses() -> flask.Response:
 
 
 @routes.errorhandler(Exception)
-def _error_response(error: Exception) -> flask.Response:
+def error_response(error: Exception) -> flask.Response:
     api_error = as_api_error(error)
     return json_response({"error": _error(api_error)}, api_error.status)
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from llama_serve.api.chat import Chat, image_placeholder
+from llama_serve.api.chat import Chat, allowed_tools, image_placeholder
+from llama_serve.api.openai_request import Verbosity, template_variables
 from llama_serve.api.options import Options, TokenLimit
 from llama_serve.api.responses_tools import ToolSpec, flat_name, flatten
 from llama_serve.api.unsupported import refuse_unsupported
@@ -73,12 +74,19 @@ class _Item(Struct):
 
 
 class _ToolName(Struct):
-    name: str = ""  # a hosted tool has none
+    type: str = "function"
+    name: str = ""
     namespace: str | None = None
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom", "namespace")
 
-class _ToolChoice(_ToolName, kw_only=True):
+
+class _ToolChoice(Struct):
     type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
     mode: Literal["auto", "required"] = "required"
     tools: list[_ToolName] = []
 
@@ -95,6 +103,7 @@ class _Format(Struct):
 
 class _Text(Struct, frozen=True):
     format: _Format | None = None
+    verbosity: Verbosity | None = None
 
 
 class _Reasoning(Struct, frozen=True):
@@ -116,22 +125,21 @@ class ResponsesRequest(Options, kw_only=True):
             self.max_tokens = self.max_output_tokens
 
     def to_chat(self) -> Chat:
-        specs, choice, forced_tool = flatten(self.tools), self.tool_choice, None
+        tools = [spec.to_tool() for spec in flatten(self.tools).values()]
+        choice, forced_tool = self.tool_choice, None
         if isinstance(choice, _ToolChoice) and choice.type == "allowed_tools":
-            allowed = {flat_name(tool.namespace, tool.name) for tool in choice.tools}
-            specs = {name: spec for name, spec in specs.items() if name in allowed}
+            listed = (tool for tool in choice.tools if not tool.is_hosted)
+            tools = allowed_tools(tools, {flat_name(tool.namespace, tool.name) for tool in listed})
         elif isinstance(choice, _ToolChoice):
             forced_tool = flat_name(choice.namespace, choice.name)
-        effort = self.reasoning.effort
-        thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort}
         return Chat(
             self._conversation(),
-            [spec.to_tool() for spec in specs.values()],
+            tools,
             tool_choice=choice.mode if isinstance(choice, _ToolChoice) else choice,
             forced_tool=forced_tool,
             parallel_tool_calls=self.parallel_tool_calls,
             schema=self.text.format.to_schema() if self.text.format else None,
-            template_variables=thinking if effort else {},
+            template_variables=template_variables(self.reasoning.effort, self.text.verbosity),
         )
 
     def _conversation(self) -> list[Message]:

@@ -29,6 +29,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "post_sampling_probs": _OFF,
     "timings_per_token": _OFF,
     "return_progress": _OFF,
+    "include_stop_str_in_output": _OFF,
     "response_fields": _EMPTY,
     "modalities": (["text"],),
     # Constraints
@@ -40,6 +41,9 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "guided_grammar": _EMPTY,
     "guided_json": _EMPTY,
     "guided_regex": _EMPTY,
+    "structured_outputs": _EMPTY,
+    "bad_words": _EMPTY,
+    "thinking_budget_tokens": (-1,),
     "min_tokens": _OFF,
     "stop_token_ids": _EMPTY,
     # Tools and templates

@@ -5,6 +5,7 @@ The parser makes a fixed number of passes per format. A format must account for 
 it starts with one of the format's openers and ends in an open assistant turn.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -305,17 +306,39 @@ _ALPACA_WITH_SYSTEM = ChatFormat(
     "alpaca", _labelled(_INSTRUCTION, _RESPONSE, "\n\n", {"": "system", **_ALPACA_OPENERS})
 )
 
+# These begin as a page of Markdown might, and have no marker that ends a reply.
+_PAGE_LIKE = ("alpaca", "granite", "neural-chat", "phind")
+_HEADING = re.compile(r"\n#{1,6}\s")
+_PARAGRAPH = re.compile(r"\n\r?\n\S")
+
 
 def parse_chat(prompt: str) -> Conversation | None:
     """The reading that finds the most turns, or None for plain text."""
     if readings := [reading for row in FORMATS if (reading := row.parse(prompt))]:
-        return max(readings, key=lambda reading: len(reading.turns))
+        best = max(readings, key=lambda reading: len(reading.turns))
+        may_be_page = best.format in _PAGE_LIKE and not prompt.startswith(_ALPACA_STOCK)
+        return None if may_be_page and _runs_on(best, _HEADING) else best
     reading = _ALPACA_WITH_SYSTEM.parse(prompt)
     return None if reading is None or _is_document(prompt, reading) else reading
 
 
 def _is_document(prompt: str, reading: Conversation) -> bool:
-    """Whether Alpaca's headings are only quoted, or are two sections of a Markdown page."""
+    """Whether Alpaca's headings are only quoted, or are two sections of a longer page."""
     system = reading.turns[0].message.content
     is_quoted = any(system.count(quote) % 2 for quote in ("```", '"""', "'''"))
-    return is_quoted or (system.startswith("#") and not prompt.endswith(_RESPONSE))
+    is_titled = system.startswith("#") and not prompt.endswith(_RESPONSE)
+    return is_quoted or is_titled or _runs_on(reading, _HEADING, _PARAGRAPH)
+
+
+def _runs_on(reading: Conversation, *breaks: re.Pattern[str]) -> bool:
+    """Whether the open turn, once begun, has one of `breaks` outside its code fences."""
+    prose, depth = [], 0
+    for line in reading.turns[-1].message.content.lstrip().split("\n"):
+        if depth == 0:
+            prose.append(line)
+        if (fence := line.strip()).startswith("```"):
+            # One that names a language never closes: the file being edited may be Markdown.
+            depth += 1 if depth == 0 or fence.strip("`") else -1
+    # An edit's prefill may set its open fence apart from the words before it.
+    text = "\n".join(prose[:-1] if depth else prose)
+    return any(pattern.search(text) for pattern in breaks)

@@ -1,7 +1,7 @@
 """Sorts a model's reply, as it arrives, into reasoning, text and tool calls.
 
 Nothing is lost but tags and the white space around them: what begins like a call and is none
-comes out as text.
+comes out as text, unless the reply may hold only calls.
 """
 
 import json
@@ -271,5 +271,7 @@ class ReplyParser:
         self._held.append(text[len(words) :])
 
     def _emit(self, part: Text | Reasoning | CallArguments) -> None:
-        if part.text and not self.is_reached:
+        # Where a call is required, text can only be the start of one that was cut off.
+        is_fragment = self._form.needs_call and isinstance(part, Text)
+        if part.text and not self.is_reached and not is_fragment:
             self.parts.append(part)

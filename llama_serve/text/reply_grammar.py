@@ -13,6 +13,7 @@ from llama_serve.text.tool_syntax import END_PARAMETER, PARAMETER
 
 _MAX_GRAMMAR_CHARS = 2**24
 _ANY_TEXT = "/(?s:.*)/"
+_JSON_TYPES = {"array", "boolean", "integer", "null", "number", "object", "string"}
 # Keywords that tie an object's members together, which rules for one member each cannot follow.
 _JOINT_KEYWORDS = {"allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties"}
 _JOINT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
@@ -93,8 +94,8 @@ class _Builder:
         return f'"{{" {_string(_string("name"))} /: ?/ ({" | ".join(heads)}) "}}"'
 
     def _call(self, tool: Tool) -> str:
-        schema = _enforceable(tool)
         is_xml = self._form.syntax.body == "xml"
+        schema = _enforceable(tool, is_xml)
         arguments = self._xml_arguments(tool, schema) if is_xml else self._rule(json_rule(schema))
         return f"{self._literal(tool.name + self._form.syntax.middle)} {arguments}"
 
@@ -151,7 +152,7 @@ class _Builder:
         return name
 
 
-def _enforceable(tool: Tool) -> Schema:
+def _enforceable(tool: Tool, is_xml: bool = False) -> Schema:
     """The schema to hold arguments to. Only a strict tool fails for one that llguidance lacks."""
     schema = {**tool.parameters, **ANY_OBJECT}
     members, required = schema.get("properties"), schema.get("required", [])
@@ -166,9 +167,16 @@ def _enforceable(tool: Tool) -> Schema:
         if tool.strict:
             raise
         types = {name: parameter(schema, name).types for name in properties(schema)}
-        loose = {name: {"type": sorted(kinds)} if kinds else {} for name, kinds in types.items()}
+        loose = {name: _of_types(kinds, is_xml) for name, kinds in types.items()}
         return {**ANY_OBJECT, "properties": loose, "required": names}
     return schema
+
+
+def _of_types(names: frozenset[str], is_xml: bool) -> Schema:
+    """A name that JSON lacks, such as "str", allows any value, which in XML is read as text."""
+    if names <= _JSON_TYPES:
+        return {"type": sorted(names)} if names else {}
+    return {"type": "string"} if is_xml else {}
 
 
 def _standing_alone(member: object, root: Schema) -> Schema:

@@ -12,6 +12,7 @@ import time
 
 import httpx
 import openai
+import pytest
 import tokenizers
 
 from llama_serve.jobs import (
@@ -47,6 +48,7 @@ ROUTES = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/chat/completions": {"messages": MESSAGES},
 }
+both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
 class Server:
@@ -113,8 +115,8 @@ class Server:
             if finish:
                 return
 
-    def emit(self, job, tokens, finish=None, elapsed_s=0.1, num_cached_tokens=0, error=""):
-        output = Output(job.id, tokens, num_cached_tokens, elapsed_s, finish, error)
+    def emit(self, job, tokens, finish=None, elapsed_s=0.1, num_cached_tokens=0, **more):
+        output = Output(job.id, tokens, num_cached_tokens, elapsed_s, finish, **more)
         self.pipe.send(Outputs([output]))
 
     def next_job(self):

@@ -49,6 +49,7 @@ both_ways = pytest.mark.parametrize("ask", [whole, streamed])
         ({}, "The quick brown fox", ("end_turn", None)),
         ({"max_tokens": 2}, "The quick", ("max_tokens", None)),
         ({"stop_sequences": ["own fox"]}, "The quick br", ("stop_sequence", "own fox")),
+        ({"extra_body": {"stop": "own fox"}}, "The quick br", ("stop_sequence", "own fox")),
     ],
 )
 def test_a_reply_says_why_it_ended(server, ask, fields, text, ending):
@@ -125,6 +126,13 @@ def test_a_failed_tool_and_a_text_document_reach_the_model(server):
     source = {"type": "text", "media_type": "text/plain", "data": "The minutes"}
     whole(server, messages=after_a_call(result, {"type": "document", "source": source}))
     assert in_order(next_prompt(server), "Error: gone", "The minutes")
+
+
+def test_a_reference_to_a_tool_becomes_its_name(server):
+    found = [{"type": "tool_reference", "tool_name": "tide_table"}]
+    result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": found}
+    whole(server, messages=after_a_call(result))
+    assert "<tool_response>\ntide_table\n" in next_prompt(server)
 
 
 def test_a_final_assistant_message_is_continued(server):

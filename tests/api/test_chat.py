@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from llama_serve.jobs import Logprobs, Output, Outputs
+from tests.api.dialects import TOKENIZER
 from tests.api.harness import END, MESSAGES, events
 from tests.text.tool_models import write_family
 
@@ -161,7 +162,12 @@ DEEP_CALL = {"name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 600}
         {"n": 0},
         {"audio": {"voice": "alloy", "format": "wav"}},
         {"web_search_options": {}},
-        {"verbosity": "low"},
+        {"verbosity": "endless"},
+        {"reasoning_format": "none"},
+        {"thinking_budget_tokens": 0},
+        {"structured_outputs": {"choice": ["a"]}},
+        {"bad_words": ["fox"]},
+        {"include_stop_str_in_output": True},
     ],
     ids=lambda fields: str(fields)[:50],
 )
@@ -170,6 +176,36 @@ def test_what_cannot_be_honoured_is_named(server, fields):
     assert response.status_code == 400
     assert next(iter(fields)) in response.json()["error"]["message"]
     assert server.jobs.empty()
+
+
+def test_other_servers_fields_pass_when_neutral(ask):
+    neutral = {"reasoning_format": "auto", "thinking_budget_tokens": -1, "bad_words": []}
+    neutral |= {"structured_outputs": {}, "include_stop_str_in_output": False}
+    assert ask("Yes", extra_body=neutral)["content"] == "Yes"
+
+
+@pytest.mark.parametrize(("skip", "content"), [(True, "ab"), (False, "a<|im_start|>b")])
+def test_control_tokens_are_spelled_out_on_request(ask, skip, content):
+    assert ask("a<|im_start|>b", extra_body={"skip_special_tokens": skip})["content"] == content
+
+
+def test_verbosity_reaches_the_template(new_server):
+    server = new_server(chat_template="{{ messages[0].content }} {{ verbosity }}").start()
+    asked = server.job_for(CHAT, verbosity="low").prompt
+    assert TOKENIZER.decode(asked) == "Hi low"
+    assert server.job_for("/v1/responses", input="Hi", text={"verbosity": "low"}).prompt == asked
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_timings_come_with_every_chunk_on_request(server, per_token):
+    _, *chunks, last = events(server.post(CHAT, stream=True, timings_per_token=per_token).content)
+    assert {"timings" in chunk for chunk in chunks} == {per_token}
+    assert last["timings"]["predicted_n"] == 5
+
+
+def test_a_limit_inside_a_required_calls_opener_leaves_no_content(ask):
+    reply = ask(call(1), tools=TOOLS, tool_choice="required", max_tokens=1)
+    assert (reply["content"], reply["calls"], reply["finish"]) == ("", [], "length")
 
 
 def test_choices_have_their_own_seeds_and_share_the_prompt(server):

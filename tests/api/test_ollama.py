@@ -7,21 +7,22 @@ import pytest
 
 from llama_serve.api.ollama_request import ChatRequest
 from llama_serve.api.wire import validate
+from llama_serve.jobs import Logprobs
 from tests.api.dialects import (
     CITY,
     THOUGHTFUL,
     TOO_LONG,
+    answered_with,
     broken_off,
     call,
     in_order,
     next_prompt,
     say,
 )
-from tests.api.harness import LIMITS, MESSAGES
+from tests.api.harness import END, LIMITS, MESSAGES, both_ways
 from tests.text.folders import meta_folder, sentencepiece_model
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
-both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
 def connect(server, **settings):
@@ -204,3 +205,14 @@ def test_results_without_ids_find_their_calls_and_thoughts_their_turn():
     names = {item.id: item.name for item in turn.tool_calls}
     assert [names[result.tool_call_id] for result in results] == ["second", "first"]
     assert turn.reasoning == "Both."
+
+
+@both_ways
+def test_logprobs_cover_every_token_but_the_end(server, encode, stream):
+    fox, dog = encode(" fox dog")
+    scores = [Logprobs(-2.0, [(dog, -1.0)]), Logprobs(-0.5, [(END, -0.5)])]
+    chat, fields = connect(server).chat, {"messages": MESSAGES, "logprobs": True, "top_logprobs": 1}
+    output = {"tokens": [fox, END], "finish": "stop", "logprobs": scores}
+    reply = answered_with(server, lambda: lines(chat, stream, **fields), output)
+    [entry] = [entry for line in reply for entry in line.logprobs or ()]
+    assert (entry.token, entry.logprob, entry.top_logprobs[0].token) == (" fox", -2, " dog")

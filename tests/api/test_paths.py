@@ -1,5 +1,8 @@
 """Paths as people type them, and which web pages may call them."""
 
+import anthropic
+import ollama
+import openai
 import pytest
 
 from llama_serve.api.app import Facade
@@ -40,6 +43,42 @@ def test_every_route_is_found_however_it_is_typed(rule):
 def test_the_path_chooses_the_dialect_with_no_redirect(server, path, kind):
     response = server.http.post(server.url + path, json={"prompt": "Hi", "messages": MESSAGES})
     assert (response.status_code, response.json().get("object")) == (200, kind)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's view of this route
+@pytest.mark.parametrize("headers", [{}, {"User-Agent": "an-app/1.0"}])
+def test_openais_client_needs_no_v1(server, headers):
+    with openai.OpenAI(base_url=server.url, api_key="none", default_headers=headers) as client:
+        [choice] = client.completions.create(model="any", prompt="Hi").choices
+    assert choice.text == "The quick brown fox"
+
+
+def test_openais_name_alone_chooses_its_completions(server):
+    headers = {"User-Agent": "OpenAI/JS 4.0.0"}
+    response = server.http.post("/completions", json={"prompt": "Hi"}, headers=headers)
+    assert "choices" in response.json()
+
+
+def test_a_missing_route_is_worded_in_its_dialect(server):
+    with pytest.raises(ollama.ResponseError) as missing:
+        ollama.Client(server.url, trust_env=False).pull("any")
+    assert (missing.value.status_code, missing.value.error) == (404, "Not Found")
+    assert server.http.get("/llm/api/chat").json() == {"error": "Method Not Allowed"}
+    for path, status, kind in [
+        ("/api/v1/messages/batches", 404, "not_found_error"),
+        ("/v1/messages", 405, "invalid_request_error"),
+    ]:
+        response = server.http.get(path)
+        error = anthropic.types.ErrorResponse.model_validate(response.json()).error
+        assert (response.status_code, error.type) == (status, kind)
+    assert "param" in server.http.get("/v1/responses/resp_1").json()["error"]
+    assert server.http.get("/api/v1/nothing").json()["error"]["code"] == 404
+
+
+def test_the_root_is_a_heartbeat(server):
+    assert server.http.head("/").status_code == 200
+    response = server.http.get("/")
+    assert (response.status_code, response.text) == (200, "llama_serve is running\n")
 
 
 def test_what_is_no_route_is_still_an_error(server):

@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from tests.api.harness import END, ROUTES, events, text_of
+from tests.api.harness import END, ROUTES, both_ways, events, text_of
 from tests.text import folders
 
 every_route = pytest.mark.parametrize("route", ROUTES)
-both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
 @every_route

@@ -138,7 +138,7 @@ def test_a_history_of_codexs_becomes_turns(server):
 
 
 def test_allowed_tools_hide_the_others(server):
-    choice = {"type": "allowed_tools", "mode": "auto", "tools": [PATCH]}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [PATCH, {"type": "web_search"}]}
     whole(server, tools=[WEATHER, PATCH], tool_choice=choice)
     prompt = next_prompt(server)
     assert "patch" in prompt and "weather" not in prompt
@@ -156,6 +156,7 @@ def test_allowed_tools_hide_the_others(server):
         ({"tools": [WEATHER, WEATHER]}, "weather"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools", "tools": [PATCH]}}, "patch"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
     ],

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -110,6 +111,28 @@ def test_any_conversation_parses_back(name, data):
         Message(role, f"{lead}{data.draw(contents)}x{data.draw(contents)}")
         for role, lead in zip(roles, leads, strict=True)
     ]
+    conversation = parse_chat(pour(name, messages))
+    if conversation:
+        assert messages_of(conversation) == messages
+    else:  # only for a prefill that could as well be the rest of a page
+        after_prose = (name, roles[0]) == ("alpaca", "system")
+        assert after_prose or name in ("granite", "neural-chat", "phind")
+        assert roles[-1] == "assistant"
+        assert re.search(r"\n### |\n\r?\n\S" if after_prose else "\n### ", messages[-1].content)
+
+
+@pytest.mark.parametrize("name", ["alpaca", "granite", "neural-chat", "phind"])
+@pytest.mark.parametrize("system", [[], [Message("system", "Be brief.")]])
+@pytest.mark.parametrize(
+    "prefill",
+    [
+        "## Plan\nFirst,",
+        "Here:\n\n```python\nimport os\n\n# Paths\n",
+        "Here:\n```md\n# Use\n\n```sh\n# as root\nmake\n```\n\n## Licence\n",
+    ],
+)
+def test_a_prefill_may_open_with_a_heading_and_hold_anything_in_its_fence(name, system, prefill):
+    messages = [*system, *DIALOG, Message("assistant", prefill)]
     assert messages_of(parse_chat(pour(name, messages))) == messages
 
 
@@ -211,6 +234,13 @@ def test_mistrals_spelling_is_read_as_turns():
         "The log said:\n\nHuman: hello\n\nAssistant:",
         "Notes\n\n### Response:\nNone so far.",
         "# A data set\n\n### Instruction:\nAdd them.\n\n### Response:\n4\n\n## Licence\n",
+        "Notes on the dataset.\n\nEach row looks so:\n\n### Instruction:\nAdd.\n\n"
+        "### Response:\n2\n\n## Training\n\nWe trained for",
+        "A row:\n\n### Instruction:\nAdd.\n\n### Response:\n2\n\nWe trained for",
+        "### Instruction:\nAdd.\n\n### Response:\n2\n\n## Training\n```sh\n",
+        "Question:\nHow do I install?\n\nAnswer:\nRun pip.\n\n## License\n\nThis project is",
+        "Question:\nHow?\n\nAnswer:\n```sh\npip install\n```\n\n## License\n",
+        "### User:\nHi\n### Assistant:\nHello\n\n## What went wrong\n",
         "Use this:\n```\nTask\n\n### Instruction:\nAdd them.\n\n### Response:\n",
         'PROMPT = """A task.\n\n### Instruction:\n{task}\n\n### Response:\n"""\n',
         "<|user|>\nPhi-3 ends its turns otherwise<|end|>\n<|assistant|>\n",

@@ -218,6 +218,12 @@ def test_a_call_cut_anywhere_is_never_whole_too_soon(model):
             assert "".join(part.text for part in parser.parts) == text[:length]
 
 
+def test_a_required_call_that_is_cut_off_leaves_no_text(model):
+    form, text = replace(model.form, needs_call=True), model.reply(CALLS[:1])
+    for length in range(len(text)):
+        assert not any(isinstance(part, Text) for part in feed(form, [text[:length]]).parts)
+
+
 def test_arguments_stream_before_the_call_ends(model):
     parser = ReplyParser(model.form)
     parser.add(model.reply(CALLS[:1]).partition("日本語")[0])
@@ -262,6 +268,18 @@ def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(mode
     assert model.allows(form, model.reply([("f", {"a": [1]})]))
     assert not model.allows(form, model.reply([("f", {})]))
     with pytest.raises(InputError, match=r"tools: f.*uniqueItems"):
+        model.matcher(replace(form, tools={"f": replace(tool, strict=True)}))
+
+
+@pytest.mark.parametrize("kind", ["str", ["str", "null"]])
+def test_a_type_that_json_lacks_is_refused_only_in_a_strict_tool(model, kind):
+    tool = Tool("f", "", {"properties": {"a": {"type": kind}, "b": {"type": "integer"}}})
+    form = replace(model.form, tools={"f": tool}, needs_call=True)
+    calls = [("f", {"a": "one", "b": 2})]
+    assert model.allows(form, model.reply(calls))
+    assert parse(form, model.reply(calls)) == ("", "", calls)
+    assert not model.allows(form, model.reply([("f", {"b": "two"})]))
+    with pytest.raises(InputError, match="tools: f"):
         model.matcher(replace(form, tools={"f": replace(tool, strict=True)}))
 
 
