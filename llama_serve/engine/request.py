@@ -47,6 +47,12 @@ class Request:
         # Even a job that only fills the cache samples once, which marks the end of its work.
         return len(self.job.prompt) + max(self.job.max_tokens, 1)
 
+    def take_scorable(self) -> range:
+        """The unscored positions whose logits, those of the token before, are now computed."""
+        count = max(self.num_computed_tokens + 1 - self.unscored.start, 0)
+        taken, self.unscored = self.unscored[:count], self.unscored[count:]
+        return taken
+
     def block_hash(self, index: int) -> bytes:
         while (known := len(self._hashes)) <= index:
             tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]

@@ -64,13 +64,9 @@ class Scheduler:
             first_positions.append(request.num_computed_tokens)
             token_ids.append(self._advance(request, token_budget - num_tokens))
             num_tokens += len(token_ids[-1])
-            if request.unscored:
-                # A token is scored by the logits of the one before it.
-                count = max(request.num_computed_tokens + 1 - request.unscored.start, 0)
-                for position in request.unscored[:count]:
-                    scored.append((request, request.tokens[position]))
-                    scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
-                request.unscored = request.unscored[count:]
+            for position in request.take_scorable():
+                scored.append((request, request.tokens[position]))
+                scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
             if request.num_computed_tokens == request.num_tokens:
                 request.num_in_flight += 1
                 request.sample_row = len(sampled)
