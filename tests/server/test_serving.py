@@ -64,13 +64,20 @@ def test_only_the_facade_listens_on_the_port(server):
     assert [process for process in server.family if listens(process)] == [server.facade]
 
 
-def test_each_rank_holds_its_half_of_the_weights_and_no_copy(server, smollm, tiny):
-    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2) as weightless:  # side by side, too
-        baseline = weightless.ranks[1].memory_info().rss
-        assert weightless.complete(prompt=[5], n_predict=2)["tokens_predicted"] == 2
-    fp32_bytes = 2 * (smollm / "model.safetensors").stat().st_size
-    for rank in server.ranks:
-        assert 0.45 < (rank.memory_info().rss - baseline) / fp32_bytes < 0.6
+def test_each_rank_holds_its_half_of_the_weights_and_no_copy(smollm, tiny):
+    """On servers of its own, since the shared one holds other tests' KV. They run side by side."""
+    flags = ["--ranks", 2, "--dtype", "float32"]
+    with (
+        serving(LLAMA_SERVE, "--model", tiny, *flags) as weightless,
+        serving(LLAMA_SERVE, "--model", smollm, *flags) as real,
+    ):
+        for server in (weightless, real):
+            assert (
+                server.complete(prompt=[5], n_predict=2, ignore_eos=True)["tokens_predicted"] == 2
+            )
+        fp32_bytes = 2 * (smollm / "model.safetensors").stat().st_size
+        for rank, baseline in zip(real.ranks, weightless.ranks, strict=True):
+            assert 0.45 < (rank.memory_info().rss - baseline.memory_info().rss) / fp32_bytes < 0.6
 
 
 def test_a_seed_gives_the_same_text_alone_and_in_traffic(server):
