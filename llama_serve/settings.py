@@ -12,8 +12,14 @@ from llama_serve.errors import FatalError
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
-Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 Text = Annotated[str, Meta(min_length=1)]
+
+# These ranges hold for a request and for a model's generation_config.json too.
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
+RepeatPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
+Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 
 
 def _help(text: str) -> Meta:
@@ -52,22 +58,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help("Origins whose web pages may call the server, separated by commas; * for any."),
     ] = ()
     temperature: Annotated[
-        Annotated[float, Meta(ge=0, le=1e6)] | None,
+        Temperature | None,
         _help("For requests that omit it. Default: the model's own, else 0.2."),
     ] = None
     top_p: Annotated[
-        Annotated[float, Meta(ge=0, le=1)] | None,
+        Fraction | None,
         _help("For requests that omit it. Default: the model's own, else 0.95."),
     ] = None
-    top_k: Annotated[
-        Annotated[int, Meta(ge=-1, lt=2**31)] | None, _help("For requests that omit it.")
-    ] = None
-    min_p: Annotated[
-        Annotated[float, Meta(ge=0, le=1)] | None, _help("For requests that omit it.")
-    ] = None
-    repeat_penalty: Annotated[
-        Annotated[float, Meta(ge=1e-3, le=1e3)] | None, _help("For requests that omit it.")
-    ] = None
+    top_k: Annotated[TopK | None, _help("For requests that omit it.")] = None
+    min_p: Annotated[Fraction | None, _help("For requests that omit it.")] = None
+    repeat_penalty: Annotated[RepeatPenalty | None, _help("For requests that omit it.")] = None
     presence_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
     frequency_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
     seed: Annotated[

@@ -38,7 +38,7 @@ class _InfillRequest(CompletionOptions, kw_only=True):
 def infill() -> flask.Response:
     model = current_model()
     if not model.text.prompts.can_infill:
-        raise ApiError(501, str(NoInfillMarkers()), type="not_supported_error")
+        raise ApiError(501, str(NoInfillMarkers()))
     request = read_request(_InfillRequest)
     prompt = model.text.prompts.from_infill(
         request.input_prefix + request.prompt,

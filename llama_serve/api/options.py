@@ -16,7 +16,7 @@ from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.jobs import Job, Sampling
-from llama_serve.text.folder import Fraction, RepeatPenalty, Temperature, TopK
+from llama_serve.settings import Fraction, Penalty, RepeatPenalty, Temperature, TopK
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows; it is greedy in all but name
@@ -27,7 +27,6 @@ TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limi
 Window = Annotated[int, Meta(ge=-1, lt=2**31)]
 NumTopLogprobs = Annotated[int, Meta(ge=0, le=100)]
 Stop = Annotated[str, Meta(max_length=1024)]
-Penalty = Annotated[float, Meta(ge=-1e3, le=1e3)]
 Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
 
 
@@ -98,7 +97,7 @@ def make_job(
     check_token_ids(model, prompt, "prompt")
 
     caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len, options.token_limit]
-    max_tokens = min(cap for cap in caps if cap is not None and cap >= 0)
+    max_tokens = min(cap for cap in caps if cap is not None)
 
     # A control token has no text in which a stop string could be found, so it stops by its id.
     stop_ids = model.text.end_ids | {markers[stop] for stop in options.stops if stop in markers}

@@ -32,9 +32,9 @@ class Engine:
         # The new step may run on while the next is planned, unless that plan needs its tokens.
         may_overlap = plan and not any(map(reads_history, plan.sampled))
         outputs = []
-        while len(self._in_flight) > bool(may_overlap) or (
-            self._in_flight and self.runner.is_done()
-        ):
+        while self._in_flight:
+            if may_overlap and len(self._in_flight) == 1 and not self.runner.is_done():
+                break
             outputs += self._collect()
         return outputs
 

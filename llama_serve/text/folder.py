@@ -4,14 +4,15 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import msgspec
 from jinja2 import TemplateError
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.layout import has_metas_layout
+from llama_serve.settings import Fraction, RepeatPenalty, Temperature, TopK
 from llama_serve.text.infill import find_infiller
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
@@ -42,11 +43,6 @@ BUILTIN_TEMPLATES = {
     "zephyr": ("</s>",),
 }
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Temperature = Annotated[float, Meta(ge=0, le=1e6)]
-TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
-RepeatPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
 
 
 class GenerationConfig(Struct, frozen=True):
