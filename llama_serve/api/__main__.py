@@ -21,7 +21,7 @@ from llama_serve.api.model import ServedModel
 from llama_serve.errors import FatalError
 from llama_serve.jobs import Failed, Load, Loaded, Pipe, Ready, Start, ToFacade
 from llama_serve.settings import Settings
-from llama_serve.text.folder import read_model_text
+from llama_serve.text.folder import read_served_text
 
 SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
 FAREWELL_S = 0.7  # for waiting clients to be told that the engine has gone
@@ -75,12 +75,7 @@ def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> S
     load = pipe.receive()
     assert isinstance(load, Load)
     try:
-        text = read_model_text(
-            Path(load.folder),
-            _path(settings.tokenizer_path),
-            settings.chat_template,
-            _path(settings.chat_template_file),
-        )
+        text = read_served_text(Path(load.folder), settings)
     except (FatalError, OSError) as error:
         pipe.send(Failed(str(error)))
         while True:  # rank 0 reports it, and closes the pipe
@@ -89,10 +84,6 @@ def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> S
     limits = pipe.receive()
     assert isinstance(limits, Ready)
     return ServedModel(load.name, load.folder, text, limits, settings, link)
-
-
-def _path(flag: str | None) -> Path | None:
-    return Path(flag).expanduser() if flag else None
 
 
 if __name__ == "__main__":

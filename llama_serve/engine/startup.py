@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
@@ -22,7 +21,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.parallel.watchdog import GRACE_S, Watchdog
 from llama_serve.settings import Settings
-from llama_serve.text.folder import read_model_text
+from llama_serve.text.folder import read_served_text
 from llama_serve.weights.locate import locate, open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -50,8 +49,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
         pipe.send(Load(name, str(files.folder)))
         if isinstance(reply := pipe.receive(), Failed):
             raise FatalError(reply.reason)
-        path = Path(settings.tokenizer_path).expanduser() if settings.tokenizer_path else None
-        compiler = GrammarCompiler(read_model_text(files.folder, path), config.vocab_size)
+        compiler = GrammarCompiler(read_served_text(files.folder, settings), config.vocab_size)
     ops = choose_backend(settings, group, checkpoint)
     capacity.announce_weights(config, ops)
     model = Decoder(checkpoint, ops)

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.layout import has_metas_layout
-from llama_serve.settings import Fraction, RepeatPenalty, Temperature, TopK
+from llama_serve.settings import Fraction, RepeatPenalty, Settings, Temperature, TopK
 from llama_serve.text.infill import find_infiller
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
@@ -89,6 +89,13 @@ class ModelText:
     prompts: PromptBuilder
     end_ids: frozenset[int]
     generation_config: GenerationConfig
+
+
+def read_served_text(folder: Path, settings: Settings) -> ModelText:
+    """With the flags' overrides, so that the facade and the engine read the same."""
+    flags = settings.tokenizer_path, settings.chat_template_file
+    tokenizer_path, template_file = (Path(flag).expanduser() if flag else None for flag in flags)
+    return read_model_text(folder, tokenizer_path, settings.chat_template, template_file)
 
 
 def read_model_text(

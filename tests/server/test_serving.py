@@ -1,6 +1,7 @@
 """A real model on two ranks, as its users meet it."""
 
 import json
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -158,3 +159,12 @@ def test_a_seed_flag_serves_requests_that_bring_none(tiny):
 def test_a_grammar_with_no_way_out_is_the_callers_fault(server, fields):
     body = {"prompt": "Hi", "n_predict": 4} | fields
     assert server.http.post("/completion", json=body).status_code == 400
+
+
+def test_a_template_flag_stands_in_for_a_broken_template(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% broken")
+    with serving(LLAMA_SERVE, "--model", folder, "--chat-template", "chatml") as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}]}
+        prompt = server.http.post("/apply-template", json=body).json()["prompt"]
+    assert prompt.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
