@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-math-errno -fPIC -fvisibility=hidden -pthread"
+# For AMD's Zen, GCC splits some multiply-adds, and rounding would then follow a tile's height.
+FLAGS += " --param=avoid-fma-max-bits=0"
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 
 
