@@ -45,6 +45,7 @@ class Job(Message, frozen=True):
     grammar: str = ""  # in llguidance's form, from text/grammar.py
     num_top_logprobs: int | None = None  # rivals to list for each token; None: no logprobs at all
     score_prompt: bool = False  # give logprobs for the prompt's tokens too
+    max_draft_tokens: int = 0  # that one step may guess; guesses never change the reply
 
 
 class Cancel(Message, frozen=True):
@@ -71,6 +72,7 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     error: str = ""
     logprobs: list[Logprobs] = []  # for `tokens`
     prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
+    num_drafted: int = 0  # guesses that the step tried; all of `tokens` but the last were right
 
 
 class Outputs(Message, frozen=True):

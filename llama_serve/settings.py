@@ -32,8 +32,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[
         Text | None,
         _help(
-            "A folder, a name under checkpoints/, or a Hugging Face id. Default: the one model "
-            "in checkpoints/, else HuggingFaceTB/SmolLM2-360M-Instruct."
+            "A folder, a .gguf file, a name under checkpoints/, or a Hugging Face id, with :QUANT "
+            "for a GGUF file. Default: the one model in checkpoints/, else "
+            "HuggingFaceTB/SmolLM2-360M-Instruct."
         ),
     ] = None
     ckpt_dir: Annotated[Text | None, _help("--model, in the words of Meta's examples.")] = None
@@ -93,10 +94,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "bfloat16", "float16", "float32"],
         _help("bfloat16, float16 or float32, for weights and KV cache. auto: the checkpoint's."),
     ] = "auto"
+    quantize: Annotated[
+        Literal["int8", "int4"] | None,
+        _help("int8 or int4: quantize the weights while loading, unless they are so already."),
+    ] = None
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],
-        _help("cpu or reference. auto: the fastest one that passes its start-up check."),
+        _help("cuda, cpu or reference. auto: the fastest one that passes its start-up check."),
     ] = "auto"
+    eager: Annotated[bool, _help("Run without CUDA graphs. It takes no value.")] = False
+    memory_fraction: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _help(
+            "The share of a GPU's memory that a rank may fill; on a CPU, the KV cache's share of "
+            "the free memory. Default: 0.9 on a GPU, 0.5 on a CPU."
+        ),
+    ] = None
+    draft_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=256)],
+        _help("The most tokens that a step may guess from a request's own text; 0 for none."),
+    ] = 47
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("CPU threads per rank. Default: the cores, divided among the ranks."),

@@ -15,13 +15,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llama_serve.backends.transfer import Download
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Step
+from llama_serve.parallel.step import Ints, Step
+from llama_serve.quantized import Weights
 
 Matrix = TypeVar("Matrix")  # weights, in the back end's own layout
 Batch = TypeVar("Batch")  # a Step, in the form that its kernels read
 
-Replay = Callable[[Step, Tensor], Tensor]  # (step, its token ids on the device) -> hidden states
+# (a step, its token ids on the device, its `lay_out` on the device) -> hidden states
+Replay = Callable[[Step, Tensor, Tensor], Tensor]
 
 # One row of logits' sampling settings. A temperature or top_k of 0 switches that stage off.
 DRAW = np.dtype(
@@ -55,15 +58,15 @@ class Backend(ABC, Generic[Matrix, Batch]):
     def __init__(self, group: Group, dtype: torch.dtype) -> None:
         self.group = group
         self.device = group.device
-        self.dtype = dtype  # of weights and the KV cache
+        self.dtype = dtype  # of the KV cache, and of weights that are not quantized
 
     def vector(self, values: Tensor) -> Tensor:
         """Keep a small tensor, such as a norm's weights, in fp32."""
         return values.to(self.device, torch.float32, copy=True).contiguous()
 
     @abstractmethod
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        """Keep a copy of `parts`, each [outputs, inputs], stacked into one matrix."""
+    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
+        """Keep a copy of `parts`, each [outputs, inputs], stacked. Quantized ones stay so."""
 
     @abstractmethod
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]: ...
@@ -75,6 +78,13 @@ class Backend(ABC, Generic[Matrix, Batch]):
     @abstractmethod
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         """Prepare to run `forward` on any step. A result is valid until the next replay."""
+
+    def lay_out(self, step: Step) -> Ints:
+        """What a replay needs on the device besides token ids. It joins the step's one copy."""
+        return np.empty(0, np.int32)
+
+    def download(self, words: Tensor) -> Download:
+        return Download(words)
 
     @abstractmethod
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
@@ -114,8 +124,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         return self.group.gather(x, columns)
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         """One int32 token for each row of fp32 `logits`, which are used up.
+
+        `uploaded` is `draws` on the device, as int32 words: [rows, fields].
 
         After temperature, top_k, top_p and min_p, the token with the greatest probability / noise
         wins, where the noise is exponential and a hash of (key, token). Unlike a search of the

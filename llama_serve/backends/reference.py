@@ -10,16 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.backends.matrix import Matrix
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.quantized import Weights
 
 QUERY_ROWS = 256  # at a time, which bounds the mask however long the context is
-
-
-@dataclass(frozen=True)
-class Dense:
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Batch:
     sequences: list[tuple[slice, Tensor]]  # some rows of one, and the slots of its tokens so far
 
 
-class ReferenceBackend(Backend[Dense, Batch]):
+class ReferenceBackend(Backend[Matrix, Batch]):
     name = "reference"
 
     def __init__(self, group: Group, dtype: torch.dtype) -> None:
@@ -39,15 +35,14 @@ class ReferenceBackend(Backend[Dense, Batch]):
         # heads (pytorch/pytorch#193893).
         torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Dense:
-        weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
-        return Dense(weight, None if bias is None else self.vector(bias).to(self.dtype))
+    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
+        return Matrix.of(parts, bias, self.device, self.dtype)
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         return num_blocks * BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim
 
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
-        return lambda step, token_ids: forward(self._batch(step, token_ids))
+        return lambda step, token_ids, _: forward(self._batch(step, token_ids))
 
     def _batch(self, step: Step, token_ids: Tensor) -> Batch:
         sequences, slots = [], []
@@ -62,17 +57,15 @@ class ReferenceBackend(Backend[Dense, Batch]):
         positions = torch.from_numpy(step.positions).to(self.device)
         return Batch(token_ids, positions, torch.cat(slots), sequences)
 
-    def embed(self, batch: Batch, table: Dense, first_id: int) -> Tensor:
-        rows = batch.token_ids - first_id
-        held = rows.clamp(0, len(table.weight) - 1)
-        return functional.embedding(held, table.weight) * (rows == held)[:, None]
+    def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
+        return table.rows(batch.token_ids - first_id)
 
     def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = batch.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
-    def linear(self, x: Tensor, matrix: Dense) -> Tensor:
-        return functional.linear(x.to(self.dtype), matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.multiply(x)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x.float() if residual is None else residual + x
@@ -96,18 +89,15 @@ class ReferenceBackend(Backend[Dense, Batch]):
         gate, up = gate_up.float().chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        def column(name: str, dtype: type = np.float32) -> Tensor:
-            return torch.from_numpy(draws[name].astype(dtype)).to(self.device)[:, None]
-
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
+        _, top_k, _, _, key = uploaded.split(1, dim=1)
+        temperature, _, top_p, floor, _ = uploaded.view(torch.float32).split(1, dim=1)
         best, tokens = logits.max(dim=1, keepdim=True)
         if draws["temperature"].any():
-            temperature = column("temperature")
             weights = ((logits - best) / temperature).exp()  # The likeliest token has 1.
-            floor = column("min_p")
             if draws["top_k"].any() or (draws["top_p"] < 1).any():
-                floor = floor.maximum(_least_kept(weights, column("top_k"), column("top_p")))
-            race = weights * (weights >= floor) / _noise(column("key", np.int64), logits.shape[1])
+                floor = floor.maximum(_least_kept(weights, top_k, top_p))
+            race = weights * (weights >= floor) / _noise(key, logits.shape[1])
             tokens = torch.where(temperature > 0, race.argmax(dim=1, keepdim=True), tokens)
         return torch.where(best.isfinite(), tokens, NO_TOKEN)[:, 0].int()
 
@@ -146,7 +136,7 @@ def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 def _noise(keys: Tensor, vocab_size: int) -> Tensor:
     """Exponential noise, from MurmurHash3's 32-bit finaliser: [rows, vocab_size]."""
     mask = 0xFFFFFFFF
-    bits = (torch.arange(vocab_size, device=keys.device) * 0x9E3779B9 & mask) ^ keys
+    bits = (torch.arange(vocab_size, device=keys.device) * 0x9E3779B9 ^ keys) & mask
     bits = (bits ^ bits >> 16) * 0x85EBCA6B & mask
     bits = (bits ^ bits >> 13) * 0xC2B2AE35 & mask
     uniform = (((bits ^ bits >> 16).float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)

@@ -5,7 +5,6 @@ from collections import deque
 
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.sampler import reads_history
 from llama_serve.engine.scheduler import Plan, Scheduler
 from llama_serve.jobs import Output
 
@@ -30,7 +29,7 @@ class Engine:
             self.runner.submit(plan)
             self._in_flight.append(plan)
         # The new step may run on while the next is planned, unless that plan needs its tokens.
-        may_overlap = plan and not any(map(reads_history, plan.sampled))
+        may_overlap = plan and plan.may_overlap
         outputs = []
         while self._in_flight:
             if may_overlap and len(self._in_flight) == 1 and not self.runner.is_done():

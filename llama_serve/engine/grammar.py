@@ -1,6 +1,7 @@
 """Holds replies to their grammars, with llguidance. Compiling happens beside the engine's loop."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -26,10 +27,17 @@ class Matcher:
         reason = self._inner.get_error().partition("\n")[0]
         return reason and f"the grammar cannot be followed: {reason}"
 
-    def banned(self, vocab_size: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
-        return ~allowed | self._inner.is_error()
+    def allowed(self, guesses: Sequence[int]) -> NDArray[np.int32]:
+        """A bit for each token that may come next, after some guesses that `trim` has passed."""
+        inner = self._inner
+        if guesses:
+            inner = inner.deep_copy()
+            inner.consume_tokens(list(guesses))
+        return np.frombuffer(inner.compute_bitmask(), np.int32) * np.int32(not inner.is_error())
+
+    def trim(self, draft: list[int]) -> list[int]:
+        """As much of a draft as the grammar allows."""
+        return draft and draft[: self._inner.validate_tokens(draft)]
 
     def accept(self, token: int) -> None:
         self._inner.consume_token(token)

@@ -3,21 +3,23 @@
 import random
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llama_serve.engine.blocks import hash_block
+from llama_serve.engine.drafter import Drafter
 from llama_serve.engine.grammar import Matcher
 from llama_serve.jobs import Job, Logprobs
 from llama_serve.parallel.step import BLOCK_SIZE
 
-TokenValues = tuple[NDArray[np.int64], NDArray[np.float32]]  # some tokens, and a number for each
+TokenValues = tuple[NDArray[np.int32], NDArray[np.float32]]  # some tokens, and a number for each
 
 
 def token_values(values: Mapping[int, float]) -> TokenValues:
-    return np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
+    return np.fromiter(values, np.int32), np.fromiter(values.values(), np.float32)
 
 
 class Request:
@@ -35,6 +37,8 @@ class Request:
         self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)  # prompt positions
         self.prompt_logprobs: list[Logprobs] = []
         self.block_table = array("i")
+        self.num_published_blocks = 0
+        self.drafter = Drafter()
         self.started_at: float | None = None
         self._hashes: list[bytes] = []
 
@@ -47,6 +51,12 @@ class Request:
         # Even a job that only fills the cache samples once, which marks the end of its work.
         return len(self.job.prompt) + max(self.job.max_tokens, 1)
 
+    @property
+    def reads_history(self) -> bool:
+        """Whether the next draw needs the last token on the host."""
+        s = self.job.sampling
+        return any([self.matcher, s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty])
+
     def take_scorable(self) -> range:
         """The unscored positions whose logits, those of the token before, are now computed."""
         count = max(self.num_computed_tokens + 1 - self.unscored.start, 0)
@@ -58,3 +68,10 @@ class Request:
             tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
             self._hashes.append(hash_block(self._hashes[-1] if known else b"", tokens))
         return self._hashes[index]
+
+
+class Row(NamedTuple):
+    """A row of logits to sample from. Its token counts only if the guesses before it were right."""
+
+    request: Request
+    guesses: Sequence[int] = ()

@@ -6,13 +6,13 @@ next one may be submitted first: it reads its inputs from the earlier sample, on
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import count
 
 import torch
 from torch import Tensor
 
+from llama_serve.backends.transfer import Download, Parcel
 from llama_serve.engine.logprobs import Scores
-from llama_serve.engine.sampler import sample
+from llama_serve.engine.sampler import Sampler
 from llama_serve.engine.scheduler import Plan
 from llama_serve.jobs import Logprobs
 from llama_serve.models.decoder import Decoder
@@ -29,14 +29,19 @@ class Runner:
         self._forward = model.ops.capture(model.forward, max_tokens)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.group.device)
         self._last_sample = self._no_tokens
-        self._results: deque[tuple[Tensor, torch.cuda.Event | None, dict[int, Logprobs]]] = deque()
+        self._results: deque[tuple[Download, list[Scores]]] = deque()
 
-    def logits(self, step: Step) -> Iterator[Tensor]:
+    def logits(self, step: Step, parcel: Parcel | None = None) -> Iterator[Tensor]:
         """Run a step. Every rank must exhaust this, but only rank 0's logits are whole."""
-        hidden = self._forward(step, self._token_ids(step))
-        for start in range(0, len(step.logit_rows), HEAD_ROWS):
-            rows = torch.from_numpy(step.logit_rows[start : start + HEAD_ROWS])
-            yield self.model.logits(hidden.index_select(0, rows.to(hidden.device)))
+        parcel = parcel or Parcel()
+        keys = [*map(parcel.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
+        parcel.send(self.group.device)
+        token_ids, layout, logit_rows = (parcel[key] for key in keys)
+        if step.token_ids.min() < 0:
+            token_ids = self._fill_in(token_ids)
+        hidden = self._forward(step, token_ids, layout)
+        for start in range(0, len(logit_rows), HEAD_ROWS):
+            yield self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
 
     def follow(self, step: Step) -> None:
         """A worker's part in a step."""
@@ -45,36 +50,41 @@ class Runner:
 
     def submit(self, plan: Plan) -> None:
         self.group.send(plan.step)
-        chunks = [self._no_tokens]
-        logprobs: dict[int, Logprobs] = {}
-        for start, logits in zip(count(0, HEAD_ROWS), self.logits(plan.step)):
-            scores = Scores(plan, start, logits)  # before sampling alters them
-            if requests := plan.sampled[start : start + HEAD_ROWS]:
-                chunks.append(sample(self.model.ops, logits[: len(requests)], requests))
-            logprobs |= scores.read(chunks[-1])
-        self._last_sample = tokens = torch.cat(chunks)
-        copied = None
-        if tokens.is_cuda:
-            tokens = tokens.to("cpu", non_blocking=True)
-            copied = torch.cuda.current_stream().record_event()
-        self._results.append((tokens, copied, logprobs))
+        ops, vocab_size, parcel = self.model.ops, self.model.config.vocab_size, Parcel()
+        chunks, rows = [], range(len(plan.step.logit_rows))
+        for start in rows[::HEAD_ROWS]:
+            sampled = plan.sampled[start : start + HEAD_ROWS]
+            scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, parcel)
+            chunks.append((Sampler(sampled, vocab_size, parcel) if sampled else None, scores))
+
+        samples, scored, words = [self._no_tokens], [], []
+        for logits, (sampler, scores) in zip(self.logits(plan.step, parcel), chunks, strict=True):
+            if scores.num_words:
+                scores.note(logits)
+            samples.append(sampler.sample(ops, logits) if sampler else self._no_tokens)
+            if scores.num_words:
+                scored.append(scores)
+                words.append(scores.words(samples[-1]))
+        result = torch.cat(words + samples)
+        self._last_sample = result[len(result) - len(plan.sampled) :]
+        self._results.append((ops.download(result), scored))
 
     def is_done(self) -> bool:
         """Whether `collect` would return at once."""
-        copied = self._results[0][1]
-        return copied is None or bool(copied.query())
+        return self._results[0][0].is_done()
 
     def collect(self) -> tuple[list[int], dict[int, Logprobs]]:
         """The tokens of the oldest step that has not been collected, and logprobs by row."""
-        tokens, copied, logprobs = self._results.popleft()
-        if copied is not None:
-            copied.synchronize()
-        return tokens.tolist(), logprobs
+        download, scored = self._results.popleft()
+        words = download.wait()
+        logprobs: dict[int, Logprobs] = {}
+        for scores in scored:
+            logprobs |= scores.read(words[: scores.num_words])
+            words = words[scores.num_words :]
+        return words.tolist(), logprobs
 
-    def _token_ids(self, step: Step) -> Tensor:
-        ids = torch.from_numpy(step.token_ids).to(self.group.device)
-        if step.token_ids.min() >= 0:
-            return ids
+    def _fill_in(self, ids: Tensor) -> Tensor:
+        """Put the previous step's tokens where the ids stand for them."""
         if self.group.rank == 0:
             ids = torch.where(ids < 0, self._last_sample[(-1 - ids).clamp(min=0)], ids)
         return self.group.broadcast(ids)

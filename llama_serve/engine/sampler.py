@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,70 +10,82 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import DRAW, AnyBackend
-from llama_serve.engine.request import Request, TokenValues, token_values
+from llama_serve.backends.transfer import Parcel
+from llama_serve.engine.request import Row, TokenValues, token_values
 
 NO_VALUES = token_values({})
 
 
-def reads_history(request: Request) -> bool:
-    """Whether the next draw needs the last token on the host."""
-    s = request.job.sampling
-    return any([request.matcher, s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty])
+class Sampler:
+    """For some rows of one step. Making it puts all that the device needs in the step's parcel."""
+
+    def __init__(self, rows: Sequence[Row], vocab_size: int, parcel: Parcel) -> None:
+        self._parcel = parcel
+        self._vocab_size = vocab_size
+        self._draws = np.array([_draw(row) for row in rows], DRAW)
+        self._draws_key = parcel.add(self._draws)
+        self._biases = self._pack([row.request.logit_bias for row in rows])
+        self._repeats = self._pack([_repeat_penalties(row) for row in rows])
+        self._counts = self._pack([_count_penalties(row) for row in rows])
+        self._masks = {
+            index: parcel.add(request.matcher.allowed(guesses))
+            for index, (request, guesses) in enumerate(rows)
+            if request.matcher
+        }
+
+    def sample(self, ops: AnyBackend, logits: Tensor) -> Tensor:
+        """One token for each of its rows, which are the first of `logits`."""
+        logits = logits[: len(self._draws)]
+        flat = logits.view(-1)
+        if self._biases:
+            flat.index_add_(0, *self._unpack(*self._biases))
+        if self._repeats:
+            index, penalty = self._unpack(*self._repeats)
+            values = flat[index]
+            flat[index] = torch.where(values > 0, values / penalty, values * penalty)
+        if self._counts:
+            flat.index_add_(0, *self._unpack(*self._counts))
+        for row, key in self._masks.items():
+            shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+            allowed = (self._parcel[key][:, None] >> shifts & 1).view(-1)[: self._vocab_size]
+            logits[row].masked_fill_(allowed == 0, -torch.inf)
+        return ops.sample(logits, self._draws, self._parcel[self._draws_key].view(len(logits), -1))
+
+    def _pack(self, rows: Sequence[TokenValues]) -> tuple[int, int] | None:
+        """The keys of all the rows' tokens, as places in the flat logits, and of their values."""
+        tokens, values = zip(*rows, strict=True)
+        if not any(counts := list(map(len, tokens))):
+            return None
+        starts = np.arange(len(rows), dtype=np.int32) * self._vocab_size
+        places = starts.repeat(counts) + np.concatenate(tokens)
+        return self._parcel.add(places), self._parcel.add(np.concatenate(values))
+
+    def _unpack(self, places: int, values: int) -> tuple[Tensor, Tensor]:
+        return self._parcel[places], self._parcel[values].view(torch.float32)
 
 
-def sample(ops: AnyBackend, logits: Tensor, requests: Sequence[Request]) -> Tensor:
-    """One token for each request, from its row of `logits`."""
-    _add(logits, [request.logit_bias for request in requests])
-    if any(map(reads_history, requests)):
-        if scaled := _entries(logits, [_repeat_penalties(request) for request in requests]):
-            index, penalty = scaled
-            values = logits[index]
-            logits[index] = torch.where(values > 0, values / penalty, values * penalty)
-        _add(logits, [_count_penalties(request) for request in requests])
-        for row, request in enumerate(requests):
-            if request.matcher:
-                banned = torch.from_numpy(request.matcher.banned(logits.shape[1]))
-                logits[row].masked_fill_(banned.to(logits.device), -torch.inf)
-    return ops.sample(logits, np.array([_draw(request) for request in requests], DRAW))
-
-
-def _draw(request: Request) -> tuple[float, int, float, float, int]:
-    # The noise depends on the seed and the position alone: not on neighbours, or preemption.
-    digest = hashlib.blake2s(struct.pack("<QQ", request.seed, request.num_tokens), digest_size=4)
-    key = int.from_bytes(digest.digest(), "little")
+def _draw(row: Row) -> tuple[float, int, float, float, int]:
+    # The noise depends on the seed and the position alone: not on neighbours, drafts or preemption.
+    request, guesses = row
+    place = struct.pack("<QQ", request.seed, request.num_tokens + len(guesses))
+    key = int.from_bytes(hashlib.blake2s(place, digest_size=4).digest(), "little")
     s = request.job.sampling
     return s.temperature, s.top_k, s.top_p, s.min_p, key
 
 
-def _repeat_penalties(request: Request) -> TokenValues:
-    s = request.job.sampling
+def _repeat_penalties(row: Row) -> TokenValues:
+    s = row.request.job.sampling
     if s.repeat_penalty == 1 or s.repeat_last_n == 0:
         return NO_VALUES
-    recent = request.tokens if s.repeat_last_n < 0 else request.tokens[-s.repeat_last_n :]
+    window = slice(None if s.repeat_last_n < 0 else -s.repeat_last_n, None)
+    recent = [*row.request.tokens[window], *row.guesses][window]
     return token_values(dict.fromkeys(recent, s.repeat_penalty))
 
 
-def _count_penalties(request: Request) -> TokenValues:
-    s = request.job.sampling
+def _count_penalties(row: Row) -> TokenValues:
+    s = row.request.job.sampling
     if not (s.frequency_penalty or s.presence_penalty):
         return NO_VALUES
-    tokens, counts = token_values(request.reply_counts)
+    seen = row.request.reply_counts
+    tokens, counts = token_values(seen + Counter(row.guesses) if row.guesses else seen)
     return tokens, -counts * s.frequency_penalty - s.presence_penalty
-
-
-def _add(logits: Tensor, rows: Sequence[TokenValues]) -> None:
-    if entries := _entries(logits, rows):
-        index, values = entries
-        logits[index] += values
-
-
-def _entries(
-    logits: Tensor, rows: Sequence[TokenValues]
-) -> tuple[tuple[Tensor, Tensor], Tensor] | None:
-    """All the rows' tokens as an index into `logits`, and their values, if there are any."""
-    tokens, values = zip(*rows, strict=True)
-    if not any(counts := list(map(len, tokens))):
-        return None
-    arrays = np.repeat(np.arange(len(rows)), counts), np.concatenate(tokens), np.concatenate(values)
-    row, token, value = (torch.from_numpy(array).to(logits.device) for array in arrays)
-    return (row, token), value

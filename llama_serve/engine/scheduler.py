@@ -1,19 +1,21 @@
 """Decides what each step computes. Plain Python, with no tensors.
 
 There are no phases. Each request has tokens that are known and tokens that are computed, and a
-step spends a budget on closing the gap, oldest request first.
+step spends a budget on closing the gap, oldest request first. What is left may go to drafts.
 """
 
 import time
 from array import array
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from llama_serve.engine.blocks import BlockPool
+from llama_serve.engine.drafter import break_even_chance
 from llama_serve.engine.grammar import Matcher
-from llama_serve.engine.request import Request
+from llama_serve.engine.request import Request, Row
 from llama_serve.jobs import Job, Logprobs, Output
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 
@@ -23,12 +25,18 @@ NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every to
 @dataclass(frozen=True)
 class Plan:
     step: Step
-    sampled: list[Request]  # one for each of the step's first logit rows
+    sampled: list[Row]  # the step's first logit rows; a request's are neighbours
     scored: list[tuple[Request, int]]  # for the other rows: a prompt, and its next token
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether the next step can be planned without this one's tokens."""
+        return not any(guesses or request.reads_history for request, guesses in self.sampled)
 
 
 class Scheduler:
-    def __init__(self, num_blocks: int, max_batch_size: int) -> None:
+    def __init__(self, num_blocks: int, max_batch_size: int, device_type: str = "cpu") -> None:
+        self.device_type = device_type
         self.blocks = BlockPool(num_blocks)
         self.max_batch_size = max_batch_size
         self.requests: dict[int, Request] = {}  # by job id
@@ -49,9 +57,11 @@ class Scheduler:
         return sum(request.num_tokens > len(request.job.prompt) for request in self.running)
 
     def schedule(self, token_budget: int) -> Plan | None:
-        sampled: list[Request] = []
+        sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
-        requests, token_ids, first_positions, logit_rows, scored_rows = [], [], [], [], []
+        requests, token_ids, first_positions, scored_rows = [], [], [], []
+        logit_rows: list[int] = []
+        least_chance = self._least_chance()
         num_tokens = index = 0
         while num_tokens < token_budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
@@ -68,10 +78,14 @@ class Scheduler:
                 scored.append((request, request.tokens[position]))
                 scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
             if request.num_computed_tokens == request.num_tokens:
+                spare = (token_budget - num_tokens) // (len(self.running) - index + 1) - 1
+                draft = self._draft(request, spare, least_chance) if least_chance else []
                 request.num_in_flight += 1
                 request.sample_row = len(sampled)
-                sampled.append(request)
-                logit_rows.append(num_tokens - 1)
+                sampled += [Row(request, draft[:count]) for count in range(len(draft) + 1)]
+                logit_rows += range(num_tokens - 1, num_tokens + len(draft))
+                token_ids[-1] += draft
+                num_tokens += len(draft)
         if not requests:
             return None
         tables = [request.block_table for request in requests]
@@ -85,11 +99,14 @@ class Scheduler:
         now = time.perf_counter()
         for row, (request, _) in enumerate(plan.scored, len(plan.sampled)):
             request.prompt_logprobs.append(logprobs[row])
-        return [
-            self._append(request, token, logprobs.get(row), now)
-            for row, (request, token) in enumerate(zip(plan.sampled, tokens, strict=True))
-            if self.requests.get(request.job.id) is request
-        ]
+        outputs = []
+        starts = [row for row, (_, guesses) in enumerate(plan.sampled) if not guesses]
+        for start, stop in pairwise([*starts, len(plan.sampled)]):
+            request, draft = plan.sampled[stop - 1]
+            if self.requests.get(request.job.id) is request:
+                scores = [logprobs[row] for row in range(start, stop) if row in logprobs]
+                outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
+        return outputs
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
@@ -99,10 +116,11 @@ class Scheduler:
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
         num_reusable = first_wanted // BLOCK_SIZE if request.job.cache_prompt else 0
         cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
-        blocks = self.blocks.acquire(_num_blocks(request) - len(cached), cached)
+        blocks = self.blocks.acquire(_num_blocks(request.num_tokens) - len(cached), cached)
         if blocks is None:
             return False
         request.block_table = array("i", blocks)
+        request.num_published_blocks = len(cached)
         request.num_computed_tokens = len(cached) * BLOCK_SIZE
         if request.started_at is None:
             request.started_at = time.perf_counter()
@@ -110,9 +128,9 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, request: Request) -> bool:
+    def _grow(self, request: Request, num_guesses: int = 0) -> bool:
         """Find room for the next token by preempting the newest requests, perhaps this one."""
-        while len(request.block_table) < _num_blocks(request):
+        while len(request.block_table) < _num_blocks(request.num_tokens + num_guesses):
             if blocks := self.blocks.acquire(1):
                 request.block_table.extend(blocks)
                 continue
@@ -128,34 +146,52 @@ class Scheduler:
         start = request.num_computed_tokens
         stop = request.num_computed_tokens = min(request.num_tokens, start + limit)
         # Blocks are offered before they are written, so requests that arrive together share them
-        # too. A block that ended in a token in flight has had to wait a step for its hash.
+        # too. One that ended in a guess or a token in flight has had to wait a step for its hash.
         num_known = min(stop, len(request.tokens))
-        for index in range(max(start - 1, 0) // BLOCK_SIZE, num_known // BLOCK_SIZE):
+        for index in range(request.num_published_blocks, num_known // BLOCK_SIZE):
             self.blocks.publish(request.block_table[index], request.block_hash(index))
+            request.num_published_blocks += 1
         return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
 
-    def _append(
-        self, request: Request, token: int, logprobs: Logprobs | None, now: float
+    def _least_chance(self) -> float | None:
+        """How likely a guess must be to earn its row. None while there is better use for rows."""
+        if self.waiting or self.num_decoding < len(self.running):
+            return None
+        return break_even_chance(self.device_type, len(self.running))
+
+    def _draft(self, request: Request, limit: int, least_chance: float) -> list[int]:
+        """Guesses at the request's next tokens. They take free blocks, but preempt nobody."""
+        room = (len(request.block_table) + self.blocks.num_free) * BLOCK_SIZE
+        room = min(room, request.max_num_tokens - 1) - request.num_tokens
+        if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
+            return []
+        skipped = request.num_in_flight
+        draft = request.drafter.guess(request.tokens, skipped + limit, least_chance)[skipped:]
+        if request.matcher:
+            draft = request.matcher.trim(draft)
+        self._grow(request, len(draft))
+        return draft
+
+    def _settle(
+        self,
+        request: Request,
+        draft: Sequence[int],
+        sampled: list[int],
+        logprobs: list[Logprobs],
+        now: float,
     ) -> Output:
-        job = request.job
+        """Keep the sampled tokens up to the first that differs from the draft, or ends the job."""
+        job, num_known = request.job, len(request.tokens)
         request.num_in_flight -= 1
-        request.tokens.append(token)
-        request.reply_counts[token] += 1
-        tokens, error = [token], ""
-        finish: Literal["stop", "length", "error"] | None = None
-        if job.max_tokens == 0:
-            tokens, finish = [], "length"
-        elif token < 0:
-            tokens, finish = [], "error"
-            error = (request.matcher and request.matcher.error) or NO_TOKEN_ERROR
-        elif token in job.stop_ids:
-            finish = "stop"
-        elif len(request.tokens) == request.max_num_tokens:
-            finish = "length"
+        for token, guess in zip(sampled, [*draft, None], strict=True):
+            if (finish := _append(request, token)) or token != guess:
+                break
+            request.num_computed_tokens += 1
         if finish:
             self.remove(job.id)
-        elif request.matcher:
-            request.matcher.accept(token)
+        tokens, error = request.tokens[num_known:], ""
+        if finish == "error":
+            error = (request.matcher and request.matcher.error) or NO_TOKEN_ERROR
         assert request.started_at is not None
         prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         return Output(
@@ -165,8 +201,9 @@ class Scheduler:
             now - request.started_at,
             finish,
             error,
-            [logprobs] if logprobs and tokens else [],
+            logprobs[: len(tokens)],
             prompt_logprobs,
+            len(draft),
         )
 
     def _release(self, request: Request) -> None:
@@ -179,5 +216,21 @@ class Scheduler:
         assert len(self.running) <= self.max_batch_size
 
 
-def _num_blocks(request: Request) -> int:
-    return -(-request.num_tokens // BLOCK_SIZE)
+def _append(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
+    if request.job.max_tokens == 0:
+        return "length"
+    if token < 0:
+        return "error"
+    request.tokens.append(token)
+    request.reply_counts[token] += 1
+    if token in request.job.stop_ids:
+        return "stop"
+    if len(request.tokens) == request.max_num_tokens:
+        return "length"
+    if request.matcher:
+        request.matcher.accept(token)
+    return None
+
+
+def _num_blocks(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)

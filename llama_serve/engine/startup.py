@@ -78,7 +78,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
         )
         pipe.send(ready)
         _log_ready(name, ready, url)
-        scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
+        scheduler = Scheduler(limits.num_blocks, limits.max_batch_size, device.type)
         engine = Engine(runner, scheduler, TokenBudget(step_tokens))
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
         loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s)

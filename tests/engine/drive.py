@@ -47,9 +47,9 @@ class SpyRunner(Runner):
         self.steps.append(plan.step)
         super().submit(plan)
 
-    def logits(self, step):
-        for chunk in super().logits(step):
-            for row, request in zip(chunk, self._sampled, strict=False):
+    def logits(self, step, parcel=None):
+        for chunk in super().logits(step, parcel):
+            for row, (request, _) in zip(chunk, self._sampled, strict=False):
                 self.seen[request.job.id].append(row.clone())
             yield chunk
 

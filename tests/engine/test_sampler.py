@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 
-from llama_serve.engine.request import Request
-from llama_serve.engine.sampler import sample
+from llama_serve.backends.transfer import Parcel
+from llama_serve.engine.request import Request, Row
+from llama_serve.engine.sampler import Sampler
 from llama_serve.jobs import Job, Sampling
 from tests.engine import drive
 
@@ -16,6 +17,13 @@ LOGITS = torch.randn(37, generator=torch.Generator().manual_seed(0)) * 1.5
 @pytest.fixture(scope="module", params=drive.BACKENDS)
 def ops(request):
     return drive.make_backend(request.param)
+
+
+def sample(ops, logits, requests):
+    parcel = Parcel()
+    sampler = Sampler([Row(request) for request in requests], logits.shape[1], parcel)
+    parcel.send(logits.device)
+    return sampler.sample(ops, logits)
 
 
 def request_with(prompt=(0,), reply=(), **sampling):
@@ -81,7 +89,7 @@ def test_the_back_ends_choose_alike_in_a_mixed_batch_over_a_large_vocabulary():
 class Logits:
     """A back end that returns what it was to sample from."""
 
-    def sample(self, logits, draws):
+    def sample(self, logits, draws, uploaded):
         return logits
 
 

@@ -15,6 +15,7 @@ from llama_serve.backends.cpu.program import Argument, Library, Program
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.quantized import Weights
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +52,14 @@ class CpuBackend(Backend[Packed, Tensor]):
         mailboxes, pids = self._mailboxes.data_ptr(), self._pids.data_ptr()
         return torch.tensor([mailboxes, group.rank, group.size, int(timeout_s * 1000), pids])
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
+    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Packed:
         inputs, outputs = parts[0].shape[1], sum(map(len, parts))
         size = self._padded(inputs, "strip_size") * self._padded(outputs, "panel_size")
         data = self._arena.take(size, self.dtype)
         first = 0
         for part in parts:
-            plain = part.to(self.dtype).contiguous()
+            plain = (part if isinstance(part, Tensor) else part.dequantize()).to(self.dtype)
+            plain = plain.contiguous()
             self.library.call("pack", len(part), plain, inputs, first, data)
             first += len(part)
         return Packed(data, None if bias is None else self.vector(bias), inputs, outputs)
@@ -77,7 +79,7 @@ class CpuBackend(Backend[Packed, Tensor]):
             self._recording = None
         words = batch.numpy()
 
-        def replay(step: Step, token_ids: Tensor) -> Tensor:
+        def replay(step: Step, token_ids: Tensor, _layout: Tensor) -> Tensor:
             arrays = step.positions, step.token_starts, step.block_tables, step.table_starts
             num_sequences = len(step.token_starts) - 1
             words[:] = num_sequences, token_ids.data_ptr(), *(a.ctypes.data for a in arrays)
@@ -137,9 +139,9 @@ class CpuBackend(Backend[Packed, Tensor]):
         self.library.call("gather", len(x), self._peers, x, edges, y)
         return x if y is None else y
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
-        return self._emit("sample", logits, logits.shape[1], draws.ctypes.data, y=tokens)
+        return self._emit("sample", logits, logits.shape[1], uploaded, y=tokens)
 
     def _padded(self, count: int, unit_name: str) -> int:
         return count + -count % self.library.constant(unit_name)
