@@ -23,7 +23,8 @@ LISTS = ("api_key", "cors_origins")
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if {"-h", "--help"} & set(arguments):
+    is_check = arguments[:1] == ["check"]
+    if {"-h", "--help"} & set(arguments) and not is_check:
         print(usage())
         return
     handler = logging.StreamHandler()
@@ -31,6 +32,10 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
+        if is_check:
+            from llama_serve import check  # Imports torch.
+
+            sys.exit(check.main(arguments[1:]))
         settings = parse_flags(arguments)
         if "LOCAL_RANK" in os.environ:
             rank.run(settings)
@@ -86,7 +91,8 @@ def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
 
 def usage() -> str:
     lines = [
-        "usage: llama-serve [--flag value ...]",
+        "usage: llama-serve [--flag value ...]    serve a model",
+        "       llama-serve check [--help]        test and time this machine's back end",
         "",
         "Dashes and underscores are the same.",
         "",

@@ -44,8 +44,8 @@ class Group:
     tensors: dist.ProcessGroup | None = None
 
     @classmethod
-    def join(cls, device: torch.device, timeout_s: float) -> "Group":
-        """Meet the other ranks that torchrun has started."""
+    def join(cls, device: torch.device, timeout_s: float, backend: str | None = None) -> "Group":
+        """Meet the other ranks that torchrun has started. On "gloo" they may share a GPU."""
         size = int(os.environ["WORLD_SIZE"])
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -55,7 +55,7 @@ class Group:
 
         dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
         with redirect_stdout(io.StringIO()):
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            backend = backend or ("nccl" if device.type == "cuda" else "gloo")
             model_parallel.initialize_model_parallel(size, model_parallel_backend=backend)
         num_local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         tensors = model_parallel.get_model_parallel_group()
