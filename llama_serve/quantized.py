@@ -58,8 +58,40 @@ class Quantized:
             return codes.sub_(1 << self.format.bits - 1).mul_(self.scales[..., None]).flatten(1)
         return codes.mul_(self.scales[..., None]).add_(self.offsets[..., None]).flatten(1)
 
+    def columns(self, span: range, first: int) -> "Weights":
+        """Some columns, when ours are numbered from `first`. Dense if `span` cuts a group."""
+        start, stop = span.start - first, span.stop - first
+        if not is_aligned(span):
+            return self.dequantize()[:, start:stop]
+        groups = slice(start // self.format.group_size, stop // self.format.group_size)
+        offsets = None if self.offsets is None else self.offsets[:, groups]
+        return Quantized(self.format, self.codes[:, start:stop], self.scales[:, groups], offsets)
+
 
 Weights = Tensor | Quantized
+
+
+def quantize(weights: Tensor, format: Format) -> Quantized:
+    """Round a matrix, on its own device. A group's result depends on that group alone."""
+    groups = weights.float().unflatten(1, (-1, format.group_size))
+    levels = 1 << format.bits
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    if format.has_offsets:
+        scales, offsets = ((high - low) / (levels - 1)).half(), low.half()
+        steps = (groups - offsets) / scales
+    else:  # The codes reach one step further below zero than above: give that to the peak.
+        scales, offsets = (torch.where(high > -low, high, low) / -(levels // 2)).half(), None
+        steps = groups / scales + levels // 2
+    codes = steps.nan_to_num_().round_().clamp_(0, levels - 1).to(torch.uint8).flatten(1)
+    return Quantized(format, codes, scales[..., 0], None if offsets is None else offsets[..., 0])
+
+
+def is_aligned(columns: range) -> bool:
+    return columns.start % UNIT == columns.stop % UNIT == 0
+
+
+def enclosing(span: range, unit: int) -> range:
+    return range(span.start - span.start % unit, span.stop + -span.stop % unit)
 
 
 def format_of(weights: Weights) -> Format | None:

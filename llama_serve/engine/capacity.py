@@ -7,13 +7,13 @@ import torch
 
 from llama_serve.backends.base import AnyBackend
 from llama_serve.errors import FatalError
-from llama_serve.models.loader import count_parameters
+from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.machine import available_memory_bytes
 from llama_serve.parallel.plan import Shard
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.settings import Settings
-from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ class Capacity:
     max_batch_size: int
 
 
-def announce_weights(config: ModelConfig, ops: AnyBackend) -> None:
+def announce_weights(checkpoint: Checkpoint, ops: AnyBackend) -> None:
     """Say what this rank needs, and refuse now what the system would kill us for later."""
     group = ops.group
-    needed = count_parameters(config, Shard(group.rank, group.size)) * ops.dtype.itemsize
+    needed = count_weight_bytes(checkpoint, Shard(group.rank, group.size), ops.dtype)
     free = _free_bytes(group)
     group.collect(0)  # No rank takes memory until all have looked.
     log.info("rank %d needs %s for its weights on %s", group.rank, _size(needed), group.device)

@@ -43,7 +43,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
     group.set_timeout(LOADING_TIMEOUT_S)
     files = locate(settings.model or settings.ckpt_dir)
     name = settings.alias or files.name
-    checkpoint = open_checkpoint(files.folder)
+    checkpoint = open_checkpoint(files.folder, settings.quantize, device)
     config = checkpoint.config
     if pipe:
         pipe.send(Load(name, str(files.folder)))
@@ -51,7 +51,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
             raise FatalError(reply.reason)
         compiler = GrammarCompiler(read_served_text(files.folder, settings), config.vocab_size)
     ops = choose_backend(settings, group, checkpoint)
-    capacity.announce_weights(config, ops)
+    capacity.announce_weights(checkpoint, ops)
     model = Decoder(checkpoint, ops)
     affordable_blocks = capacity.count_affordable_blocks(settings, group, model.block_bytes())
     limits = capacity.plan_capacity(settings, config.trained_seq_len, affordable_blocks)

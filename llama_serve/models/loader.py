@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, Norm
-from llama_serve.parallel.plan import Shard
+from llama_serve.parallel.plan import Shard, scale
+from llama_serve.quantized import Weights, is_aligned
 from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.config import EMBEDDING, HEAD
 
 
 class Loader:
@@ -22,33 +24,52 @@ class Loader:
         return Loader(self._checkpoint, self.ops, f"{self._prefix}{module}.")
 
     def norm(self, name: str) -> Norm:
-        return Norm(self.ops.vector(self._read(f"{name}.weight")), self.config.norm_eps)
+        return Norm(self.ops.vector(self._vector(f"{name}.weight")), self.config.norm_eps)
 
     def rows(self, **spans: range) -> Any:
         """Some outputs of each named projection, merged so that one product serves them all."""
         weights = [self._read(f"{name}.weight", rows) for name, rows in spans.items()]
-        biases = [self._read(f"{n}.bias", rows) for n, rows in spans.items() if self._has_bias(n)]
+        biases = [self._vector(f"{n}.bias", span) for n, span in spans.items() if self._has_bias(n)]
         return self.ops.matrix(weights, torch.cat(biases) if biases else None)
 
     def columns(self, name: str, span: range) -> Any:
         """Some inputs of a projection. The ranks' results are summed, so only one adds the bias."""
         adds_bias = self._has_bias(name) and self.shard.rank == 0
-        bias = self._read(f"{name}.bias") if adds_bias else None
+        bias = self._vector(f"{name}.bias") if adds_bias else None
         return self.ops.matrix([self._read(f"{name}.weight", None, span)], bias)
 
     def _has_bias(self, name: str) -> bool:
         return (self._prefix + name).endswith(tuple(self.config.biased))
 
-    def _read(self, name: str, *spans: range | None) -> torch.Tensor:
+    def _read(self, name: str, *spans: range | None) -> Weights:
         return self._checkpoint.read(self._prefix + name, *spans)
 
+    def _vector(self, name: str, span: range | None = None) -> Tensor:
+        vector = self._read(name, span)
+        assert isinstance(vector, Tensor), "only matrices are quantized"
+        return vector
 
-def count_parameters(config: ModelConfig, shard: Shard) -> int:
+
+def count_weight_bytes(checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype) -> int:
     """The size of the matrices that a rank will hold, known before it reads any."""
-    rows = len(shard.vocabularies(config.vocab_size)[shard.rank])
-    rows *= 1 if config.tied_embeddings else 2
+    config = checkpoint.config
+
+    def size(name: str, span: range, is_of_columns: bool = False) -> float:
+        format = checkpoint.format_of(name)
+        if format is None or (is_of_columns and not is_aligned(span)):
+            return len(span) * config.hidden_size * dtype.itemsize
+        return len(span) * config.hidden_size * format.bytes_per_weight
+
+    vocabulary = shard.vocabularies(config.vocab_size)[shard.rank]
+    total = size(EMBEDDING, vocabulary) + (0 if config.tied_embeddings else size(HEAD, vocabulary))
     for layer in range(config.num_layers):
         heads = shard.heads(layer, config.num_heads, config.num_kv_heads)
-        rows += 2 * (len(heads.query) + len(heads.kv)) * config.head_dim
-        rows += 3 * len(shard.ffn(layer, config.ffn_size))
-    return rows * config.hidden_size
+        queries, keys = scale(heads.query, config.head_dim), scale(heads.kv, config.head_dim)
+        units = shard.ffn(layer, config.ffn_size)
+        attention, mlp = f"model.layers.{layer}.self_attn", f"model.layers.{layer}.mlp"
+        total += size(f"{attention}.q_proj.weight", queries)
+        total += sum(size(f"{attention}.{part}_proj.weight", keys) for part in "kv")
+        total += size(f"{attention}.o_proj.weight", queries, is_of_columns=True)
+        total += sum(size(f"{mlp}.{part}_proj.weight", units) for part in ("gate", "up"))
+        total += size(f"{mlp}.down_proj.weight", units, is_of_columns=True)
+    return round(total)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import msgspec
 import torch
-from torch import Tensor
 
 from llama_serve.errors import FatalError
+from llama_serve.quantized import Format, Weights
 from llama_serve.weights.config import ModelConfig
 
 T = TypeVar("T")
@@ -22,11 +22,16 @@ class Checkpoint(ABC):
     dtype: torch.dtype  # as stored
 
     @abstractmethod
-    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
+    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         """Part of a tensor, perhaps a view of the file: copy what you keep.
 
         Names and layouts are Hugging Face's. Query and key rows are asked for in whole heads.
+        A quantized matrix comes dense if `columns` does not begin and end at multiples of 32.
         """
+
+    def format_of(self, name: str) -> Format | None:
+        """That of `read(name)`, known without reading. None for a dense tensor."""
+        return None
 
     @abstractmethod
     def unmap(self) -> None:

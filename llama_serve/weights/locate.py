@@ -5,11 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from llama_serve.errors import FatalError, first_line
 from llama_serve.layout import has_metas_layout
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.huggingface import SafetensorsCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
+from llama_serve.weights.quantizing import QuantizingCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
@@ -35,8 +38,15 @@ def locate(model: str | None) -> ModelFiles:
     raise FatalError(f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id")
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(
+    folder: Path, quantize: str | None = None, device: torch.device | None = None
+) -> Checkpoint:
     """Read the config and check the files against it, without reading any weights."""
+    checkpoint = _open(folder)
+    return QuantizingCheckpoint(checkpoint, quantize, device) if quantize else checkpoint
+
+
+def _open(folder: Path) -> Checkpoint:
     if has_metas_layout(folder):
         return MetaCheckpoint(folder)
     if (folder / "config.json").exists():

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from llama_serve.errors import FatalError
-from llama_serve.models.loader import count_parameters
+from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel import step
 from llama_serve.parallel.plan import Shard, split, split_heads
 from llama_serve.weights.locate import open_checkpoint
@@ -36,11 +37,12 @@ def test_split_leaves_no_gap_and_no_empty_part(count, num_parts):
 
 @pytest.mark.parametrize("num_ranks", [2, 3, 4, 6])
 def test_memory_is_even_although_heads_are_not(smollm, num_ranks):
-    config = open_checkpoint(smollm).config
-    whole = count_parameters(config, Shard(0, 1))
-    assert whole == sum(np.prod(s) for s in config.tensor_shapes().values() if len(s) == 2)
+    checkpoint = open_checkpoint(smollm)
+    whole = count_weight_bytes(checkpoint, Shard(0, 1), torch.bfloat16)
+    shapes = checkpoint.config.tensor_shapes().values()
+    assert whole == 2 * sum(np.prod(shape) for shape in shapes if len(shape) == 2)
     for rank in range(num_ranks):
-        share = count_parameters(config, Shard(rank, num_ranks))
+        share = count_weight_bytes(checkpoint, Shard(rank, num_ranks), torch.bfloat16)
         assert share == pytest.approx(whole / num_ranks, rel=0.06)
 
 
