@@ -74,6 +74,10 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
     num_drafted: int = 0  # guesses that the step tried; all of `tokens` but the last were right
 
+    @property
+    def num_accepted(self) -> int:
+        return max(len(self.tokens) - 1, 0)
+
 
 class Outputs(Message, frozen=True):
     items: list[Output]

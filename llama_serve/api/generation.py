@@ -63,6 +63,8 @@ class Generation:
         self._texts: list[str] = []
         self._first: Output | None = None
         self._elapsed_s = 0.0
+        self._num_drafted = self._num_accepted = 0
+        self._num_told = 0, 0  # the texts and the tokens that Deltas have carried
         tokenizer = model.text.tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
         self._stops = StopMatcher([*options.stops, *prompt.stops])
@@ -79,38 +81,54 @@ class Generation:
         """With `ping_s`, a silence that long yields an empty Delta."""
         return (delta for _, delta in stream_all([self], ping_s) if ping_s or any(delta))
 
-    def take(self, outputs: Sequence[Output]) -> Delta:
+    def take(self, outputs: Sequence[Output]) -> Iterator[Delta]:
+        """A Delta for each token, even of one step, since clients count llama-server's events.
+
+        A reader that is several steps behind gets one Delta for them all.
+        """
         if self._first is None:
             self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
             self.num_cached_tokens = outputs[0].num_cached_tokens
-        num_texts, num_tokens = len(self._texts), len(self.tokens)
         for output in outputs:
-            if not self.stop_type:
-                self._take(output)
+            self._elapsed_s = output.elapsed_s
+            if output.num_drafted:
+                self._num_drafted += output.num_drafted
+                self._num_accepted += output.num_accepted
+            for index, token in enumerate(output.tokens):
+                if index and len(outputs) == 1:
+                    yield self._news()
+                self.logprobs += output.logprobs[index : index + 1]
+                self._add_token(token)
+                if self.stop_type:
+                    yield self._news()
+                    return
+            if output.finish in ("stop", "length"):
+                self._finish(output.finish)
+        yield self._news()
+
+    def _news(self) -> Delta:
+        num_texts, num_tokens = self._num_told
+        self._num_told = len(self._texts), len(self.tokens)
         text = "".join(self._texts[num_texts:])
         return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
 
-    def _take(self, output: Output) -> None:
-        self._elapsed_s = output.elapsed_s
-        for index, token in enumerate(output.tokens):
-            self.tokens.append(token)
-            self.logprobs += output.logprobs[index : index + 1]
-            if token not in self.job.stop_ids:
-                self._add_text(self._stops.add(self._detokenizer.add(token)))
-            if self._cutoff and self._cutoff.is_reached:
-                self.stop_type = "limit"
-                return
-            if self._stops.found:
-                self._end("word", self._stops.found)
-                return
-        if output.finish in ("stop", "length"):
-            self._add_text(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
-            if output.finish == "length":
-                self._end("limit")
-            elif self.tokens[-1] in self.model.text.end_ids:
-                self._end("eos")
-            else:  # a stop string that names a control token
-                self._end("word", self.model.text.tokenizer.decode(self.tokens[-1:]))
+    def _add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        if token not in self.job.stop_ids:
+            self._add_text(self._stops.add(self._detokenizer.add(token)))
+        if self._cutoff and self._cutoff.is_reached:
+            self.stop_type = "limit"
+        elif self._stops.found:
+            self._end("word", self._stops.found)
+
+    def _finish(self, finish: str) -> None:
+        self._add_text(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
+        if finish == "length":
+            self._end("limit")
+        elif self.tokens[-1] in self.model.text.end_ids:
+            self._end("eos")
+        else:  # a stop string that names a control token
+            self._end("word", self.model.text.tokenizer.decode(self.tokens[-1:]))
 
     def _add_text(self, text: str) -> None:
         self._texts.append(self._cutoff.add(text) if self._cutoff else text)
@@ -125,12 +143,14 @@ class Generation:
         assert self._first is not None
         num_computed = len(self.prompt.tokens) - self.num_cached_tokens
         num_decoded = max(len(self.tokens) - len(self._first.tokens), 0)
+        drafts = {"draft_n": self._num_drafted, "draft_n_accepted": self._num_accepted}
         return {
             "cache_n": self.num_cached_tokens,
             "prompt_n": num_computed,
             **_rates("prompt", num_computed, self._first.elapsed_s),
             "predicted_n": len(self.tokens),
             **_rates("predicted", num_decoded, self._elapsed_s - self._first.elapsed_s),
+            **(drafts if self._num_drafted else {}),
         }
 
 
@@ -148,11 +168,11 @@ def stream_all(
                 raise ApiError(499, "The client closed the connection")
             for index, outputs in ticket.take().items():
                 generation = generations[index]
-                delta = generation.take(outputs)
-                if generation.stop_type:
-                    ticket.cancel(index)  # free the engine before waiting on the client
-                if generation.stop_type or any(delta):
-                    yield index, delta
+                for delta in generation.take(outputs):
+                    if generation.stop_type:
+                        ticket.cancel(index)  # free the engine before waiting on the client
+                    if generation.stop_type or any(delta):
+                        yield index, delta
                 if outputs[-1].finish == "error" and not generation.stop_type:
                     # A grammar that leads to a dead end is the caller's, and no use retrying.
                     raise ApiError(400 if generation.job.grammar else 500, outputs[-1].error)

@@ -55,7 +55,7 @@ def slots() -> flask.Response:
     limits, num_jobs = model.limits, model.link.num_jobs
     if flask.request.args.get("fail_on_no_slot") and num_jobs >= limits.max_batch_size:
         raise ApiError(503, "no slot available")
-    slot = {"n_ctx": limits.max_seq_len, "speculative": False}
+    slot = {"n_ctx": limits.max_seq_len, "speculative": model.settings.draft_tokens > 0}
     return json_response(
         [{"id": i, **slot, "is_processing": i < num_jobs} for i in range(limits.max_batch_size)]
     )

@@ -54,6 +54,7 @@ class Options(Struct, kw_only=True):
     min_p: Fraction | None = None
     samplers: Samplers | None = None
     seed: int = -1
+    max_draft_tokens: int | None = msgspec.field(default=None, name="speculative.n_max")
 
     @property
     def stops(self) -> list[str]:
@@ -98,6 +99,8 @@ def make_job(
 
     caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len, options.token_limit]
     max_tokens = min(cap for cap in caps if cap is not None)
+    draft_caps = [model.settings.draft_tokens, options.max_draft_tokens]
+    max_draft_tokens = max(min(cap for cap in draft_caps if cap is not None), 0)
 
     # A control token has no text in which a stop string could be found, so it stops by its id.
     stop_ids = model.text.end_ids | {markers[stop] for stop in options.stops if stop in markers}
@@ -117,6 +120,7 @@ def make_job(
         grammar=extras.grammar,
         num_top_logprobs=extras.num_top_logprobs,
         score_prompt=extras.score_prompt,
+        max_draft_tokens=max_draft_tokens,
     )
 
 
