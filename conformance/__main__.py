@@ -32,7 +32,7 @@ def main() -> int:
     peer = parser.parse_args().llama_server or install_peer()
     subprocess.run([peer, "--version"], check=True)
     gguf = str(assets.make_gguf(assets.SMALL))
-    theirs = survey(Program([peer, "-m", gguf], f"-np {SLOTS} -c {SLOTS * CONTEXT}"))
+    theirs = survey(Program([peer, "-m", gguf], f"-np {SLOTS} -c {SLOTS * CONTEXT} --metrics"))
     limits = f"--max-batch-size {SLOTS} --max-seq-len {CONTEXT}"
     flags = f"--model {assets.SMALL} --ranks 2 --cors-origins {ORIGIN} {limits}"
     ours = survey(Program([sys.executable, "-m", "llama_serve"], flags))

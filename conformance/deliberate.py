@@ -56,6 +56,14 @@ DELIBERATE = [
         "models",
         _lacking("models aliases tags meta.(n_embd|n_params|size|vocab_type)"),
     ),
+    Deliberate(
+        "`/metrics`",
+        "metrics",
+        _added(r"llamacpp:\w+_created")
+        + "|"
+        + _lacking(r"llamacpp:((prompt|predicted)_tokens_seconds|n_\w+|\w+_num_drafts_total)"),
+    ),
+    Deliberate("Speculation", "(native|text|chat).*", _added("draft_n draft_n_accepted")),
     Deliberate("`usage` in a text stream", "text stream", _lacking("usage")),
     Deliberate(
         "`logprobs` of a text completion",

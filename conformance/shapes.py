@@ -1,6 +1,7 @@
 """A response with its values taken out, and how two such shapes differ."""
 
 import json
+import re
 from collections import defaultdict
 
 import httpx
@@ -14,7 +15,7 @@ _LITERAL_KEYS = {"type", "object", "code", "role"}
 
 
 def shape_of(response: httpx.Response) -> Shape:
-    """A stream counts as an array of its events."""
+    """A stream counts as an array of its events, and metrics as their names and kinds."""
     shape: Shape = defaultdict(set, status={str(response.status_code)})
     if origin := response.headers.get("Access-Control-Allow-Origin"):
         shape["origin"].add(origin)
@@ -23,6 +24,8 @@ def shape_of(response: httpx.Response) -> Shape:
         events = [line.removeprefix("data: ") for line in lines if line.startswith("data: ")]
         shape["end"].add(events.pop() if events[-1:] == ["[DONE]"] else "none")
         _add(shape, "events", [json.loads(event) for event in events])
+    elif metrics := re.findall(r"(?m)^# TYPE (\S+) (\w+)$", response.text):
+        shape.update({name: {kind} for name, kind in metrics})
     elif response.content:
         _add(shape, "body", response.json())
     return dict(shape)

@@ -35,6 +35,12 @@ def test_streams_are_compared_by_their_events_and_their_end():
     assert compare(ours, theirs) == ["end: [DONE] / none", "events[].a: integer / float"]
 
 
+def test_metrics_are_compared_by_name_and_kind():
+    ours, theirs = "# TYPE a counter\na 1\n# TYPE b gauge\nb 1\n", "# TYPE a counter\na 2\n"
+    replies = (httpx.Response(200, text=text) for text in (ours, theirs))
+    assert compare(*replies) == ["b: gauge / absent"]
+
+
 def test_the_manual_lists_every_deliberate_difference():
     manual = (ROOT / "docs/api.md").read_text()
     assert [rule.reason for rule in DELIBERATE if f"| {rule.reason} |" not in manual] == []

@@ -3,6 +3,7 @@
 It decodes the engine's tokens, ends the reply at a stop string, and keeps the counts and times.
 """
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -73,6 +74,10 @@ class Generation:
     @property
     def text(self) -> str:
         return "".join(self._texts)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._first is not None
 
     def run(self) -> None:
         run_all([self])
@@ -162,7 +167,8 @@ def stream_all(
     A generation has its `stop_type` from its last Delta on, which may be empty.
     """
     first, heard_at = generations[0], time.monotonic()
-    with first.model.link.submit([generation.job for generation in generations]) as ticket:
+    jobs = [generation.job for generation in generations]
+    with first.model.link.submit(jobs) as ticket, _counted(generations):
         while ticket.unfinished:
             if first.is_abandoned():
                 raise ApiError(499, "The client closed the connection")
@@ -185,6 +191,16 @@ def stream_all(
 def run_all(generations: Sequence[Generation]) -> None:
     for _ in stream_all(generations):
         pass
+
+
+@contextlib.contextmanager
+def _counted(generations: Sequence[Generation]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for generation in generations:
+            if generation.has_begun:
+                generation.model.metrics.count(generation.timings())
 
 
 def _rates(phase: str, num_tokens: int, seconds: float) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""llama-server's routes that generate nothing: /props, /slots and the tokenizer's."""
+"""llama-server's routes that generate nothing: /props, /slots, /metrics and the tokenizer's."""
 
 import flask
 import msgspec
@@ -6,6 +6,7 @@ import msgspec
 from llama_serve.api.errors import ApiError
 from llama_serve.api.inputs import OnePrompt, encode_parts
 from llama_serve.api.llama_cpp import DEFAULTS, CompletionOptions, describe_settings
+from llama_serve.api.metrics import CONTENT_TYPE
 from llama_serve.api.model import FINGERPRINT, current_model
 from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.options import check_token_ids, read_request
@@ -34,7 +35,7 @@ def props() -> flask.Response:
             "build_info": FINGERPRINT,
             "endpoint_slots": True,
             "endpoint_props": False,
-            "endpoint_metrics": False,
+            "endpoint_metrics": True,
             "is_sleeping": False,
             "backend": limits.backend,
             "ranks": limits.num_ranks,
@@ -59,6 +60,13 @@ def slots() -> flask.Response:
     return json_response(
         [{"id": i, **slot, "is_processing": i < num_jobs} for i in range(limits.max_batch_size)]
     )
+
+
+@routes.get("/metrics")
+def metrics() -> flask.Response:
+    model = current_model()
+    text = model.metrics.render(model.link.num_jobs, model.limits.max_batch_size)
+    return flask.Response(text, content_type=CONTENT_TYPE)
 
 
 @routes.post("/slots/<int:_slot>")

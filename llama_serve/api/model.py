@@ -7,6 +7,7 @@ import flask
 import msgspec
 
 from llama_serve.api.link import EngineLink
+from llama_serve.api.metrics import Metrics
 from llama_serve.jobs import Ready, Sampling
 from llama_serve.settings import Settings
 from llama_serve.text.folder import ModelText
@@ -23,6 +24,7 @@ class ServedModel:
     limits: Ready
     settings: Settings
     link: EngineLink
+    metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
     def default_sampling(self, dialect_defaults: Sampling) -> Sampling:

@@ -123,6 +123,7 @@ def test_keys(new_server):
         ({"X-Api-Key": "zwö".encode()}, 200),
     ]:
         assert server.http.get("/props", headers=headers).status_code == status
+        assert server.http.get("/metrics", headers=headers).status_code == status
         response = server.http.post("/completion", json={"prompt": "Hi"}, headers=headers)
         assert response.status_code == status
     assert server.http.get("/v1/models").json()["error"]["type"] == "authentication_error"
