@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from llama_serve.weights.locate import locate
 from tests import models
 
 torch.set_num_threads(1)  # The models are tiny, and servers under test need the cores.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which any test may cause.
 
 
 @pytest.fixture(scope="session")

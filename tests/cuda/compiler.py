@@ -1,0 +1,107 @@
+"""Compiles the launches that a function makes, for cards that are not there.
+
+The function gets a dtype and works on "meta" tensors, in a process without the interpreter.
+Triton's own JIT sees each launch, so it specialises the arguments just as it would in service.
+
+usage: compiler.py MODULE FUNCTION CAPABILITY:DTYPE...
+"""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program
+EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in SHARED_BYTES]
+NUM_PROCESSES = 2
+
+variants = {}  # every kernel compiled for the present target, by its hash
+
+
+def check_compiles(launch, targets=EVERY_TARGET):
+    """Fail unless each kernel of `launch(dtype)` fits each (capability, dtype) without spills.
+
+    `launch` is a module's top-level function. Gives what `_describe` says of every variant.
+    """
+
+    def compile_share(share):
+        name = Path(launch.__code__.co_filename).stem
+        command = [sys.executable, "-m", __name__, f"tests.cuda.{name}", launch.__name__]
+        result = subprocess.run(
+            command + [f"{card}:{dtype}" for card, dtype in share],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout.splitlines()[-1])
+
+    shares = [targets[first::NUM_PROCESSES] for first in range(min(NUM_PROCESSES, len(targets)))]
+    with ThreadPoolExecutor() as pool:
+        kernels = [kernel for share in pool.map(compile_share, shares) for kernel in share]
+    assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)
+    assert [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]] == []
+    return kernels
+
+
+def _compile_only(function, grid):
+    def launch(*arguments, **options):
+        kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+        variants[kernel.hash] = kernel
+
+    return launch
+
+
+def _pretend(card):
+    """The JIT keeps kernels by device, so the capability serves as the device's number."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: card,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", card, 32),
+        )
+    )
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "name": kernel.name,
+        "constants": str(list(kernel.src.constants.values())),
+        "shared": kernel.metadata.shared,
+        "registers": int(usage["REG"]),
+        "stack": int(usage["STACK"]),
+        "uses_tf32": "tf32" in kernel.asm["ptx"],
+    }
+
+
+@torch.inference_mode()
+def main(module, function, *targets):
+    triton.JITFunction.__getitem__ = _compile_only
+    launch = getattr(importlib.import_module(module), function)
+    kernels = []
+    for card, dtype in (target.split(":") for target in targets):
+        _pretend(int(card))
+        variants.clear()
+        launch(getattr(torch, dtype))
+        kernels += [{"card": int(card), "dtype": dtype} | _describe(k) for k in variants.values()]
+    print(json.dumps(kernels))
+
+
+if __name__ == "__main__":
+    # Under its own name, so that a `launch` which imports `variants` sees the same dict.
+    importlib.import_module(__spec__.name).main(*sys.argv[1:])
