@@ -1,8 +1,10 @@
-"""Reads all that a model's folder says about text: tokenizer, template, end ids and sampling."""
+"""Reads what a model's folder or GGUF file says of text: tokenizer, template, ends, sampling."""
 
 import json
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,8 +13,11 @@ from jinja2 import TemplateError
 from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.gguf_file import read_header
 from llama_serve.layout import has_metas_layout
 from llama_serve.settings import Fraction, RepeatPenalty, Settings, Temperature, TopK
+from llama_serve.text.gguf_metadata import Vocabulary, read_sampling, read_vocabulary
+from llama_serve.text.gguf_tokenizer import build_tokenizer
 from llama_serve.text.infill import find_infiller
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
@@ -42,7 +47,18 @@ BUILTIN_TEMPLATES = {
     "transcript": ("\n\nUser:", "\nUser:"),
     "zephyr": ("</s>",),
 }
+# For a GGUF file that has no template: the first whose marker is in the vocabulary.
+_TEMPLATE_BY_MARKER = {
+    "<|im_end|>": "chatml",
+    "<|eot_id|>": "llama3",
+    "<step>": "codellama-70b",
+    "<end_of_turn>": "gemma",
+    "<s>": "llama2",
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+
+# From the tokenizer's own special tokens and the model's, to the template that a flag asks for.
+_GivenTemplate = Callable[[dict[str, str], dict[str, str]], ChatTemplate | None]
 
 
 class GenerationConfig(Struct, frozen=True):
@@ -91,20 +107,25 @@ class ModelText:
     generation_config: GenerationConfig
 
 
-def read_served_text(folder: Path, settings: Settings) -> ModelText:
+def read_served_text(path: Path, settings: Settings) -> ModelText:
     """With the flags' overrides, so that the facade and the engine read the same."""
     flags = settings.tokenizer_path, settings.chat_template_file
     tokenizer_path, template_file = (Path(flag).expanduser() if flag else None for flag in flags)
-    return read_model_text(folder, tokenizer_path, settings.chat_template, template_file)
+    return read_model_text(path, tokenizer_path, settings.chat_template, template_file)
 
 
 def read_model_text(
-    folder: Path,
+    path: Path,  # a folder, or a GGUF file
     tokenizer_path: Path | None = None,
     chat_template: str | None = None,  # a built-in template's name, or Jinja text
     chat_template_file: Path | None = None,
 ) -> ModelText:
     """Raises FatalError, naming the file or flag at fault."""
+    read = _read_gguf if path.is_file() else _read_folder
+    return read(path, tokenizer_path, partial(_given_template, chat_template, chat_template_file))
+
+
+def _read_folder(folder: Path, tokenizer_path: Path | None, given: _GivenTemplate) -> ModelText:
     is_meta = has_metas_layout(folder)
     model = _read_json(folder / ("params.json" if is_meta else "config.json"), _ModelConfig)
     generation = _read_json(folder / "generation_config.json", GenerationConfig)
@@ -112,39 +133,86 @@ def read_model_text(
     special = _read_json(folder / "special_tokens_map.json", _TokenizerConfig).special_tokens()
     special |= config.special_tokens()
 
-    path = _find_tokenizer(tokenizer_path or folder)
-    added = {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
-    tokenizer = read_tokenizer(path, added)
-    # A few markers past the model's vocabulary are common and harmless. Ordinary tokens are not.
-    if 0 < (model.vocab_size or 0) < tokenizer.size - len(tokenizer.markers):
-        raise FatalError(
-            f"the tokenizer {path} is another model's: it has {tokenizer.size} tokens, "
-            f"and this model has {model.vocab_size}"
-        )
-    if config.add_bos_token is not None:
-        bos_id = tokenizer.markers.get(special.get("bos_token", ""), tokenizer.bos_id)
-        tokenizer.bos_id = bos_id if config.add_bos_token else None
-
-    end_ids = [tokenizer.markers.get(text) for text in (*END_MARKERS, special.get("eos_token", ""))]
-    for listed in (tokenizer.eos_id, model.eos_token_id, generation.eos_token_id):
-        end_ids += listed if isinstance(listed, list) else [listed]
     vocab_size = model.vocab_size if model.vocab_size and model.vocab_size > 0 else sys.maxsize
-    if infiller := find_infiller(tokenizer, vocab_size):
-        end_ids += infiller.end_ids
+    added = {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
+    tokenizer = _read_tokenizer(tokenizer_path or folder, added, vocab_size)
+    _settle_bos(tokenizer, config.add_bos_token, special)
 
-    own_ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-    own = {name: tokenizer.decode([id_]) for name, id_ in own_ids.items() if id_ is not None}
+    end_ids = [tokenizer.markers.get(special.get("eos_token", ""))]
+    for listed in (model.eos_token_id, generation.eos_token_id):
+        end_ids += listed if isinstance(listed, list) else [listed]
+    own = _own_tokens(tokenizer)
     template = (
-        _given_template(chat_template, chat_template_file, own, special)
+        given(own, special)
         or _folders_template(folder, config, own | special)
         or _usual_template(tokenizer, is_meta, own)
     )
-    return ModelText(
-        tokenizer,
-        PromptBuilder(tokenizer, template, infiller),
-        frozenset(id_ for id_ in end_ids if id_ is not None and id_ >= 0),
-        generation,
+    prompts = PromptBuilder(tokenizer, template, find_infiller(tokenizer, vocab_size))
+    return ModelText(tokenizer, prompts, _all_end_ids(prompts, end_ids), generation)
+
+
+def _read_gguf(path: Path, tokenizer_path: Path | None, given: _GivenTemplate) -> ModelText:
+    metadata = read_header(path).metadata
+    try:
+        vocabulary, sampling = read_vocabulary(metadata), read_sampling(metadata)
+    except ValueError as error:
+        raise FatalError(f"cannot read the metadata of {path}: {first_line(error)}") from None
+    vocab_size, special = len(vocabulary.tokens) or sys.maxsize, vocabulary.special_tokens
+    if tokenizer_path:
+        tokenizer = _read_tokenizer(tokenizer_path, vocabulary.markers, vocab_size)
+        _settle_bos(tokenizer, vocabulary.add_bos_token, special)
+    else:
+        try:
+            tokenizer = build_tokenizer(vocabulary)
+        except (ValueError, RuntimeError) as error:
+            raise FatalError(
+                f"cannot use the tokenizer in {path}: {first_line(error)}; "
+                "name the model's tokenizer.json or tokenizer.model with --tokenizer_path"
+            ) from None
+
+    own = _own_tokens(tokenizer)
+    template = given(own, special) or _ggufs_template(path, vocabulary, tokenizer, own)
+    infiller = find_infiller(tokenizer, vocab_size, vocabulary.infill_format)
+    prompts = PromptBuilder(tokenizer, template, infiller, chat_needs_bos=True)
+    generation = GenerationConfig(
+        temperature=sampling.temp,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.penalty_repeat,
     )
+    return ModelText(tokenizer, prompts, _all_end_ids(prompts, vocabulary.end_ids), generation)
+
+
+def _read_tokenizer(place: Path, added: dict[str, int], vocab_size: int) -> Tokenizer:
+    path = _find_tokenizer(place)
+    tokenizer = read_tokenizer(path, added)
+    # A few markers past the model's vocabulary are common and harmless. Ordinary tokens are not.
+    if vocab_size < tokenizer.size - len(tokenizer.markers):
+        raise FatalError(
+            f"the tokenizer {path} is another model's: it has {tokenizer.size} tokens, "
+            f"and this model has {vocab_size}"
+        )
+    return tokenizer
+
+
+def _settle_bos(tokenizer: Tokenizer, adds_bos: bool | None, special: dict[str, str]) -> None:
+    if adds_bos is not None:
+        bos_id = tokenizer.markers.get(special.get("bos_token", ""), tokenizer.bos_id)
+        tokenizer.bos_id = bos_id if adds_bos else None
+
+
+def _own_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    return {name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None}
+
+
+def _all_end_ids(prompts: PromptBuilder, declared: Iterable[int | None]) -> frozenset[int]:
+    tokenizer = prompts.tokenizer
+    ids = [*declared, tokenizer.eos_id, *map(tokenizer.markers.get, END_MARKERS)]
+    if prompts.infiller:
+        ids += prompts.infiller.end_ids
+    return frozenset(id_ for id_ in ids if id_ is not None and id_ >= 0)
 
 
 def _find_tokenizer(path: Path) -> Path:
@@ -166,7 +234,7 @@ def _given_template(
         if source is None:
             return None
         if (name := source.strip()) in BUILTIN_TEMPLATES:
-            return ChatTemplate(builtin_template(name), own, BUILTIN_TEMPLATES[name])
+            return _builtin(name, own)
         if "{{" not in source and "{%" not in source:
             raise ValueError(f"it is neither Jinja nor one of {', '.join(BUILTIN_TEMPLATES)}")
         return ChatTemplate(source, own | special)
@@ -194,9 +262,29 @@ def _folders_template(
     return None
 
 
+def _ggufs_template(
+    path: Path, vocabulary: Vocabulary, tokenizer: Tokenizer, own: dict[str, str]
+) -> ChatTemplate:
+    usual = (name for marker, name in _TEMPLATE_BY_MARKER.items() if marker in tokenizer.markers)
+    source = vocabulary.template or vocabulary.tool_template or next(usual, "transcript")
+    if source in BUILTIN_TEMPLATES:
+        return _builtin(source, own)
+    try:
+        return ChatTemplate(source, own | vocabulary.special_tokens, (), vocabulary.tool_template)
+    except TemplateError as error:
+        raise FatalError(
+            f"cannot read the chat template in {path}: {first_line(error)}; "
+            "name another with --chat_template"
+        ) from None
+
+
+def _builtin(name: str, own: dict[str, str]) -> ChatTemplate:
+    return ChatTemplate(builtin_template(name), own, BUILTIN_TEMPLATES[name])
+
+
 def _usual_template(tokenizer: Tokenizer, is_meta: bool, own: dict[str, str]) -> ChatTemplate:
     if not is_meta:
-        return ChatTemplate(builtin_template("transcript"), own, BUILTIN_TEMPLATES["transcript"])
+        return _builtin("transcript", own)
     if "<|eot_id|>" in tokenizer.markers:
         return ChatTemplate(builtin_template("llama3"), own)
     is_70b = "<step>" in tokenizer.markers

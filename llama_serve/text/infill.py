@@ -74,15 +74,15 @@ class Infiller:
         return ids + self.tokenizer.encode_fragment(text)
 
 
-def find_infiller(tokenizer: Tokenizer, vocab_size: int) -> Infiller | None:
-    """Two Code Llamas have the markers and no use for them.
+def find_infiller(tokenizer: Tokenizer, vocab_size: int, *own: InfillFormat) -> Infiller | None:
+    """The first known format whose markers the model has, or else the one that its file declares.
 
-    The 34B's files list them past the model's `vocab_size`. The 70B, known by its `<step>`, was not
-    trained to fill in.
+    Two Code Llamas have the markers and no use for them. The 34B's files list them past the model's
+    `vocab_size`. The 70B, known by its `<step>`, was not trained to fill in.
     """
     if "<step>" in tokenizer.markers:
         return None
-    for row in FORMATS:
+    for row in (*FORMATS, *own):
         ids = {}
         for marker in (row.opener, row.divider, row.closer, row.repository, row.separator):
             piece = f"▁{marker.strip()}" if row is CODE_LLAMA else marker

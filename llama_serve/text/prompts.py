@@ -25,6 +25,7 @@ class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
     infiller: Infiller | None = None
+    chat_needs_bos: bool = False  # a GGUF file's template may count on the server to add it
 
     @property
     def can_infill(self) -> bool:
@@ -41,7 +42,7 @@ class PromptBuilder:
         return Prompt(self.tokenizer.with_bos(self.tokenizer.encode(text)), text)
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
-        """The template alone decides on BOS, and only its own markers become control ids."""
+        """Only the template's own markers become control ids."""
         return self.from_rendered(self._render(messages), messages)
 
     def from_rendered(self, text: str, messages: Sequence[Message]) -> Prompt:
@@ -112,6 +113,8 @@ class PromptBuilder:
     ) -> Prompt:
         expects_space = self.tokenizer.adds_space or not text[-1:].isspace()
         drop_first_space = expects_space and not open_turn(messages)
+        if self.chat_needs_bos:
+            tokens = self.tokenizer.with_bos(tokens)
         return Prompt(tokens, unquote(text), format_name, drop_first_space, self.template.stops)
 
 

@@ -53,9 +53,12 @@ def builtin_template(name: str) -> str:
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], stops: Sequence[str] = ()
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        stops: Sequence[str] = (),  # they end a turn in a format that has no control token for it
+        tool_source: str = "",  # a variant for requests that have tools
     ) -> None:
-        """`stops` end a turn in a format that has no control token for it."""
         self.source = source
         self.stops = tuple(stops)
         self.can_think = END_THINK in source or THINK in source
@@ -65,10 +68,12 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         self._template = environment.from_string(source, {**special_tokens, **helpers})
+        variant = ChatTemplate(tool_source, special_tokens) if tool_source else None
+        self._for_tools: ChatTemplate | None = variant if variant and variant._own_syntax else None
 
     @property
     def tool_syntax(self) -> Syntax:
-        return self._own_syntax or HERMES
+        return (self._for_tools or self)._own_syntax or HERMES
 
     def render(
         self,
@@ -78,6 +83,8 @@ class ChatTemplate:
         variables: Mapping[str, object] | None = None,
     ) -> str:
         """The text that the reply continues. A final assistant message stays open, unaltered."""
+        if tools and self._for_tools:
+            return self._for_tools.render(messages, quote, tools, variables)
         if taken := _OWN_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
         messages = [quote_message(message, quote) for message in messages]

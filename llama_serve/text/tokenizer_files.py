@@ -16,7 +16,7 @@ from llama_serve.text.tokenizer import SHIELD, SplittingTokenizer, Tokenizer
 
 # Control tokens that their files often fail to declare as such.
 _CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
-_UNDECLARED_MARKER = re.compile("|".join((r"<[|｜].+[|｜]>", *_CODE_LLAMA_MARKERS)))
+UNDECLARED_MARKER = re.compile("|".join((r"<[|｜].+[|｜]>", *_CODE_LLAMA_MARKERS)))
 
 
 def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
@@ -32,7 +32,7 @@ def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
         raise FatalError(f"cannot read the tokenizer {path}: {first_line(error)}") from None
 
 
-def _sentencepiece_bytes(piece: str) -> bytes:
+def sentencepiece_bytes(piece: str) -> bytes:
     if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
         return bytes.fromhex(piece[3:5])
     return piece.replace("▁", " ").encode()
@@ -47,9 +47,16 @@ def _byte_level_alphabet() -> dict[str, int]:
     }
 
 
-class JsonTokenizer(Tokenizer):
-    _ALPHABET = _byte_level_alphabet()
+BYTE_ALPHABET = _byte_level_alphabet()
 
+
+def byte_level_bytes(piece: str) -> bytes:
+    if not BYTE_ALPHABET.keys() >= set(piece):
+        return piece.encode()
+    return bytes(BYTE_ALPHABET[character] for character in piece)
+
+
+class JsonTokenizer(Tokenizer):
     def __init__(self, data: bytes) -> None:
         # Raw values leave the vocabulary, which is most of the file, unparsed.
         parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
@@ -58,7 +65,7 @@ class JsonTokenizer(Tokenizer):
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
         markers = {}
         for token in added:
-            if token["special"] or _UNDECLARED_MARKER.fullmatch(token["content"]):
+            if token["special"] or UNDECLARED_MARKER.fullmatch(token["content"]):
                 markers[token["content"]] = token["id"]
                 token["normalized"] = False  # match it before the normalizer lifts the shields
 
@@ -96,10 +103,8 @@ class JsonTokenizer(Tokenizer):
     def _spell(self, token: int) -> bytes:
         piece: str = self._inner.id_to_token(token) or ""
         if not self._is_byte_level:
-            return _sentencepiece_bytes(piece)
-        if token in self._added_ids or not self._ALPHABET.keys() >= set(piece):
-            return piece.encode()
-        return bytes(self._ALPHABET[character] for character in piece)
+            return sentencepiece_bytes(piece)
+        return piece.encode() if token in self._added_ids else byte_level_bytes(piece)
 
 
 class SentencePieceTokenizer(SplittingTokenizer):
@@ -113,7 +118,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
         markers = {
             piece: id_
             for id_, piece in enumerate(inner.id_to_piece(list(range(self.size))))
-            if inner.is_control(id_) or id_ == inner.unk_id() or _UNDECLARED_MARKER.fullmatch(piece)
+            if inner.is_control(id_) or id_ == inner.unk_id() or UNDECLARED_MARKER.fullmatch(piece)
         }
         super().__init__(markers | dict(added_tokens))
         self.bos_id = inner.bos_id() if inner.bos_id() >= 0 else None
@@ -131,7 +136,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
         return tokens
 
     def _spell(self, token: int) -> bytes:
-        return _sentencepiece_bytes(self._inner.id_to_piece(token))
+        return sentencepiece_bytes(self._inner.id_to_piece(token))
 
 
 class Llama3Tokenizer(SplittingTokenizer):
