@@ -8,18 +8,36 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 
 from benchmarks import BenchmarkError, report
-from benchmarks.lean import lean_report
+from benchmarks.assets import FILES, LARGE_FILE, File
+from benchmarks.chart import draw_chart
+from benchmarks.drafts import drafts_report
+from benchmarks.lean import lean_report, weights_report
 from benchmarks.limits import measure_limits
+from benchmarks.perplexity import perplexity_report
 from benchmarks.race import Rules, race
+from benchmarks.results import Results
 from benchmarks.schema import schema_report
+from benchmarks.servers import Pool
 from benchmarks.workloads import WORKLOADS
 
-CELLS = [*WORKLOADS, "lean", "schema"]
+# The cells that are no races. Each gives lines of Markdown for the chosen files.
+SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
+    "drafts": lambda files, rules: drafts_report([f for f in files if f != LARGE_FILE], rules),
+    "perplexity": lambda files, rules: perplexity_report(files, rules.num_threads),
+    "weights": lambda files, rules: weights_report(
+        [file for file in files if file.type in ("Q8_0", "Q4_0")], rules.num_threads
+    ),
+    "lean": lambda _, rules: lean_report(rules.num_threads),
+    "schema": lambda _, rules: schema_report(rules),
+}
+CELLS = [*WORKLOADS, *SECTIONS]
+TYPES = [file.type for file in FILES]
 
 
 def count(text: str) -> int:
@@ -28,53 +46,89 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse_arguments() -> tuple[list[str], Rules]:
+def parse_arguments() -> argparse.Namespace:
     num_cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("cells", nargs="*", metavar="WORKLOAD", help=f"{', '.join(CELLS)} (default: all)")
-    add("--repetitions", type=count, default=3, help="timed runs in each round (default: 3)")
-    add("--rounds", type=count, default=1, help="turns for each server, alternating (default: 1)")
+    add("cells", nargs="*", metavar="CELL", help=f"{', '.join(CELLS)} (default: all)")
+    add("--types", nargs="+", choices=TYPES, default=TYPES, help="Q4_K_M is 1.7B (default: all)")
+    add("--rounds", type=count, default=3, help="turns for each server, alternating (default: 3)")
+    add("--repetitions", type=count, default=1, help="timed runs in each turn (default: 1)")
     add("--threads", type=count, default=num_cores, help="for each server (default: the cores)")
     add("--only", choices=["ours", "peer"], help="run one side, for tuning")
+    add("--results", type=Path, help="a JSON file to merge each result into, and to report from")
+    add("--redraw", action="store_true", help="run nothing; only report from --results")
+    add("--chart", type=Path, help="an SVG or PNG file to draw the races in")
     args = parser.parse_args()
     if unknown := [cell for cell in args.cells if cell not in CELLS]:
-        parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(CELLS)}")
-    return args.cells or CELLS, Rules(args.threads, args.rounds, args.repetitions, args.only)
+        parser.error(f"unknown cell {unknown[0]}; choose from {', '.join(CELLS)}")
+    if args.redraw and (args.cells or not args.results):
+        parser.error("--redraw needs --results, and takes no cells")
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        parser.error("--chart must end in .svg or .png")
+    for path in filter(None, (args.results, args.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    return args
 
 
-def run(cells: list[str], rules: Rules) -> Iterator[str]:
-    """The report's lines. Progress goes to stderr."""
-    yield report.describe_setup(rules) + "\n"
-    if names := [cell for cell in cells if cell in WORKLOADS]:
+def open_results(args: argparse.Namespace) -> Results:
+    if args.redraw:
+        return Results.load(args.results)
+    fresh = Results(report.describe_machine(args.threads))
+    results = Results.load(args.results) if args.results and args.results.exists() else fresh
+    if results.machine != fresh.machine:
+        raise BenchmarkError(f"{args.results} is from {results.machine}, not {fresh.machine}")
+    return results
+
+
+def measure(args: argparse.Namespace, results: Results) -> None:
+    """Fill in the results, and save them as they come. Progress goes to stderr."""
+    cells, types = args.cells or CELLS, args.types
+    rules = Rules(args.threads, args.rounds, args.repetitions, args.only)
+    results.setup["Ours"] = report.describe_ours()
+    if rules.only != "ours":
+        results.setup["Peer"] = report.describe_peer()
+    if workloads := [workload for name, workload in WORKLOADS.items() if name in cells]:
+        files = dict.fromkeys(f for w in workloads for f in w.files if f.type in types)
+        if not files:
+            raise BenchmarkError(f"none of these races runs in {' or '.join(types)}")
         limits = measure_limits(rules.num_threads)
-        yield report.race_header(rules, limits)
-        for name in names:
+        results.setup["Limits"] = str(limits)
+        for file in files:
+            with Pool() as pool:
+                for workload in (workload for workload in workloads if file in workload.files):
+                    print(f"{workload.name}, {file}", file=sys.stderr)
+                    for result in race(workload, file, rules, limits, pool):
+                        results.add(result)
+                    results.save(args.results)
+    for name, section in SECTIONS.items():
+        if name in cells and rules.only != "peer":
             print(name, file=sys.stderr)
-            yield report.race_row(name, WORKLOADS[name], *race(WORKLOADS[name], rules), limits)
-        yield ""
-    if "lean" in cells and rules.only != "peer":
-        print("lean", file=sys.stderr)
-        yield from lean_report(rules.num_threads)
-        yield ""
-    if "schema" in cells and rules.only != "peer":
-        print("schema", file=sys.stderr)
-        yield from schema_report(rules)
+            results.sections[name] = list(section([f for f in FILES if f.type in types], rules))
+            results.save(args.results)
+
+
+def run(args: argparse.Namespace) -> None:
+    results = open_results(args)
+    try:
+        if not args.redraw:
+            measure(args, results)
+    finally:
+        # At the end, so that progress does not break up the tables; a failure keeps what was done.
+        print(*report.render(results), sep="\n")
+    if args.chart:
+        draw_chart(results, args.chart)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, and so stop the server
-    lines = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, and so stop the servers
     try:
-        for line in run(*parse_arguments()):
-            lines.append(line)
+        run(parse_arguments())
     except BenchmarkError as error:
         sys.exit(f"benchmarks: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    finally:
-        # At the end, so that progress does not break up the tables; a failure keeps what was done.
-        print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

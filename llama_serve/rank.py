@@ -25,7 +25,7 @@ def run(settings: Settings) -> NoReturn:
         num_ranks = int(os.environ["WORLD_SIZE"])
         if settings.ranks not in (None, num_ranks):
             raise FatalError(f"--ranks is {settings.ranks}, but torchrun started {num_ranks}")
-        pipe, url = _start_facade(settings) if os.environ["RANK"] == "0" else (None, "")
+        pipe, url = start_facade(settings) if os.environ["RANK"] == "0" else (None, "")
 
         from llama_serve.engine.startup import serve  # Imports torch; the port is open by now.
 
@@ -40,7 +40,7 @@ def run(settings: Settings) -> NoReturn:
     _exit(None)
 
 
-def _start_facade(settings: Settings) -> tuple[Pipe[ToEngine], str]:
+def start_facade(settings: Settings) -> tuple[Pipe[ToEngine], str]:
     ours, theirs = socket.socketpair()
     with listen(settings) as listener, theirs:
         fds = listener.fileno(), theirs.fileno()

@@ -1,0 +1,167 @@
+"""The ceiling that our Python puts on a fast GPU, counted at a client.
+
+The server is real but for its device (ceiling_server.py). The client shares its cores, so it reads
+all streams in one thread and parses them afterwards.
+"""
+
+import json
+import re
+import selectors
+import socket
+import sys
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+import psutil
+
+from benchmarks import BenchmarkError, client
+from benchmarks.report import header, row
+from benchmarks.servers import Running, serve
+
+STEP_S = 0.008
+MAX_STREAMS = 256
+MAX_SEQ_LEN = 2048
+NUM_TOKENS = 1000  # in each stream
+NUM_WARM_UP_TOKENS = 16
+PROMPT_WORDS = 32
+ROUTES = ("/completion", "/v1/chat/completions")
+LEAST_SHARES = {1: 0.95, 64: 0.8, MAX_STREAMS: None}  # of what the stand-in allows, by streams
+MOST_GAPS_S = {64: 0.05}  # for 99% of the gaps between events
+
+
+class StandInServer:
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "benchmarks.ceiling_server"]
+
+
+@dataclass
+class Stream:
+    """The bytes of one response, as they came."""
+
+    pieces: list[bytes] = field(default_factory=list)
+    arrivals_s: list[float] = field(default_factory=list)
+
+    def events(self) -> list[tuple[float, bytes]]:
+        """Each with the time at which its last byte came. No HTTP chunk ends inside an event."""
+        ends = list(accumulate(map(len, self.pieces)))
+        matches = re.finditer(rb"data: ({.*})\n\n", b"".join(self.pieces))
+        return [(self.arrivals_s[bisect_left(ends, each.end())], each[1]) for each in matches]
+
+
+@dataclass(frozen=True)
+class Tally:
+    num_streams: int
+    num_tokens: int
+    elapsed_s: float  # from the first request to the last event, so the prompts count too
+    gaps_s: list[float]  # between the events of a stream, shortest first
+
+    @classmethod
+    def of(cls, started_s: float, streams: Sequence[Stream]) -> "Tally":
+        num_tokens, ended_s, gaps_s = 0, started_s, []
+        for stream in streams:
+            events = stream.events()
+            if not events or "timings" not in (last := json.loads(events[-1][1])):
+                raise BenchmarkError(f"a stream broke off after {stream.pieces[-1:]}")
+            num_tokens += last["timings"]["predicted_n"]
+            ended_s = max(ended_s, events[-1][0])
+            gaps_s += [later - earlier for (earlier, _), (later, _) in pairwise(events)]
+        return cls(len(streams), num_tokens, ended_s - started_s, sorted(gaps_s))
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.num_tokens / self.elapsed_s
+
+    @property
+    def share(self) -> float:
+        return self.tokens_per_s * STEP_S / self.num_streams
+
+    @property
+    def long_gap_s(self) -> float:
+        """99% of the gaps are no longer."""
+        return self.gaps_s[len(self.gaps_s) * 99 // 100]
+
+
+def ceiling_report() -> Iterator[str]:
+    yield (
+        f"A stand-in device that takes {1000 * STEP_S:g} ms a step, with {NUM_TOKENS:,} tokens in "
+        "each stream. Processor time is in microseconds per token.\n"
+    )
+    titles = "Route, Streams, Tokens/s, Of the limit, 99% of gaps, Target, Tokens per event"
+    yield header(*titles.split(", "), "Engine", "Facade", "Client")
+    with serve(StandInServer()) as running:
+        for route in ROUTES:
+            read_streams(running.port, route, MAX_STREAMS, NUM_WARM_UP_TOKENS)
+            for num_streams in LEAST_SHARES:
+                yield _measure(running, route, num_streams)
+
+
+def _measure(running: Running, route: str, num_streams: int) -> str:
+    processes = [running.process, *running.process.children(), psutil.Process()]
+    before_s = [_processor_s(process) for process in processes]
+    reading = read_streams(running.port, route, num_streams, NUM_TOKENS)
+    used_s = [_processor_s(each) - was_s for each, was_s in zip(processes, before_s, strict=True)]
+    tally = Tally.of(*reading)
+    return row(
+        f"`{route}`",
+        num_streams,
+        f"{tally.tokens_per_s:,.0f}",
+        f"{tally.share:.1%}",
+        f"{1000 * tally.long_gap_s:.0f} ms",
+        _verdict(tally),
+        f"{tally.num_tokens / len(tally.gaps_s):.2f}",
+        *(f"{1e6 * seconds / tally.num_tokens:.0f}" for seconds in used_s),
+    )
+
+
+def _processor_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _verdict(tally: Tally) -> str:
+    if (share := LEAST_SHARES[tally.num_streams]) is None:
+        return "-"
+    target, is_met = f"{share:.0%}", tally.share >= share
+    if gap_s := MOST_GAPS_S.get(tally.num_streams):
+        target, is_met = f"{target}, {1000 * gap_s:g} ms", is_met and tally.long_gap_s < gap_s
+    return target if is_met else f"{target} (missed)"
+
+
+def read_streams(
+    port: int, route: str, num_streams: int, num_tokens: int
+) -> tuple[float, list[Stream]]:
+    """Send the requests at once and read to the end. Gives the time at which it began, too."""
+    requests = [_request(route, seed, num_tokens) for seed in range(num_streams)]
+    streams = [Stream() for _ in requests]
+    with ExitStack() as stack, selectors.DefaultSelector() as selector:
+        started_s = time.perf_counter()
+        for request, stream in zip(requests, streams, strict=True):
+            connection = stack.enter_context(socket.create_connection((client.HOST, port)))
+            connection.sendall(request)
+            selector.register(connection, selectors.EVENT_READ, (connection, stream))
+        while selector.get_map():
+            if not (ready := selector.select(client.TIMEOUT_S)):
+                raise BenchmarkError("the server fell silent")
+            for key, _ in ready:
+                connection, stream = key.data
+                if piece := connection.recv(2**16):
+                    stream.pieces.append(piece)
+                    stream.arrivals_s.append(time.perf_counter())
+                else:
+                    selector.unregister(connection)
+    return started_s, streams
+
+
+def _request(route: str, seed: int, num_tokens: int) -> bytes:
+    text = " ".join(f"w{seed}" for _ in range(PROMPT_WORDS))
+    prompt = (
+        {"messages": [{"role": "user", "content": text}]} if "chat" in route else {"prompt": text}
+    )
+    fields = {"max_tokens": num_tokens, "seed": seed, "stream": True, "cache_prompt": False}
+    body = json.dumps(prompt | fields | client.SAMPLING)
+    head = f"POST {route} HTTP/1.1\r\nHost: {client.HOST}\r\nConnection: close"
+    return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

@@ -1,0 +1,118 @@
+"""The real server around a stand-in for a fast GPU: `python -m benchmarks.ceiling_server`.
+
+A step takes the stand-in 8 ms and none of the processor's time. All that rank 0's host does for a
+GPU is done here too, except the launching of kernels.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.assets import SMALL
+from benchmarks.ceiling import MAX_SEQ_LEN, MAX_STREAMS, STEP_S
+from llama_serve.backends.base import AttentionSpec, Draws, Replay
+from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.backends.transfer import Download
+from llama_serve.engine import loops
+from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.capacity import STEP_TOKENS
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.grammar import GrammarCompiler
+from llama_serve.engine.runner import HEAD_ROWS, Runner
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.jobs import Load, Ready
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE, Ints
+from llama_serve.rank import start_facade
+from llama_serve.settings import Settings
+from llama_serve.text.folder import read_served_text
+from llama_serve.weights.locate import locate, open_checkpoint
+
+NUM_BLOCKS = MAX_STREAMS * MAX_SEQ_LEN // BLOCK_SIZE
+NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
+
+
+class Pending(Download):
+    def __init__(self, words: Tensor, done_at: float) -> None:
+        super().__init__(words)
+        self.done_at = done_at
+
+    def is_done(self) -> bool:
+        return time.perf_counter() >= self.done_at
+
+    def wait(self) -> Ints:
+        time.sleep(max(self.done_at - time.perf_counter(), 0))
+        return super().wait()
+
+
+class StandIn(ReferenceBackend):
+    """Runs one step at a time, in order, and never the model. Its tokens are all equally likely."""
+
+    name = "stand-in"
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(Group(torch.device("cpu")), torch.bfloat16)
+        self._logits = torch.zeros(HEAD_ROWS, vocab_size)
+        self._free_at = 0.0
+
+    def matrix(self, parts: Sequence[Any], bias: Tensor | None = None) -> Any:
+        return None
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+        return (0,)
+
+    def capture(self, forward: Callable[[Any], Tensor], max_tokens: int) -> Replay:
+        hidden = torch.empty(max_tokens, 0)
+        return lambda step, token_ids, layout: hidden
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        """Only the head gets here."""
+        return self._logits[: len(x)]
+
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
+        tokens = NUM_CONTROL_TOKENS + draws["key"] % (logits.shape[1] - NUM_CONTROL_TOKENS)
+        return torch.from_numpy(tokens.astype("i4"))
+
+    def download(self, words: Tensor) -> Pending:
+        self._free_at = max(self._free_at, time.perf_counter()) + STEP_S
+        return Pending(words, self._free_at)
+
+
+@torch.inference_mode()
+def serve(settings: Settings) -> None:
+    torch.set_num_threads(1)
+    pipe, _ = start_facade(settings)
+    folder = locate(SMALL).folder
+    pipe.send(Load(SMALL, str(folder)))
+    checkpoint = open_checkpoint(folder)
+    vocab_size, step_tokens = checkpoint.config.vocab_size, STEP_TOKENS["cuda"]
+    runner = Runner(Decoder(checkpoint, StandIn(vocab_size)), NUM_BLOCKS, step_tokens)
+    engine = Engine(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
+    compiler = GrammarCompiler(read_served_text(folder, settings), vocab_size)
+    pipe.receive()  # Loaded
+    ready = Ready(
+        backend=StandIn.name,
+        dtype="bfloat16",
+        num_ranks=1,
+        vocab_size=vocab_size,
+        max_seq_len=MAX_SEQ_LEN,
+        trained_seq_len=checkpoint.config.trained_seq_len,
+        max_batch_size=MAX_STREAMS,
+        kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
+    )
+    pipe.send(ready)
+    loops.lead(engine, compiler, pipe, lambda: False, heartbeat_s=2.0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", required=True)
+    parser.add_argument("--port", type=int, required=True)
+    with suppress(KeyboardInterrupt, EOFError):
+        serve(Settings(**vars(parser.parse_args())))
