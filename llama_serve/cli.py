@@ -19,6 +19,7 @@ from llama_serve.settings import Settings, describe_flags, make_settings
 log = logging.getLogger("llama_serve")
 
 LISTS = ("api_key", "cors_origins")
+SWITCHES = ("eager",)  # fire reads a bare flag as "True", which is right for these alone.
 
 
 def main() -> None:
@@ -81,7 +82,7 @@ def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
             nearest = difflib.get_close_matches(name, Settings.__struct_fields__, n=1)
             hint = f"did you mean --{nearest[0]}?" if nearest else "see --help"
             raise FatalError(f"unknown flag {flag}; {hint}")
-        if not equals and is_flag(following):
+        if not equals and is_flag(following) and name not in SWITCHES:
             raise FatalError(f"--{name} needs a value")
         if name in seen:
             hint = "; separate the values with commas" if name in LISTS else ""

@@ -7,6 +7,8 @@ stay errors.
 import re
 from collections.abc import Sequence
 
+from llama_serve.settings import MAX_DRAFT_TOKENS
+
 RENAMED = {
     "model": "-m -hf -hfr --hf-repo",
     "alias": "-a",
@@ -30,14 +32,17 @@ _IGNORED = """
     -ctk --cache-type-k -ctv --cache-type-v --cache-reuse --cache-prompt -cram --cache-ram -kvu
     --kv-unified -no-kvu --no-kv-unified -dt --defrag-thold --swa-full -ctxcp --ctx-checkpoints
     --keep --context-shift --no-context-shift -sps --slot-prompt-similarity --warmup --no-warmup
-    -md --model-draft -hfd --hf-repo-draft -ngld --gpu-layers-draft --draft --draft-max --draft-min
-    --draft-p-min --spec-type --spec-default
+    -md --model-draft --spec-draft-model -hfd --hf-repo-draft --spec-draft-hf -ngld
+    --gpu-layers-draft --spec-draft-ngl --draft-min --draft-n-min --spec-draft-n-min --draft-p-min
+    --spec-draft-p-min --spec-ngram-mod-n-min --spec-ngram-mod-n-match --spec-default
     --log-file --no-slots
     --jinja --no-jinja --slots --props --metrics --webui --no-webui --ui --no-ui --no-mmproj -to
     --timeout -v --verbose -lv --verbosity --log-verbosity --log-disable --log-colors --log-prefix
     --log-timestamps --perf --no-perf
 """
-IGNORED = frozenset(_IGNORED.split())
+# These bound a draft. Where they do not give us a value for --draft_tokens, they are ignored too.
+DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
+IGNORED = frozenset(f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split())
 # With these values, a flag asks for what we do anyway.
 NEUTRAL = {"--reasoning-format": ("auto", "deepseek"), "--seed": ("-1",), "-s": ("-1",)}
 
@@ -50,7 +55,7 @@ def is_flag(word: str) -> bool:
 def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments in our words, and the flags that were dropped as having no meaning here."""
     words: list[str] = []
-    ignored: list[str] = []
+    ignored: list[tuple[str, str]] = []
     rest = list(arguments)
     while rest:
         word = rest.pop(0)
@@ -61,8 +66,22 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         has_value = bool(equals or (rest and not is_flag(rest[0])))
         value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
         if flag in IGNORED or value in NEUTRAL.get(flag, ()):
-            ignored.append(flag)
+            ignored.append((flag, value))
         elif not (OURS.get(flag) in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
             name = f"--{OURS[flag]}" if flag in OURS else word.partition("=")[0]
             words.append(f"{name}={value}" if has_value else name)
-    return words, ignored
+    source, limit = _draft_limit(ignored)
+    if source and not any(re.match(r"--draft[-_]tokens\b", word) for word in words):
+        words.append(f"--draft_tokens={limit}")
+        ignored = [(flag, value) for flag, value in ignored if flag != source]
+    return words, [flag for flag, _ in ignored]
+
+
+def _draft_limit(flags: Sequence[tuple[str, str]]) -> tuple[str | None, int]:
+    """The flag that bounds a draft, if any, and its bound. Types add up; the last number wins."""
+    if {value for flag, value in flags if flag == "--spec-type"} == {"none"}:
+        return "--spec-type", 0
+    for flag, value in reversed(flags):
+        if flag in DRAFT_LIMITS.split() and re.fullmatch(r"[0-9]{1,10}", value):
+            return flag, min(int(value), MAX_DRAFT_TOKENS)
+    return None, 0

@@ -10,6 +10,8 @@ from msgspec import Meta
 
 from llama_serve.errors import FatalError
 
+MAX_DRAFT_TOKENS = 256
+
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -102,7 +104,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "cpu", "cuda", "reference"],
         _help("cuda, cpu or reference. auto: the fastest one that passes its start-up check."),
     ] = "auto"
-    eager: Annotated[bool, _help("Run without CUDA graphs. It takes no value.")] = False
+    eager: Annotated[
+        bool, _help("Run without CUDA graphs. It needs no value; true and false work too.")
+    ] = False
     memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         _help(
@@ -111,7 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     draft_tokens: Annotated[
-        Annotated[int, Meta(ge=0, le=256)],
+        Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
         _help("The most tokens that a step may guess from a request's own text; 0 for none."),
     ] = 47
     threads: Annotated[

@@ -7,20 +7,26 @@ import torch
 
 from llama_serve.backends.base import AnyBackend
 from llama_serve.errors import FatalError
-from llama_serve.models.loader import count_weight_bytes
+from llama_serve.models.loader import count_weight_bytes, describe_conversions
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.machine import available_memory_bytes
 from llama_serve.parallel.plan import Shard
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.settings import Settings
 from llama_serve.weights.checkpoint import Checkpoint
+from llama_serve.weights.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
 STEP_TOKENS = {"cpu": 576, "cuda": 2048}
-HOST_MEMORY_SHARE = 0.5  # of what is free, unless a flag asks for more
-GPU_RESERVE_SHARE = 0.1  # of the whole card, for activations
+HOST_MEMORY_FRACTION = 0.5  # of what is free, unless a flag asks for more
+GPU_MEMORY_FRACTION = 0.9  # of the whole card
+GPU_MARGIN_BYTES = 512 * 2**20  # for what CUDA takes behind torch's back, and for fragmentation
+WAYS_OUT = (
+    "use more GPUs or machines (--ranks), smaller weights (--quantize, --dtype or a quantized "
+    "GGUF file) or less context (--max_seq_len, --kv_cache_tokens)"
+)
 
 
 @dataclass(frozen=True)
@@ -30,43 +36,67 @@ class Capacity:
     max_batch_size: int
 
 
-def announce_weights(checkpoint: Checkpoint, ops: AnyBackend) -> None:
+@dataclass(frozen=True)
+class Card:
+    """A GPU's memory, in bytes. Other programs may hold some."""
+
+    total: int
+    free: int
+    held: int  # by torch in this process: tensors, and what it keeps for the next ones
+
+
+def read_card(device: torch.device) -> Card | None:
+    """None for a CPU."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return Card(total, free, torch.cuda.memory_reserved(device))
+
+
+def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> None:
     """Say what this rank needs, and refuse now what the system would kill us for later."""
     group = ops.group
-    needed = count_weight_bytes(checkpoint, Shard(group.rank, group.size), ops.dtype)
-    free = _free_bytes(group)
+    shard = Shard(group.rank, group.size)
+    weights = count_weight_bytes(checkpoint, shard, ops.dtype)
+    num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
+    cache = num_tokens * _count_kv_values(checkpoint.config, shard) * ops.dtype.itemsize
+    spare = _spare_bytes(settings, group, host_fraction=1)
     group.collect(0)  # No rank takes memory until all have looked.
-    log.info("rank %d needs %s for its weights on %s", group.rank, _size(needed), group.device)
-    if needed > free:
+    if checkpoint.converted and group.rank == 0:
+        log.warning("%s", describe_conversions(checkpoint, ops.dtype))
+    log.info("rank %d needs %s for its weights on %s", group.rank, _size(weights), group.device)
+    if weights + cache > spare:
+        context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
-            f"rank {group.rank} needs {_size(needed)} for its weights but has {_size(free)}; "
-            "use more GPUs or machines, a smaller --dtype or a smaller model"
+            f"rank {group.rank} needs {_size(weights)} for its weights{context} but has "
+            f"{_size(spare)}{_describe_card(settings, group)}; {WAYS_OUT}"
         )
 
 
 def count_affordable_blocks(settings: Settings, group: Group, block_bytes: int) -> int:
-    """The KV blocks that every rank has room for."""
+    """The KV blocks that every rank has room for, beside all that it holds now."""
     group.collect(0)  # Ranks on one machine must all have loaded before any looks.
-    if group.device.type == "cuda":
-        total = torch.cuda.mem_get_info(group.device)[1]
-        spare = _free_bytes(group) - total * GPU_RESERVE_SHARE
-    else:
-        spare = _free_bytes(group) * (1 if settings.kv_cache_tokens else HOST_MEMORY_SHARE)
-    return min(group.collect(max(int(spare) // block_bytes, 0)))
+    default = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
+    spare = _spare_bytes(settings, group, host_fraction=settings.memory_fraction or default)
+    return min(group.collect(spare // block_bytes))
 
 
 def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
     num_blocks, limit = affordable_blocks, "free memory"
+    remedy = f"raise --memory_fraction, or {WAYS_OUT}"
     if settings.kv_cache_tokens:
         num_blocks, limit = -(-settings.kv_cache_tokens // BLOCK_SIZE), "--kv_cache_tokens"
         if num_blocks > affordable_blocks:
-            raise FatalError(f"--kv_cache_tokens {settings.kv_cache_tokens} does not fit in memory")
+            raise FatalError(
+                f"--kv_cache_tokens {settings.kv_cache_tokens} does not fit in memory, which "
+                f"allows {affordable_blocks * BLOCK_SIZE}; {remedy}"
+            )
+        remedy = "lower --max_seq_len or raise --kv_cache_tokens"
     room = num_blocks * BLOCK_SIZE
     max_seq_len = settings.max_seq_len or max(min(trained_seq_len, room), BLOCK_SIZE)
     if max_seq_len > room:
         raise FatalError(
-            f"a context of {max_seq_len} tokens does not fit: {limit} allows {room}; "
-            "lower --max_seq_len or raise --kv_cache_tokens"
+            f"a context of {max_seq_len} tokens does not fit: {limit} allows {room}; {remedy}"
         )
     max_batch_size = settings.max_batch_size or min(DEFAULT_BATCH_SIZE, num_blocks)
     if not settings.kv_cache_tokens:
@@ -74,11 +104,26 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
     return Capacity(num_blocks, max_seq_len, max_batch_size)
 
 
-def _free_bytes(group: Group) -> int:
-    if group.device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(group.device)[0]
-    return available_memory_bytes() // group.num_local_ranks
+def _spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
+    """What this rank may still take."""
+    if not (card := read_card(group.device)):
+        return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
+    allowed = int(card.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
+    return max(min(allowed - card.held, card.free) - GPU_MARGIN_BYTES, 0)
+
+
+def _describe_card(settings: Settings, group: Group) -> str:
+    if not (card := read_card(group.device)):
+        return ""
+    fraction = settings.memory_fraction or GPU_MEMORY_FRACTION
+    return f" ({_size(card.free)} of {_size(card.total)} is free; --memory_fraction is {fraction})"
+
+
+def _count_kv_values(config: ModelConfig, shard: Shard) -> int:
+    """The numbers that one token adds to a rank's cache."""
+    layers = range(config.num_layers)
+    heads = sum(len(shard.heads(i, config.num_heads, config.num_kv_heads).kv) for i in layers)
+    return 2 * heads * config.head_dim
 
 
 def _size(num_bytes: int) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.grammar import GrammarCompiler
@@ -19,6 +20,7 @@ def lead(
     pipe: Pipe[ToEngine],
     should_stop: Callable[[], bool],
     heartbeat_s: float,
+    step_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
     group = engine.runner.group
     last_sent_at = time.monotonic()
@@ -37,7 +39,9 @@ def lead(
         for job, matcher in compiler.take_finished():
             engine.scheduler.add(job, matcher)
         if engine.is_busy:
-            if outputs := engine.step():
+            with step_deadline():
+                outputs = engine.step()
+            if outputs:
                 pipe.send(Outputs(outputs))
             last_sent_at = time.monotonic()
         elif time.monotonic() - last_sent_at >= heartbeat_s:

@@ -3,22 +3,22 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
-from llama_serve.engine import capacity, loops
+from llama_serve.engine import capacity, loops, warmup
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.choose import choose_backend, choose_device
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.grammar import GrammarCompiler
-from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError, first_line
 from llama_serve.jobs import Failed, Load, Pipe, Ready, ToEngine
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.parallel.watchdog import GRACE_S, Watchdog
 from llama_serve.settings import Settings
 from llama_serve.text.folder import read_served_text
@@ -31,15 +31,29 @@ STALL_HINT = (
     "check that every rank was started, MASTER_ADDR, and the interfaces in GLOO_SOCKET_IFNAME and "
     "NCCL_SOCKET_IFNAME; between GPUs, try NCCL_P2P_DISABLE=1 and NCCL_DEBUG=INFO"
 )
+GPU_HINT = (
+    "try --eager, which runs without CUDA graphs; between GPUs, also NCCL_P2P_DISABLE=1, "
+    "NCCL_NVLS_ENABLE=0 and NCCL_DEBUG=INFO"
+)
 
 
 @torch.inference_mode()
 def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, url: str) -> None:
     """Only rank 0 has a pipe, and the URL of the facade at its other end."""
     device = choose_device(settings, int(os.environ.get("LOCAL_RANK", 0)))
-    with _must_not_stall("meet", settings, watchdog):
+    with _must_not_stall("meet", settings, watchdog, STALL_HINT):
         group = Group.join(device, settings.startup_timeout)
+    _load_and_run(settings, group, watchdog, pipe, url)
+    if device.type == "cuda":
+        warmup.release_memory()
+    group.leave()
 
+
+def _load_and_run(
+    settings: Settings, group: Group, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, url: str
+) -> None:
+    """When this returns, the device is idle and nothing refers to the graphs."""
+    device = group.device
     group.set_timeout(LOADING_TIMEOUT_S)
     files = locate(settings.model or settings.ckpt_dir)
     name = settings.alias or files.name
@@ -51,16 +65,17 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
             raise FatalError(reply.reason)
         compiler = GrammarCompiler(read_served_text(files.folder, settings), config.vocab_size)
     ops = choose_backend(settings, group, checkpoint)
-    capacity.announce_weights(checkpoint, ops)
-    model = Decoder(checkpoint, ops)
-    affordable_blocks = capacity.count_affordable_blocks(settings, group, model.block_bytes())
-    limits = capacity.plan_capacity(settings, config.trained_seq_len, affordable_blocks)
-    step_tokens = max(capacity.STEP_TOKENS[device.type], 2 * limits.max_batch_size)
-    runner = Runner(model, limits.num_blocks, step_tokens)
+    torch.cuda.empty_cache()  # of the trial
+    capacity.announce_weights(settings, checkpoint, ops)
+    with _must_fit("load its weights"):
+        model = Decoder(checkpoint, ops)
+    group.collect(0)  # The deadline starts once the slowest rank has loaded.
 
-    with _must_not_stall("warm up", settings, watchdog):
-        (logits,) = runner.logits(Step.of([[0]], [0], [[0]], logit_rows=[0]))
-        logits.sum().item()  # waits for the device
+    if ops.name == "cuda":
+        _excuse_compiling(watchdog)
+    hint = GPU_HINT if ops.name == "cuda" else STALL_HINT
+    with _must_not_stall("warm up", settings, watchdog, hint), _must_fit("warm up"):
+        runner, limits = warmup.warm_up(settings, model)
         group.collect(0)
     group.set_timeout(settings.collective_timeout)
     watchdog.grace_s = GRACE_S
@@ -79,23 +94,54 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
         pipe.send(ready)
         _log_ready(name, ready, url)
         scheduler = Scheduler(limits.num_blocks, limits.max_batch_size, device.type)
-        engine = Engine(runner, scheduler, TokenBudget(step_tokens))
+        engine = Engine(runner, scheduler, TokenBudget(warmup.count_step_tokens(ops, limits)))
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
-        loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s)
+        deadline = partial(_step_deadline, settings, group, watchdog)
+        loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s, deadline)
     else:
         loops.follow(runner)
-    group.leave()
+    group.synchronize()
+
+
+def _step_deadline(
+    settings: Settings, group: Group, watchdog: Watchdog
+) -> AbstractContextManager[None]:
+    """NCCL's own watchdog does not see the collectives in a graph (pytorch/pytorch#103503)."""
+    if group.device.type != "cuda" or group.size == 1:
+        return nullcontext()
+    return watchdog.deadline(
+        settings.collective_timeout,
+        f"another rank is not answering: a step outlasted --collective_timeout; {GPU_HINT}",
+    )
+
+
+def _excuse_compiling(watchdog: Watchdog) -> None:
+    """A first start may compile kernels for minutes. Each one that is done is progress."""
+    import triton
+
+    triton.knobs.compilation.listener = lambda **_: watchdog.renew()
 
 
 @contextmanager
-def _must_not_stall(goal: str, settings: Settings, watchdog: Watchdog) -> Iterator[None]:
+def _must_fit(goal: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise FatalError(
+            f"rank {os.environ['RANK']} has too little GPU memory to {goal}; leave steps more room "
+            f"(a lower --memory_fraction or --max_batch_size), or {capacity.WAYS_OUT}"
+        ) from None
+
+
+@contextmanager
+def _must_not_stall(goal: str, settings: Settings, watchdog: Watchdog, hint: str) -> Iterator[None]:
     timeout_s = settings.startup_timeout
     failure = f"the ranks did not {goal} within --startup_timeout ({timeout_s:g} s)"
     try:
-        with watchdog.deadline(timeout_s, f"{failure}; {STALL_HINT}"):
+        with watchdog.deadline(timeout_s, f"{failure}; {hint}"):
             yield
     except RuntimeError as error:
-        raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {STALL_HINT}") from None
+        raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {hint}") from None
 
 
 def _log_ready(name: str, ready: Ready, url: str) -> None:

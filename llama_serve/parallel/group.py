@@ -28,6 +28,8 @@ def _contact() -> Iterator[None]:
     """torch reports a dead or silent peer as a plain RuntimeError."""
     try:
         yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise  # This rank's own trouble.
     except RuntimeError as error:
         reason = first_line(error).partition(". ")[0]
         raise FatalError(f"another rank has died or is not answering: {reason}") from None
@@ -53,6 +55,8 @@ class Group:
             return cls(device)
         from fairscale.nn import model_parallel  # Slow to import, and one rank needs no groups.
 
+        # fairscale's other groups have one member each and inherit gloo, so NCCL makes just one
+        # communicator. No device_id is bound: it takes the device of its first tensor, below.
         dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
         with redirect_stdout(io.StringIO()):
             backend = backend or ("nccl" if device.type == "cuda" else "gloo")
@@ -70,8 +74,14 @@ class Group:
             assert group is not None
             group.set_timeout(timedelta(seconds=timeout_s))
 
+    def synchronize(self) -> None:
+        """Wait until this rank's device has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     @_contact()
     def leave(self) -> None:
+        """Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388)."""
         if self.size > 1:
             dist.barrier()  # Fails if a rank is gone, so a clean exit means that all were well.
             dist.destroy_process_group()

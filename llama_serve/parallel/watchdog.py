@@ -24,7 +24,8 @@ class Watchdog:
         self.stopping = False
         self.grace_s = 0.0  # Until it serves, a rank has nothing to finish.
         self._end = end
-        self._deadline: tuple[float, str] | None = None
+        self._deadline: tuple[float, str] | None = None  # seconds allowed, and the reason
+        self._started_at = 0.0
         self._parent = os.getppid()
         # Python runs handlers on the main thread only, but writes to this pipe from any.
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -35,17 +36,22 @@ class Watchdog:
 
     @contextmanager
     def deadline(self, timeout_s: float, reason: str) -> Iterator[None]:
-        self._deadline = (time.monotonic() + timeout_s, reason)
+        self.renew()
+        self._deadline = (timeout_s, reason)
         try:
             yield
         finally:
             self._deadline = None
 
+    def renew(self) -> None:
+        """Work is advancing, so the deadline starts again."""
+        self._started_at = time.monotonic()
+
     def _watch(self) -> NoReturn:
         while (
             os.getppid() == self._parent and not select.select([self._signals], [], [], POLL_S)[0]
         ):
-            if (deadline := self._deadline) and time.monotonic() > deadline[0]:
+            if (deadline := self._deadline) and time.monotonic() - self._started_at > deadline[0]:
                 self._end(deadline[1])
         self.stopping = True
         time.sleep(self.grace_s)

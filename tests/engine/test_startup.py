@@ -85,4 +85,6 @@ def test_limits_that_do_not_fit_are_refused(flags, message):
 def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
     monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 300 * 2**20)
     with pytest.raises(FatalError, match=r"needs 513\.0 MiB for its weights but has 300\.0 MiB"):
-        capacity.announce_weights(open_checkpoint(smollm), drive.make_backend("reference"))
+        capacity.announce_weights(
+            Settings(), open_checkpoint(smollm), drive.make_backend("reference")
+        )
