@@ -1,68 +1,101 @@
-"""What a race needs on disk: the models, their GGUF twins and the peer. Made on first use."""
+"""What a race needs on disk: the GGUF files and the peer's programs. Made on first use."""
 
 import functools
 import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from gguf import GGUFReader
+from huggingface_hub import hf_hub_download
+
+from benchmarks import BenchmarkError
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
-BF16_BYTES = 2
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+KV_BYTES = 2
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llama_serve"
 
 
 @dataclass(frozen=True)
-class Model:
-    """The sizes that decide a model's cost. Its head is tied to its embedding."""
+class File:
+    """A GGUF file, which both servers run."""
 
-    id: str
+    model_id: str
+    type: str  # bf16, or a name that llama-quantize knows
+    is_hollow: bool = False  # the same vocabulary and layers, with next to no weights
+
+    def __str__(self) -> str:
+        return f"{self.model_id.split('-')[1]} {self.type}"
+
+
+SMALL_FILES = tuple(File(SMALL, type) for type in ("bf16", "Q8_0", "Q4_0"))
+LARGE_FILE = File(LARGE, "Q4_K_M")
+FILES = (*SMALL_FILES, LARGE_FILE)
+
+
+@dataclass(frozen=True)
+class Model:
+    """The sizes that decide a file's cost. Its head is tied to its embedding."""
+
     vocab_size: int
+    weight_bytes: int  # the file without its header
     num_weights: int
     num_head_weights: int
     query_width: int  # summed over the layers
     kv_bytes_per_token: int
 
-    @property
-    def weight_bytes(self) -> int:
-        return self.num_weights * BF16_BYTES
-
 
 @functools.cache
-def fetch_model(model_id: str) -> Model:
-    folder = Path(snapshot_download(model_id, allow_patterns=["*.json", "*.safetensors"]))
-    config = json.loads((folder / "config.json").read_text())
+def read_model(file: File) -> Model:
+    config = json.loads(Path(hf_hub_download(file.model_id, "config.json")).read_text())
     query_width = config["num_hidden_layers"] * config["hidden_size"]
     kv_width = query_width * config["num_key_value_heads"] // config["num_attention_heads"]
+    tensors = GGUFReader(make_gguf(file)).tensors
     return Model(
-        id=model_id,
         vocab_size=config["vocab_size"],
-        num_weights=sum(file.stat().st_size for file in folder.glob("*.safetensors")) // BF16_BYTES,
+        weight_bytes=sum(tensor.n_bytes for tensor in tensors),
+        num_weights=sum(tensor.n_elements for tensor in tensors),
         num_head_weights=config["vocab_size"] * config["hidden_size"],
         query_width=query_width,
-        kv_bytes_per_token=2 * kv_width * BF16_BYTES,
+        kv_bytes_per_token=2 * kv_width * KV_BYTES,
     )
 
 
-def make_gguf(model_id: str) -> Path:
-    path = CACHE / "gguf" / f"{Path(model_id).name}-bf16.gguf"
+def make_gguf(file: File) -> Path:
+    hollow = ["hollow"] * file.is_hollow
+    path = CACHE / "gguf" / f"{'-'.join([Path(file.model_id).name, *hollow, file.type])}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        # In a process of its own, which keeps torch and its threads out of the timing client.
-        subprocess.run([sys.executable, HERE / "hf_to_gguf.py", model_id, partial], check=True)
+        if file.type == "bf16":
+            # In a process of its own, which keeps torch and its threads out of the timing client.
+            run(sys.executable, HERE / "hf_to_gguf.py", file.model_id, partial, *hollow)
+        else:
+            source = make_gguf(replace(file, type="bf16"))
+            run(build_peer() / "llama-quantize", source, partial, file.type)
         partial.rename(path)
     return path
 
 
 @functools.cache
 def build_peer() -> Path:
-    """The path of llama-server, compiled for this processor."""
+    """The folder of llama.cpp's programs, compiled for this processor."""
     folder = subprocess.check_output([HERE / "build_llama_cpp.sh", CACHE / "llama.cpp"], text=True)
-    return Path(folder.strip()) / "llama-server"
+    return Path(folder.strip())
+
+
+def run(*command: object) -> str:
+    """What a program writes to stdout and stderr."""
+    words = [str(word) for word in command]
+    done = subprocess.run(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise BenchmarkError(f"$ {' '.join(words)}\n{done.stdout[-2000:]}")
+    return done.stdout

@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
@@ -32,6 +32,7 @@ class Request:
     num_tokens: int
     seed: int
     schema: Any = None  # a reply under one is allowed to end
+    fields: Mapping[str, Any] = field(default_factory=dict)  # in place of the usual ones
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,23 @@ class Reply:
     num_first_tokens: int  # one event may carry several
     num_tokens: int
     num_cached_tokens: int
+    num_drafted: int = 0
+    num_accepted: int = 0
+    text: str = ""
+
+    @property
+    def decode_rate(self) -> float:
+        """In tokens per second, from the first event on."""
+        return (self.num_tokens - self.num_first_tokens) / (self.last_s - self.first_s)
 
 
 def get(port: int, path: str) -> Any:
     with _call(port, "GET", path) as response:
+        return json.load(response)
+
+
+def post(port: int, path: str, body: Mapping[str, Any]) -> Any:
+    with _call(port, "POST", path, json.dumps(body)) as response:
         return json.load(response)
 
 
@@ -72,6 +86,9 @@ def parse_stream(sent_s: float, lines: Sequence[tuple[float, bytes]]) -> Reply:
         num_first_tokens=first["tokens_predicted"],
         num_tokens=last["tokens_predicted"],
         num_cached_tokens=last["timings"]["cache_n"],
+        num_drafted=last["timings"].get("draft_n", 0),
+        num_accepted=last["timings"].get("draft_n_accepted", 0),
+        text="".join(event.get("content", "") for _, event in events),
     )
 
 
@@ -86,6 +103,7 @@ def stream(port: int, request: Request) -> tuple[float, list[tuple[float, bytes]
             "cache_prompt": True,
             **SAMPLING,
             **({"json_schema": request.schema} if request.schema else {}),
+            **request.fields,
         }
     )
     sent_s = time.perf_counter()

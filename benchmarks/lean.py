@@ -4,21 +4,22 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from benchmarks import BenchmarkError, client
-from benchmarks.assets import MEDIUM, SMALL, fetch_model
-from benchmarks.report import header, row
+from benchmarks.assets import MEDIUM, SMALL, File, make_gguf, read_model
+from benchmarks.report import header, row, verdict
 from benchmarks.servers import Ours, Running, serve
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Workload
 
 RANK_COUNTS = (1, 2, 4)
+MAX_WEIGHT_EXCESS = 0.15  # over the file's size
 START_ALLOWANCE_S = 10  # beyond the time that `import torch` takes
-LONG_PROMPT = Workload(timed="prefill", target=0, num_own_tokens=2048, num_reply_tokens=1)
+LONG_PROMPT = Workload(name="long", timed="prefill", num_own_tokens=2048, num_reply_tokens=1)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Memory:
 def lean_report(num_threads: int) -> Iterator[str]:
     """The lines of the report, each as soon as it is measured."""
     bare, _ = _import_torch()
-    weight_bytes = fetch_model(MEDIUM).weight_bytes
+    weight_bytes = read_model(File(MEDIUM, "bf16")).weight_bytes
     yield f"Memory per rank of {MEDIUM}, in MB over a bare `import torch`:\n"
     yield header("Ranks", "Weights / ranks", "Anonymous", "Peak resident", "Anonymous / weights")
     for num_ranks in RANK_COUNTS:
@@ -53,7 +54,7 @@ def lean_report(num_threads: int) -> Iterator[str]:
             ", ".join(f"{(rank.anonymous - bare.anonymous) / weight_bytes:.2f}" for rank in ranks),
         )
 
-    model, server = fetch_model(SMALL), Ours(SMALL, 1, num_threads)
+    model, server = read_model(File(SMALL, "bf16")), Ours(SMALL, 1, num_threads)
     with serve(server):
         pass  # the first start fills the caches
     _, import_s = _import_torch()
@@ -75,6 +76,35 @@ def lean_report(num_threads: int) -> Iterator[str]:
         f"{running.ready_after_s:.1f} s",
         f"at most {START_ALLOWANCE_S} s + {import_s:.1f} s for `import torch`",
     )
+
+
+def weights_report(files: Sequence[File], num_threads: int) -> Iterator[str]:
+    """Whatever a hollow file of the same type does not need counts as weights.
+
+    So second copies, mapped pages of the file, the allocator's leftovers and wider scratch buffers
+    all count. The interpreter, its libraries and the tokenizer do not.
+    """
+    bare, _ = _import_torch()
+    yield (
+        "Resident memory of one rank after a request, in MB. Its weights are all that it holds "
+        "beyond a rank with a hollow file, plus that file's own. The target is within "
+        f"{MAX_WEIGHT_EXCESS:.0%} of the file.\n"
+    )
+    yield header("File", "Size", "Rank, over `import torch`", "Weights", "Of the size", "Verdict")
+    for file in files:
+        hollow = replace(file, is_hollow=True)
+        resident, control = (_resident_bytes(each, num_threads) for each in (file, hollow))
+        weights = resident - control + read_model(hollow).weight_bytes
+        size = make_gguf(file).stat().st_size
+        figures = map(_mb, (size, resident - bare.resident, weights))
+        is_met = weights <= (1 + MAX_WEIGHT_EXCESS) * size
+        yield row(file, *figures, f"{weights / size:.0%}", verdict(is_met))
+
+
+def _resident_bytes(file: File, num_threads: int) -> int:
+    with serve(Ours(str(make_gguf(file)), 1, num_threads)) as running:
+        client.complete_all(running.port, WORKLOADS["solo"].warm_up(read_model(file)))
+        return _rank_memory(running, 1)[0].resident
 
 
 def _import_torch() -> tuple[Memory, float]:

@@ -1,6 +1,7 @@
-// Measure this machine's ceilings: bytes read from memory, and fp32 multiply-adds, per second.
-// usage: limits THREADS    Prints the two figures. Each is the best of many tries, since noise
-// can only lower it.
+// Measure this machine's ceilings: bytes read from memory per second, then multiply-adds per second
+// in fp32, in bf16, and of 8-bit inputs with 8-bit and with 4-bit weights.
+// usage: limits THREADS    Prints the five figures, with 0 where the processor has no instructions
+// for the purpose. Each is the best of many tries, since noise can only lower it.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -14,10 +15,10 @@
 #include <vector>
 
 // kChains: enough independent sums to hide the latency, and few enough to stay in registers.
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int kVectorBytes = 64, kChains = 24;
 #elif defined(__AVX__)
-constexpr int kVectorBytes = 32, kChains = 14;
+constexpr int kVectorBytes = 32, kChains = 12;
 #elif defined(__aarch64__)
 constexpr int kVectorBytes = 16, kChains = 24;
 #else
@@ -97,21 +98,78 @@ double read_bytes_per_second(int num_threads, int page_advice) {
   return bytes / best;
 }
 
-double multiply_adds_per_second(int num_threads) {
-  constexpr long kSteps = 10'000'000;
-  double seconds = best_seconds(num_threads, 20, [](int) {
+// The rate of add_products(sum, operand), which adds kProducts products to each 32-bit lane. All
+// stays in registers, with no loads, unpacking or scales: no real kernel can be faster.
+template <int kProducts, class AddProducts>
+double multiply_adds_per_second(int num_threads, AddProducts add_products) {
+  constexpr long kSteps = 8'000'000 / kProducts;
+  double seconds = best_seconds(num_threads, 20, [&](int) {
     volatile float tiny = 1e-9f;  // opaque to the compiler, and too small to overflow the sums
-    Floats factor = Floats{} + tiny, sums[kChains];
+    Floats operand = Floats{} + tiny, sums[kChains];
 #pragma GCC unroll 32
-    for (int i = 0; i < kChains; i++) sums[i] = factor + float(i + 1);
+    for (int i = 0; i < kChains; i++) sums[i] = operand + float(i + 1);
     for (long step = 0; step < kSteps; step++) {
 #pragma GCC unroll 32
-      for (int i = 0; i < kChains; i++) sums[i] += sums[i] * factor;
+      for (int i = 0; i < kChains; i++) add_products(sums[i], operand);
     }
 #pragma GCC unroll 32
     for (int i = 0; i < kChains; i++) keep(sums[i]);
   });
-  return double(num_threads) * kSteps * kChains * (kVectorBytes / sizeof(float)) / seconds;
+  return double(num_threads) * kSteps * kChains * (kVectorBytes / 4) * kProducts / seconds;
+}
+
+double fp32_rate(int num_threads) {
+  return multiply_adds_per_second<1>(num_threads, [](Floats& sum, Floats x) { sum += sum * x; });
+}
+
+// The rest is in assembly, since a compiler would compute a product that never changes only once.
+// %0 is the sum, %1 and %2 are spare registers, and %3 is the operand.
+#if defined(__aarch64__)
+#define REGISTER "w"
+#else
+#define REGISTER "v"
+#endif
+#define RATE(num_products, code)                                                               \
+  multiply_adds_per_second<num_products>(num_threads, [](Floats& sum, Floats x) {              \
+    Floats a, b;                                                                               \
+    asm volatile(code : "+" REGISTER(sum), "=&" REGISTER(a), "=&" REGISTER(b) : REGISTER(x));  \
+  })
+
+double bf16_rate([[maybe_unused]] int num_threads) {
+#if defined(__AVX512BF16__)
+  return RATE(2, "vdpbf16ps %3, %3, %0");
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  return std::max(RATE(2, "bfdot %0.4s, %3.8h, %3.8h"), RATE(4, "bfmmla %0.4s, %3.8h, %3.8h"));
+#else
+  return 0;
+#endif
+}
+
+double int8_rate([[maybe_unused]] int num_threads) {
+#if defined(__AVX512VNNI__)
+  return RATE(4, "vpdpbusd %3, %3, %0");
+#elif defined(__AVXVNNI__)
+  return RATE(4, "%{vex%} vpdpbusd %3, %3, %0");
+#elif defined(__AVX2__)
+  return RATE(4, "vpmaddubsw %3, %3, %1; vpmaddwd %3, %1, %1; vpaddd %1, %0, %0");
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  return std::max(RATE(4, "sdot %0.4s, %3.16b, %3.16b"), RATE(8, "smmla %0.4s, %3.16b, %3.16b"));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return RATE(4, "sdot %0.4s, %3.16b, %3.16b");
+#else
+  return 0;
+#endif
+}
+
+// A group of 32 products with 4-bit weights fits in 16-bit sums, which are widened only once.
+double int4_rate([[maybe_unused]] int num_threads) {
+#if defined(__AVX2__)
+  return RATE(32,
+              "vpmaddubsw %3, %3, %1; .rept 7; vpmaddubsw %3, %3, %2; vpaddw %2, %1, %1; .endr;"
+              "vpmaddwd %3, %1, %1; vpaddd %1, %0, %0");
+#else
+  return 0;
+#endif
 }
 
 int main(int argc, char** argv) {
@@ -122,5 +180,6 @@ int main(int argc, char** argv) {
   }
   double bandwidth = std::max(read_bytes_per_second(num_threads, MADV_HUGEPAGE),
                               read_bytes_per_second(num_threads, MADV_NOHUGEPAGE));
-  std::printf("%.0f %.0f\n", bandwidth, multiply_adds_per_second(num_threads));
+  std::printf("%.0f %.0f %.0f %.0f %.0f\n", bandwidth, fp32_rate(num_threads),
+              bf16_rate(num_threads), int8_rate(num_threads), int4_rate(num_threads));
 }

@@ -1,13 +1,14 @@
-"""The machine's limits, as limits.cpp measures them, and how much of them a score uses."""
+"""The machine's limits, as limits.cpp measures them, and the scores that they allow."""
 
 import os
-import subprocess
 import tempfile
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
-from benchmarks.assets import HERE, Model
-from benchmarks.workloads import Workload
+from benchmarks.assets import HERE, Model, run
+from benchmarks.results import Limit
+from benchmarks.workloads import Edit, Workload
 
 # Tuned for some processors, GCC would split each multiply-add in two unless told otherwise.
 FLAGS = "-std=c++17 -O2 -march=native -pthread -ffp-contract=fast --param=avoid-fma-max-bits=0"
@@ -16,22 +17,34 @@ FLAGS = "-std=c++17 -O2 -march=native -pthread -ffp-contract=fast --param=avoid-
 @dataclass(frozen=True)
 class Limits:
     read_bytes_per_s: float
-    multiply_adds_per_s: float
+    # Multiply-adds per second. Each type may also use the instructions of those before it.
+    fp32: float
+    bf16: float
+    int8: float
+    int4: float
 
-    def describe_share(self, workload: Workload, model: Model, tokens_per_s: float) -> str:
+    def __str__(self) -> str:
+        return (
+            f"{self.read_bytes_per_s / 1e9:.1f} GB/s read from memory; billions of multiply-adds a "
+            f"second: {self.fp32 / 1e9:.0f} in fp32, {self.bf16 / 1e9:.0f} in bf16, "
+            f"{self.int8 / 1e9:.0f} with 8-bit weights, {self.int4 / 1e9:.0f} with 4-bit weights"
+        )
+
+    def limit(self, workload: Workload, model: Model, type: str) -> Limit | None:
+        if isinstance(workload, Edit):
+            return None  # how often it reads the weights depends on the drafts
         if workload.timed == "decode":
-            share = tokens_per_s * bytes_per_token(workload, model) / self.read_bytes_per_s
-            return f"{share:.0%} of bandwidth"
-        share = tokens_per_s * multiply_adds_per_token(workload, model) / self.multiply_adds_per_s
-        return f"{share:.0%} of multiply-adds"
+            return Limit("bandwidth", self.read_bytes_per_s / bytes_per_token(workload, model))
+        rate = {"bf": self.bf16, "Q8": self.int8, "Q4": self.int4}[type[:2]]
+        return Limit("multiply-adds", rate / multiply_adds_per_token(workload, model))
 
 
 def measure_limits(num_threads: int) -> Limits:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "limits"
-        compiler = os.environ.get("CXX", "c++")
-        subprocess.run([compiler, *FLAGS.split(), HERE / "limits.cpp", "-o", program], check=True)
-        return Limits(*map(float, subprocess.check_output([program, str(num_threads)]).split()))
+        run(os.environ.get("CXX", "c++"), *FLAGS.split(), HERE / "limits.cpp", "-o", program)
+        bandwidth, *rates = map(float, run(program, num_threads).split())
+    return Limits(bandwidth, *accumulate(rates, max))
 
 
 def bytes_per_token(workload: Workload, model: Model) -> float:

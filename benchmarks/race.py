@@ -1,85 +1,114 @@
-"""One workload's race: who enters, in what order they run, and the best of each side."""
+"""One workload's race on one file: who enters, in what order they run, and who drops out."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from benchmarks import client
-from benchmarks.assets import fetch_model
-from benchmarks.servers import Ours, Peer, Server, serve
-from benchmarks.workloads import Workload
+from benchmarks import BenchmarkError, client
+from benchmarks.assets import File, Model, make_gguf, read_model
+from benchmarks.limits import Limits
+from benchmarks.results import Race, Run, Side
+from benchmarks.servers import Ours, Peer, Pool, Running, Server, serve
+from benchmarks.workloads import Edit, Rival, Workload, span_s
 
-# Flags whose best run is below this share of the peer's leading median stop for the round.
-CONTENDING_SHARE = 0.85
+# After a round, flags drop out if their best run is below this share of the leading median.
+CONTENDING_SHARE = 0.9
+MAX_FINALISTS = 2
+MAX_TRIES = 5  # for a run that speculation does not help
 SPARE_SLOT_TOKENS = 128
+LEAST_CONTEXT_TOKENS = 2304  # so that the workloads of one client can share a server
+
+Runs = Mapping[Server, list[Run]]
 
 
 @dataclass(frozen=True)
 class Rules:
     num_threads: int
     num_rounds: int
-    num_repetitions: int  # in each round
+    num_repetitions: int  # in each turn
     only: Literal["ours", "peer"] | None
 
 
-@dataclass(frozen=True)
-class Result:
-    server: Server
-    scores: list[float]
+def race(
+    workload: Workload, file: File, rules: Rules, limits: Limits, pool: Pool
+) -> Iterator[Race]:
+    """A result for each of the workload's rivals."""
+    model = read_model(file)
+    ours = _our_entrants(workload, file, rules)
+    teams = [ours, *(_entrants(rival, workload, file, rules) for rival in workload.rivals)]
+    runs: dict[Server, list[Run]] = {server: [] for team in teams for server in team}
+    for turn in range(rules.num_rounds * workload.num_turns):
+        order = [server for team in teams for server in team]
+        # Odd turns run backwards, so that a drift in the machine's speed favours nobody.
+        for server in reversed(order) if turn % 2 else order:
+            for repetition in range(rules.num_repetitions):
+                # The peer's n-gram tables outlive a request, and an edit's text is always the same.
+                is_fresh = isinstance(workload, Edit) and isinstance(server, Peer)
+                with serve(server) if is_fresh else pool.use(server) as running:
+                    if is_fresh or not runs[server]:
+                        client.complete_all(running.port, workload.warm_up(model))
+                    runs[server].append(_run(running, workload, model, f"{turn}.{repetition}"))
+        if (turn + 1) % workload.num_turns == 0:
+            teams = [contenders(team, runs) for team in teams]
+    for server, its_runs in runs.items():
+        scores = " ".join(f"{run.score:.1f}" for run in its_runs)
+        print(f"  {server or 'defaults'}: {scores}", file=sys.stderr)
 
-    @property
-    def score(self) -> float:
-        return median(self.scores)
-
-
-def race(workload: Workload, rules: Rules) -> tuple[Result | None, Result | None]:
-    """Our result and the best rival's; None for a side that did not run."""
-    ours, rivals = _entrants(workload, rules)
-    scores: dict[Server, list[float]] = {server: [] for server in ours + rivals}
-    model = fetch_model(workload.model_id)
-    for turn in range(rules.num_rounds):
-        # Odd rounds run backwards, so that a drift in the machine's speed favours nobody.
-        for server in reversed(scores) if turn % 2 else scores:
-            with serve(server) as running:
-                client.complete_all(running.port, workload.warm_up().requests(model, "warm-up"))
-                for repetition in range(rules.num_repetitions):
-                    requests = workload.requests(model, f"{turn}.{repetition}")
-                    replies = client.complete_all(running.port, requests)
-                    workload.check(replies)
-                    scores[server].append(workload.score(replies))
-                    if is_outrun(server, scores):
-                        break
-            print(f"  {server}:", *(f"{score:.1f}" for score in scores[server]), file=sys.stderr)
-    return best(ours, scores), best(rivals, scores)
-
-
-def best(servers: Sequence[Server], scores: Mapping[Server, list[float]]) -> Result | None:
-    results = [Result(server, scores[server]) for server in servers if scores[server]]
-    return max(results, key=lambda result: result.score, default=None)
-
-
-def is_outrun(server: Server, scores: Mapping[Server, list[float]]) -> bool:
-    """Whether these are flags of the peer that other flags clearly beat."""
-    leader = best([other for other in scores if isinstance(other, Peer)], scores)
-    if leader is None or not isinstance(server, Peer):
-        return False
-    return max(scores[server]) < CONTENDING_SHARE * leader.score
+    our_side, *rival_sides = (Side(str(team[0]), runs[team[0]]) if team else None for team in teams)
+    for rival, side in zip(workload.rivals, rival_sides, strict=True):
+        yield Race(
+            workload=workload.name,
+            against=rival.name,
+            file=str(file),
+            ours=our_side,
+            rival=side,
+            target=rival.target,
+            limit=limits.limit(workload, model, file.type),
+            target_share=workload.target_share,
+        )
 
 
-def _entrants(workload: Workload, rules: Rules) -> tuple[list[Server], list[Server]]:
-    model_id, num_ranks = workload.model_id, workload.num_ranks
-    if num_ranks > 1:
-        if rules.only == "peer":
-            return [], []
-        return [Ours(model_id, num_ranks, 1)], [Ours(model_id, 1, num_ranks)]
-    slot_tokens = workload.num_prompt_tokens + workload.num_reply_tokens + SPARE_SLOT_TOKENS
-    peers: list[Server] = [
-        Peer(model_id, rules.num_threads, workload.num_clients * slot_tokens, flags)
-        for flags in workload.peer_flags
+def contenders(team: Sequence[Server], runs: Runs) -> list[Server]:
+    """Those that no other of the team clearly beats, the leader first."""
+    scores = {server: [run.score for run in runs[server]] for server in team}
+    ranked = sorted(team, key=lambda server: -median(scores[server]))
+    return [
+        server
+        for server in ranked[:MAX_FINALISTS]
+        if max(scores[server]) >= CONTENDING_SHARE * median(scores[ranked[0]])
     ]
-    return (
-        [] if rules.only == "peer" else [Ours(model_id, 1, rules.num_threads)],
-        [] if rules.only == "ours" else peers,
-    )
+
+
+def _run(running: Running, workload: Workload, model: Model, seed: str) -> Run:
+    """A run in which drafts happened to hit does not count, and other prompts are drawn."""
+    for attempt in range(MAX_TRIES):
+        replies = client.complete_all(running.port, workload.requests(model, f"{seed}.{attempt}"))
+        workload.check(replies)
+        if not workload.is_flattered(replies):
+            return Run(
+                score=workload.score(replies),
+                span_s=span_s(replies),
+                num_tokens=sum(reply.num_tokens for reply in replies),
+                num_accepted=sum(reply.num_accepted for reply in replies),
+            )
+    raise BenchmarkError(f"speculation helped in {MAX_TRIES} runs of {workload.name} in a row")
+
+
+def _our_entrants(workload: Workload, file: File, rules: Rules) -> list[Server]:
+    if rules.only == "peer":
+        return []
+    num_threads = rules.num_threads if workload.num_ranks == 1 else 1
+    return [Ours(str(make_gguf(file)), workload.num_ranks, num_threads)]
+
+
+def _entrants(rival: Rival, workload: Workload, file: File, rules: Rules) -> list[Server]:
+    path = str(make_gguf(file))
+    if not rival.flags:
+        return [] if rules.only == "peer" else [Ours(path, 1, workload.num_ranks)]
+    if rules.only == "ours":
+        return []
+    slot_tokens = workload.num_prompt_tokens + workload.num_reply_tokens + SPARE_SLOT_TOKENS
+    context_tokens = max(LEAST_CONTEXT_TOKENS, workload.num_clients * slot_tokens)
+    return [Peer(path, rules.num_threads, context_tokens, flags) for flags in rival.flags]

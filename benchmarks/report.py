@@ -1,19 +1,18 @@
-"""The report in Markdown: the machine and the versions, then one row for each race."""
+"""The report in Markdown: the machine and the versions, one row for each race, then the rest."""
 
 import platform
 import re
-import subprocess
+from collections.abc import Iterator
 from importlib.metadata import version
-from pathlib import Path
 
 import psutil
 
-from benchmarks.assets import HERE, build_peer, fetch_model
-from benchmarks.limits import Limits
-from benchmarks.race import Result, Rules
-from benchmarks.workloads import Workload
+from benchmarks import BenchmarkError
+from benchmarks.assets import FILES, HERE, build_peer, run
+from benchmarks.results import Race, Results, Side
+from benchmarks.workloads import WORKLOADS
 
-EXTENSIONS = "avx2 avx512f avx512_vnni avx512_bf16 amx_bf16 asimd asimddp i8mm bf16 sve"
+EXTENSIONS = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_bf16 asimd asimddp i8mm bf16 sve"
 
 
 def row(*cells: object) -> str:
@@ -24,51 +23,82 @@ def header(*titles: str) -> str:
     return f"{row(*titles)}\n{'|---' * len(titles)}|"
 
 
-def describe_setup(rules: Rules) -> str:
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
+
+
+def describe_machine(num_threads: int) -> str:
     cpu = dict(re.findall(r"(?m)^\s*([^:\n]+):[ \t]+(.+)$", _output("env", "LC_ALL=C", "lscpu")))
     extensions = [name for name in EXTENSIONS.split() if name in cpu.get("Flags", "").split()]
-    commit = _output("git", "-C", HERE, "describe", "--always", "--dirty")
-    lines = [
-        f"- Machine: {cpu.get('Model name', platform.machine())} ({', '.join(extensions)}), "
-        f"{rules.num_threads} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB",
-        f"- Ours: llama_serve {commit}, torch {version('torch')}, "
-        f"Python {platform.python_version()}",
-    ]
-    if rules.only != "ours":
-        peer = "; ".join(_output(build_peer(), "--version").splitlines())
-        lines.append(f"- Peer: llama-server {peer}")
-    return "\n".join(lines)
-
-
-def race_header(rules: Rules, limits: Limits) -> str:
     return (
-        f"Limits: {limits.read_bytes_per_s / 1e9:.1f} GB/s read from memory, "
-        f"{limits.multiply_adds_per_s / 1e9:.0f} billion fp32 multiply-adds a second.\n\n"
-        f"Tokens per second in bf16: the median (and range) of {rules.num_rounds} x "
-        f"{rules.num_repetitions} runs.\n\n"
-        + header("Workload", "Ours", "Rival", "Ratio", "Target", "Our share", "Rival's flags")
+        f"{cpu.get('Model name', platform.machine())} ({', '.join(extensions)}), "
+        f"{num_threads} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB"
     )
 
 
-def race_row(
-    name: str, workload: Workload, ours: Result | None, rival: Result | None, limits: Limits
-) -> str:
-    ratio = share = "-"
-    if ours:
-        share = limits.describe_share(workload, fetch_model(workload.model_id), ours.score)
-    if ours and rival:
-        verdict = "" if ours.score >= workload.target * rival.score else " (missed)"
-        ratio = f"{ours.score / rival.score:.2f}x{verdict}"
-    flags = f"`{rival.server}`" if rival else "-"
-    return row(name, _figure(ours), _figure(rival), ratio, f"{workload.target}x", share, flags)
+def describe_ours() -> str:
+    commit = _output("git", "-C", HERE, "describe", "--always", "--dirty")
+    return f"llama_serve {commit}, torch {version('torch')}, Python {platform.python_version()}"
 
 
-def _figure(result: Result | None) -> str:
-    if result is None:
+def describe_peer() -> str:
+    lines = _output(build_peer() / "llama-server", "--version").splitlines()
+    return f"llama-server {'; '.join(lines)}"
+
+
+def ordered_races(results: Results) -> list[Race]:
+    """By workload, rival and file, whatever the order in which they were run."""
+    files = {str(file): index for index, file in enumerate(FILES)}
+    return sorted(
+        results.races.values(),
+        key=lambda race: (
+            list(WORKLOADS).index(race.workload),
+            race.title,
+            files.get(race.file, 0),
+        ),
+    )
+
+
+def render(results: Results) -> Iterator[str]:
+    yield f"- Machine: {results.machine}"
+    yield from (f"- {what}: {text}" for what, text in results.setup.items())
+    if results.races:
+        yield "\nTokens per second: the median (and range). Drafted: our share of guessed tokens.\n"
+        titles = "Workload|File|Ours|Rival|Ratio|Our share|Target|Verdict|Drafted|Rival's flags"
+        yield header(*titles.split("|"))
+        yield from map(race_row, ordered_races(results))
+    for lines in results.sections.values():
+        yield ""
+        yield from lines
+
+
+def race_row(race: Race) -> str:
+    ours, rival = race.ours, race.rival
+    ratio = f"{race.ratio:.2f}x" if race.ratio else "-"
+    if ours and rival and race.workload == "edit":
+        ratio += f" ({rival.span_s / ours.span_s:.2f}x with the prompt)"
+    return row(
+        race.title,
+        race.file,
+        _figure(ours),
+        _figure(rival),
+        ratio,
+        f"{race.share:.0%} of {race.limit.name}" if race.share and race.limit else "-",
+        f"{race.target}x" + (f" or {race.target_share:.0%}" if race.target_share else ""),
+        race.verdict,
+        f"{ours.drafted_share:.1%}" if ours else "-",
+        f"`{rival.flags}`" if rival and rival.flags else "-",
+    )
+
+
+def _figure(side: Side | None) -> str:
+    if side is None:
         return "-"
-    return f"{result.score:.1f} ({min(result.scores):.1f} to {max(result.scores):.1f})"
+    return f"{side.score:.1f} ({min(side.scores):.1f} to {max(side.scores):.1f})"
 
 
-def _output(*command: str | Path) -> str:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return done.stdout.strip() if done.returncode == 0 else "(unknown)"
+def _output(*command: object) -> str:
+    try:
+        return run(*command).strip()
+    except BenchmarkError:
+        return "(unknown)"

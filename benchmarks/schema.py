@@ -61,7 +61,7 @@ def _decode_rate(port: int, schema: Any, seed: int) -> float:
     (reply,) = client.complete_all(port, [client.Request(PROMPT, NUM_TOKENS, seed, schema)])
     if reply.num_tokens != NUM_TOKENS:
         raise BenchmarkError(f"asked for {NUM_TOKENS} tokens, but got {reply.num_tokens}")
-    return (reply.num_tokens - reply.num_first_tokens) / (reply.last_s - reply.first_s)
+    return reply.decode_rate
 
 
 def _longest_gap(port: int, schema: Any) -> float:

@@ -1,4 +1,4 @@
-"""The two servers' command lines, and one server's life from start to stop."""
+"""The two servers' command lines, and their lives from start to stop."""
 
 import socket
 import subprocess
@@ -6,8 +6,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import IO
 
 import psutil
 
@@ -19,21 +20,22 @@ STOP_TIMEOUT_S = 20
 
 @dataclass(frozen=True)
 class Ours:
-    model_id: str
+    model: str  # a Hugging Face id or a path
     num_ranks: int
     num_threads: int  # per rank
+    flags: str = ""
 
     def __str__(self) -> str:
-        return f"--ranks {self.num_ranks} --threads {self.num_threads}"
+        return f"--ranks {self.num_ranks} --threads {self.num_threads} {self.flags}".strip()
 
     def command(self) -> list[str]:
-        flags = f"--model {self.model_id} --backend cpu --dtype bfloat16 {self}"
-        return [sys.executable, "-m", "llama_serve", *flags.split()]
+        flags = f"--backend cpu --dtype bfloat16 {self}"
+        return [sys.executable, "-m", "llama_serve", "--model", self.model, *flags.split()]
 
 
 @dataclass(frozen=True)
 class Peer:
-    model_id: str
+    path: str
     num_threads: int
     context_tokens: int  # over all slots
     flags: str
@@ -47,7 +49,7 @@ class Peer:
         # with a unified KV cache, which it clears of idle slots that attention would have to scan.
         if "-kvu" not in flags:
             flags += ["--cache-ram", "0"]
-        return [str(assets.build_peer()), "-m", str(assets.make_gguf(self.model_id)), *flags]
+        return [str(assets.build_peer() / "llama-server"), "-m", self.path, *flags]
 
 
 Server = Ours | Peer
@@ -56,27 +58,58 @@ Server = Ours | Peer
 @dataclass(frozen=True)
 class Running:
     port: int
-    process: psutil.Process
+    process: psutil.Popen
     ready_after_s: float
+    log: IO[str]
+
+
+class Pool(ExitStack):
+    """Servers that start when first used and then wait, idle, so that turns can be short."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._running: dict[Server, Running] = {}
+
+    @contextmanager
+    def use(self, server: Server) -> Iterator[Running]:
+        """A failure inside the block is raised with the server's log."""
+        if server not in self._running:
+            self._running[server] = self.enter_context(_start(server))
+        running = self._running[server]
+        with _blame(running.process, running.log):
+            yield running
 
 
 @contextmanager
 def serve(server: Server) -> Iterator[Running]:
-    """Run a server until the block ends. A failure inside it is raised with the server's log."""
+    """Run one server until the block ends."""
+    with Pool() as pool, pool.use(server) as running:
+        yield running
+
+
+@contextmanager
+def _start(server: Server) -> Iterator[Running]:
     port = _free_port()
     command = [*server.command(), "--host", client.HOST, "--port", str(port)]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         started_s = time.perf_counter()
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            _wait_until_ready(process, port)
-            yield Running(port, process, time.perf_counter() - started_s)
-        except (BenchmarkError, OSError) as error:
-            log.seek(0)
-            tail = "".join(log.readlines()[-20:])
-            raise BenchmarkError(f"{error}\n$ {' '.join(command)}\n{tail}") from error
+            with _blame(process, log):
+                _wait_until_ready(process, port)
+            yield Running(port, process, time.perf_counter() - started_s, log)
         finally:
             _stop(process)
+
+
+@contextmanager
+def _blame(process: psutil.Popen, log: IO[str]) -> Iterator[None]:
+    try:
+        yield
+    except (BenchmarkError, OSError) as error:
+        log.seek(0)
+        tail = "".join(log.readlines()[-20:])
+        raise BenchmarkError(f"{error}\n$ {' '.join(process.args)}\n{tail}") from error
 
 
 def _free_port() -> int:

@@ -1,16 +1,31 @@
 """The workloads: which requests each sends, what makes a run valid, and how it is scored."""
 
+import functools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from typing import Literal
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
 from benchmarks import BenchmarkError
-from benchmarks.assets import MEDIUM, SMALL, Model
+from benchmarks.assets import FILES, HERE, MEDIUM, SMALL, SMALL_FILES, File, Model
 from benchmarks.client import Reply, Request
 
 FIRST_PLAIN_ID = 1000  # past the special tokens and the single bytes
 CHANCE_MATCH_TOKENS = 1  # two random prompts may begin alike
+CHANCE_DRAFT_SHARE = 0.02  # of the replies' tokens; sampled text repeats itself now and then
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The peer at the best of some flags. With none to try, our own single rank."""
+
+    target: float  # the least ratio of our score to the rival's
+    flags: tuple[str, ...] = ("-np 1 -fa on", "-np 1 -fa off")
+    name: str = ""  # where a workload has several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,29 +37,41 @@ class Workload:
     batch: all the replies', from the first request to the last token
     """
 
+    name: str
     timed: Literal["decode", "prefill", "batch"]
-    target: float  # the least ratio of our score to the rival's
-    model_id: str = SMALL
+    rivals: tuple[Rival, ...] = ()
+    target_share: float | None = None  # of the machine's limit; as good as beating the rival
+    files: tuple[File, ...] = SMALL_FILES
     num_clients: int = 1
     num_shared_tokens: int = 0  # the prefix common to all clients
+    is_prefix_warm: bool = False  # then all runs share it, and the warm-up computes it
     num_own_tokens: int
     num_reply_tokens: int
-    num_ranks: int = 1  # above 1, the rival is our own single rank, on as many threads
-    peer_flags: tuple[str, ...] = ("-np 1 -fa on", "-np 1 -fa off")  # to try, likeliest first
+    num_ranks: int = 1
+    num_turns: int = 1  # in each round; brief runs are noisier, and cheap to repeat
 
     @property
     def num_prompt_tokens(self) -> int:
         return self.num_shared_tokens + self.num_own_tokens
 
-    def warm_up(self) -> "Workload":
-        """A brief version, which still fills one of the peer's 512-token batches."""
-        num_own_tokens = min(self.num_prompt_tokens, 512 // self.num_clients)
-        return replace(self, num_shared_tokens=0, num_own_tokens=num_own_tokens, num_reply_tokens=4)
+    def warm_up(self, model: Model) -> list[Request]:
+        """A brief version, with every client."""
+        brief = Workload(
+            name=self.name,
+            timed=self.timed,
+            num_clients=self.num_clients,
+            num_shared_tokens=self.num_shared_tokens if self.is_prefix_warm else 0,
+            is_prefix_warm=self.is_prefix_warm,
+            num_own_tokens=min(self.num_own_tokens, 128 // self.num_clients),
+            num_reply_tokens=4,
+        )
+        return brief.requests(model, "warm-up")
 
     def requests(self, model: Model, seed: str) -> list[Request]:
-        rng = random.Random(seed)
+        rng = random.Random(f"{self.name} {seed}")
         ids = range(FIRST_PLAIN_ID, model.vocab_size)
-        shared = rng.choices(ids, k=self.num_shared_tokens)
+        shared_rng = random.Random(self.name) if self.is_prefix_warm else rng
+        shared = shared_rng.choices(ids, k=self.num_shared_tokens)
         return [
             Request(
                 prompt=shared + rng.choices(ids, k=self.num_own_tokens),
@@ -60,58 +87,128 @@ class Workload:
         if set(lengths) != {self.num_reply_tokens}:
             raise BenchmarkError(f"asked for {self.num_reply_tokens} tokens, but got {lengths}")
         cached = [reply.num_cached_tokens for reply in replies]
-        if max(min(cached), max(cached) - self.num_shared_tokens) > CHANCE_MATCH_TOKENS:
+        left_over = 0 if self.is_prefix_warm else min(cached)
+        if max(left_over, max(cached) - self.num_shared_tokens) > CHANCE_MATCH_TOKENS:
             raise BenchmarkError(f"the prompts were not cold: cache_n was {cached}")
+
+    def is_flattered(self, replies: Sequence[Reply]) -> bool:
+        """Whether speculation did more than a trifle of the work."""
+        num_accepted = sum(reply.num_accepted for reply in replies)
+        return num_accepted > CHANCE_DRAFT_SHARE * sum(reply.num_tokens for reply in replies)
 
     def score(self, replies: Sequence[Reply]) -> float:
         if self.timed == "batch":
-            span_s = max(reply.last_s for reply in replies) - min(reply.sent_s for reply in replies)
-            return sum(reply.num_tokens for reply in replies) / span_s
+            return sum(reply.num_tokens for reply in replies) / span_s(replies)
         (reply,) = replies
         if self.timed == "prefill":
             return self.num_prompt_tokens / (reply.first_s - reply.sent_s)
-        return (reply.num_tokens - reply.num_first_tokens) / (reply.last_s - reply.first_s)
+        return reply.decode_rate
 
 
-WORKLOADS = {
-    "solo": Workload(timed="decode", target=1.1, num_own_tokens=16, num_reply_tokens=64),
-    "deep": Workload(timed="decode", target=1.0, num_own_tokens=2048, num_reply_tokens=64),
-    "prefill": Workload(timed="prefill", target=1.0, num_own_tokens=1024, num_reply_tokens=1),
-    "crowd": Workload(
+class Edit(Workload):
+    """Return a source file with one small change. Here speculation is what is measured."""
+
+    SOURCE = (HERE / "edit_source.txt").read_text()
+    EDITED = SOURCE.replace("self.capacity = 100", "self.capacity = 250")
+    # So small a model keeps to the task only if its reply is begun for it.
+    PROMPT = (
+        f"<|im_start|>user\n```python\n{SOURCE}```\n\n"
+        "Change `self.capacity = 100` to `self.capacity = 250`. Return the whole file.<|im_end|>\n"
+        "<|im_start|>assistant\nHere is the whole file, with `self.capacity = 250`:\n\n```python\n"
+    )
+    LEAST_LIKENESS = 0.95  # by lines
+
+    def requests(self, model: Model, seed: str) -> list[Request]:
+        fields = {"temperature": 0, "cache_prompt": False}
+        return [Request(_tokenize(self.PROMPT), self.num_reply_tokens, 0, fields=fields)]
+
+    def check(self, replies: Sequence[Reply]) -> None:
+        super().check(replies)
+        (reply,) = replies
+        likeness = SequenceMatcher(None, self.EDITED.splitlines(), reply.text.splitlines()).ratio()
+        if likeness < self.LEAST_LIKENESS:
+            raise BenchmarkError(f"the reply is only {likeness:.0%} like the file:\n{reply.text}")
+
+    def is_flattered(self, replies: Sequence[Reply]) -> bool:
+        return False
+
+
+def span_s(replies: Sequence[Reply]) -> float:
+    return max(reply.last_s for reply in replies) - min(reply.sent_s for reply in replies)
+
+
+@functools.cache
+def _tokenize(text: str) -> list[int]:
+    return list(Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json")).encode(text).ids)
+
+
+def _simple_ngrams(match: int, draft: int, flags: str) -> str:
+    sizes = f"--spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {draft}"
+    return f"-np 1 {flags} --spec-type ngram-simple {sizes}"
+
+
+_SOLO = Workload(
+    name="solo",
+    timed="decode",
+    rivals=(Rival(1.3),),
+    target_share=0.85,
+    files=FILES,
+    num_own_tokens=16,
+    num_reply_tokens=64,
+    num_turns=2,
+)
+_ALL = [
+    _SOLO,
+    replace(_SOLO, name="deep", files=SMALL_FILES, num_shared_tokens=2032, is_prefix_warm=True),
+    Workload(
+        name="prefill",
+        timed="prefill",
+        rivals=(Rival(1.3),),
+        target_share=0.85,
+        files=FILES,
+        num_own_tokens=1024,
+        num_reply_tokens=1,
+    ),
+    Workload(
+        name="crowd",
         timed="batch",
-        target=1.2,
+        rivals=(Rival(1.6, ("-np 16 -fa on", "-np 16 -fa off", "-np 16 -fa on -kvu")),),
+        target_share=0.75,
         num_clients=16,
         num_own_tokens=64,
         num_reply_tokens=64,
-        peer_flags=(
-            "-np 16 -fa on -kvu",
-            "-np 16 -fa on",
-            "-np 16 -fa off",
-            "-np 16 -fa off -kvu",
-        ),
     ),
-    "team": Workload(
+    Workload(
+        name="team",
         timed="batch",
-        target=1.3,
+        # Each of the peer's slots computes the prefix for itself, so fewer can be faster.
+        rivals=(Rival(1.6, ("-np 1 -fa on", "-np 1 -fa off", "-np 2 -fa on", "-np 2 -fa off")),),
         num_clients=8,
         num_shared_tokens=768,
         num_own_tokens=32,
         num_reply_tokens=32,
-        # Each of the peer's slots computes the prefix for itself, so fewer can be faster.
-        peer_flags=(
-            "-np 2 -fa on",
-            "-np 1 -fa on",
-            "-np 2 -fa off",
-            "-np 1 -fa off",
-            "-np 8 -fa on",
-        ),
     ),
-    "two_ranks": Workload(
+    Edit(
+        name="edit",
         timed="decode",
-        target=0.8,
-        model_id=MEDIUM,
-        num_own_tokens=16,
-        num_reply_tokens=64,
+        rivals=(
+            Rival(2.0, ("",), "defaults"),
+            Rival(
+                1.0,
+                (_simple_ngrams(3, 64, "-fa on"), _simple_ngrams(3, 64, "-fa off")),
+                "n-grams",
+            ),
+        ),
+        num_own_tokens=500,
+        num_reply_tokens=450,
+    ),
+    replace(
+        _SOLO,
+        name="two_ranks",
+        rivals=(Rival(0.85, ()),),
+        target_share=None,
+        files=(File(MEDIUM, "bf16"),),
         num_ranks=2,
     ),
-}
+]
+WORKLOADS = {workload.name: workload for workload in _ALL}
