@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks import BenchmarkError, report
 from benchmarks.assets import FILES, LARGE_FILE, File
+from benchmarks.ceiling import ceiling_report
 from benchmarks.chart import draw_chart
 from benchmarks.drafts import drafts_report
 from benchmarks.lean import lean_report, weights_report
@@ -35,6 +36,7 @@ SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     ),
     "lean": lambda _, rules: lean_report(rules.num_threads),
     "schema": lambda _, rules: schema_report(rules),
+    "ceiling": lambda *_: ceiling_report(),
 }
 CELLS = [*WORKLOADS, *SECTIONS]
 TYPES = [file.type for file in FILES]
