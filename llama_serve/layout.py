@@ -8,3 +8,8 @@ def has_metas_layout(folder: Path) -> bool:
     if not (folder / "params.json").is_file():
         return False
     return any(folder.glob("consolidated.*.pth")) or not (folder / "config.json").is_file()
+
+
+def has_plain_weights(folder: Path) -> bool:
+    """In either layout. A folder of GGUF files may carry a config.json too."""
+    return any(folder.glob("*.safetensors")) or any(folder.glob("consolidated.*.pth"))

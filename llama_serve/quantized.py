@@ -1,6 +1,6 @@
 """The one form in which quantized weights pass from the readers to the back ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 UNIT = 32  # A quantized matrix has a multiple of this many inputs.
+CHUNK_WEIGHTS = 1 << 19  # decoded or rounded at a time: temporaries stay in the processor's cache
 
 
 class Format(NamedTuple):
@@ -84,6 +85,24 @@ def quantize(weights: Tensor, format: Format) -> Quantized:
         steps = groups / scales + levels // 2
     codes = steps.nan_to_num_().round_().clamp_(0, levels - 1).to(torch.uint8).flatten(1)
     return Quantized(format, codes, scales[..., 0], None if offsets is None else offsets[..., 0])
+
+
+def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int) -> Weights:
+    """Equals `make(rows)`, but asks for few rows at a time, in multiples of `unit`."""
+    stride = max(CHUNK_WEIGHTS // (width * unit), 1) * unit
+    wholes: list[Tensor] = []
+    for start in range(0, len(rows), stride):
+        part = make(rows[start : start + stride])
+        tensors = [part] if isinstance(part, Tensor) else [part.codes, part.scales, part.offsets]
+        pieces = [tensor for tensor in tensors if tensor is not None]
+        wholes = wholes or [piece.new_empty(len(rows), piece.shape[1]) for piece in pieces]
+        for whole, piece in zip(wholes, pieces, strict=True):
+            whole[start : start + stride] = piece
+    if isinstance(part, Tensor):
+        return wholes[0]
+    return Quantized(
+        part.format, wholes[0], wholes[1], wholes[2] if part.format.has_offsets else None
+    )
 
 
 def is_aligned(columns: range) -> bool:

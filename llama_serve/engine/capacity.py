@@ -1,6 +1,9 @@
 """Fits the model, the KV cache and the request limits to the memory at hand."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +74,19 @@ def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend
             f"rank {group.rank} needs {_size(weights)} for its weights{context} but has "
             f"{_size(spare)}{_describe_card(settings, group)}; {WAYS_OUT}"
         )
+
+
+@contextmanager
+def must_fit(group: Group, goal: str, remedy: str = WAYS_OUT) -> Iterator[None]:
+    """torch's allocators, CUDA and cuBLAS each report a lack of memory in their own words."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise
+        raise FatalError(
+            f"rank {group.rank} has too little memory on {group.device} to {goal}; {remedy}"
+        ) from None
 
 
 def count_affordable_blocks(settings: Settings, group: Group, block_bytes: int) -> int:

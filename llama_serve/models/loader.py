@@ -1,5 +1,6 @@
 """Carries this rank's slices from a checkpoint into a back end's own form."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, Norm
 from llama_serve.parallel.plan import Shard, scale
-from llama_serve.quantized import Weights, is_aligned
+from llama_serve.quantized import FORMATS, Weights, by_rows, is_aligned
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD
 
@@ -41,8 +42,17 @@ class Loader:
     def _has_bias(self, name: str) -> bool:
         return (self._prefix + name).endswith(tuple(self.config.biased))
 
-    def _read(self, name: str, *spans: range | None) -> Weights:
-        return self._checkpoint.read(self._prefix + name, *spans)
+    def _read(self, name: str, rows: range | None, columns: range | None = None) -> Weights:
+        name = self._prefix + name
+        if name not in self._checkpoint.converted:
+            return self._checkpoint.read(name, rows, columns)
+
+        def read_narrow(rows: range) -> Weights:  # A whole embedding in fp32 can take gigabytes.
+            part = self._checkpoint.read(name, rows, columns)
+            return part.to(self.ops.dtype) if isinstance(part, Tensor) else part
+
+        num_rows, width = self.config.tensor_shapes()[name]
+        return by_rows(read_narrow, rows or range(num_rows), width, self.config.head_dim)
 
     def _vector(self, name: str, span: range | None = None) -> Tensor:
         vector = self._read(name, span)
@@ -73,3 +83,19 @@ def count_weight_bytes(checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype)
         total += sum(size(f"{mlp}.{part}_proj.weight", units) for part in ("gate", "up"))
         total += size(f"{mlp}.down_proj.weight", units, is_of_columns=True)
     return round(total)
+
+
+def describe_conversions(checkpoint: Checkpoint, dtype: torch.dtype) -> str:
+    """What the matrices that cannot stay as they are in the file cost, over all ranks."""
+    shapes, names = checkpoint.config.tensor_shapes(), {f: name for name, f in FORMATS.items()}
+    targets, needed = set(), 0.0
+    for name in checkpoint.converted:
+        format = checkpoint.format_of(name)
+        targets.add(names[format] if format else str(dtype).removeprefix("torch."))
+        needed += math.prod(shapes[name]) * (format.bytes_per_weight if format else dtype.itemsize)
+    types, sizes = zip(*checkpoint.converted.values(), strict=True)
+    return (
+        f"{len(types)} tensor(s) in {', '.join(sorted(set(types)))} have no kernels and are "
+        f"converted to {', '.join(sorted(targets))}: {needed / 2**20:.1f} MiB of memory for "
+        f"{sum(sizes) / 2**20:.1f} MiB of the file"
+    )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -15,11 +15,20 @@ from llama_serve.weights.config import ModelConfig
 T = TypeVar("T")
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Converted(NamedTuple):
+    """How a file stores a matrix of a type that has no kernels. It is read in fp32."""
+
+    type: str
+    num_bytes: int
 
 
 class Checkpoint(ABC):
     config: ModelConfig
-    dtype: torch.dtype  # as stored
+    dtype: torch.dtype  # as stored, or bf16 for a quantized file
+    converted: Mapping[str, Converted] = {}
 
     @abstractmethod
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:

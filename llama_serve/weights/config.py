@@ -12,6 +12,7 @@ Size = Annotated[int, Meta(ge=1)]
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
+QKV = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}
 
 
 @dataclass(frozen=True, kw_only=True)

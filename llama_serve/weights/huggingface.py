@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llama_serve.errors import FatalError, first_line
-from llama_serve.weights.checkpoint import Checkpoint, check_tensors, index_of, read_json
-from llama_serve.weights.config import EMBEDDING, ModelConfig, Size
+from llama_serve.weights.checkpoint import (
+    STORED_DTYPES,
+    Checkpoint,
+    check_tensors,
+    index_of,
+    read_json,
+)
+from llama_serve.weights.config import EMBEDDING, QKV, ModelConfig, Size
 from llama_serve.weights.rotary import ROPE_TYPES, Rotary
 
 # Each family, with what transformers assumes where its config.json is silent.
@@ -21,8 +26,6 @@ FAMILIES: dict[str, dict[str, object]] = {
     "qwen2": {"sliding_window": 4096},
     "qwen3": {"sliding_window": 4096, "head_dim": 128},
 }
-STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-QKV = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -137,11 +140,6 @@ def read_config(path: Path) -> ModelConfig:
     if rotary.rope_type not in ROPE_TYPES:
         known = ", ".join(ROPE_TYPES)
         raise FatalError(f"{path}: unknown rope_type {rotary.rope_type!r}; known: {known}")
-
-    trained_seq_len = config.max_position_embeddings
-    if rotary.rope_type == "yarn":  # Qwen's instructions add YaRN but leave the length as it was.
-        stretched = int(rotary.original_max_position_embeddings * rotary.factor)
-        trained_seq_len = max(trained_seq_len, stretched)
     return ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -152,7 +150,7 @@ def read_config(path: Path) -> ModelConfig:
         head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
         norm_eps=config.rms_norm_eps,
         rotary=rotary,
-        trained_seq_len=trained_seq_len,
+        trained_seq_len=rotary.stretch(config.max_position_embeddings),
         windows=tuple(config.window(layer) for layer in range(config.num_hidden_layers)),
         tied_embeddings=config.tie_word_embeddings,
         qk_norm=family == "qwen3",

@@ -17,7 +17,7 @@ from llama_serve.weights.checkpoint import (
     read_json,
 )
 from llama_serve.weights.config import ModelConfig, Size
-from llama_serve.weights.rotary import Positive, Rotary
+from llama_serve.weights.rotary import Positive, Rotary, pairs_to_halves
 
 META_NAMES = {
     "model.embed_tokens": "tok_embeddings",
@@ -67,9 +67,7 @@ class MetaCheckpoint(Checkpoint):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
         part = self._join(name, [rows, columns])
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # Meta rotates dimensions 2i and 2i + 1 together; we rotate i and i + head_dim / 2.
-            pairs: Tensor = part.unflatten(0, (-1, self.config.head_dim // 2, 2))
-            return pairs.transpose(1, 2).flatten(0, 2)
+            return pairs_to_halves(part, self.config.head_dim)
         return part
 
     def unmap(self) -> None:

@@ -27,10 +27,13 @@ class Rotary(msgspec.Struct, frozen=True, kw_only=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    divisors: tuple[float, ...] = ()  # of each frequency: how GGUF files state llama3 scaling
 
     def frequencies(self, head_dim: int) -> Tensor:
         """Radians per position for each pair of a head's dimensions: [head_dim / 2]."""
         plain = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        if self.divisors:
+            plain /= torch.tensor(self.divisors)
         if self.rope_type == "default":
             return plain
         # Each scaling slows some frequencies by `factor`; they differ in which, and how fully.
@@ -59,10 +62,22 @@ class Rotary(msgspec.Struct, frozen=True, kw_only=True):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
+    def stretch(self, seq_len: int) -> int:
+        """The context to serve. Qwen's instructions add YaRN but leave the length as it was."""
+        if self.rope_type != "yarn":
+            return seq_len
+        return max(seq_len, int(self.original_max_position_embeddings * self.factor))
+
     def _pair_that_turns(self, turns: float, head_dim: int) -> float:
         """The index of the pair that goes round `turns` times in the original context."""
         wavelength = self.original_max_position_embeddings / turns
         return head_dim / 2 * math.log(wavelength / math.tau, self.rope_theta)
+
+
+def pairs_to_halves(rows: Tensor, head_dim: int) -> Tensor:
+    """Reorder heads that rotate dimensions 2i and 2i + 1 together. We rotate i and i + half."""
+    pairs: Tensor = rows.unflatten(0, (-1, head_dim // 2, 2))
+    return pairs.transpose(1, 2).flatten(0, 2)
 
 
 def _ramp(x: Tensor, zero_at: float, one_at: float) -> Tensor:

@@ -119,7 +119,7 @@ def test_pickled_code_is_not_run(meta, tmp_path):
 
 def test_models_are_found_by_path_by_name_and_by_being_the_only_one(tmp_path, monkeypatch):
     monkeypatch.setattr(locating, "SHELVES", [tmp_path])
-    monkeypatch.setattr(locating, "_download", lambda repo: tmp_path / "downloaded")
+    monkeypatch.setattr(locating, "download", lambda *_: tmp_path / "downloaded")
     assert locate(None).name == "HuggingFaceTB/SmolLM2-360M-Instruct"
     (folder := tmp_path / "mine").mkdir()
     assert {locate(model).folder for model in (None, "mine", f"{folder}/")} == {folder}

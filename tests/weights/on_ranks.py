@@ -1,0 +1,34 @@
+"""Run under torchrun: saves each model's fp32 logits, as it is stored and with --quantize int4.
+
+usage: on_ranks.py RESULTS_FILE MODEL...
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.group import Group
+from llama_serve.weights.locate import open_checkpoint
+from tests.engine import drive
+from tests.engine.on_ranks import TEXT
+
+
+@torch.inference_mode()
+def compute(paths, group=drive.ALONE):
+    def logits(path, backend, quantize):
+        ops = drive.make_backend(backend, torch.float32, group)
+        return drive.all_logits(Decoder(open_checkpoint(Path(path), quantize), ops), TEXT)
+
+    cases = [*((backend, None) for backend in drive.BACKENDS), ("reference", "int4")]
+    return {(str(path), *case): logits(path, *case) for path in paths for case in cases}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    group = Group.join(torch.device("cpu"), timeout_s=300)
+    results = compute(sys.argv[2:], group)
+    if group.rank == 0:
+        torch.save(results, sys.argv[1])
+    group.leave()
