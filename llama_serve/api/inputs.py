@@ -60,7 +60,7 @@ def encode_parts(
             check_token_ids(model, [part], field)
             tokens.append(part)
         else:
-            tokens += tokenizer.encode(part if parse_markers else tokenizer.quote(part))
+            tokens += tokenizer.encode(part) if parse_markers else tokenizer.encode_unparsed(part)
     return tokenizer.with_bos(tokens) if add_bos and parts and isinstance(parts[0], str) else tokens
 
 

@@ -75,18 +75,24 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
     def ids(self) -> dict[str, int]:
         return {token: id_ for id_, token in enumerate(self.tokens) if token}
 
+    def of_kind(self, *kinds: Kind) -> dict[str, int]:
+        return {token: id_ for token, id_ in self.ids.items() if self.token_type[id_] in kinds}
+
     @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        named = (*_END_NAMES.split(), *self._infill_markers.values(), "▁<EOT>")
+        declared = self.of_kind(Kind.CONTROL, Kind.UNKNOWN)
+        return declared | {token: self.ids[token] for token in named if token in self.ids}
+
+    @cached_property
+    def user_defined(self) -> dict[str, int]:
+        return self.of_kind(Kind.USER_DEFINED)
+
+    @property
     def markers(self) -> dict[str, int]:
-        """The control tokens, and those that are such in all but their declared kind."""
-        ordinary = (Kind.NORMAL, Kind.UNUSED, Kind.BYTE)
-        named = {*_END_NAMES.split(), *self._infill_markers.values(), "▁<EOT>"}
-        markers = {token: self.ids[token] for token in named if token in self.ids}
-        for id_, (token, kind) in enumerate(zip(self.tokens, self.token_type, strict=False)):
-            if kind in ordinary or not token:
-                continue
-            if kind in (Kind.CONTROL, Kind.UNKNOWN) or UNDECLARED_MARKER.fullmatch(token):
-                markers[token] = id_
-        return markers
+        """Older files call the markers of a turn user-defined. A message must not forge them."""
+        alike = {t: id_ for t, id_ in self.user_defined.items() if UNDECLARED_MARKER.fullmatch(t)}
+        return self.control_tokens | alike
 
     @property
     def special_tokens(self) -> dict[str, str]:

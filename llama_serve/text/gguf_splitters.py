@@ -26,7 +26,10 @@ _CJK = r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CAMEL_CASE = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
 # The letters that have a case, but for these, which DeepSeek's own list leaves out.
-_DEEPSEEK_LETTERS = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u10c7-\u10ff]]"
+_DEEPSEEK_LETTERS = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
+    r"\x{10570}-\x{105bf}\x{10d50}-\x{10d8f}\x{16e40}-\x{1dfff}]]"
+)
 
 
 def _gpt4(digits: str, signs: str = rf"{_SIGNS}[\r\n]*", letters: str = r"\p{L}") -> str:

@@ -2,7 +2,7 @@
 
 import struct
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import sentencepiece
 import tokenizers
@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers
 
 from llama_serve.text.gguf_metadata import Kind, Vocabulary
 from llama_serve.text.gguf_splitters import SPLITTERS
-from llama_serve.text.tokenizer import SHIELD, Tokenizer, any_of, unquote
+from llama_serve.text.tokenizer import SHIELD, Tokenizer, any_of, shield, unquote
 from llama_serve.text.tokenizer_files import BYTE_ALPHABET, byte_level_bytes, sentencepiece_bytes
 
 
@@ -35,18 +35,18 @@ class _GgufTokenizer(Tokenizer):
         if adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token:
             self.bos_id = vocabulary.declared_ids.get("bos")
         self.eos_id = vocabulary.declared_ids.get("eos")
-        self._user_defined = {
-            token: id_
-            for token, id_ in vocabulary.ids.items()
-            if self._kinds[id_] == Kind.USER_DEFINED and token not in self.markers
-        }
-        self._user_pattern = any_of(self._user_defined)
+        self._control_pattern = any_of(vocabulary.control_tokens)
+        self._user_defined = vocabulary.user_defined
+        self._user_pattern = any_of(self._user_defined.keys() - self.markers.keys())
         # Phi-3's markers swallow the white space after them. Only the model's name tells.
         self._swallowing_ids: set[int] = set()
         if "phi3" in vocabulary.model_name.lower().replace("phi-3", "phi3"):
             exempt = ("<unk>", "<s>", "<|endoftext|>")
             whole = self.markers | self._user_defined
             self._swallowing_ids = {id_ for token, id_ in whole.items() if token not in exempt}
+
+    def encode_unparsed(self, text: str) -> list[int]:
+        return self.encode(self._control_pattern.sub(shield, text))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Like llama-server, it keeps the space that encoding puts before a text."""
@@ -64,7 +64,7 @@ class _GgufTokenizer(Tokenizer):
                 tokens += self._encode_plain(part)
         return tokens
 
-    def _cut(self, text: str) -> Iterable[str | int]:
+    def _cut(self, text: str) -> Iterator[str | int]:
         for index, stretch in enumerate(self._marker_pattern.split(text)):
             if index % 2:
                 yield self.markers[stretch]
@@ -92,7 +92,9 @@ class _ByteLevel(_GgufTokenizer):
         if vocabulary.merges is None:
             raise ValueError("it has no tokenizer.ggml.merges")
         super().__init__(vocabulary, splitter.adds_bos)
-        ids = {t: id_ for t, id_ in vocabulary.ids.items() if self._kinds[id_] != Kind.CONTROL}
+        ids = vocabulary.ids.copy()
+        for token in vocabulary.of_kind(Kind.CONTROL):  # or merges could lead quoted text to it
+            del ids[token]
         # A byte that has no token is dropped, but only after it has kept its neighbours apart.
         missing = BYTE_ALPHABET.keys() - ids.keys()
         ids |= {byte: id_ for id_, byte in enumerate(missing, self.size)}

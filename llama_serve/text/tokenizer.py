@@ -26,6 +26,10 @@ def check_length(text: str) -> None:
         raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
 
 
+def shield(found: re.Match[str]) -> str:
+    return found[0][0] + SHIELD + found[0][1:]
+
+
 def unquote(text: str) -> str:
     return text.replace(SHIELD, "")
 
@@ -89,7 +93,11 @@ class Tokenizer(ABC):
         return text.removeprefix(" ") if self.adds_space else text
 
     def quote(self, text: str) -> str:
-        return self._marker_pattern.sub(lambda found: found[0][0] + SHIELD + found[0][1:], text)
+        return self._marker_pattern.sub(shield, text)
+
+    def encode_unparsed(self, text: str) -> list[int]:
+        """As llama.cpp's `"parse_special": false`."""
+        return self.encode(self.quote(text))
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         """Start with BOS if the model wants one, and never with two."""
