@@ -1,4 +1,4 @@
-"""Random weights of any shape, the same in every process, for checks that need no files."""
+"""Random weights of any shape, for checks that need no files."""
 
 import zlib
 
@@ -10,18 +10,22 @@ from llama_serve.weights.config import ModelConfig
 
 
 class RandomCheckpoint(Checkpoint):
-    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+    """The same in every process. A GPU draws other values than the processor, far faster."""
+
+    def __init__(
+        self, config: ModelConfig, dtype: torch.dtype, device: torch.device | str = "cpu"
+    ) -> None:
         self.config = config
         self.dtype = dtype
+        self._device = device
         self._shapes = config.tensor_shapes()
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
         shape = self._shapes[name]
-        noise = torch.randn(
-            shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        )
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        whole = torch.randn(shape, generator=generator, device=self._device)
         # Scaled so that activations and logits stay near 1.
-        whole: Tensor = noise * shape[-1] ** -0.5 + ("norm" in name)
+        whole.mul_(shape[-1] ** -0.5).add_(float("norm" in name))
         return whole[index_of(rows, columns)].to(self.dtype)
 
     def unmap(self) -> None:

@@ -1,0 +1,132 @@
+"""A whole random-weight model beside the reference back end's, and what an all-reduce costs."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llama_serve.check.compare import (
+    Case,
+    Schedule,
+    count_blocks,
+    make_steps,
+    relative_error,
+    rounds_activations,
+    truth,
+)
+from llama_serve.check.drive import Prompts, capture, generate, make_engine
+from llama_serve.check.rig import Rig
+from llama_serve.check.table import Result
+from llama_serve.engine.choose import choose_backend
+from llama_serve.engine.loops import follow
+from llama_serve.engine.runner import Runner
+from llama_serve.engine.trial import QUANTIZED_TOLERANCE, TOLERANCES
+from llama_serve.engine.warmup import warm_up
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
+from llama_serve.settings import make_settings
+from llama_serve.weights.checkpoint import Checkpoint
+from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.quantizing import QuantizingCheckpoint
+from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.synthetic import RandomCheckpoint
+
+# Two ranks get unequal shares of its heads, FFN columns and vocabulary.
+CONFIG = ModelConfig(
+    vocab_size=2000,
+    hidden_size=512,
+    ffn_size=1376,
+    num_layers=2,
+    num_heads=12,
+    num_kv_heads=3,
+    head_dim=128,
+    norm_eps=1e-5,
+    rotary=Rotary(),
+    trained_seq_len=4096,
+    windows=(None, 24),
+    biased=frozenset({"self_attn.o_proj"}),
+)
+QUICK_CONFIG = dataclasses.replace(
+    CONFIG, vocab_size=200, hidden_size=64, ffn_size=96, num_heads=6, head_dim=32
+)
+# A graph is replayed with other sequences and lengths than before, and with rows to spare.
+SCHEDULE = [[600, 15, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 90, 1], [5, 1, 0], [1, 1, 1]]
+QUICK_SCHEDULE = [[30, 15, 1], [1, 1, 1], [1, 0, 0], [0, 3, 1]]
+ALL_REDUCES = 16  # in a timed step
+
+
+def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[Case]:
+    """Every rank must run it. Only rank 0 has anything to compare."""
+    checkpoint = _checkpoint(rig)
+    if quantize:
+        checkpoint = QuantizingCheckpoint(checkpoint, quantize, None)
+    ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
+    num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
+    engine = make_engine(Decoder(checkpoint, ops), num_blocks, step_tokens, num_streams=3)
+    found = _logits(engine.runner, schedule)
+    if rig.group.rank > 0:
+        return follow(engine.runner)
+    prompts = [list(range(length, 2 * length)) for length in (14, 1, 7)]
+    replies = generate(engine, prompts, num_tokens=rig.target.size(24, 3))
+    rig.group.send(Order.STOP)
+
+    limit = QUANTIZED_TOLERANCE if quantize and rounds_activations(ops) else TOLERANCES[ops.dtype]
+    reference = Runner(Decoder(checkpoint, truth()), num_blocks, step_tokens)
+    yield Case("logits", relative_error(found, _logits(reference, schedule)), limit)
+    yield Case("greedy tokens", _regret(reference, prompts, replies), limit)
+
+
+def start_up(rig: Rig, is_eager: bool) -> Result:
+    """The server's own way from a checkpoint to a runner: its trial, capture and warm-up."""
+    target, checkpoint = rig.target, _checkpoint(rig)
+    context, num_streams = target.size((512, 16), (16, 2))
+    flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}
+    settings = make_settings({"backend": target.backend, "eager": is_eager, **flags})
+    ops = choose_backend(settings, rig.group, checkpoint)
+    _, limits = warm_up(settings, Decoder(checkpoint, ops))
+    return Result("ok", f"ready, with a KV cache of {limits.num_blocks * BLOCK_SIZE} tokens")
+
+
+def _checkpoint(rig: Rig) -> Checkpoint:
+    return RandomCheckpoint(rig.target.size(CONFIG, QUICK_CONFIG), rig.target.dtype)
+
+
+def _logits(runner: Runner, schedule: Schedule) -> Tensor:
+    steps = make_steps(schedule, runner.model.config.vocab_size)
+    return torch.cat([chunk.to("cpu", copy=True) for s in steps for chunk in runner.logits(s)])
+
+
+def _regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> float:
+    """How far a chosen token's logit is below the best, at worst. Rounding may swap near ties."""
+    gaps = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        text = prompt + reply[:-1]
+        table, rows = range(len(text) // BLOCK_SIZE + 1), range(len(prompt) - 1, len(text))
+        logits = torch.cat([*reference.logits(Step.of([text], [0], [table], rows))])
+        gaps.append(logits.amax(dim=1) - logits[torch.arange(len(reply)), reply])
+    return torch.cat(gaps).max().item()
+
+
+def all_reduce(rig: Rig, graph_tokens: int) -> Result:
+    """At an 8B model's width, inside a step: in a graph for one token, if there are graphs."""
+    ops, width, many = rig.backend(graph_tokens), 4096, rig.target.size(512, 32)
+    table = ops.matrix([torch.zeros(1, width)])
+
+    def forward(batch: Any) -> Tensor:
+        x = ops.embed(batch, table, 0)
+        for _ in range(ALL_REDUCES):
+            x = ops.all_reduce(x)
+        return x
+
+    run = capture(ops, forward, many)
+    one, prompt = make_steps([[1], [many]], vocab_size=1)
+    one_s = rig.best_time_s(lambda: run(one), rig.target.size(10, 1)) / ALL_REDUCES
+    many_s = rig.best_time_s(lambda: run(prompt)) / ALL_REDUCES
+    rate = run(prompt).nbytes / many_s
+    return Result(
+        "ok",
+        f"{one_s * 1e6:,.0f} us for 1 x {width}; "
+        f"{many_s * 1e6:,.0f} us for {many} x {width}, or {rate / 1e9:.3g} GB/s",
+    )

@@ -1,0 +1,141 @@
+"""Runs the checks in other processes, so that a crash or a hang costs one row and no more."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Pipe, wait
+
+from llama_serve.check.rig import Check, Target
+from llama_serve.check.table import Result, Row
+
+CHECK_TIMEOUT_S = 90  # with the start of its processes, and any compiling
+LEAST_TIME_S = 10  # that is worth starting a check with
+EXIT_TIMEOUT_S = 3
+
+
+@dataclass(frozen=True)
+class Part:
+    title: str
+    checks: Mapping[str, Check | str]  # by the row's name; text says why it cannot run here
+    num_ranks: int = 1
+    reserved_s: float = 0  # which the parts before it must leave
+    is_optional: bool = False  # whether running out of time is no failure
+
+
+def run(target: Target, parts: Sequence[Part], deadline: float) -> Iterator[Row]:
+    with closing(Ranks(target)) as ranks:
+        for index, part in enumerate(parts):
+            ends_at = deadline - sum(later.reserved_s for later in parts[index + 1 :])
+            for name, check in part.checks.items():
+                start = time.monotonic()
+                result = _attempt(ranks, part, check, ends_at - start)
+                yield Row(part.title, name, result, time.monotonic() - start)
+
+
+def _attempt(ranks: "Ranks", part: Part, check: Check | str, left_s: float) -> Result:
+    if isinstance(check, str):
+        return Result("skipped", check)
+    if left_s >= LEAST_TIME_S:
+        if result := ranks.run(check, part.num_ranks, min(left_s, CHECK_TIMEOUT_S)):
+            return result
+        if left_s > CHECK_TIMEOUT_S:
+            return Result("FAILED", f"it hung: no answer within {CHECK_TIMEOUT_S:g} s")
+    return Result("skipped" if part.is_optional else "FAILED", "the time ran out")
+
+
+class Ranks:
+    """Worker processes, which start when a check needs them and are replaced after a fault."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._workers: list[Worker] = []
+
+    def run(self, check: Check, num_ranks: int, timeout_s: float) -> Result | None:
+        """Rank 0's result, or else the first failure. None if the time ran out."""
+        deadline = time.monotonic() + timeout_s
+        if len(self._workers) != num_ranks:
+            self.close()
+            port = _free_port()
+            self._workers.extend(Worker(rank, num_ranks, port) for rank in range(num_ranks))
+        for worker in self._workers:
+            with suppress(ConnectionError):  # `answer` will tell how it died.
+                worker.connection.send((self._target, check))
+        results: dict[int, Result] = {}
+        while busy := {w.connection: w for w in self._workers if w.rank not in results}:
+            ready = wait(list(busy), max(deadline - time.monotonic(), 0))
+            if not ready:
+                for worker in busy.values():
+                    worker.show_stack()
+                self.close()
+                return None
+            # A rank's death makes its peer fail too, and explains more, so it is read first.
+            answered = (w for connection, w in busy.items() if connection in ready)
+            worker = min(answered, key=lambda w: w.process.poll() is None)
+            results[worker.rank], is_fit = worker.answer()
+            if not is_fit:
+                self.close()
+                return results[worker.rank]
+        return next((r for r in results.values() if r.status == "FAILED"), results[0])
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().kill()
+
+
+class Worker:
+    def __init__(self, rank: int, num_ranks: int, port: int) -> None:
+        self.rank = rank
+        self.connection, theirs = Pipe()
+        meeting = {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(num_ranks),
+            "LOCAL_WORLD_SIZE": str(num_ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+        }
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "llama_serve.check.worker", str(theirs.fileno())],
+                env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, **meeting},
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # Libraries' chatter stays out of the table.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def answer(self) -> tuple[Result, bool]:
+        """Its result, and whether it can take another check."""
+        try:
+            result, is_fit = self.connection.recv()
+        except (EOFError, ConnectionError):
+            return Result("FAILED", f"rank {self.rank} {self._fate()}"), False
+        return result, is_fit
+
+    def show_stack(self) -> None:
+        self.process.send_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+
+    def kill(self) -> None:
+        """There is nothing to save, and an orderly exit can hang on a GPU."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self._fate()
+        self.connection.close()
+
+    def _fate(self) -> str:
+        try:
+            code = self.process.wait(EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:  # stuck in a driver
+            return "stopped answering"
+        return f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
