@@ -1,0 +1,91 @@
+"""The model's operations on an NVIDIA GPU, or on the CPU under Triton's interpreter."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.backends.cuda import layout, product, rowwise, sample
+from llama_serve.backends.cuda.attention import MAX_HEAD_DIM, attend
+from llama_serve.backends.cuda.graphs import Graphs
+from llama_serve.backends.cuda.layout import Batch, Shape
+from llama_serve.backends.cuda.rotary import rotate_and_cache
+from llama_serve.backends.matrix import Matrix
+from llama_serve.errors import FatalError
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
+from llama_serve.quantized import Weights
+
+PROGRAMS_PER_PROCESSOR = 8  # that attention aims for; in a graph, many find nothing to do
+
+
+class CudaBackend(Backend[Matrix, Batch]):
+    name = "cuda"
+
+    def __init__(self, group: Group, dtype: torch.dtype, graph_tokens: int = 0) -> None:
+        """Steps of up to `graph_tokens` tokens are replayed as graphs, unless they hold a prompt."""
+        super().__init__(group, dtype)
+        self.buckets = layout.list_buckets(graph_tokens)
+        self._num_programs = PROGRAMS_PER_PROCESSOR * _count_processors(self.device, dtype)
+
+    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
+        return Matrix.of(parts, bias, self.device, self.dtype)
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+        if spec.head_dim > MAX_HEAD_DIM:
+            raise FatalError(f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
+        return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
+
+    def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
+        if self.device.type != "cpu":
+            # A padding row with a tile of each kind compiles the kernels of every layer.
+            shape = Shape(num_rows=1, num_short_tiles=1, num_long_tiles=1)
+            words = torch.from_numpy(shape.padding(1)).to(self.device)
+            forward(shape.batch(words.new_zeros(1), words))
+        return Graphs(forward, self.group, self.buckets, max_tokens)
+
+    def lay_out(self, step: Step) -> Ints:
+        return layout.lay_out(step, self.buckets)
+
+    def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
+        return table.rows(batch.token_ids - first_id)
+
+    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+        angles = torch.outer(batch.positions, frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return product.multiply(x, matrix)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rowwise.add_norm(x, residual, norm, self.dtype)
+
+    def attention(
+        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        queries = rotate_and_cache(qkv, rotation, batch.slots, cache, spec)
+        return attend(queries, cache, batch, spec, self._num_programs)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        return rowwise.gated(gate_up)
+
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
+        return sample.sample(logits, uploaded)
+
+
+def _count_processors(device: torch.device, dtype: torch.dtype) -> int:
+    """The device's streaming multiprocessors. One that cannot run the kernels is refused."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        if card.major < 8:
+            raise FatalError(
+                f"its kernels need compute capability 8.0; {card.name} has {card.major}.{card.minor}"
+            )
+        return int(card.multi_processor_count)
+    if device.type == "cpu" and not triton.knobs.runtime.interpret:
+        raise FatalError("its kernels need a GPU, or TRITON_INTERPRET=1")
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        raise FatalError("Triton's interpreter has no bfloat16; use --dtype float32 or float16")
+    return 1

@@ -1,0 +1,117 @@
+"""A Step as the kernels read it: one int32 array, built on the host with a few numpy calls.
+
+    short tiles | long tiles | positions | slots | block tables
+
+A tile is some neighbouring tokens of one sequence. Decoding and drafts make short tiles, whose keys
+are split among programs; prompts make long ones. Every part starts on a 16-byte boundary.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from llama_serve.backends.transfer import ALIGNMENT
+from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
+
+TILE_FIELDS = 4  # first row, number of tokens, first position, start of the block table
+SHORT_TILE, LONG_TILE = 4, 128  # tokens at most
+MAX_SHORT_TOKENS = 48  # A sequence with more in a step gets long tiles.
+NO_SLOT = -1  # of a padding row
+GRAPH_TABLE_WORDS = 1 << 20  # A step whose block tables are longer runs eagerly.
+
+
+@dataclass(frozen=True)
+class Batch:
+    token_ids: Tensor
+    short_tiles: Tensor  # [tiles * TILE_FIELDS]
+    long_tiles: Tensor
+    positions: Tensor
+    slots: Tensor  # [tokens]: page * BLOCK_SIZE + place in the page
+    block_tables: Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that the launches of a step depend on. The rest is read on the device."""
+
+    num_rows: int
+    num_short_tiles: int
+    num_long_tiles: int = 0
+    is_bucket: bool = False
+
+    @classmethod
+    def bucket(cls, num_rows: int) -> "Shape":
+        """Room for any step of short tiles. Spare rows have NO_SLOT, and spare tiles no tokens."""
+        return cls(num_rows, num_rows, is_bucket=True)
+
+    @classmethod
+    def of(cls, step: Step, buckets: Sequence[int]) -> "Shape":
+        num_rows, lengths = len(step.positions), step.token_starts[1:] - step.token_starts[:-1]
+        is_long, fit = lengths > MAX_SHORT_TOKENS, bisect_left(buckets, num_rows)
+        if fit < len(buckets) and len(step.block_tables) <= GRAPH_TABLE_WORDS and not is_long.any():
+            return cls.bucket(buckets[fit])
+        short, long = -(-lengths[~is_long] // SHORT_TILE), -(-lengths[is_long] // LONG_TILE)
+        return cls(num_rows, int(short.sum()), int(long.sum()))
+
+    def starts(self) -> list[int]:
+        """Of the array's five parts."""
+        rows = self.num_rows + -self.num_rows % ALIGNMENT
+        tiles = self.num_short_tiles * TILE_FIELDS, self.num_long_tiles * TILE_FIELDS
+        return [0, *accumulate([*tiles, rows, rows])]
+
+    def padding(self, table_words: int) -> Ints:
+        """The array of a step that reads and writes no KV."""
+        *_, slots, tables = self.starts()
+        words = np.zeros(tables + table_words, np.int32)
+        words[slots:tables] = NO_SLOT
+        return words
+
+    def batch(self, token_ids: Tensor, words: Tensor) -> Batch:
+        """Views of the array, once it is on the device."""
+        _, long, positions, slots, tables = self.starts()
+        return Batch(
+            token_ids[: self.num_rows],
+            words[:long],
+            words[long:positions],
+            words[positions : positions + self.num_rows],
+            words[slots : slots + self.num_rows],
+            words[tables:],
+        )
+
+
+def list_buckets(largest: int) -> list[int]:
+    """The row counts that get a graph each.
+
+    >>> list_buckets(40)
+    [1, 2, 4, 8, 16, 32, 40]
+    """
+    smaller = [size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest]
+    return [*smaller, largest] if largest else []
+
+
+def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
+    lengths = step.token_starts[1:] - step.token_starts[:-1]
+    rows = np.arange(len(step.positions))
+    sequence = np.arange(len(lengths)).repeat(lengths)  # of each row, like all that follows
+    table = step.table_starts[sequence]
+    blocks, places = np.divmod(step.positions, BLOCK_SIZE)
+    slots = step.block_tables[table + blocks] * BLOCK_SIZE + places
+
+    is_long = lengths[sequence] > MAX_SHORT_TOKENS
+    tile_size = np.where(is_long, LONG_TILE, SHORT_TILE)
+    opens_tile = (rows - step.token_starts[sequence]) % tile_size == 0
+    num_tokens = np.minimum(step.token_starts[sequence + 1] - rows, tile_size)
+    tiles = np.array([rows, num_tokens, step.positions, table]).T
+    # A prompt's last tiles have the most keys, so they start first.
+    short, long = tiles[opens_tile & ~is_long], tiles[opens_tile & is_long][::-1]
+
+    shape = Shape.of(step, buckets)
+    words = shape.padding(len(step.block_tables))
+    parts = short.ravel(), long.ravel(), step.positions, slots, step.block_tables
+    for start, part in zip(shape.starts(), parts, strict=True):
+        words[start : start + len(part)] = part
+    return words
