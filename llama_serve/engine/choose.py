@@ -63,7 +63,7 @@ def choose_backend(settings: Settings, group: Group, checkpoint: Checkpoint) -> 
         try:
             compare_with_reference(make_tuned(Group(group.device), graph_tokens=0), checkpoint)
         except Exception as error:  # Triton and the compilers that it runs raise many kinds.
-            problem = _explain(error)
+            problem = explain(error)
             _require_working_device(group, problem)
         if not any(group.collect(problem is not None)):
             return make_tuned(group, _count_graph_tokens(settings))
@@ -88,7 +88,7 @@ def _count_graph_tokens(settings: Settings) -> int:
     return max(settings.max_batch_size or DEFAULT_BATCH_SIZE, 1 + settings.draft_tokens)
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     if isinstance(error, FatalError):
         return str(error)
     while error.__cause__:
