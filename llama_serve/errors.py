@@ -5,6 +5,10 @@ class FatalError(Exception):
     """The server cannot start or go on. The message is one line that names the cause."""
 
 
+class GraphMismatchError(FatalError):
+    """A captured step disagrees with an eager one. All ranks raise it, with their devices idle."""
+
+
 class InputError(Exception):
     """One request cannot be served as sent. The message names the field at fault."""
 

@@ -7,6 +7,7 @@ stay errors.
 import re
 from collections.abc import Sequence
 
+from llama_serve.errors import FatalError
 from llama_serve.settings import MAX_DRAFT_TOKENS
 
 RENAMED = {
@@ -20,6 +21,7 @@ RENAMED = {
     "temperature": "--temp",
 }
 OURS = {theirs: ours for ours, names in RENAMED.items() for theirs in names.split()}
+HUB_FILE = ("-hff", "--hf-file")  # It takes the place of QUANT in --model's repo:QUANT.
 AUTOMATIC = ("max_seq_len", "max_batch_size", "max_gen_len", "threads")  # when 0 or negative
 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
@@ -56,6 +58,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments in our words, and the flags that were dropped as having no meaning here."""
     words: list[str] = []
     ignored: list[tuple[str, str]] = []
+    hub_file = None
     rest = list(arguments)
     while rest:
         word = rest.pop(0)
@@ -65,16 +68,28 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             continue
         has_value = bool(equals or (rest and not is_flag(rest[0])))
         value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
-        if flag in IGNORED or value in NEUTRAL.get(flag, ()):
+        if flag in HUB_FILE:
+            hub_file = value
+        elif flag in IGNORED or value in NEUTRAL.get(flag, ()):
             ignored.append((flag, value))
         elif not (OURS.get(flag) in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
             name = f"--{OURS[flag]}" if flag in OURS else word.partition("=")[0]
             words.append(f"{name}={value}" if has_value else name)
+    if hub_file is not None:
+        words = _name_file(words, hub_file)
     source, limit = _draft_limit(ignored)
     if source and not any(re.match(r"--draft[-_]tokens\b", word) for word in words):
         words.append(f"--draft_tokens={limit}")
         ignored = [(flag, value) for flag, value in ignored if flag != source]
     return words, [flag for flag, _ in ignored]
+
+
+def _name_file(words: Sequence[str], file: str) -> list[str]:
+    model = next((word for word in words if word.startswith("--model=")), None)
+    if not (model and file.endswith(".gguf")):
+        raise FatalError("--hf-file needs the name of a .gguf file, and a repository in --hf-repo")
+    named = f"{model.partition(':')[0]}:{file.rpartition('/')[2]}"
+    return [named if word == model else word for word in words]
 
 
 def _draft_limit(flags: Sequence[tuple[str, str]]) -> tuple[str | None, int]:

@@ -1,5 +1,6 @@
 """What the ranks do once they are ready: rank 0 leads, and the workers follow."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,6 +24,7 @@ def lead(
     step_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
     group = engine.runner.group
+    gc.freeze()  # A full collection would walk all of torch's objects, for many steps' time.
     last_sent_at = time.monotonic()
     while not should_stop():
         if not engine.is_busy:
@@ -47,6 +49,7 @@ def lead(
         elif time.monotonic() - last_sent_at >= heartbeat_s:
             group.send(Order.WAIT)
             last_sent_at = time.monotonic()
+    gc.unfreeze()
     pipe.close()
     group.send(Order.STOP)
 

@@ -32,8 +32,8 @@ STALL_HINT = (
     "NCCL_SOCKET_IFNAME; between GPUs, try NCCL_P2P_DISABLE=1 and NCCL_DEBUG=INFO"
 )
 GPU_HINT = (
-    "try --eager, which runs without CUDA graphs; between GPUs, also NCCL_P2P_DISABLE=1, "
-    "NCCL_NVLS_ENABLE=0 and NCCL_DEBUG=INFO"
+    "try --eager, which runs without CUDA graphs, or --backend reference; between GPUs, also "
+    "NCCL_P2P_DISABLE=1, NCCL_NVLS_ENABLE=0 and NCCL_DEBUG=INFO"
 )
 
 
@@ -67,14 +67,14 @@ def _load_and_run(
     ops = choose_backend(settings, group, checkpoint)
     torch.cuda.empty_cache()  # of the trial
     capacity.announce_weights(settings, checkpoint, ops)
-    with _must_fit("load its weights"):
+    with capacity.must_fit(group, "load its weights"):
         model = Decoder(checkpoint, ops)
     group.collect(0)  # The deadline starts once the slowest rank has loaded.
 
     if ops.name == "cuda":
         _excuse_compiling(watchdog)
     hint = GPU_HINT if ops.name == "cuda" else STALL_HINT
-    with _must_not_stall("warm up", settings, watchdog, hint), _must_fit("warm up"):
+    with _must_not_stall("warm up", settings, watchdog, hint):
         runner, limits = warmup.warm_up(settings, model)
         group.collect(0)
     group.set_timeout(settings.collective_timeout)
@@ -96,14 +96,14 @@ def _load_and_run(
         scheduler = Scheduler(limits.num_blocks, limits.max_batch_size, device.type)
         engine = Engine(runner, scheduler, TokenBudget(warmup.count_step_tokens(ops, limits)))
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
-        deadline = partial(_step_deadline, settings, group, watchdog)
+        deadline = partial(step_deadline, settings, group, watchdog)
         loops.lead(engine, compiler, pipe, lambda: watchdog.stopping, heartbeat_s, deadline)
     else:
         loops.follow(runner)
     group.synchronize()
 
 
-def _step_deadline(
+def step_deadline(
     settings: Settings, group: Group, watchdog: Watchdog
 ) -> AbstractContextManager[None]:
     """NCCL's own watchdog does not see the collectives in a graph (pytorch/pytorch#103503)."""
@@ -120,17 +120,6 @@ def _excuse_compiling(watchdog: Watchdog) -> None:
     import triton
 
     triton.knobs.compilation.listener = lambda **_: watchdog.renew()
-
-
-@contextmanager
-def _must_fit(goal: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise FatalError(
-            f"rank {os.environ['RANK']} has too little GPU memory to {goal}; leave steps more room "
-            f"(a lower --memory_fraction or --max_batch_size), or {capacity.WAYS_OUT}"
-        ) from None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from llama_serve.engine.capacity import Capacity
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Plan
+from llama_serve.errors import GraphMismatchError
 from llama_serve.jobs import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
@@ -22,6 +23,7 @@ from llama_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+REMEDY = f"lower --max_batch_size or --memory_fraction, or {capacity.WAYS_OUT}"
 REHEARSAL_BLOCKS = 8
 COSTLIEST_JOB = Job(
     id=0,
@@ -35,27 +37,15 @@ COSTLIEST_JOB = Job(
 def warm_up(settings: Settings, model: Decoder) -> tuple[Runner, Capacity]:
     """Every rank must call it."""
     group = model.ops.group
-
-    def plan() -> Capacity:
-        num_blocks = capacity.count_affordable_blocks(settings, group, model.block_bytes())
-        return capacity.plan_capacity(settings, model.config.trained_seq_len, num_blocks)
-
-    if not capacity.read_card(group.device):
-        limits = plan()
-        runner = _make_runner(settings, model, limits, limits.num_blocks)
-        list(runner.logits(Step.of([[0]], [0], [[0]], logit_rows=[0])))
-        return runner, limits
-
-    release_memory()
-    limits = plan()  # as if steps took no memory, so the real limits are no higher
-    runner = _make_runner(settings, model, limits, min(limits.num_blocks, REHEARSAL_BLOCKS))
-    _rehearse(runner, limits)
-    limits = plan()
-    del runner
-    model.allocate_cache(0)
-    release_memory()
-    runner = _make_runner(settings, model, limits, limits.num_blocks)
-    _rehearse(runner, limits)  # Better to run out of memory now than under a client.
+    with capacity.must_fit(group, "warm up", REMEDY):
+        if capacity.read_card(group.device):
+            limits = _plan_after_rehearsal(settings, model)
+            runner = _make_runner(settings, model, limits, limits.num_blocks)
+            _rehearse(runner, limits)  # Better to run out of memory now than under a client.
+        else:
+            limits = _plan(settings, model)
+            runner = _make_runner(settings, model, limits, limits.num_blocks)
+            list(runner.logits(Step.of([[0]], [0], [[0]], logit_rows=[0])))
     return runner, limits
 
 
@@ -69,8 +59,39 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def _plan(settings: Settings, model: Decoder) -> Capacity:
+    num_blocks = capacity.count_affordable_blocks(settings, model.ops.group, model.block_bytes())
+    return capacity.plan_capacity(settings, model.config.trained_seq_len, num_blocks)
+
+
+def _plan_after_rehearsal(settings: Settings, model: Decoder) -> Capacity:
+    release_memory()
+    limits = _plan(settings, model)  # as if steps took no memory, so the real ones are no higher
+    runner = _make_runner(settings, model, limits, min(limits.num_blocks, REHEARSAL_BLOCKS))
+    _rehearse(runner, limits)
+    limits = _plan(settings, model)
+    del runner
+    model.allocate_cache(0)
+    release_memory()
+    return limits
+
+
 def _make_runner(settings: Settings, model: Decoder, limits: Capacity, num_blocks: int) -> Runner:
-    return Runner(model, num_blocks, count_step_tokens(model.ops, limits))
+    """A capture that breaks off leaves CUDA and the other ranks in no known state, so is fatal."""
+    max_tokens = count_step_tokens(model.ops, limits)
+    try:
+        return Runner(model, num_blocks, max_tokens)
+    except GraphMismatchError as error:
+        if settings.backend != "auto":
+            raise
+        log.warning("%s. FALLING BACK to eager steps, which are slower", str(error))
+    from llama_serve.backends.cuda.backend import CudaBackend
+
+    assert isinstance(model.ops, CudaBackend)
+    model.ops.buckets = []
+    model.allocate_cache(0)
+    release_memory()
+    return Runner(model, num_blocks, max_tokens)
 
 
 def _rehearse(runner: Runner, limits: Capacity) -> None:

@@ -1,6 +1,7 @@
 """The choices that are made before serving: back end, threads and capacity."""
 
 import dataclasses
+from itertools import cycle
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ import torch
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.engine import capacity, choose
 from llama_serve.engine.capacity import Capacity, plan_capacity
+from llama_serve.engine.trial import compare_with_reference
 from llama_serve.errors import FatalError
+from llama_serve.parallel.group import Group
+from llama_serve.quantized import FORMATS, format_of
 from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
 from tests.engine import drive
@@ -23,7 +27,7 @@ def pick(tiny):
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["no compiler", "bad flags", "wrong kernel"])
+@pytest.fixture(params=["no compiler", "bad flags", "wrong kernel", "wrong sampler"])
 def fault(request, monkeypatch):
     if request.param == "no compiler":
         monkeypatch.setenv("CXX", "no-such-compiler")
@@ -31,6 +35,9 @@ def fault(request, monkeypatch):
     if request.param == "bad flags":
         monkeypatch.setenv("LLAMA_SERVE_CPU_FLAGS", "-mno-such-flag")
         return "-mno-such-flag"
+    if request.param == "wrong sampler":
+        monkeypatch.setattr(CpuBackend, "sample", lambda _, logits, *__: logits.argmax(1).int())
+        return "sampled tokens differ"
     rotation = CpuBackend.rotation
     monkeypatch.setattr(CpuBackend, "rotation", lambda *a: rotation(*a[:-1], amplitude=1.1))
     return "differ from the reference"
@@ -47,6 +54,40 @@ def test_a_broken_back_end_falls_back_loudly_unless_it_was_asked_for(pick, fault
     assert "FALLING BACK" in caplog.text
     with pytest.raises(FatalError, match=fault):
         pick(backend="cpu")
+
+
+def stored_as(folder, *names):
+    """A checkpoint whose matrices are said to take these formats in turn."""
+    checkpoint = open_checkpoint(folder)
+    formats = cycle(FORMATS[name] for name in names)
+    checkpoint.format_of = dict(zip(checkpoint.config.tensor_shapes(), formats, strict=False)).get
+    return checkpoint
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_every_quantized_format_passes_the_trial(tiny, dtype):
+    compare_with_reference(drive.make_backend("cpu", dtype), stored_as(tiny, *FORMATS))
+
+
+def test_the_trial_covers_just_the_formats_in_use(tiny, monkeypatch):
+    matrix = CpuBackend.matrix
+
+    def misread(ops, parts, bias=None):
+        if format_of(parts[0]) == FORMATS["Q6_K"]:
+            parts = [dataclasses.replace(part, codes=part.codes ^ 16) for part in parts]
+        return matrix(ops, parts, bias)
+
+    monkeypatch.setattr(CpuBackend, "matrix", misread)
+    ops = drive.make_backend("cpu", torch.bfloat16)
+    compare_with_reference(ops, stored_as(tiny, "Q4_K"))
+    with pytest.raises(FatalError, match="on Q6_K weights"):
+        compare_with_reference(ops, stored_as(tiny, "Q4_K", "Q6_K"))
+
+
+def test_a_failure_on_another_rank_makes_this_one_fall_back(pick, monkeypatch, caplog):
+    monkeypatch.setattr(Group, "collect", lambda _, value: [value, 1])
+    assert pick().name == "reference"
+    assert "it failed on another rank" in caplog.text
 
 
 @pytest.mark.parametrize(("flag", "expected"), [(None, 4), (3, 3)])
@@ -88,3 +129,12 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
         capacity.announce_weights(
             Settings(), open_checkpoint(smollm), drive.make_backend("reference")
         )
+
+
+@pytest.mark.parametrize(
+    ("flags", "share"),
+    [({}, 0.5), ({"memory_fraction": 0.2}, 0.2), ({"kv_cache_tokens": 16}, 1)],
+)
+def test_a_cpus_cache_takes_a_share_of_free_memory(monkeypatch, flags, share):
+    monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 10_000)
+    assert capacity.count_affordable_blocks(Settings(**flags), drive.ALONE, 10) == 1000 * share

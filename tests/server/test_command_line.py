@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import shutil
@@ -7,9 +8,10 @@ import subprocess
 import pytest
 from torch.distributed.run import get_args_parser
 
+from llama_serve import cli
 from llama_serve.cli import parse_flags, usage
 from llama_serve.errors import FatalError
-from llama_serve.llama_cpp_flags import IGNORED, OURS
+from llama_serve.llama_cpp_flags import HUB_FILE, IGNORED, OURS
 from llama_serve.settings import Settings
 from tests.models import ROOT
 from tests.server.harness import LLAMA_SERVE
@@ -20,6 +22,38 @@ FLAGS = [f"--{name}" for name in Settings.__struct_fields__]
 def test_values_keep_their_types_however_they_are_spelt():
     words = ["--max-seq-len=512", "--top_p", "1", "--model", "1e5", "--api-key", "007"]
     assert parse_flags(words) == Settings(max_seq_len=512, top_p=1.0, model="1e5", api_key=("007",))
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--eager", {"eager": True}),
+        ("--eager --port 1", {"eager": True, "port": 1}),
+        ("--eager -ngl 9 -c 8", {"eager": True, "max_seq_len": 8}),
+        ("--eager true", {"eager": True}),
+        ("--eager false", {}),
+        ("--draft-max 16", {"draft_tokens": 16}),
+        ("--draft 4 --spec-draft-n-max 9000", {"draft_tokens": 256}),
+        ("--draft-max 16 --spec-type none", {"draft_tokens": 0}),
+        ("--spec-type none --spec-type ngram-mod", {}),
+        ("--spec-type none --draft-tokens 5", {"draft_tokens": 5}),
+        ("--draft --draft-max -1", {}),
+        ("-hf a/b:Q4_K_M", {"model": "a/b:Q4_K_M"}),
+        ("-hff big/c.gguf -hf a/b:Q8_0", {"model": "a/b:c.gguf"}),
+    ],
+)
+def test_switches_and_flags_that_add_up(words, expected):
+    parsed = get_args_parser().parse_args(["-m", "llama_serve", *words.split()])
+    assert parse_flags(parsed.training_script_args) == Settings(**expected)
+
+
+def test_check_gets_its_own_flags_and_gives_the_exit_status(monkeypatch):
+    monkeypatch.setattr("llama_serve.check.main", lambda words: 3 if words == ["--help"] else 0)
+    monkeypatch.setattr("sys.argv", ["llama-serve", "check", "--help"])
+    monkeypatch.setattr(cli, "log", logging.getLogger("unused"))
+    with pytest.raises(SystemExit, match="3"):
+        cli.main()
+    assert "llama-serve check" in usage()
 
 
 @pytest.mark.parametrize("keys", ["a,b", "[a, b]", '["a","b"]'])
@@ -45,6 +79,13 @@ def test_several_keys(keys):
         ("-np many", "bad --max_batch_size"),
         ("--lora a.gguf", "unknown flag --lora"),
         ("--reasoning-format none", "unknown flag --reasoning-format"),
+        ("--eager maybe", "bad --eager"),
+        ("--eager --eager", "--eager is given twice"),
+        ("--memory_fraction 90", "bad --memory_fraction"),
+        ("--draft_tokens -1", "bad --draft_tokens"),
+        ("--quantize q4", "bad --quantize.*int4"),
+        ("-hff a.gguf", "--hf-file needs .* --hf-repo"),
+        ("-hf a/b -hff", "--hf-file needs the name"),
         ("-x", "unknown flag -x"),
         ("folder", "unexpected 'folder'"),
         ("-- --interactive", "unexpected '--'"),
@@ -82,7 +123,7 @@ def test_every_flag_is_in_the_help_and_the_manual(flag):
 
 
 # torchrun takes --numa for its own --numa-binding, as the manual says.
-@pytest.mark.parametrize("flag", [*FLAGS, *OURS, *sorted(IGNORED - {"--numa"})])
+@pytest.mark.parametrize("flag", [*FLAGS, *OURS, *HUB_FILE, *sorted(IGNORED - {"--numa"})])
 def test_every_flag_survives_torchruns_parser(flag):
     for words in ([flag, "1"], [flag.replace("_", "-") + "=1"]):
         parsed = get_args_parser().parse_args(["-m", "llama_serve", *words])

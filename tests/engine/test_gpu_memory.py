@@ -1,0 +1,121 @@
+"""How a GPU's memory is shared out, on a pretend card that holds this process's real tensors."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from llama_serve.engine import capacity
+from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.warmup import count_step_tokens, warm_up
+from llama_serve.errors import FatalError
+from llama_serve.jobs import Job, Sampling
+from llama_serve.parallel.group import Group
+from llama_serve.settings import Settings
+from llama_serve.weights.locate import open_checkpoint
+from tests.engine import drive
+
+MIB = 2**20
+MARGIN = MIB // 4
+
+
+class PretendCard(TorchDispatchMode):
+    """Like torch's allocator, it keeps what tensors have freed until the cache is emptied."""
+
+    def __init__(self):
+        super().__init__()
+        self.total, self.others, self.held = 48 * MIB, 0, 0
+        self._live = {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            if id(storage := tensor.untyped_storage()) not in self._live:
+                self._live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, id(storage))
+        self.held = max(self.held, sum(self._live.values()))
+        if self.held + self.others > self.total:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate\n...")
+        return result
+
+    def empty_cache(self):
+        self.held = sum(self._live.values())
+
+    def read(self, device):
+        return capacity.Card(self.total, self.total - self.others - self.held, self.held)
+
+
+@pytest.fixture
+def card(tiny, monkeypatch):
+    card = PretendCard()
+    monkeypatch.setattr(capacity, "read_card", card.read)
+    monkeypatch.setattr(capacity, "GPU_MARGIN_BYTES", MARGIN)
+    monkeypatch.setattr(torch.cuda, "empty_cache", card.empty_cache)
+    with torch.inference_mode(), card:
+        yield card
+
+
+@pytest.mark.parametrize(
+    ("fraction", "others", "limit"),
+    [(None, 0, 0.9 * 48), (0.5, 10, 24), (1, 20, 28)],
+    ids=["default", "a share", "what is free"],
+)
+def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, others, limit):
+    card.others = others * MIB
+    settings = Settings(memory_fraction=fraction, max_seq_len=1200)
+    model = drive.load(tiny, "reference")
+    runner, limits = warm_up(settings, model)
+    card.empty_cache()
+
+    scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
+    engine = Engine(runner, scheduler, TokenBudget(count_step_tokens(model.ops, limits)))
+    options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
+    prompts = [[5] * 1152, *([i, 6] for i in range(63))]
+    replies = drive.generate(engine, [Job(i, p, 1, **options) for i, p in enumerate(prompts)])
+    assert all(replies)
+    assert 0.9 * limit * MIB < card.held <= limit * MIB
+
+
+def test_ranks_take_the_cache_that_the_poorest_can_afford(card, tiny, monkeypatch):
+    monkeypatch.setattr(Group, "collect", lambda _, value: [value, 20])
+    _, limits = warm_up(Settings(), drive.load(tiny, "reference"))
+    assert (limits.num_blocks, limits.max_seq_len) == (20, 320)
+
+
+def test_steps_that_do_not_fit_give_one_line(card, tiny):
+    model = drive.load(tiny, "reference")
+    card.total = card.held + 2 * MIB
+    with pytest.raises(FatalError, match=r"^rank 0 has too little memory .* to warm up; .*\)$"):
+        warm_up(Settings(), model)
+
+
+def test_a_context_that_fits_only_without_its_steps_is_refused(card, tiny):
+    card.total = 6 * MIB
+    settings = Settings(max_seq_len=1200, memory_fraction=0.9)
+    capacity.announce_weights(settings, open_checkpoint(tiny), drive.make_backend("reference"))
+    with pytest.raises(FatalError, match="1200 tokens does not fit: free memory"):
+        warm_up(settings, drive.load(tiny, "reference"))
+
+
+@pytest.mark.parametrize("flag", ["max_seq_len", "kv_cache_tokens"])
+def test_the_context_counts_before_loading(card, smollm, flag):
+    checkpoint, ops = open_checkpoint(smollm), drive.make_backend("reference", torch.bfloat16)
+    card.total = 400 * MIB
+    capacity.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
+    # 30 layers * 3 KV heads * 64 dimensions * 2 bytes, for keys and for values
+    need = r"needs 256\.5 MiB for its weights and 180\.0 MiB for 8192 tokens"
+    ways_out = r"--memory_fraction is 0\.9.*--ranks.*--quantize.*--max_seq_len"
+    with pytest.raises(FatalError, match=f"{need}.*{ways_out}"):
+        capacity.announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
+
+
+def test_quantizing_makes_room(card, smollm):
+    card.total = 200 * MIB
+    ops = drive.make_backend("reference", torch.bfloat16)
+    with pytest.raises(FatalError, match="--quantize"):
+        capacity.announce_weights(Settings(), open_checkpoint(smollm), ops)
+    capacity.announce_weights(Settings(), open_checkpoint(smollm, "int8"), ops)

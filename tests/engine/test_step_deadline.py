@@ -1,0 +1,42 @@
+"""Rank 0 times its own steps where NCCL's watchdog cannot."""
+
+import threading
+from functools import partial
+from queue import Empty, Queue
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from llama_serve.engine import loops
+from llama_serve.engine.startup import step_deadline
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.watchdog import Watchdog
+from llama_serve.settings import Settings
+
+
+def end_of_a_stuck_step(group, patience_s):
+    """Why the watchdog ends the rank. Raises Empty if it does not."""
+    ends, reasons = Queue(), []
+    watchdog = Watchdog(lambda reason: (ends.put(reason), threading.Event().wait()))
+    engine = Mock(step=lambda: reasons.append(ends.get(timeout=patience_s)))
+    compiler, pipe = Mock(take_finished=list), Mock(poll=lambda: False)
+    deadline = partial(step_deadline, Settings(collective_timeout=0.1), group, watchdog)
+    loops.lead(engine, compiler, pipe, lambda: bool(reasons), 1, deadline)
+    return reasons[0]
+
+
+@pytest.fixture(autouse=True)
+def _leave_signals_to_pytest(monkeypatch):
+    monkeypatch.setattr("llama_serve.parallel.watchdog.signal", Mock())
+
+
+def test_a_stuck_step_on_several_gpus_ends_the_rank():
+    reason = end_of_a_stuck_step(Group(torch.device("cuda"), size=2), patience_s=60)
+    assert "--collective_timeout" in reason
+
+
+@pytest.mark.parametrize(("device", "size"), [("cuda", 1), ("cpu", 2)])
+def test_elsewhere_a_step_may_take_its_time(device, size):
+    with pytest.raises(Empty):
+        end_of_a_stuck_step(Group(torch.device(device), size=size), patience_s=0.6)
