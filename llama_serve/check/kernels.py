@@ -34,14 +34,14 @@ NUM_INPUTS = 509  # different rows that a step's tokens stand for
 
 # By situation: a window, then a full and a quick schedule.
 ATTENTION: dict[str, tuple[int | None, Schedule, Schedule]] = {
-    "prefill": (None, [[300, 1, 16, 77]], [[35, 1]]),
-    "decode": (None, [range(1, 200, 5), *[[1] * 40] * 3], [[15, 2], [1, 1], [1, 1]]),
-    "mixed": (None, [[130, 31, 0, 64], [1, 200, 45, 5]], [[18, 3, 0], [1, 17, 2]]),
-    "window": (37, [[300, 20], [90, 17], [1, 1]], [[45], [3], [1]]),
+    "prefill": (None, [[300, 1, 16, 77]], [[70, 1]]),
+    "decode": (None, [range(1, 200, 5), *[[1] * 40] * 3], [[63, 2], [1, 1], [1, 0]]),
+    "mixed": (None, [[130, 31, 0, 64], [1, 200, 45, 5]], [[3, 2, 0], [1, 50, 2]]),
+    "window": (37, [[300, 20], [90, 17], [1, 1]], [[70], [2]]),
     "long": (None, [[2000, 9], [2100, 0], [1, 1], [4, 0], [1, 0]], [[140], [1]]),
 }
 HEADS = [(9, 3, 64), (4, 4, 96), (8, 2, 128), (4, 1, 256)]  # queries, KV heads, size
-QUICK_HEADS = [(3, 1, 64), (2, 2, 256)]
+QUICK_HEADS = [(2, 1, 64), (1, 1, 256)]
 
 
 def embed(rig: Rig) -> Iterator[Case]:
@@ -86,7 +86,7 @@ def linear(rig: Rig, formats: Sequence[str]) -> Iterator[Case]:
 
 def add_norm(rig: Rig) -> Iterator[Case]:
     def build(weight: Tensor, ops: AnyBackend) -> Callable[[Tensor], Tensor]:
-        norm = Norm(ops.vector(weight), eps=0.1)  # large enough to show
+        norm = Norm(ops.vector(weight), eps=4.0)  # large enough to show
 
         def thrice(x: Tensor) -> Tensor:
             """Each call's norm and sum go into the next, so that all of them count."""

@@ -49,12 +49,11 @@ CONFIG = ModelConfig(
     biased=frozenset({"self_attn.o_proj"}),
 )
 QUICK_CONFIG = dataclasses.replace(
-    CONFIG, vocab_size=200, hidden_size=64, ffn_size=96, num_heads=6, head_dim=32
+    CONFIG, vocab_size=200, hidden_size=96, ffn_size=96, num_heads=3, head_dim=32
 )
 # A graph is replayed with other sequences and lengths than before, and with rows to spare.
 SCHEDULE = [[600, 15, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 90, 1], [5, 1, 0], [1, 1, 1]]
-QUICK_SCHEDULE = [[30, 15, 1], [1, 1, 1], [1, 0, 0], [0, 3, 1]]
-ALL_REDUCES = 16  # in a timed step
+QUICK_SCHEDULE = [[50, 0, 1], [1, 1, 1], [0, 3, 0]]
 
 
 def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[Case]:
@@ -68,7 +67,7 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
     found = _logits(engine.runner, schedule)
     if rig.group.rank > 0:
         return follow(engine.runner)
-    prompts = [list(range(length, 2 * length)) for length in (14, 1, 7)]
+    prompts = [list(range(length, 2 * length)) for length in rig.target.size((14, 1, 7), (2, 1))]
     replies = generate(engine, prompts, num_tokens=rig.target.size(24, 3))
     rig.group.send(Order.STOP)
 
@@ -81,7 +80,7 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
 def start_up(rig: Rig, is_eager: bool) -> Result:
     """The server's own way from a checkpoint to a runner: its trial, capture and warm-up."""
     target, checkpoint = rig.target, _checkpoint(rig)
-    context, num_streams = target.size((512, 16), (16, 2))
+    context, num_streams = target.size((512, 16), (16, 1))
     flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}
     settings = make_settings({"backend": target.backend, "eager": is_eager, **flags})
     ops = choose_backend(settings, rig.group, checkpoint)
@@ -112,18 +111,19 @@ def _regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> fl
 def all_reduce(rig: Rig, graph_tokens: int) -> Result:
     """At an 8B model's width, inside a step: in a graph for one token, if there are graphs."""
     ops, width, many = rig.backend(graph_tokens), 4096, rig.target.size(512, 32)
+    count = rig.target.size(64, 4)  # in a step
     table = ops.matrix([torch.zeros(1, width)])
 
     def forward(batch: Any) -> Tensor:
         x = ops.embed(batch, table, 0)
-        for _ in range(ALL_REDUCES):
+        for _ in range(count):
             x = ops.all_reduce(x)
         return x
 
     run = capture(ops, forward, many)
     one, prompt = make_steps([[1], [many]], vocab_size=1)
-    one_s = rig.best_time_s(lambda: run(one), rig.target.size(10, 1)) / ALL_REDUCES
-    many_s = rig.best_time_s(lambda: run(prompt)) / ALL_REDUCES
+    one_s = rig.best_time_s(lambda: run(one), rig.target.size(10, 1)) / count
+    many_s = rig.best_time_s(lambda: run(prompt)) / count
     rate = run(prompt).nbytes / many_s
     return Result(
         "ok",

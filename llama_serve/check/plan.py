@@ -105,6 +105,8 @@ def _speed_part(target: Target) -> Part:
     title = "Speed of one GPU, at Llama-3.1-8B's shape"
     if not target.num_gpus:
         return Part(title, {"every row": "it needs a GPU"})
+    if target.backend != "cuda":
+        return Part(title, {"every row": "only the cuda back end is timed"})
     if target.is_quick:
         return Part(title, {"every row": "--quick leaves it out"})
     return Part(title, speed_checks(speed.LLAMA_8B), reserved_s=130, is_optional=True)

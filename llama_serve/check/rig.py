@@ -57,11 +57,14 @@ class Rig:
     def hold(self, key: Hashable, load: Callable[[], T]) -> T:
         """Keep one large thing between checks. It goes before the next one is loaded."""
         if key not in self._held:
-            self._held.clear()
-            self.tidy()
+            self.let_go()
             self._held[key] = load()
         held: T = self._held[key]
         return held
+
+    def let_go(self) -> None:
+        self._held.clear()
+        self.tidy()
 
     def tidy(self) -> None:
         """Free what is unused. Raises if a fault or a broken capture has spoilt the device."""

@@ -84,14 +84,8 @@ def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
     checkpoint: Checkpoint = RandomCheckpoint(config, rig.target.dtype, rig.device)
     if quantize:
         checkpoint = QuantizingCheckpoint(checkpoint, quantize, rig.device)
-    try:
-        rate = _rate(
-            rig, config, workload, rig.hold(quantize, lambda: _load(scale, checkpoint, rig))
-        )
-    except torch.OutOfMemoryError:
-        if quantize:  # Rounding the head takes several fp32 copies of it.
-            return Result("skipped", "the card has too little memory to quantize it")
-        raise
+    run = rig.hold(quantize, lambda: _load(scale, checkpoint, rig))
+    rate = _rate(rig, config, workload, run)
     rig.figures[name, quantize] = rate
     detail = _describe(scale, config, workload, rate)
     if name == "batch":
@@ -170,7 +164,8 @@ def _load(scale: Scale, checkpoint: Checkpoint, rig: Rig) -> Generate:
         count * ((prompt + reply) // BLOCK_SIZE + 1) for count, prompt, reply in workloads
     )
     num_streams = scale.workloads["batch"].num_streams
-    model = Decoder(checkpoint, rig.backend(graph_tokens=num_streams))
+    # Quantized weights are timed on one stream, and each bucket may have kernels to compile.
+    model = Decoder(checkpoint, rig.backend(1 if checkpoint.format_of(HEAD) else num_streams))
     step_tokens = scale.workloads["prefill"].num_prompt_tokens
     return partial(generate, make_engine(model, num_blocks, step_tokens, num_streams))
 

@@ -14,7 +14,7 @@ from multiprocessing.connection import Pipe, wait
 from llama_serve.check.rig import Check, Target
 from llama_serve.check.table import Result, Row
 
-CHECK_TIMEOUT_S = 90  # with the start of its processes, and any compiling
+HANG_S = 90  # with no answer, and no kernel newly compiled
 LEAST_TIME_S = 10  # that is worth starting a check with
 EXIT_TIMEOUT_S = 3
 
@@ -34,18 +34,16 @@ def run(target: Target, parts: Sequence[Part], deadline: float) -> Iterator[Row]
             ends_at = deadline - sum(later.reserved_s for later in parts[index + 1 :])
             for name, check in part.checks.items():
                 start = time.monotonic()
-                result = _attempt(ranks, part, check, ends_at - start)
+                result = _attempt(ranks, part, check, ends_at)
                 yield Row(part.title, name, result, time.monotonic() - start)
 
 
-def _attempt(ranks: "Ranks", part: Part, check: Check | str, left_s: float) -> Result:
+def _attempt(ranks: "Ranks", part: Part, check: Check | str, deadline: float) -> Result:
     if isinstance(check, str):
         return Result("skipped", check)
-    if left_s >= LEAST_TIME_S:
-        if result := ranks.run(check, part.num_ranks, min(left_s, CHECK_TIMEOUT_S)):
-            return result
-        if left_s > CHECK_TIMEOUT_S:
-            return Result("FAILED", f"it hung: no answer within {CHECK_TIMEOUT_S:g} s")
+    with suppress(TimeoutError):
+        if deadline - time.monotonic() >= LEAST_TIME_S:
+            return ranks.run(check, part.num_ranks, deadline)
     return Result("skipped" if part.is_optional else "FAILED", "the time ran out")
 
 
@@ -56,9 +54,8 @@ class Ranks:
         self._target = target
         self._workers: list[Worker] = []
 
-    def run(self, check: Check, num_ranks: int, timeout_s: float) -> Result | None:
-        """Rank 0's result, or else the first failure. None if the time ran out."""
-        deadline = time.monotonic() + timeout_s
+    def run(self, check: Check, num_ranks: int, deadline: float) -> Result:
+        """Rank 0's result, or else the first failure."""
         if len(self._workers) != num_ranks:
             self.close()
             port = _free_port()
@@ -68,16 +65,20 @@ class Ranks:
                 worker.connection.send((self._target, check))
         results: dict[int, Result] = {}
         while busy := {w.connection: w for w in self._workers if w.rank not in results}:
-            ready = wait(list(busy), max(deadline - time.monotonic(), 0))
-            if not ready:
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or not (ready := wait(list(busy), min(left_s, HANG_S))):
                 for worker in busy.values():
                     worker.show_stack()
                 self.close()
-                return None
+                if left_s < HANG_S:
+                    raise TimeoutError
+                return Result("FAILED", f"it hung: no answer within {HANG_S:g} s")
             # A rank's death makes its peer fail too, and explains more, so it is read first.
             answered = (w for connection, w in busy.items() if connection in ready)
             worker = min(answered, key=lambda w: w.process.poll() is None)
-            results[worker.rank], is_fit = worker.answer()
+            if not (answer := worker.answer()):
+                continue
+            results[worker.rank], is_fit = answer
             if not is_fit:
                 self.close()
                 return results[worker.rank]
@@ -109,13 +110,13 @@ class Worker:
                 start_new_session=True,
             )
 
-    def answer(self) -> tuple[Result, bool]:
-        """Its result, and whether it can take another check."""
+    def answer(self) -> tuple[Result, bool] | None:
+        """Its result, and whether it can take another check. None is a sign of life."""
         try:
-            result, is_fit = self.connection.recv()
+            answer: tuple[Result, bool] | None = self.connection.recv()
         except (EOFError, ConnectionError):
             return Result("FAILED", f"rank {self.rank} {self._fate()}"), False
-        return result, is_fit
+        return answer
 
     def show_stack(self) -> None:
         self.process.send_signal(signal.SIGUSR1)

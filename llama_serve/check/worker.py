@@ -14,9 +14,10 @@ from typing import NoReturn
 
 import torch
 
-from llama_serve.check.rig import Rig
+from llama_serve.check.rig import Rig, Target
 from llama_serve.check.table import Result
-from llama_serve.errors import FatalError, first_line
+from llama_serve.engine.choose import explain
+from llama_serve.errors import FatalError
 from llama_serve.parallel.watchdog import Watchdog
 
 
@@ -26,28 +27,32 @@ def work(supervisor: Connection) -> None:
     while True:
         target, check = supervisor.recv()
         try:
-            rig = rig or Rig(target, int(os.environ["RANK"]))
+            rig = rig or _set_up(target, supervisor)
             torch.manual_seed(0)
             result = check(rig)
             rig.tidy()
             is_fit = True
         except Exception as error:
-            result, is_fit = Result("FAILED", _explain(error)), False
+            if not isinstance(error, FatalError):
+                traceback.print_exc()
+            result, is_fit = Result("FAILED", explain(error)), False
         supervisor.send((result, is_fit or _can_go_on(rig)))
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, FatalError):
-        return str(error)
-    traceback.print_exc()
-    return f"{type(error).__name__}: {first_line(error)}"
+def _set_up(target: Target, supervisor: Connection) -> Rig:
+    if target.backend == "cuda":
+        import triton
+
+        # A first run compiles for minutes, which must not pass for a hang.
+        triton.knobs.compilation.listener = lambda **_: supervisor.send(None)
+    return Rig(target, int(os.environ["RANK"]))
 
 
 def _can_go_on(rig: Rig | None) -> bool:
     if rig is None or rig.group.size > 1:  # The other rank may be waiting in a collective.
         return False
     try:
-        rig.tidy()
+        rig.let_go()
     except RuntimeError:
         return False
     return True

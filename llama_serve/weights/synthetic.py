@@ -19,14 +19,20 @@ class RandomCheckpoint(Checkpoint):
         self.dtype = dtype
         self._device = device
         self._shapes = config.tensor_shapes()
+        self._latest: dict[str, Tensor] = {}  # --quantize reads one tensor in many pieces.
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
+        if name not in self._latest:
+            self.unmap()
+            self._latest[name] = self._draw(name)
+        return self._latest[name][index_of(rows, columns)]
+
+    def unmap(self) -> None:
+        self._latest.clear()
+
+    def _draw(self, name: str) -> Tensor:
         shape = self._shapes[name]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         whole = torch.randn(shape, generator=generator, device=self._device)
         # Scaled so that activations and logits stay near 1.
-        whole.mul_(shape[-1] ** -0.5).add_(float("norm" in name))
-        return whole[index_of(rows, columns)].to(self.dtype)
-
-    def unmap(self) -> None:
-        """There is no file."""
+        return whole.mul_(shape[-1] ** -0.5).add_(float("norm" in name)).to(self.dtype)
