@@ -86,6 +86,7 @@ def _describe(kernel):
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
         "uses_tf32": "tf32" in kernel.asm["ptx"],
+        "uses_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
     }
 
 

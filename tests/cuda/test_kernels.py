@@ -8,6 +8,7 @@ import torch
 from llama_serve.backends.base import AttentionSpec, Norm
 from llama_serve.backends.cuda import attention, layout
 from llama_serve.backends.cuda.backend import CudaBackend
+from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.weights.rotary import Rotary
@@ -79,7 +80,7 @@ def check_attention(ours, spec, spans):
         history[slots] = noise(earlier, *kv, dtype=dtype)
     step = Step.of([[0] * new for _, new in spans], [earlier for earlier, _ in spans], tables, [])
     width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    qkv = noise(len(step.token_ids), width, dtype=dtype)
+    qkv = noise(len(step.token_ids) + 7, width, dtype=dtype)  # with rows to pad a bucket
 
     mixed, cache = attend_on(ours, spec, step, qkv, history)
     expected, expected_cache = attend_on(ReferenceBackend(ALONE, dtype), spec, step, qkv, history)
@@ -111,9 +112,15 @@ def test_attention_over_a_prompt_of_several_tiles(dtype, window):
 
 
 def test_attention_with_more_query_heads_than_a_program_has_rows(dtype):
-    check_attention(
-        CudaBackend(ALONE, dtype), AttentionSpec(71, 1, 32, None, None, None), [(62, 5)]
-    )
+    spec = AttentionSpec(17, 1, 256, None, None, None)
+    check_attention(CudaBackend(ALONE, dtype), spec, [(30, 4)])
+
+
+@pytest.mark.parametrize("spans", [[(16, 1), (5, 1), (31, 1)], [(14, 5)]], ids=["decode", "draft"])
+def test_padding_rows_never_touch_the_cache(dtype, spans, monkeypatch):
+    monkeypatch.setattr(Graphs, "_agrees_with_eager", lambda *_: True)  # It writes to page 0.
+    ours = CudaBackend(ALONE, dtype, graph_tokens=8)
+    check_attention(ours, AttentionSpec(2, 1, 16, None, None, None), spans)
 
 
 @pytest.mark.parametrize("window", [None, 1100])

@@ -44,7 +44,9 @@ def choose_tiling(tile_rows: int, head_dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
         return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
     rows, keys = (min(rows, 128), 64) if columns <= 128 else (min(rows, 64), 32)
-    return Tiling(rows, keys, columns, 8 if rows * columns > 8192 else 4, 3)
+    # Page numbers and keys each take half of the stages after the first. Small programs hide their
+    # waits by sharing a multiprocessor; a large one must fetch two rounds ahead.
+    return Tiling(rows, keys, columns, 8 if rows * columns > 8192 else 4, 5 if rows > 32 else 3)
 
 
 def attend(
@@ -82,18 +84,12 @@ def attend(
 
 
 @triton.jit
-def _read_tile(tiles: tl.tensor) -> tuple[tl.tensor, ...]:
-    tile = tiles + tl.program_id(1) * FIELDS
-    return tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-
-
-@triton.jit
 def _deal_keys(
     position: tl.tensor, num_tokens: tl.tensor, window: int, num_splits: int, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A tile's first key, the keys in each split, and the splits that get any."""
     first = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
-    rounds = (tl.maximum(position + num_tokens - first, 1) + KEYS - 1) // KEYS
+    rounds = (position + num_tokens - first + KEYS - 1) // KEYS
     share = (rounds + num_splits - 1) // num_splits
     return first, share * KEYS, (rounds + share - 1) // share
 
@@ -124,9 +120,13 @@ def _attend(
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, chunk = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     split, num_splits = tl.program_id(2), tl.num_programs(2)
-    first_row, num_tokens, position, table = _read_tile(tiles)
+    tile = tiles + tl.program_id(1) * FIELDS
+    first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
+    position, table = tl.load(tile + 2), tl.load(tile + 3)
+    if chunk * ROWS >= num_tokens * GROUP:
+        return
     first_key, share, num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)
-    if (chunk * ROWS >= num_tokens * GROUP) | (split >= num_busy):
+    if split >= num_busy:
         return
     start = first_key + split * share
     tokens_so_far = tl.minimum(((chunk + 1) * ROWS - 1) // GROUP + 1, num_tokens)
@@ -184,7 +184,10 @@ def _merge(
 ) -> None:
     """The mean of the splits' parts, weighted by their denominators. The grid is (heads, tiles)."""
     head, columns = tl.program_id(0), tl.arange(0, COLUMNS)
-    first_row, num_tokens, position, _ = _read_tile(tiles)
+    tile = tiles + tl.program_id(1) * FIELDS
+    first_row, num_tokens, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if num_tokens == 0:
+        return
     num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)[2]
     for token in range(num_tokens):
         best, total = tl.full([], LEAST, tl.float32), tl.full([], 0.0, tl.float32)

@@ -25,7 +25,7 @@ class CudaBackend(Backend[Matrix, Batch]):
     name = "cuda"
 
     def __init__(self, group: Group, dtype: torch.dtype, graph_tokens: int = 0) -> None:
-        """Steps of up to `graph_tokens` tokens are replayed as graphs, unless they hold a prompt."""
+        """Steps of up to `graph_tokens` tokens replay as graphs, unless they have long tiles."""
         super().__init__(group, dtype)
         self.buckets = layout.list_buckets(graph_tokens)
         self._num_programs = PROGRAMS_PER_PROCESSOR * _count_processors(self.device, dtype)
@@ -80,9 +80,7 @@ def _count_processors(device: torch.device, dtype: torch.dtype) -> int:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         if card.major < 8:
-            raise FatalError(
-                f"its kernels need compute capability 8.0; {card.name} has {card.major}.{card.minor}"
-            )
+            raise FatalError(f"its kernels need compute capability 8.0, which {card.name} lacks")
         return int(card.multi_processor_count)
     if device.type == "cpu" and not triton.knobs.runtime.interpret:
         raise FatalError("its kernels need a GPU, or TRITON_INTERPRET=1")
