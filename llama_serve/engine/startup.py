@@ -44,8 +44,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
     with _must_not_stall("meet", settings, watchdog, STALL_HINT):
         group = Group.join(device, settings.startup_timeout)
     _load_and_run(settings, group, watchdog, pipe, url)
-    if device.type == "cuda":
-        warmup.release_memory()
+    warmup.release_memory()
     group.leave()
 
 

@@ -14,10 +14,11 @@ from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.warmup import count_step_tokens, warm_up
 from llama_serve.errors import FatalError
 from llama_serve.jobs import Job, Sampling
-from llama_serve.parallel.group import Group
 from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
+from tests import models
 from tests.engine import drive
+from tests.server.harness import serving
 
 MIB = 2**20
 MARGIN = MIB // 4
@@ -80,12 +81,6 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, othe
     assert 0.9 * limit * MIB < card.held <= limit * MIB
 
 
-def test_ranks_take_the_cache_that_the_poorest_can_afford(card, tiny, monkeypatch):
-    monkeypatch.setattr(Group, "collect", lambda _, value: [value, 20])
-    _, limits = warm_up(Settings(), drive.load(tiny, "reference"))
-    assert (limits.num_blocks, limits.max_seq_len) == (20, 320)
-
-
 def test_steps_that_do_not_fit_give_one_line(card, tiny):
     model = drive.load(tiny, "reference")
     card.total = card.held + 2 * MIB
@@ -119,3 +114,15 @@ def test_quantizing_makes_room(card, smollm):
     with pytest.raises(FatalError, match="--quantize"):
         capacity.announce_weights(Settings(), open_checkpoint(smollm), ops)
     capacity.announce_weights(Settings(), open_checkpoint(smollm, "int8"), ops)
+
+
+def test_two_ranks_rehearse_agree_on_a_cache_and_leave_in_order(tiny):
+    command = models.torchrun_command(2, "tests.engine.on_cards")
+    with serving(command, "--model", tiny, "--backend", "reference") as server:
+        # Rank 1 has 1 MiB to spare, and a block takes 3 layers * 2 * 3 heads * 12 * 16 * 4 bytes.
+        assert f"KV cache of {MIB // 13_824 * 16} tokens" in server.log
+        reply = server.complete(prompt=[5, 6, 7], n_predict=4, ignore_eos=True)
+        assert reply["tokens"] == models.oracle_greedy(tiny, [5, 6, 7], 4)
+        server.process.terminate()
+        server.wait_gone(30)
+        assert server.log.count("leaving: runners at the last wait 1, now 0") == 2

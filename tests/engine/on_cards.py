@@ -1,0 +1,33 @@
+"""Run under torchrun: the server, as if on GPUs of which each has less memory than the last."""
+
+import gc
+import os
+
+from llama_serve import cli
+from llama_serve.engine import capacity
+from llama_serve.engine.runner import Runner
+from llama_serve.parallel.group import Group
+
+
+def count_runners():
+    return sum(type(thing) is Runner for thing in gc.get_objects())
+
+
+def main():
+    free = capacity.GPU_MARGIN_BYTES + 2**20 * (2 - int(os.environ["RANK"]))
+    capacity.read_card = lambda _: capacity.Card(total=2**40, free=free, held=0)
+    at_waits, leave = [], Group.leave
+
+    def report_and_leave(group):
+        print(
+            f"leaving: runners at the last wait {at_waits[-1]}, now {count_runners()}", flush=True
+        )
+        leave(group)
+
+    Group.synchronize = lambda _: at_waits.append(count_runners())
+    Group.leave = report_and_leave
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
