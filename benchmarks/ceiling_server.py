@@ -16,6 +16,7 @@ from torch import Tensor
 from benchmarks.assets import SMALL
 from benchmarks.ceiling import MAX_SEQ_LEN, MAX_STREAMS, STEP_S
 from llama_serve.backends.base import AttentionSpec, Draws, Replay
+from llama_serve.backends.cuda import layout
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.transfer import Download
 from llama_serve.engine import loops
@@ -28,13 +29,14 @@ from llama_serve.engine.scheduler import Scheduler
 from llama_serve.jobs import Load, Ready
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import BLOCK_SIZE, Ints
+from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
 from llama_serve.rank import start_facade
 from llama_serve.settings import Settings
 from llama_serve.text.folder import read_served_text
 from llama_serve.weights.locate import locate, open_checkpoint
 
 NUM_BLOCKS = MAX_STREAMS * MAX_SEQ_LEN // BLOCK_SIZE
+BUCKETS = layout.list_buckets(MAX_STREAMS)
 NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
 
 
@@ -69,7 +71,10 @@ class StandIn(ReferenceBackend):
 
     def capture(self, forward: Callable[[Any], Tensor], max_tokens: int) -> Replay:
         hidden = torch.empty(max_tokens, 0)
-        return lambda step, token_ids, layout: hidden
+        return lambda *_: hidden
+
+    def lay_out(self, step: Step) -> Ints:
+        return layout.lay_out(step, BUCKETS)
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         """Only the head gets here."""

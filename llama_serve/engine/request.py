@@ -26,10 +26,15 @@ class Request:
     def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self.job = job
         self.matcher = matcher
-        self.seed = random.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
-        self.logit_bias = token_values(job.sampling.logit_bias)
+        s = job.sampling
+        self.seed = random.getrandbits(64) if s.seed is None else s.seed
+        self.logit_bias = token_values(s.logit_bias)
+        penalties = s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty
+        self.reads_history = any([matcher, *penalties])  # A draw needs the last token on the host.
+        # Even a job that only fills the cache samples once, which marks the end of its work.
+        self.max_num_tokens = len(job.prompt) + max(job.max_tokens, 1)
         self.tokens = list(job.prompt)  # and then the reply, as far as the host has seen it
-        self.reply_counts: Counter[int] = Counter()
+        self.reply_counts: Counter[int] = Counter()  # only if it reads its history
         self.num_in_flight = 0  # tokens that submitted steps will add
         self.sample_row = 0  # where the latest of those will be
         self.num_computed_tokens = 0  # in the KV cache, once the submitted steps have run
@@ -45,17 +50,6 @@ class Request:
     @property
     def num_tokens(self) -> int:
         return len(self.tokens) + self.num_in_flight
-
-    @property
-    def max_num_tokens(self) -> int:
-        # Even a job that only fills the cache samples once, which marks the end of its work.
-        return len(self.job.prompt) + max(self.job.max_tokens, 1)
-
-    @property
-    def reads_history(self) -> bool:
-        """Whether the next draw needs the last token on the host."""
-        s = self.job.sampling
-        return any([self.matcher, s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty])
 
     def take_scorable(self) -> range:
         """The unscored positions whose logits, those of the token before, are now computed."""

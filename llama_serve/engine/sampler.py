@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -24,12 +24,14 @@ class Sampler:
         self._vocab_size = vocab_size
         self._draws = np.array([_draw(row) for row in rows], DRAW)
         self._draws_key = parcel.add(self._draws)
-        self._biases = self._pack([row.request.logit_bias for row in rows])
-        self._repeats = self._pack([_repeat_penalties(row) for row in rows])
-        self._counts = self._pack([_count_penalties(row) for row in rows])
+        biased = [(i, row) for i, row in enumerate(rows) if row.request.job.sampling.logit_bias]
+        readers = [(i, row) for i, row in enumerate(rows) if row.request.reads_history]
+        self._biases = self._pack({index: row.request.logit_bias for index, row in biased})
+        self._repeats = self._pack({index: _repeat_penalties(row) for index, row in readers})
+        self._counts = self._pack({index: _count_penalties(row) for index, row in readers})
         self._masks = {
             index: parcel.add(request.matcher.allowed(guesses))
-            for index, (request, guesses) in enumerate(rows)
+            for index, (request, guesses) in readers
             if request.matcher
         }
 
@@ -51,12 +53,12 @@ class Sampler:
             logits[row].masked_fill_(allowed == 0, -torch.inf)
         return ops.sample(logits, self._draws, self._parcel[self._draws_key].view(len(logits), -1))
 
-    def _pack(self, rows: Sequence[TokenValues]) -> tuple[int, int] | None:
+    def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
         """The keys of all the rows' tokens, as places in the flat logits, and of their values."""
-        tokens, values = zip(*rows, strict=True)
-        if not any(counts := list(map(len, tokens))):
+        if not any(counts := [len(tokens) for tokens, _ in rows.values()]):
             return None
-        starts = np.arange(len(rows), dtype=np.int32) * self._vocab_size
+        tokens, values = zip(*rows.values(), strict=True)
+        starts = np.fromiter(rows, np.int32) * self._vocab_size
         places = starts.repeat(counts) + np.concatenate(tokens)
         return self._parcel.add(places), self._parcel.add(np.concatenate(values))
 

@@ -74,18 +74,21 @@ class Scheduler:
             first_positions.append(request.num_computed_tokens)
             token_ids.append(self._advance(request, token_budget - num_tokens))
             num_tokens += len(token_ids[-1])
-            for position in request.take_scorable():
+            for position in request.take_scorable() if request.unscored else ():
                 scored.append((request, request.tokens[position]))
                 scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
             if request.num_computed_tokens == request.num_tokens:
-                spare = (token_budget - num_tokens) // (len(self.running) - index + 1) - 1
-                draft = self._draft(request, spare, least_chance) if least_chance else []
-                request.num_in_flight += 1
                 request.sample_row = len(sampled)
-                sampled += [Row(request, draft[:count]) for count in range(len(draft) + 1)]
-                logit_rows += range(num_tokens - 1, num_tokens + len(draft))
-                token_ids[-1] += draft
-                num_tokens += len(draft)
+                sampled.append(Row(request))
+                logit_rows.append(num_tokens - 1)
+                if least_chance:
+                    spare = (token_budget - num_tokens) // (len(self.running) - index + 1) - 1
+                    draft = self._draft(request, spare, least_chance)
+                    sampled += [Row(request, draft[: count + 1]) for count in range(len(draft))]
+                    logit_rows += range(num_tokens, num_tokens + len(draft))
+                    token_ids[-1] += draft
+                    num_tokens += len(draft)
+                request.num_in_flight += 1
         if not requests:
             return None
         tables = [request.block_table for request in requests]
@@ -104,7 +107,7 @@ class Scheduler:
         for start, stop in pairwise([*starts, len(plan.sampled)]):
             request, draft = plan.sampled[stop - 1]
             if self.requests.get(request.job.id) is request:
-                scores = [logprobs[row] for row in range(start, stop) if row in logprobs]
+                scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
                 outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
         return outputs
 
@@ -130,7 +133,7 @@ class Scheduler:
 
     def _grow(self, request: Request, num_guesses: int = 0) -> bool:
         """Find room for the next token by preempting the newest requests, perhaps this one."""
-        while len(request.block_table) < _num_blocks(request.num_tokens + num_guesses):
+        while len(request.block_table) * BLOCK_SIZE < request.num_tokens + num_guesses:
             if blocks := self.blocks.acquire(1):
                 request.block_table.extend(blocks)
                 continue
@@ -155,9 +158,10 @@ class Scheduler:
 
     def _least_chance(self) -> float | None:
         """How likely a guess must be to earn its row. None while there is better use for rows."""
-        if self.waiting or self.num_decoding < len(self.running):
+        chance = break_even_chance(self.device_type, len(self.running))
+        if chance is None or self.waiting or self.num_decoding < len(self.running):
             return None
-        return break_even_chance(self.device_type, len(self.running))
+        return chance
 
     def _draft(self, request: Request, limit: int, least_chance: float) -> list[int]:
         """Guesses at the request's next tokens. They take free blocks, but preempt nobody."""
@@ -222,7 +226,8 @@ def _append(request: Request, token: int) -> Literal["stop", "length", "error"] 
     if token < 0:
         return "error"
     request.tokens.append(token)
-    request.reply_counts[token] += 1
+    if request.reads_history:
+        request.reply_counts[token] += 1
     if token in request.job.stop_ids:
         return "stop"
     if len(request.tokens) == request.max_num_tokens:

@@ -1,5 +1,6 @@
 """A Step is all that a worker is told. On the wire it is a header and a payload of int32."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
@@ -39,16 +40,17 @@ class Step:
         logit_rows: Sequence[int],
     ) -> "Step":
         """Build a step from one entry per sequence in each of the first three arguments."""
-        positions = [
-            position
-            for ids, first in zip(token_ids, first_positions, strict=True)
-            for position in range(first, first + len(ids))
-        ]
+        lengths = [*map(len, token_ids)]
+        starts = np.array([0, *accumulate(lengths)], np.int32)
+        offsets = np.array(first_positions, np.int32) - starts[:-1]  # from a row to its position
+        pages = array("i")  # Extending it by another array is one memcpy.
+        for table in block_tables:
+            pages.extend(table)
         return cls(
             token_ids=np.array([token for ids in token_ids for token in ids], np.int32),
-            positions=np.array(positions, np.int32),
-            token_starts=np.array([0, *accumulate(map(len, token_ids))], np.int32),
-            block_tables=np.concatenate(block_tables, dtype=np.int32),
+            positions=np.arange(starts[-1], dtype=np.int32) + offsets.repeat(lengths),
+            token_starts=starts,
+            block_tables=np.array(pages, np.int32),
             table_starts=np.array([0, *accumulate(map(len, block_tables))], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
         )
