@@ -81,10 +81,23 @@ def quantize(weights: Tensor, format: Format) -> Quantized:
         scales, offsets = ((high - low) / (levels - 1)).half(), low.half()
         steps = (groups - offsets) / scales
     else:  # The codes reach one step further below zero than above: give that to the peak.
-        scales, offsets = (torch.where(high > -low, high, low) / -(levels // 2)).half(), None
+        scales, offsets = torch.where(high > -low, high, low) / -(levels // 2), None
+        scales = (scales if format.bits == 8 else _refit(groups, scales, levels // 2)).half()
         steps = groups / scales + levels // 2
     codes = steps.nan_to_num_().round_().clamp_(0, levels - 1).to(torch.uint8).flatten(1)
     return Quantized(format, codes, scales[..., 0], None if offsets is None else offsets[..., 0])
+
+
+def _refit(groups: Tensor, scales: Tensor, reach: int) -> Tensor:
+    """Try a few grids near the one that ends at the peak, each scaled by least squares."""
+    best, best_gain = scales, torch.zeros_like(scales)
+    for extra_steps in (-0.6, 0.0, 0.6):
+        steps = (groups * ((1 + extra_steps / reach) / scales)).round_().clamp_(-reach, reach - 1)
+        overlap = (steps * groups).sum(2, keepdim=True)
+        fitted = overlap / steps.mul_(steps).sum(2, keepdim=True)
+        gain = fitted * overlap  # what the squared error falls by; NaN for a group of zeros
+        best, best_gain = torch.where(gain > best_gain, fitted, best), best_gain.fmax(gain)
+    return best
 
 
 def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int) -> Weights:
@@ -100,9 +113,8 @@ def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int
             whole[start : start + stride] = piece
     if isinstance(part, Tensor):
         return wholes[0]
-    return Quantized(
-        part.format, wholes[0], wholes[1], wholes[2] if part.format.has_offsets else None
-    )
+    codes, scales, *offsets = wholes
+    return Quantized(part.format, codes, scales, offsets[0] if offsets else None)
 
 
 def is_aligned(columns: range) -> bool:

@@ -8,11 +8,12 @@ import flask
 
 from llama_serve.api.model import ServedModel, current_model
 from llama_serve.api.wire import Json, json_response
+from llama_serve.gguf_file import parts_of
 
 API_VERSION = "0.14.0"  # the Ollama whose API this follows; clients refuse one that is too old
 _ARCHITECTURE = "llama"
 _DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_WEIGHTS = (".safetensors", ".pth", ".bin")
+_WEIGHTS = (".safetensors", ".pth", ".bin", ".gguf")
 _NEVER = datetime(2200, 1, 1, tzinfo=UTC)
 
 routes = flask.Blueprint("models", __name__)
@@ -63,7 +64,9 @@ def show() -> flask.Response:
 
 
 def _entry(model: ServedModel) -> Json:
-    files = sorted(path for path in Path(model.folder).glob("*") if path.suffix in _WEIGHTS)
+    place = Path(model.folder)
+    files = parts_of(place) if place.is_file() else sorted(place.glob("*"))
+    files = [path for path in files if path.suffix in _WEIGHTS]
     return {
         "name": model.name,
         "model": model.name,

@@ -6,8 +6,9 @@ from llama_serve.quantized import FORMATS, UNIT, Format, Weights, by_rows, enclo
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD
 
-# For each choice: the format of the layers, and that of the embedding and head.
-CHOICES = {"int8": ("Q8_0", "Q8_0"), "int4": ("Q4_K", "Q8_0")}
+# For each choice: the format of the layers, and that of the embedding and head. With a fitted
+# scale, Q4_0 measured as good as Q4_K, which is larger; 6 bits at the ends cost next to nothing.
+CHOICES = {"int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q6_K")}
 
 
 class QuantizingCheckpoint(Checkpoint):
