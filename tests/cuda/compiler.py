@@ -51,7 +51,8 @@ def check_compiles(launch, targets=EVERY_TARGET):
     with ThreadPoolExecutor() as pool:
         kernels = [kernel for share in pool.map(compile_share, shares) for kernel in share]
     assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)
-    assert [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]] == []
+    too_large = [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]]
+    assert not too_large, "\n".join(map(str, too_large))
     return kernels
 
 
@@ -85,7 +86,6 @@ def _describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
-        "uses_tf32": "tf32" in kernel.asm["ptx"],
         "uses_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
     }
 

@@ -1,10 +1,11 @@
-"""Decoders of real models' shapes, with one layer and no values."""
+"""Decoders of real models' shapes, with a layer or two and no values."""
 
 import torch
 
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
+from llama_serve.quantized import Quantized
 from llama_serve.weights.checkpoint import Checkpoint, index_of
 from llama_serve.weights.config import ModelConfig
 from llama_serve.weights.rotary import Rotary
@@ -32,8 +33,8 @@ def config(hidden, ffn, heads, kv_heads, head_dim, windows=(None,), qk_norm=Fals
 SHAPES = {
     "Llama-3.1-8B": config(4096, 14336, 32, 8, 128),
     "Qwen2.5-0.5B": config(896, 4864, 14, 2, 64),
-    "Phi-3-mini": config(3072, 8192, 32, 32, 96, windows=(2047,)),
     "Gemma-3-4B": config(2560, 10240, 8, 4, 256, windows=(1024, None), qk_norm=True),
+    "Phi-3-mini": config(3072, 8192, 32, 32, 96, windows=(2047,)),
     "Llama-3.1-405B, a rank of 8": config(16384, 6656, 16, 1, 128),
     "Qwen3-32B, a rank of 3": config(5120, 8544, 24, 3, 128, qk_norm=True),
     "Danube-1.8B": config(2560, 6912, 32, 8, 80, windows=(4096,)),
@@ -41,16 +42,20 @@ SHAPES = {
 
 
 class Hollow(Checkpoint):
-    def __init__(self, config):
-        self.config = config
+    def __init__(self, config, format):
+        self.config, self.format = config, format
 
     def read(self, name, rows=None, columns=None):
         whole = torch.empty(self.config.tensor_shapes()[name], device="meta")
-        return whole[index_of(rows, columns)]
+        part = whole[index_of(rows, columns)]
+        if self.format is None or "_proj" not in name:
+            return part
+        scales = part[:, :: self.format.group_size].half()
+        return Quantized(self.format, part.byte(), scales, None)
 
     def unmap(self):
         pass
 
 
-def hollow_model(name, dtype, graph_tokens=0):
-    return Decoder(Hollow(SHAPES[name]), CudaBackend(META, dtype, graph_tokens))
+def hollow_model(name, dtype, graph_tokens=0, format=None):
+    return Decoder(Hollow(SHAPES[name], format), CudaBackend(META, dtype, graph_tokens))

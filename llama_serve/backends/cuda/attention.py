@@ -43,10 +43,12 @@ def choose_tiling(tile_rows: int, head_dim: int, dtype: torch.dtype) -> Tiling:
     rows, columns = (max(triton.next_power_of_2(size), 16) for size in (tile_rows, head_dim))
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
         return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
-    rows, keys = (min(rows, 128), 64) if columns <= 128 else (min(rows, 64), 32)
+    if columns > 128:
+        return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
+    rows = min(rows, 128)
     # Page numbers and keys each take half of the stages after the first. Small programs hide their
     # waits by sharing a multiprocessor; a large one must fetch two rounds ahead.
-    return Tiling(rows, keys, columns, 8 if rows * columns > 8192 else 4, 5 if rows > 32 else 3)
+    return Tiling(rows, 64, columns, 8 if rows > 64 else 4, 5 if rows > 32 else 3)
 
 
 def attend(

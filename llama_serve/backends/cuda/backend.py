@@ -39,12 +39,17 @@ class CudaBackend(Backend[Matrix, Batch]):
         return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
 
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
-        if self.device.type != "cpu":
-            # A padding row with a tile of each kind compiles the kernels of every layer.
-            shape = Shape(num_rows=1, num_short_tiles=1, num_long_tiles=1)
-            words = torch.from_numpy(shape.padding(1)).to(self.device)
-            forward(shape.batch(words.new_zeros(1), words))
+        if self.device.type != "cpu":  # The interpreter compiles nothing.
+            self._compile(forward, max_tokens)
         return Graphs(forward, self.group, self.buckets, max_tokens)
+
+    def _compile(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> None:
+        """Run padding with both kinds of tile, at each height where a product may change kernel."""
+        tallest = min(max_tokens, product.MAX_FUSED_ROWS + 1)
+        for num_rows in range(1, tallest + 1, product.FEW_ROWS.rows):
+            shape = Shape(num_rows, num_short_tiles=1, num_long_tiles=1)
+            words = torch.from_numpy(shape.padding(1)).to(self.device)
+            forward(shape.batch(words.new_zeros(num_rows), words))
 
     def lay_out(self, step: Step) -> Ints:
         return layout.lay_out(step, self.buckets)
