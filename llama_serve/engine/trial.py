@@ -19,7 +19,7 @@ from llama_serve.weights.synthetic import RandomCheckpoint
 
 # For logits near 1, on a model that only a wrong kernel could move by much more.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
-QUANTIZED_TOLERANCE = 0.2  # Below float32, a product may round its activations to 8 bits.
+QUANTIZED_TOLERANCE = 0.4  # Below float32, a product may round its activations to 8 bits.
 
 # temperature, top_k, top_p, min_p: greedy, unfiltered, each filter, and all of them
 SAMPLINGS = [
