@@ -12,21 +12,35 @@ from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.engine.runner import Runner
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
+from llama_serve.quantized import FORMATS, Quantized
 from llama_serve.weights.config import ModelConfig
 from llama_serve.weights.rotary import Rotary
 from llama_serve.weights.synthetic import RandomCheckpoint
 from tests.engine import drive
 
-BUILDS = {512: ("avx512vl", "-march=x86-64-v4"), 256: ("avx2", "-march=x86-64-v3"), 128: ("", "")}
-RUNNABLE = [bits for bits in BUILDS if BUILDS[bits][0] in Path("/proc/cpuinfo").read_text()]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+PRETEND_VNNI = f"-D__AVXVNNI__ -include {Path(__file__).with_name('vnni.h')}"
+BUILDS = {  # what the processor must have, the vectors' bits, the flags, the dtypes
+    "avx512-vnni": ("avx512_vnni", 512, "-march=x86-64-v4 -mavx512vnni", [torch.bfloat16]),
+    "avx512": ("avx512vl", 512, "-march=x86-64-v4", DTYPES),
+    "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
+    "pretend-vnni": ("avx2", 256, f"-march=x86-64-v3 {PRETEND_VNNI}", [torch.bfloat16]),
+    "avx2": ("avx2", 256, "-march=x86-64-v3", DTYPES),
+    "portable": ("", 128, "", DTYPES),
+}
+RUNNABLE = [
+    pytest.param((bits, flags, dtype), id=f"{name}-{dtype}")
+    for name, (needed, bits, flags, dtypes) in BUILDS.items()
+    for dtype in dtypes
+    if needed in Path("/proc/cpuinfo").read_text()
+]
 
 
-@pytest.fixture(scope="module", params=[(b, d) for b in RUNNABLE for d in DTYPES], ids=str)
+@pytest.fixture(scope="module", params=RUNNABLE)
 def ops(request):
-    bits, dtype = request.param
+    bits, flags, dtype = request.param
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LLAMA_SERVE_CPU_FLAGS", BUILDS[bits][1])
+        patch.setenv("LLAMA_SERVE_CPU_FLAGS", flags)
         ops = CpuBackend(drive.ALONE, dtype, num_threads=3, timeout_s=1)
     assert ops.library.constant("vector_bits") == bits
     return ops
@@ -42,6 +56,65 @@ def test_products_of_every_height(ops, inputs, outputs):
         x = torch.randn(rows, inputs)
         expected = (x.double() @ weight.double().T + bias).float()
         torch.testing.assert_close(ops.linear(x, matrix), expected, atol=5e-4, rtol=0)
+
+
+def random_quantized(format, outputs, inputs, codes=None):
+    shape = outputs, inputs // format.group_size
+    if codes is None:
+        codes = torch.randint(2**format.bits, (outputs, inputs), dtype=torch.uint8)
+    scales = (torch.randn(shape) / 2**format.bits).half()
+    offsets = (torch.randn(shape) / 4).half() if format.has_offsets else None
+    return Quantized(format, codes, scales, offsets)
+
+
+def rounding_free(rows, inputs):
+    """Activations that fit in bytes as they are, so that a product has no excuse for an error."""
+    x = torch.randint(-63, 64, (rows, inputs // 32, 32)).float()
+    x[..., :2] = torch.tensor([127, 0])
+    return (x * torch.rand(rows, inputs // 32, 1) / 50).flatten(1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (96, 45), (1056, 150)])
+def test_quantized_products_of_every_height(ops, name, inputs, outputs):
+    torch.manual_seed(0)
+    parts = [random_quantized(FORMATS[name], count, inputs) for count in (outputs, 3)]
+    parts += [torch.randn(5, inputs).to(ops.dtype), random_quantized(FORMATS["Q6_K"], 9, inputs)]
+    weight = torch.cat([p.dequantize() if isinstance(p, Quantized) else p.float() for p in parts])
+    bias = torch.randn(len(weight))
+    matrix, x = ops.matrix(parts, bias), rounding_free(200, inputs)
+    together = ops.linear(x, matrix)
+    expected = (x.double() @ weight.double().T + bias).float()
+    torch.testing.assert_close(together, expected, atol=2e-4, rtol=0)
+    for rows in (1, 2, 3, 17, 65):
+        assert torch.equal(ops.linear(x[-rows:], matrix), together[-rows:])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rounded_activations_neither_overflow_nor_hide_a_nan(ops, name):
+    torch.manual_seed(0)
+    format = FORMATS[name]
+    highest = torch.full((40, 64), 2**format.bits - 1, dtype=torch.uint8)
+    weights = random_quantized(format, 40, 64, highest)
+    x = torch.cat(
+        [torch.tensor([[1.0], [-1], [0], [1e-38], [1e30]]).repeat(1, 64), torch.rand(9, 64)]
+    )
+    x[-1, 37], x[-2, 3] = torch.nan, torch.inf
+    y, expected = ops.linear(x, ops.matrix([weights])), x @ weights.dequantize().T
+    bound = 1e-5 if ops.dtype == torch.float32 else 0.01
+    assert ((y - expected).abs() <= bound * x.abs() @ weights.dequantize().abs().T + 1e-30)[
+        :-2
+    ].all()
+    assert not y[-2:].isfinite().any()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_embedding_gives_its_rows_and_zeros_outside_them(ops, name):
+    weights = random_quantized(FORMATS[name], 37, 96)
+    table, step = ops.matrix([weights]), Step.of([range(50)], [0], [range(4)], [])
+    replay = ops.capture(lambda batch: ops.embed(batch, table, first_id=5), max_tokens=50)
+    expected = torch.nn.functional.pad(weights.dequantize(), (0, 0, 5, 8))
+    torch.testing.assert_close(replay(step, torch.from_numpy(step.token_ids), None), expected)
 
 
 def test_the_gate_holds_at_extremes(ops):

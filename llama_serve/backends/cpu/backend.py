@@ -3,14 +3,14 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
 from llama_serve.backends.cpu.build import build
-from llama_serve.backends.cpu.memory import Arena, map_shared
+from llama_serve.backends.cpu.matrix import Matrix, Packer
+from llama_serve.backends.cpu.memory import map_shared
 from llama_serve.backends.cpu.program import Argument, Library, Program
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
@@ -20,16 +20,8 @@ from llama_serve.quantized import Weights
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Packed:
-    data: Tensor
-    bias: Tensor | None
-    num_inputs: int
-    num_outputs: int
-
-
-class CpuBackend(Backend[Packed, Tensor]):
-    """The kernels' structs (Batch, Cache, Peers) are passed as tensors of 64-bit words."""
+class CpuBackend(Backend[Matrix, Tensor]):
+    """The kernels' structs (Batch, Cache, Matrix, Peers) are passed as tensors of 64-bit words."""
 
     name = "cpu"
 
@@ -38,7 +30,7 @@ class CpuBackend(Backend[Packed, Tensor]):
     ) -> None:
         super().__init__(group, dtype)
         self.library = Library(build(dtype), num_threads)
-        self._arena = Arena()
+        self._packer = Packer(self.library, dtype)
         self._recording: Program | None = None
         self._peers = self._meet_peers(timeout_s) if group.size > 1 else None
 
@@ -52,22 +44,13 @@ class CpuBackend(Backend[Packed, Tensor]):
         mailboxes, pids = self._mailboxes.data_ptr(), self._pids.data_ptr()
         return torch.tensor([mailboxes, group.rank, group.size, int(timeout_s * 1000), pids])
 
-    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Packed:
-        inputs, outputs = parts[0].shape[1], sum(map(len, parts))
-        size = self._padded(inputs, "strip_size") * self._padded(outputs, "panel_size")
-        data = self._arena.take(size, self.dtype)
-        first = 0
-        for part in parts:
-            plain = (part if isinstance(part, Tensor) else part.dequantize()).to(self.dtype)
-            plain = plain.contiguous()
-            self.library.call("pack", len(part), plain, inputs, first, data)
-            first += len(part)
-        return Packed(data, None if bias is None else self.vector(bias), inputs, outputs)
+    def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
+        return self._packer.pack(parts, None if bias is None else self.vector(bias))
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         if spec.head_dim > (limit := self.library.constant("max_head_dim")):
             raise FatalError(f"its heads have at most {limit} dimensions, not {spec.head_dim}")
-        width = self._padded(spec.head_dim, "panel_size")
+        width = self.library.padded(spec.head_dim, "panel_size")
         return spec.num_kv_heads, num_blocks, 2 * BLOCK_SIZE, width
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
@@ -88,17 +71,21 @@ class CpuBackend(Backend[Packed, Tensor]):
 
         return replay
 
-    def embed(self, batch: Tensor, table: Packed, first_id: int) -> Tensor:
+    def embed(self, batch: Tensor, table: Matrix, first_id: int) -> Tensor:
+        (run,) = table.runs
         y = self._output(batch, table.num_inputs)
-        return self._emit("embed", batch, table.data, first_id, table.num_outputs, y.shape[1], y=y)
+        return self._emit(f"embed{run.suffix}", batch, run.header, first_id, y=y)
 
     def rotation(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         y = self._output(batch, 2 * len(frequencies))
         return self._emit("rotation", batch, frequencies, float(amplitude), len(frequencies), y=y)
 
-    def linear(self, x: Tensor, matrix: Packed) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = self._output(x, matrix.num_outputs)
-        return self._emit("linear", x, matrix.data, matrix.bias, x.shape[1], y.shape[1], y=y)
+        for run in matrix.runs:
+            place = run.first_output, matrix.num_outputs
+            self._emit(f"linear{run.suffix}", x, run.header, run.bias, *place, y=y)
+        return y
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         update, total = (None, x) if residual is None else (x, residual)
@@ -142,9 +129,6 @@ class CpuBackend(Backend[Packed, Tensor]):
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
         return self._emit("sample", logits, logits.shape[1], uploaded, y=tokens)
-
-    def _padded(self, count: int, unit_name: str) -> int:
-        return count + -count % self.library.constant(unit_name)
 
     def _output(self, like: Tensor, width: int) -> Tensor:
         return self._recording.buffer(width) if self._recording else torch.empty(len(like), width)

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "collectives.h"
 #include "linear.h"
+#include "quantized.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -34,6 +35,9 @@ constexpr size_t arity(void (*)(int64_t, Args...)) {
 KERNEL(pack)
 KERNEL(embed)
 KERNEL(linear)
+KERNEL(pack_quantized)
+KERNEL(embed_quantized)
+KERNEL(linear_quantized)
 KERNEL(add_norm)
 KERNEL(gated)
 KERNEL(rotation)

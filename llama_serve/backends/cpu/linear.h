@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batch.h"
+#include "matrix.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -12,8 +13,9 @@ INLINE int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
 }
 
 // Writes `rows` rows of a plain matrix into a packed one, from its output `first` on.
-inline void pack(int64_t rows, const Element* plain, int64_t inputs, int64_t first,
-                 Element* packed) {
+inline void pack(int64_t rows, const Element* plain, int64_t first, const Matrix* matrix) {
+  auto* packed = static_cast<Element*>(matrix->data);
+  int64_t inputs = matrix->inputs;
   pool->run(ceil_div(rows, PANEL), [&](int64_t part) {
     constexpr int64_t SPAN = 128;  // inputs at a time, so that the scattered writes stay in L1
     for (int64_t start = 0; start < inputs; start += SPAN)
@@ -26,8 +28,10 @@ inline void pack(int64_t rows, const Element* plain, int64_t inputs, int64_t fir
 }
 
 // Reads rows back out of a packed matrix, so that a tied embedding needs no second copy.
-inline void embed(int64_t rows, const Batch* batch, const Element* table, int64_t first_id,
-                  int64_t num_ids, int64_t width, float* y) {
+inline void embed(int64_t rows, const Batch* batch, const Matrix* matrix, int64_t first_id,
+                  float* y) {
+  auto* table = static_cast<const Element*>(matrix->data);
+  int64_t num_ids = matrix->outputs, width = matrix->inputs;
   for_each_row(rows, [&](int64_t row) {
     int64_t id = batch->token_ids[row] - first_id;
     for (int64_t i = 0; i < width; i++)
@@ -43,6 +47,7 @@ struct Product {
   const float* bias;
   float* y;
   int64_t depth, outputs;  // depth: the inputs, padded
+  int64_t pitch;           // of y
 
   const Element* panel(int64_t index) const { return weights + index * depth * PANEL; }
 
@@ -53,7 +58,7 @@ struct Product {
     int64_t column = panel * PANEL;
     if (resume || bias)
       EACH_ROW(r) {
-        const float* from = (resume ? y + (row + r) * outputs : bias) + column;
+        const float* from = (resume ? y + (row + r) * pitch : bias) + column;
         tile.low[r] = load(from, outputs - column);
         tile.high[r] = load(from + LANES, outputs - column - LANES);
       }
@@ -64,8 +69,8 @@ struct Product {
   INLINE void end(int64_t row, int64_t panel, const Tile<ROWS>& tile) const {
     int64_t column = panel * PANEL;
     EACH_ROW(r) {
-      store(y + (row + r) * outputs + column, tile.low[r], outputs - column);
-      store(y + (row + r) * outputs + column + LANES, tile.high[r], outputs - column - LANES);
+      store(y + (row + r) * pitch + column, tile.low[r], outputs - column);
+      store(y + (row + r) * pitch + column + LANES, tile.high[r], outputs - column - LANES);
     }
   }
 };
@@ -145,11 +150,11 @@ inline void multiply_many_rows(const Product& p, const Tiling& tiles) {
     });
 }
 
-// y = x * weights^T + bias
-inline void linear(int64_t rows, const float* x, const Element* weights, const float* bias,
-                   int64_t inputs, int64_t outputs, float* y) {
+// x * matrix^T + bias, into the columns from `column` on of a y that is `pitch` wide.
+inline void linear(int64_t rows, const float* x, const Matrix* matrix, const float* bias,
+                   int64_t column, int64_t pitch, float* y) {
   static std::vector<Vec> buffer;
-  int64_t depth = round_up(inputs, STRIP);
+  int64_t inputs = matrix->inputs, depth = round_up(inputs, STRIP);
   auto* packed = reinterpret_cast<float*>(reserve(buffer, rows * depth / LANES));
   Tiling tiles(rows);
   pool->run(tiles.count, [&](int64_t t) {
@@ -157,7 +162,8 @@ inline void linear(int64_t rows, const float* x, const Element* weights, const f
     for (int r = 0; r < height; r++)
       pack_row(packed + first * depth, height, r, x + (first + r) * inputs, inputs);
   });
-  Product product{packed, weights, bias, y, depth, outputs};
+  auto* weights = static_cast<const Element*>(matrix->data);
+  Product product{packed, weights, bias, y + column, depth, matrix->outputs, pitch};
   if (tiles.count == 1)
     multiply_few_rows(product, rows);
   else

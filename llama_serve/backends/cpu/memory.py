@@ -10,6 +10,7 @@ from torch import Tensor
 from llama_serve.parallel.group import Group
 
 REGION_BYTES = 256 << 20
+CACHE_LINE_BYTES = 64
 
 
 class Arena:
@@ -18,15 +19,15 @@ class Arena:
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        size = count * dtype.itemsize
+    def take(self, size: int) -> Tensor:
+        size += -size % CACHE_LINE_BYTES
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, REGION_BYTES), mmap.MAP_PRIVATE)
             with suppress(OSError):  # The kernel may have been built without them.
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(region, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size:]
-        return taken.view(dtype)
+        return taken
 
 
 def map_shared(group: Group, size: int) -> Tensor | None:

@@ -26,6 +26,9 @@ class Library:
     def constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self._dll, name).value
 
+    def padded(self, count: int, unit_name: str) -> int:
+        return count + -count % self.constant(unit_name)
+
     def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> "array[int]":
         address = ctypes.c_void_p.from_buffer(getattr(self._dll, f"kernel_{kernel}")).value
         return array("q", map(_word, (address, *arguments)))

@@ -27,7 +27,7 @@ INLINE Pair load_panel_row(const Element* from) {
   return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000)};
 }
 
-#define EACH_ROW(r) _Pragma("GCC unroll 16") for (int r = 0; r < ROWS; r++)
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < ROWS; r++)
 
 template <int ROWS>
 struct Tile {

@@ -1,7 +1,8 @@
-// The thin vector layer: the only file that knows which processor it is built for.
+// The thin vector layer: with dot.h, the only file that knows which processor it is built for.
 // Kernels compute in fp32. ELEMENT, set by the build, is the type of weights and the KV cache.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -19,6 +20,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 constexpr int LANES = VECTOR_BITS / 32;
 // A tile keeps two vectors of sums per row, and needs four more registers to work with.
@@ -54,6 +56,7 @@ constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) *
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
 INLINE Bits load_halves(const void* from) {
@@ -121,16 +124,17 @@ INLINE Ints lane_indices() {
   return indices;
 }
 
+// Exchanges each lane with the one `distance` away, a power of two.
+INLINE Vec swap_lanes(Vec v, int distance) {
+  Vec swapped = {};
+  UNROLLED for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+  return swapped;
+}
+
 // Combines the lanes pairwise, halving their number each round.
 template <class Combine>
 INLINE float reduce(Vec v, Combine combine) {
-#pragma GCC unroll 4
-  for (int half = LANES / 2; half > 0; half /= 2) {
-    Vec swapped = {};
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ half];
-    v = combine(v, swapped);
-  }
+  UNROLLED for (int half = LANES / 2; half > 0; half /= 2) v = combine(v, swap_lanes(v, half));
   return v[0];
 }
 INLINE float sum_of(Vec v) {
@@ -140,9 +144,10 @@ INLINE float max_of(Vec v) {
   return reduce(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
+constexpr float ROUNDER = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+
 // e^x = 2^n * e^r, with |r| <= ln(2) / 2. For x <= 88; exactly 0 below -87 and 1 at 0.
 INLINE Vec exp(Vec x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   Vec shifted = x * 1.44269504f + ROUNDER;
   Vec n = shifted - ROUNDER;
   Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, to lose no digits

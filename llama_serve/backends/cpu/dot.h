@@ -1,0 +1,80 @@
+// The vector layer's integer half: dot products of bytes, four to a lane.
+#pragma once
+
+#include "vec.h"
+
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+
+// Without VNNI, products are added in pairs in 16 bits. Nothing overflows there as long as the two
+// x of a pair, and their sum, stay within this.
+constexpr int X_LIMIT = 128;
+
+INLINE void store_low_bytes(int8_t* to, Bits v) {
+#if VECTOR_BITS == 256  // GCC would move them one by one.
+  auto halves = (Bits)_mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  uint32_t bytes[] = {halves[0], halves[4]};
+#else
+  using Bytes = int8_t __attribute__((vector_size(LANES)));
+  auto bytes = __builtin_convertvector(v, Bytes);
+#endif
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+INLINE Bits splat_quad(const int8_t* x) { return Bits{} + read<uint32_t>(x); }
+
+#if (VECTOR_BITS == 512 && defined(__AVX512VNNI__)) || (VECTOR_BITS == 256 && defined(__AVXVNNI__))
+
+INLINE Ints add_quads(Ints sums, Bits codes, Bits x) {
+#if VECTOR_BITS == 512
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+#else
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)x);
+#endif
+}
+
+// Adds to each lane the product of its 4 * QUADS unsigned codes, of BITS bits, with the same x.
+template <int BITS, int QUADS>
+INLINE Ints add_dot(Ints sums, const Bits* codes, const int8_t* x) {
+  Ints chains[2] = {sums};  // two, since each link has to wait for the one before
+  UNROLLED for (int q = 0; q < QUADS; q++) chains[q % 2] =
+      add_quads(chains[q % 2], codes[q], splat_quad(x + 4 * q));
+  return chains[0] + chains[1];
+}
+
+#else
+
+INLINE Shorts multiply_pairs(Bits codes, Bits x) {
+#if VECTOR_BITS == 512 && defined(__AVX512BW__)
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
+#elif VECTOR_BITS == 256
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+#else
+  Shorts even = (Shorts)(codes & 0xff00ff), odd = (Shorts)(codes >> 8 & 0xff00ff);
+  return even * ((Shorts)(x << 8) >> 8) + odd * ((Shorts)x >> 8);
+#endif
+}
+
+INLINE Ints add_pairs(Shorts pairs) {
+#if VECTOR_BITS == 512 && defined(__AVX512BW__)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+#elif VECTOR_BITS == 256
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+#else
+  return ((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+#endif
+}
+
+template <int BITS, int QUADS>
+INLINE Ints add_dot(Ints sums, const Bits* codes, const int8_t* x) {
+  constexpr int RUN =
+      std::min(QUADS, (1 << (15 - BITS)) / X_LIMIT);  // quads that 16 bits can add up
+  UNROLLED for (int first = 0; first < QUADS; first += RUN) {
+    Shorts pairs = {};
+    UNROLLED for (int q = first; q < first + RUN; q++) pairs +=
+        multiply_pairs(codes[q], splat_quad(x + 4 * q));
+    sums += add_pairs(pairs);
+  }
+  return sums;
+}
+
+#endif
