@@ -24,11 +24,12 @@ def replies(tiny):
     text, model = read_model_text(tiny), drive.load(tiny, "cpu")
     compiler = GrammarCompiler(text, model.config.vocab_size)
 
-    def replies(source, count=20):
+    def replies(source, count=20, drafts=0):
         """(text, last Output) for each of `count` seeds, with too little KV to run them all."""
         engine = drive.make_engine(model, num_blocks=24, overlap=True)
         for seed in range(count):
-            compiler.add(Job(seed, [1, 5], 300, Sampling(seed=seed), text.end_ids, grammar=source))
+            options = {"grammar": source, "max_draft_tokens": drafts}
+            compiler.add(Job(seed, [1, 5], 300, Sampling(seed=seed), text.end_ids, **options))
 
         def all_compiled():
             for job, matcher in compiler.take_finished():
@@ -36,7 +37,8 @@ def replies(tiny):
             return not compiler.is_busy
 
         wait_until(all_compiled, 60)
-        for outputs in drive.drain(engine).values():
+        for _, outputs in sorted(drive.drain(engine).items()):
+            assert any(len(output.tokens) > 1 for output in outputs) == bool(drafts)
             add = Detokenizer(text.tokenizer).add
             yield "".join(add(token) for output in outputs for token in output.tokens), outputs[-1]
 
@@ -56,6 +58,13 @@ def test_gbnf(replies):
     source = 'root ::= ("yes" | "no") " because " digit{2,3}\ndigit ::= [0-9]  # a comment'
     for text, _ in replies(grammar.from_gbnf(source, "grammar")):
         assert re.fullmatch(r"(yes|no) because \d{2,3}", text)
+
+
+def test_drafts_keep_to_the_grammar_and_change_nothing(replies):
+    source = grammar.from_gbnf('root ::= ("<row of text " [0-3] ">"){8} "<row end>"', "grammar")
+    plain, drafted = ([text for text, _ in replies(source, 2, drafts)] for drafts in (0, 30))
+    assert drafted == plain
+    assert re.fullmatch(r"(<row of text \d>){8}<row end>", drafted[0])
 
 
 def test_forced_text_comes_out_exactly_even_where_the_tokenizer_would_alter_it(replies):

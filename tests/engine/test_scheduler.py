@@ -14,7 +14,9 @@ from llama_serve.parallel.step import BLOCK_SIZE
 
 
 def next_token(context):
-    return zlib.crc32(bytes(context)) % 5
+    """Mostly a copy of an earlier token, so that some drafts hit and some miss."""
+    chance = zlib.crc32(bytes(context)) % 40
+    return context[-7] if chance >= 5 and len(context) >= 7 else chance % 5
 
 
 def continuation(job):
@@ -40,25 +42,28 @@ class Device:
                 self.slots[slots[step.positions[row]]] = (
                     token if token >= 0 else self.sample[~token]
                 )
-            contexts[stop - 1] = slots[: step.positions[stop - 1] + 1]
+                contexts[row] = slots[: step.positions[row] + 1]
         self.sample = [next_token([self.slots[s] for s in contexts[r]]) for r in step.logit_rows]
         return self.sample
 
 
+@pytest.mark.parametrize("drafts", [0, 20])
 @pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_gets_the_replies_it_would_get_alone(seed):
+def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts):
     rng, device = random.Random(seed), Device()
     scheduler = Scheduler(num_blocks=rng.randint(8, 30), max_batch_size=rng.randint(1, 8))
     stems = [rng.choices(range(5), k=70) for _ in range(3)]
     jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
+    num_drafted = num_accepted = 0
     while len(jobs) < 40 or scheduler.requests:
-        if len(jobs) < 40 and rng.random() < 0.3:
+        if len(jobs) < 40 and rng.random() < (0.05 if drafts else 0.3):
             prompt = rng.choice(stems)[: rng.randint(1, 70)]
             if jobs and rng.random() < 0.3:  # the next turn of a conversation
                 earlier = rng.choice(jobs)
                 prompt = (earlier.prompt + continuation(earlier))[:80]
             stop_ids = frozenset([0] if rng.random() < 0.2 else [])
-            jobs.append(Job(len(jobs), prompt, rng.randint(0, 48), stop_ids=stop_ids))
+            limits = {"stop_ids": stop_ids, "max_draft_tokens": drafts}
+            jobs.append(Job(len(jobs), prompt, rng.randint(0, 48), **limits))
             replies[jobs[-1].id] = []
             scheduler.add(jobs[-1])
         if jobs and rng.random() < 0.03:
@@ -69,11 +74,14 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed):
             assert len(plan.step.token_ids) <= budget
             in_flight.append((plan, device.run(plan.step), {}))
         scheduler.check_invariants()
-        while len(in_flight) > (bool(plan) and rng.random() < 0.7):
+        while len(in_flight) > (bool(plan) and plan.may_overlap and rng.random() < 0.7):
             for output in scheduler.update(*in_flight.pop(0)):
                 assert output.id not in finished | cancelled
                 replies[output.id] += output.tokens
                 finished |= {output.id} if output.finish else set()
+                num_drafted += output.num_drafted
+                num_accepted += len(output.tokens[1:])
+    assert 0 < num_accepted < num_drafted if drafts else num_drafted == 0
     assert finished | cancelled == set(replies)
     for job in jobs:
         length = None if job.id in finished else len(replies[job.id])
