@@ -10,42 +10,68 @@ from torch.nn import functional
 from llama_serve.quantized import Format, Quantized, Weights, runs_of_one_format
 
 WIDENED_WEIGHTS = 1 << 24  # at a time, which bounds the memory that a product borrows
+LANES, FIELDS = 16, 8
+BLOCK = LANES * FIELDS  # inputs
+HIGH_DTYPES = {5: torch.uint8, 6: torch.int16, 8: torch.int32}  # by a code's bits
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A Quantized with several codes to a byte, the first input in the lowest bits."""
+    """A Quantized in blocks of inputs, the last of which is filled up with zero weights.
+
+    A block's input `field * LANES + lane` is that field of that lane's integer, counted from its
+    lowest bits. So one shift of all lanes gives neighbouring inputs, which share a scale.
+    """
 
     format: Format
-    low: Tensor  # uint8: whole codes of 8 bits, or else the low 4 bits of each
-    high: Tensor | None  # uint8: the 1 or 2 bits that are left of each
-    scales: Tensor
-    offsets: Tensor | None
+    inputs: int
+    low: Tensor  # int32 [blocks, outputs, LANES]: the first 32 bits of each integer
+    high: Tensor | None  # likewise, the rest
+    scales: Tensor  # fp16 [groups / 4, outputs, 4]
+    offsets: Tensor | None  # likewise
 
     @classmethod
     def of(cls, parts: Sequence[Quantized], device: torch.device) -> "Packed":
-        bits = parts[0].format.bits
-        codes = torch.cat([part.codes.to(device) for part in parts])
-        offsets = [part.offsets.to(device) for part in parts if part.offsets is not None]
+        format, inputs = parts[0].format, parts[0].shape[1]
+
+        def blocked(tensors: list[Tensor], inputs_per_value: int, width: int) -> Tensor:
+            rows = torch.cat([tensor.to(device) for tensor in tensors])
+            rows = functional.pad(rows, (0, -inputs % BLOCK // inputs_per_value))
+            return rows.unflatten(1, (-1, width)).transpose(0, 1).contiguous()
+
+        codes = blocked([part.codes for part in parts], 1, BLOCK)
+        lanes = torch.zeros_like(codes[..., :LANES], dtype=torch.int64)
+        for field in reversed(codes.split(LANES, dim=2)):
+            lanes.bitwise_left_shift_(format.bits).bitwise_or_(field)
+        offsets = [part.offsets for part in parts if part.offsets is not None]
         return cls(
-            parts[0].format,
-            low=codes if bits == 8 else _pack(codes & 15, 4),
-            high=_pack(codes >> 4, bits - 4) if bits % 4 else None,
-            scales=torch.cat([part.scales.to(device) for part in parts]),
-            offsets=torch.cat(offsets) if offsets else None,
+            format,
+            inputs,
+            low=lanes.int(),
+            high=(lanes >> 32).to(HIGH_DTYPES[format.bits]) if format.bits > 4 else None,
+            scales=blocked([part.scales for part in parts], format.group_size, 4),
+            offsets=blocked(offsets, format.group_size, 4) if offsets else None,
         )
 
     def __len__(self) -> int:
-        return len(self.low)
+        return self.low.shape[1]
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """Some rows, in fp32."""
+
+        def select(blocks: Tensor) -> Tensor:
+            return blocks.transpose(0, 1)[rows]
+
         bits = self.format.bits
-        codes = self.low[rows] if bits == 8 else _unpack(self.low[rows], 4)
+        lanes = select(self.low).long()
         if self.high is not None:
-            codes = codes | _unpack(self.high[rows], bits - 4) << 4
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return Quantized(self.format, codes, self.scales[rows], offsets).dequantize()
+            lanes = lanes & 0xFFFFFFFF | select(self.high).long() << 32
+        shifts = torch.arange(0, FIELDS * bits, bits, device=lanes.device)
+        fields: Tensor = lanes[:, :, None] >> shifts[:, None]
+        codes = fields.byte().flatten(1) & (1 << bits) - 1
+        offsets = None if self.offsets is None else select(self.offsets).flatten(1)
+        weights = Quantized(self.format, codes, select(self.scales).flatten(1), offsets)
+        return weights.dequantize()[:, : self.inputs]
 
 
 @dataclass(frozen=True)
@@ -84,17 +110,3 @@ class Matrix:
         ]
         y = torch.cat(products, dim=1)
         return y if self.bias is None else y + self.bias
-
-
-def _shifts(bits: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
-
-
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    shifted: Tensor = codes.unflatten(1, (-1, 8 // bits)) << _shifts(bits, codes.device)
-    return shifted.sum(dim=2, dtype=torch.uint8)
-
-
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    shifted: Tensor = packed[..., None] >> _shifts(bits, packed.device)
-    return shifted.flatten(1) & (1 << bits) - 1

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from llama_serve.backends import base
 
-GROUP = tl.constexpr(
-    64
-)  # tokens. A top_k beyond the number of groups is exact, but narrows nothing.
+GROUP = tl.constexpr(64)  # tokens; a top_k beyond the number of groups narrows nothing
 TILE = tl.constexpr(32)  # groups that a program reads at a time
 SPAN = tl.constexpr(2048)  # likewise, candidates
 FIELDS = tl.constexpr(len(base.DRAW))
@@ -39,8 +37,14 @@ def sample(logits: Tensor, uploaded: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize_on_alignment=["draws"])
-def _summarise(logits, draws, summaries, VOCAB: tl.constexpr, GROUPS: tl.constexpr):
-    """Each group's greatest logit; relative to that, its mass and best score; the scorer's logit."""
+def _summarise(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    summaries: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """Each group's peak logit, its mass and best score beside that peak, and its winner's logit."""
     row = tl.program_id(0).to(tl.int64)
     temperature, _, _, _, key = _draw(draws, row)
     groups = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -59,7 +63,15 @@ def _summarise(logits, draws, summaries, VOCAB: tl.constexpr, GROUPS: tl.constex
 
 
 @triton.jit(do_not_specialize_on_alignment=["draws"])
-def _choose(logits, draws, summaries, lists, chosen, VOCAB: tl.constexpr, GROUPS: tl.constexpr):
+def _choose(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    summaries: tl.tensor,
+    lists: tl.tensor,
+    chosen: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p, min_p, key = _draw(draws, row)
     logits += row * VOCAB
@@ -112,7 +124,16 @@ def _choose(logits, draws, summaries, lists, chosen, VOCAB: tl.constexpr, GROUPS
 
 
 @triton.jit
-def _narrow(logits, tokens, groups, num_groups, peak, temperature, floor, VOCAB: tl.constexpr):
+def _narrow(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    groups: tl.tensor,
+    num_groups: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    floor: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tl.tensor:
     """List and count the `tokens` that reach `floor`. Their weights replace the first `logits`."""
     size = 0
     for start in range(0, num_groups, TILE):
@@ -131,8 +152,8 @@ def _narrow(logits, tokens, groups, num_groups, peak, temperature, floor, VOCAB:
 
 
 @triton.jit
-def _floor_of_top(weights, size, k, low):
-    """A floor from `low` up that leaves only the `k` greatest weights, and any that tie with them."""
+def _floor_of_top(weights: tl.tensor, size: tl.tensor, k: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """A floor from `low` up that leaves only the `k` greatest weights, and their ties."""
     low, high = tl.cast(low, tl.int32), 0x3F800001  # just above 1
     while high - low > 1:
         middle = (low + high) // 2
@@ -143,7 +164,7 @@ def _floor_of_top(weights, size, k, low):
 
 
 @triton.jit
-def _total(weights, size, floor, COUNT: tl.constexpr):
+def _total(weights: tl.tensor, size: tl.tensor, floor: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """The number, or else the sum, of the weights that reach `floor`, which is above 0."""
     totals = tl.zeros((SPAN,), tl.float32)
     for start in range(0, size, SPAN):
@@ -154,7 +175,9 @@ def _total(weights, size, floor, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _race(weights, tokens, size, floor, key):
+def _race(
+    weights: tl.tensor, tokens: tl.tensor, size: tl.tensor, floor: tl.tensor, key: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """The winner among the tokens that reach `floor`, and the least floor that it would miss."""
     best, winner = -1.0, 0
     for start in range(0, size, SPAN):
@@ -168,7 +191,7 @@ def _race(weights, tokens, size, floor, key):
 
 
 @triton.jit
-def _draw(draws, row):
+def _draw(draws: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
     """The fields of one DRAW."""
     words = draws + row * FIELDS
     floats = words.to(tl.pointer_type(tl.float32))
@@ -177,7 +200,7 @@ def _draw(draws, row):
 
 
 @triton.jit
-def _noise(key, tokens):
+def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     bits = tokens.to(tl.uint32) * 0x9E3779B9 ^ key
     bits = (bits ^ bits >> 16) * 0x85EBCA6B
     bits = (bits ^ bits >> 13) * 0xC2B2AE35
@@ -188,17 +211,17 @@ def _noise(key, tokens):
 
 
 @triton.jit
-def _places(wanted):
+def _places(wanted: tl.tensor) -> tuple[tl.tensor, ...]:
     """Where each wanted element goes when the others are dropped, and how many there are."""
     ones = wanted.to(tl.int32)
     return tl.cumsum(ones, 0) - 1, tl.sum(ones)
 
 
 @triton.jit
-def _weigh(values, peak, temperature):
+def _weigh(values: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     return tl.exp((values - peak) / temperature)
 
 
 @triton.jit
-def _bits(weights):
+def _bits(weights: tl.tensor) -> tl.tensor:
     return weights.to(tl.int32, bitcast=True)
