@@ -1,4 +1,4 @@
-"""Run under torchrun: saves each model's fp32 logits, as it is stored and with --quantize int4.
+"""Run under torchrun: saves the fp32 logits of GGUF files, and of folders under --quantize int4.
 
 usage: on_ranks.py RESULTS_FILE MODEL...
 """
@@ -17,12 +17,12 @@ from tests.engine.on_ranks import TEXT
 
 @torch.inference_mode()
 def compute(paths, group=drive.ALONE):
-    def logits(path, backend, quantize):
+    def logits(path, backend):
+        checkpoint = open_checkpoint(path, "int4" if path.is_dir() else None)
         ops = drive.make_backend(backend, torch.float32, group)
-        return drive.all_logits(Decoder(open_checkpoint(Path(path), quantize), ops), TEXT)
+        return drive.all_logits(Decoder(checkpoint, ops), TEXT)
 
-    cases = [*((backend, None) for backend in drive.BACKENDS), ("reference", "int4")]
-    return {(str(path), *case): logits(path, *case) for path in paths for case in cases}
+    return {(str(p), name): logits(Path(p), name) for p in paths for name in drive.BACKENDS}
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from llama_serve.engine import capacity
 from llama_serve.errors import FatalError
 from llama_serve.gguf_file import read_header
 from llama_serve.quantized import FORMATS, Quantized
+from llama_serve.settings import Settings
 from llama_serve.weights.gguf_blocks import can_decode, decode
 from llama_serve.weights.locate import locate, open_checkpoint
 from tests import models
@@ -28,16 +29,21 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(files):
-    return on_ranks.compute(files.values())
+def paths(files):
+    return [files["mistral"].with_name("dense"), *files.values()]
+
+
+@pytest.fixture(scope="module")
+def alone(paths):
+    return on_ranks.compute(paths)
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
-def results(request, files, alone, tmp_path_factory):
+def results(request, paths, alone, tmp_path_factory):
     if request.param == 1:
         return alone
     file = tmp_path_factory.mktemp("ranks") / "results.pt"
-    models.torchrun(request.param, "tests.weights.on_ranks", file, *files.values())
+    models.torchrun(request.param, "tests.weights.on_ranks", file, *paths)
     return torch.load(file)
 
 
@@ -49,14 +55,14 @@ def assert_like_transformers(logits, file):
 @pytest.mark.parametrize("name", models.FAMILIES)
 def test_every_family_gives_transformers_logits(results, files, name):
     for backend in drive.BACKENDS:
-        assert_like_transformers(results[str(files[name]), backend, None], files[name])
+        assert_like_transformers(results[str(files[name]), backend], files[name])
 
 
 def test_quantizing_gives_the_same_logits_on_any_number_of_ranks(results, alone, files):
-    for file in map(str, files.values()):
-        key = file, "reference", "int4"
-        torch.testing.assert_close(results[key], alone[key], atol=3e-4, rtol=0)
-        assert not torch.allclose(results[key], alone[file, "reference", None], atol=0.01)
+    dense = files["mistral"].with_name("dense")
+    key = str(dense), "reference"
+    torch.testing.assert_close(results[key], alone[key], atol=3e-4, rtol=0)
+    assert not torch.allclose(results[key], models.oracle_logits(dense, tuple(TEXT)), atol=0.01)
 
 
 @pytest.mark.parametrize("type", Type, ids=lambda type: type.name)
@@ -135,7 +141,7 @@ def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
 def test_converting_says_what_it_costs(tmp_path, caplog, quantize, cost):
     # 2,062,336 weights, of 5 bits in the file.
     checkpoint = open_checkpoint(write_tiny("llama2", tmp_path, ["Q4_1"]), quantize)
-    capacity.announce_weights(checkpoint, drive.make_backend("reference"))
+    capacity.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
     (line,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert f"Q4_1 have no kernels and are converted to {cost} of memory for 1.2 MiB" in line
 

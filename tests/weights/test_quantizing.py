@@ -2,7 +2,6 @@ import gguf
 import pytest
 import torch
 
-from llama_serve.backends.matrix import Matrix
 from llama_serve.models.decoder import Decoder
 from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel.group import Group
@@ -76,12 +75,18 @@ def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
 
 @pytest.mark.parametrize("choice", [None, "int4"])
 @pytest.mark.parametrize(("rank", "num_ranks"), [(0, 1), (0, 3), (2, 3)])
-def test_the_announced_size_is_what_a_rank_holds(file, choice, rank, num_ranks):
+def test_the_announced_size_is_that_of_the_slices_read(file, choice, rank, num_ranks):
     checkpoint = open_checkpoint(file, choice)
     group = Group(torch.device("cpu"), rank=rank, size=num_ranks)
-    model = Decoder(checkpoint, drive.make_backend("reference", torch.bfloat16, group))
-    parts = [model, *(p for layer in model.layers for p in (layer.mixer, layer.feed_forward))]
-    runs = [r for p in parts for m in vars(p).values() if isinstance(m, Matrix) for r in m.runs]
-    tensors = [t for run in runs for t in ([run] if torch.is_tensor(run) else vars(run).values())]
-    held = sum(tensor.nbytes for tensor in tensors if torch.is_tensor(tensor))
-    assert count_weight_bytes(checkpoint, Shard(rank, num_ranks), torch.bfloat16) == held
+    ops, held = drive.make_backend("reference", torch.bfloat16, group), []
+    ops.matrix = lambda parts, bias: held.extend(parts)
+    Decoder(checkpoint, ops)
+
+    def size(part):
+        if torch.is_tensor(part):
+            return 2 * part.numel()
+        offsets = 0 if part.offsets is None else part.offsets.nbytes
+        return part.codes.numel() * part.format.bits // 8 + part.scales.nbytes + offsets
+
+    announced = count_weight_bytes(checkpoint, Shard(rank, num_ranks), torch.bfloat16)
+    assert announced == sum(map(size, held))
