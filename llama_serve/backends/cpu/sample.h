@@ -46,32 +46,57 @@ INLINE float uniform_noise(uint32_t key, uint32_t token) {
   return std::min((float(bits ^ bits >> 16) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
 
+constexpr int SHEAF =
+    64;  // neighbouring tokens, which are passed over together if all are unlikely
+
+// A logit below which no token can be chosen, given each sheaf's greatest.
+inline float cutoff(const float* peaks, int64_t count, float peak, const Draw& draw) {
+  float hopeless = peak - 27 * draw.temperature;  // The noise spans a factor of e^26.
+  if (draw.top_k <= 0 || draw.top_k > count) return hopeless;
+  thread_local std::vector<float> ranked;
+  ranked.assign(peaks, peaks + count);
+  std::nth_element(ranked.begin(), ranked.end() - draw.top_k, ranked.end());
+  // If k sheaves reach a logit, so do k tokens. Those a little lower may round to the same weight.
+  return std::max(hopeless, ranked[count - draw.top_k] - 1e-5f * draw.temperature);
+}
+
 inline int32_t sample_row(float* row, int64_t size, const Draw& draw) {
-  Vec peaks = splat(-INFINITY), nans = {};
-  for (int64_t i = 0; i < size; i += LANES) {
-    Vec v = load(row + i, size - i, -INFINITY);
-    peaks = max(peaks, v);
-    nans = v != v ? v : nans;
-  }
-  float peak = max_of(peaks);
-  if (!std::isfinite(peak + sum_of(nans))) return NO_TOKEN;
-  if (draw.temperature == 0) return std::find(row, row + size, peak) - row;
-
-  for (int64_t i = 0; i < size; i += LANES)  // From here on: weights, of which the greatest is 1.
-    store(row + i, exp((load(row + i, size - i, peak) - peak) / draw.temperature), size - i);
-
-  // Move what top_k keeps to the front, so that the later stages have little to read.
-  float floor = draw.top_k > 0 ? highest_floor<true>(row, size, draw.top_k) : 0;
-  thread_local std::vector<int32_t> buffer;
-  int32_t* tokens = reserve(buffer, size);
-  int64_t kept = 0;
-  for (int64_t i = 0; i < size; i++)
-    if (row[i] >= floor) {
-      row[kept] = row[i];
-      tokens[kept++] = i;
+  thread_local std::vector<float> peak_buffer;
+  thread_local std::vector<int32_t> token_buffer;
+  int64_t sheaves = ceil_div(size, SHEAF);
+  float *peaks = reserve(peak_buffer, sheaves), peak = -INFINITY;
+  Ints nans = {};
+  for (int64_t s = 0; s < sheaves; s++) {
+    Vec best = splat(-INFINITY);
+    for (int64_t i = s * SHEAF; i < (s + 1) * SHEAF; i += LANES) {
+      Vec v = load(row + i, size - i, -INFINITY);
+      best = max(best, v);
+      nans |= v != v;
     }
+    peak = std::max(peak, peaks[s] = max_of(best));
+  }
+  if (!std::isfinite(peak + sum_of((Vec)nans))) return NO_TOKEN;
+  if (draw.temperature == 0) {
+    int64_t start = (std::find(peaks, peaks + sheaves, peak) - peaks) * SHEAF;
+    return std::find(row + start, row + size, peak) - row;
+  }
+
+  // Move the tokens that stand a chance to the front, so that the later stages have little to read.
+  float least = cutoff(peaks, sheaves, peak, draw);
+  int32_t* tokens = reserve(token_buffer, size);
+  int64_t kept = 0;
+  for (int64_t s = 0; s < sheaves; s++)
+    for (int64_t i = s * SHEAF; peaks[s] >= least && i < std::min(size, (s + 1) * SHEAF); i++) {
+      tokens[kept] = i;
+      row[kept] = row[i];
+      kept += row[i] >= least;
+    }
+  for (int64_t i = 0; i < kept; i += LANES)  // From here on: weights, of which the greatest is 1.
+    store(row + i, exp((load(row + i, kept - i, peak) - peak) / draw.temperature), kept - i);
+
+  float floor = draw.top_k > 0 ? highest_floor<true>(row, kept, draw.top_k) : 0;
   if (draw.top_p < 1)
-    floor = highest_floor<false>(row, kept, draw.top_p * total_from<false>(row, kept, 0));
+    floor = highest_floor<false>(row, kept, draw.top_p * total_from<false>(row, kept, floor));
   floor = std::max(floor, draw.min_p);
 
   int32_t winner = NO_TOKEN;
