@@ -13,7 +13,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from llama_serve.text.gguf_splitters import SPLITTERS
 from llama_serve.text.tokenizer_files import BYTE_ALPHABET
 
 WIDTH = 32
+BATCH_SIZE = 50
 MAX_SHOWN = 3  # differences of one kind
 SOURCE = Path(argparse.__file__).read_text()
 WORDS = (
@@ -173,19 +174,27 @@ def answers(
         (answer,) = http.post(path, json=body).raise_for_status().json().values()
         return answer
 
+    def tokenize(batch: list[str], **options: bool) -> list[list[int]]:
+        """Each text is encoded alone, and an id between two comes back as it was sent."""
+        ids = ask("/tokenize", content=[part for text in batch for part in (text, -1)], **options)
+        ends = [at for at, id_ in enumerate(ids) if id_ == -1]
+        return [ids[start + 1 : stop] for start, stop in pairwise([-1, *ends])]
+
     # A reply ends at some more of our own, such as the infill markers.
     ends = {int(id_) for id_ in re.findall(r"EOG token\s+= (\d+)", log)}
     yield "end ids", "the file", ends & model.end_ids, ends or "none in its log"
     for each in ask("/tokenize", content=list(range(tokenizer.size)), with_pieces=True):
         piece = each["piece"].encode() if isinstance(each["piece"], str) else bytes(each["piece"])
         yield "piece", each["id"], tokenizer.piece(each["id"]), piece
-    for text in samples:
-        ids = ask("/tokenize", content=text)
-        yield "ids", text, tokenizer.encode(text), ids
-        plain = tokenizer.with_bos(tokenizer.encode_unparsed(text))
-        theirs = ask("/tokenize", content=text, parse_special=False, add_special=True)
-        yield "ids with add_special and no parse_special", text, plain, theirs
-        cut = ids[len(text) % 3 :]  # perhaps inside a character
+    while batch := list(islice(samples, BATCH_SIZE)):
+        parsed = tokenize(batch)
+        unparsed = tokenize(batch, parse_special=False, add_special=True)
+        for index, text in enumerate(batch):
+            yield "ids", text, tokenizer.encode(text), parsed[index]
+            ours = tokenizer.encode_unparsed(text)
+            ours = ours if index else tokenizer.with_bos(ours)
+            yield "ids without parse_special", text, ours, unparsed[index]
+        cut = [id_ for ids in parsed for id_ in ids[len(ids) % 3 :]]  # some inside a character
         yield "text", cut, tokenizer.decode(cut), ask("/detokenize", tokens=cut)
 
 

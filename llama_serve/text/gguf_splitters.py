@@ -74,7 +74,7 @@ _ROWS = (
             r"[\r\n]",
             rf"\s?{_DEEPSEEK_LETTERS}+",
             r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
-            r"\s+\z",
+            r"(?<!\s)\s+\z",  # tried once in a run of spaces, not at each
             _CJK,
             r"\p{N}+",
         ),
