@@ -10,7 +10,7 @@ from benchmarks import BenchmarkError, client
 from benchmarks.assets import File, Model, make_gguf, read_model
 from benchmarks.limits import Limits
 from benchmarks.results import Race, Run, Side
-from benchmarks.servers import Ours, Peer, Pool, Running, Server, serve
+from benchmarks.servers import Ours, Peer, Pool, Server, serve
 from benchmarks.workloads import Edit, Rival, Workload, span_s
 
 # After a round, flags drop out if their best run is below this share of the leading median.
@@ -49,7 +49,8 @@ def race(
                 with serve(server) if is_fresh else pool.use(server) as running:
                     if is_fresh or not runs[server]:
                         client.complete_all(running.port, workload.warm_up(model))
-                    runs[server].append(_run(running, workload, model, f"{turn}.{repetition}"))
+                    seed = f"{turn}.{repetition}"
+                    runs[server].append(timed_run(running.port, workload, model, seed))
         if (turn + 1) % workload.num_turns == 0:
             teams = [contenders(team, runs) for team in teams]
     for server, its_runs in runs.items():
@@ -81,10 +82,10 @@ def contenders(team: Sequence[Server], runs: Runs) -> list[Server]:
     ]
 
 
-def _run(running: Running, workload: Workload, model: Model, seed: str) -> Run:
+def timed_run(port: int, workload: Workload, model: Model, seed: str) -> Run:
     """A run in which drafts happened to hit does not count, and other prompts are drawn."""
     for attempt in range(MAX_TRIES):
-        replies = client.complete_all(running.port, workload.requests(model, f"{seed}.{attempt}"))
+        replies = client.complete_all(port, workload.requests(model, f"{seed}.{attempt}"))
         workload.check(replies)
         if not workload.is_flattered(replies):
             return Run(

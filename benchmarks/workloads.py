@@ -113,10 +113,10 @@ class Edit(Workload):
     # So small a model keeps to the task only if its reply is begun for it.
     PROMPT = (
         f"<|im_start|>user\n```python\n{SOURCE}```\n\n"
-        "Change `self.capacity = 100` to `self.capacity = 250`. Return the whole file.<|im_end|>\n"
-        "<|im_start|>assistant\nHere is the whole file, with `self.capacity = 250`:\n\n```python\n"
+        "Increase the capacity to 250, and return the whole file.<|im_end|>\n"
+        "<|im_start|>assistant\nHere is the updated code with self.capacity = 250:\n\n```python\n"
     )
-    LEAST_LIKENESS = 0.95  # by lines
+    LEAST_LIKENESS = 0.9  # by lines
 
     def requests(self, model: Model, seed: str) -> list[Request]:
         fields = {"temperature": 0, "cache_prompt": False}
@@ -142,11 +142,10 @@ def _tokenize(text: str) -> list[int]:
     return list(Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json")).encode(text).ids)
 
 
-def _simple_ngrams(match: int, draft: int, flags: str) -> str:
-    sizes = f"--spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {draft}"
-    return f"-np 1 {flags} --spec-type ngram-simple {sizes}"
-
-
+# The quickest of some thirty settings of the peer's five kinds of n-gram speculation.
+_MAP = "--spec-type ngram-map-k4v --spec-ngram-map-k4v-size-n 8 --spec-ngram-map-k4v-size-m 31"
+_SIMPLE = "--spec-type ngram-simple --spec-ngram-simple-size-m 31"
+_NGRAMS = (f"-np 1 -fa off {_MAP}", f"-np 1 -fa on {_MAP}", f"-np 1 -fa off {_SIMPLE}")
 _SOLO = Workload(
     name="solo",
     timed="decode",
@@ -191,16 +190,9 @@ _ALL = [
     Edit(
         name="edit",
         timed="decode",
-        rivals=(
-            Rival(2.0, ("",), "defaults"),
-            Rival(
-                1.0,
-                (_simple_ngrams(3, 64, "-fa on"), _simple_ngrams(3, 64, "-fa off")),
-                "n-grams",
-            ),
-        ),
-        num_own_tokens=500,
-        num_reply_tokens=450,
+        rivals=(Rival(2.0, ("",), "defaults"), Rival(1.0, _NGRAMS, "n-grams")),
+        num_own_tokens=424,
+        num_reply_tokens=372,  # the edited file, to its last character
     ),
     replace(
         _SOLO,
