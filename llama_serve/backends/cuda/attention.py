@@ -38,17 +38,18 @@ class Tiling(NamedTuple):
 
 
 @cache
-def choose_tiling(tile_rows: int, head_dim: int, dtype: torch.dtype) -> Tiling:
+def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
     """The largest that fits the registers, and the 99 KiB of shared memory of the least card."""
-    rows, columns = (max(triton.next_power_of_2(size), 16) for size in (tile_rows, head_dim))
+    rows, columns = (max(triton.next_power_of_2(n), 16) for n in (tokens * group, head_dim))
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
         return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
     if columns > 128:
         return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
     rows = min(rows, 128)
+    keys = 32 if rows == 128 and group % 16 == 0 else 64  # With such a group, 64 spill on Ampere.
     # Page numbers and keys each take half of the stages after the first. Small programs hide their
     # waits by sharing a multiprocessor; a large one must fetch two rounds ahead.
-    return Tiling(rows, 64, columns, 8 if rows > 64 else 4, 5 if rows > 32 else 3)
+    return Tiling(rows, keys, columns, 8 if rows > 64 else 4, 5 if rows > 32 else 3)
 
 
 def attend(
@@ -60,7 +61,7 @@ def attend(
     out = torch.empty_like(queries)
 
     def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
-        tiling = choose_tiling(tokens * group, dim, cache.dtype)
+        tiling = choose_tiling(tokens, group, dim, cache.dtype)
         chunks = -(-tokens * group // tiling.rows)
         _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
             *(queries, cache, tiles, batch.block_tables, to, logs, window),
