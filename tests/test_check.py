@@ -53,16 +53,27 @@ def read_table(text):
     return re.findall(r"^  (.+?) +(ok|slow|skipped|FAILED) +[\d.]+ s  (.*)$", text, re.MULTILINE)
 
 
-def test_the_cuda_back_end_passes_under_the_interpreter():
-    command = [sys.executable, "-m", "llama_serve", "check", "--backend", "cuda", "--quick"]
+def test_the_cpu_back_end_passes():
+    command = [sys.executable, "-m", "llama_serve", "check", "--backend", "cpu", "--quick"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     rows = read_table(run.stdout)
     passed = [name for name, status, _ in rows if status == "ok"]
     assert {"attention, long", "all-reduce", *(f"linear, {name}" for name in FORMATS)} < set(passed)
-    assert passed.count("eager") == 2
-    assert passed.count("graphs") == (1 if torch.cuda.device_count() == 1 else 2)
-    assert rows[-1][1] == "skipped"
+    assert passed.count("eager") == passed.count("start-up") == 2
+    assert {row for row in rows if row[1] != "ok"} == {
+        ("graphs", "skipped", "only the cuda back end has graphs"),
+        ("every row", "skipped", "it needs a GPU"),
+    }
+
+
+def test_the_same_checks_drive_the_cuda_back_end():
+    """A few rows, since the whole table takes Triton's interpreter minutes."""
+    target = plan.choose_target("cuda", "auto", is_quick=True)
+    _, kernels, one_rank, *_ = plan.plan(target)
+    rig = Rig(target, rank=0)
+    for each in (plan.describe, kernels.checks["add_norm"], one_rank.checks["graphs"]):
+        assert each(rig).status == "ok"
 
 
 def shifted_table(embed):
