@@ -22,11 +22,11 @@ STYLE = {
 }
 TITLES = {
     "solo": "One stream",
-    "deep": "One stream, after 2,048 tokens",
-    "prefill": "Reading a 1,024-token prompt",
+    "deep": "After 2,048 tokens",
+    "prefill": "A 1,024-token prompt",
     "crowd": "16 clients at once",
-    "team": "8 clients with a common prefix",
-    "edit, against n-grams": "Editing a file, both speculating",
+    "team": "8 clients, one prefix",
+    "edit, against n-grams": "An edit, both speculating",
 }
 NUM_COLUMNS = 3
 BAR_HEIGHT = 0.38

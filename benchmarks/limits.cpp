@@ -102,8 +102,8 @@ double read_bytes_per_second(int num_threads, int page_advice) {
 // stays in registers, with no loads, unpacking or scales: no real kernel can be faster.
 template <int kProducts, class AddProducts>
 double multiply_adds_per_second(int num_threads, AddProducts add_products) {
-  constexpr long kSteps = 8'000'000 / kProducts;
-  double seconds = best_seconds(num_threads, 20, [&](int) {
+  constexpr long kSteps = 2'000'000 / kProducts;
+  double seconds = best_seconds(num_threads, 40, [&](int) {
     volatile float tiny = 1e-9f;  // opaque to the compiler, and too small to overflow the sums
     Floats operand = Floats{} + tiny, sums[kChains];
 #pragma GCC unroll 32
@@ -178,8 +178,19 @@ int main(int argc, char** argv) {
     std::fputs("usage: limits THREADS\n", stderr);
     return 2;
   }
-  double bandwidth = std::max(read_bytes_per_second(num_threads, MADV_HUGEPAGE),
-                              read_bytes_per_second(num_threads, MADV_NOHUGEPAGE));
-  std::printf("%.0f %.0f %.0f %.0f %.0f\n", bandwidth, fp32_rate(num_threads),
-              bf16_rate(num_threads), int8_rate(num_threads), int4_rate(num_threads));
+  // Over several passes, so that no busy spell of the machine spoils all the tries of one rate.
+  double bandwidth = 0, rates[4] = {};
+  auto try_rates = [&] {
+    double* best = rates;
+    for (auto rate : {fp32_rate, bf16_rate, int8_rate, int4_rate}) {
+      *best = std::max(*best, rate(num_threads));
+      best++;
+    }
+  };
+  try_rates();
+  for (int page_advice : {MADV_HUGEPAGE, MADV_NOHUGEPAGE}) {
+    bandwidth = std::max(bandwidth, read_bytes_per_second(num_threads, page_advice));
+    try_rates();
+  }
+  std::printf("%.0f %.0f %.0f %.0f %.0f\n", bandwidth, rates[0], rates[1], rates[2], rates[3]);
 }

@@ -162,7 +162,7 @@ _ALL = [
     Workload(
         name="prefill",
         timed="prefill",
-        rivals=(Rival(1.3),),
+        rivals=(Rival(1.3, ("-np 1 -fa on", "-np 1 -fa on -ub 256", "-np 1 -fa off")),),
         target_share=0.85,
         files=FILES,
         num_own_tokens=1024,
