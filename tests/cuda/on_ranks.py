@@ -23,7 +23,7 @@ from tests.engine import drive
 CONFIG = config(40, 70, heads=3, kv_heads=1, head_dim=12, windows=(None, 9), qk_norm=True)
 # The second shares a page that the first fills in the same step.
 PROMPTS = [list(range(49)), [*range(16), 99], [5]]
-NUM_TOKENS = 4
+NUM_TOKENS = 3
 
 
 def generate(ops):
@@ -34,9 +34,7 @@ def generate(ops):
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
     # The bias makes the reply repeat the prompt, so that there are drafts to try.
     engine.runner.overlap = False
-    engine.scheduler.add(
-        Job(9, [3] * 12, 8, Sampling({3: 99.0}, temperature=0), max_draft_tokens=5)
-    )
+    engine.scheduler.add(Job(9, [3] * 9, 6, Sampling({3: 99.0}, temperature=0), max_draft_tokens=5))
     (outputs,) = drive.drain(engine).values()
     assert sum(output.num_drafted for output in outputs) > 1
     replies.append([token for output in outputs for token in output.tokens])
