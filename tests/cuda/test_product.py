@@ -4,7 +4,7 @@ import torch
 from llama_serve.backends.cuda import product
 from llama_serve.backends.matrix import Matrix, Packed
 from llama_serve.quantized import FORMATS, Quantized
-from tests.cuda.compiler import check_compiles
+from tests.cuda.compiler import EVERY_TARGET, check_compiles
 from tests.cuda.device import DEVICE
 
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -49,12 +49,17 @@ def test_packing_wastes_nothing(name):
 @every_format
 @pytest.mark.parametrize("rows", [3, product.MAX_FUSED_ROWS + 1])
 def test_every_format_with_ragged_edges(name, rows, dtype):
-    check_product(rows, [quantized(name, 67, 160)], dtype)
+    check_product(rows, [quantized(name, 7, 160)], dtype)
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(0, 32), (1, 32), (16, 128), (70, 160), (2, 1184)])
 def test_any_number_of_rows_and_splits(rows, inputs, dtype):
-    check_product(rows, [quantized("Q4_K", 9, inputs)], dtype)
+    check_product(rows, [quantized("Q4_0", 9, inputs)], dtype)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 515), (17, 131)])
+def test_several_tiles_of_outputs(rows, outputs):
+    check_product(rows, [quantized("Q4_0", outputs, 160)], torch.float16)
 
 
 def test_splits_of_several_blocks(monkeypatch):
@@ -82,3 +87,29 @@ def launch(dtype, name, outputs, inputs, rows):
         matrix = Matrix.of([quantized(name, outputs, inputs)], None, torch.device("meta"), dtype)
         for count in rows:
             product.multiply(torch.empty(count, inputs), matrix)
+
+
+def launch_a_step(dtype):
+    """Llama 3.1 8B's queries, keys and values, and its down projection."""
+    for outputs, inputs in [(6144, 4096), (4096, 14336)]:
+        launch(dtype, "Q4_K", outputs, inputs, rows=[1, 2, 16, 17, 64, 256, 257, 2048])
+
+
+def launch_every_format(dtype):
+    for name in FORMATS:
+        launch(dtype, name, 4096, 4096, rows=[1])
+        launch(dtype, name, 128_256, 4096, rows=[64])
+
+
+def test_a_step_compiles_to_few_kernels_for_every_card():
+    kernels = check_compiles(launch_a_step)
+    assert len(kernels) == 4 * len(EVERY_TARGET)  # two tiles, the sum of splits, and the widening
+
+
+def test_every_format_compiles():
+    check_compiles(launch_every_format, [(90, "bfloat16"), (86, "float16")])
+
+
+def test_float32_is_true_float32():
+    kernels = check_compiles(launch_a_step, [(90, "float32")])
+    assert not any(kernel["uses_tensor_cores"] for kernel in kernels)

@@ -7,6 +7,8 @@ import torch
 
 from llama_serve.backends.base import DRAW, NO_TOKEN
 from llama_serve.backends.cuda.sample import sample
+from tests.cuda.compiler import SHARED_BYTES, check_compiles
+from tests.cuda.device import DEVICE
 from tests.engine import drive
 
 # Like a GPU, the interpreter computes both sides of a `where`. Unlike one, it remarks on them.
@@ -23,7 +25,7 @@ def choose_alike(logits, settings):
     draws = np.array([(*row, key) for row, key in zip(settings, keys, strict=True)], DRAW)
     uploaded = torch.from_numpy(draws.view(np.int32)).view(len(draws), -1)
     expected = drive.make_backend("reference").sample(logits.clone(), draws, uploaded)
-    tokens = sample(logits.clone(), uploaded)
+    tokens = sample(logits.to(DEVICE, copy=True), uploaded.to(DEVICE))
     assert tokens.dtype == torch.int32
     assert tokens.tolist() == expected.tolist()
     return tokens.tolist()
@@ -56,3 +58,14 @@ def test_banned_tokens_are_never_drawn_and_bad_logits_give_no_token(setting):
     logits[0, :2099] = logits[3] = -math.inf
     logits[1, 2080], logits[2, 36] = math.nan, math.inf
     assert choose_alike(logits, [setting] * 4) == [2099, NO_TOKEN, NO_TOKEN, NO_TOKEN]
+
+
+def launch(dtype):
+    for vocab_size, rows in product([32_001, 262_144], [1, 2, 16]):
+        words = torch.empty(rows + rows * len(DRAW), dtype=torch.int32, device="meta")
+        sample(torch.empty(rows, vocab_size, device="meta"), words[rows:].view(rows, -1))
+
+
+def test_it_compiles_once_for_a_vocabulary():
+    kernels = check_compiles(launch, [(card, "float32") for card in SHARED_BYTES])  # as logits are
+    assert len(kernels) == 2 * 2 * len(SHARED_BYTES)

@@ -68,6 +68,7 @@ def _multiply_packed(x: Tensor, run: Packed, y: Tensor) -> None:
         OUTPUTS=tile.outputs,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        maxnreg=255,  # Left to itself, the assembler spills a little to fit one more program.
     )
     if splits > 1:
         _add_up[triton.cdiv(outputs, 512), rows](out, y, y.stride(0), outputs, splits, OUTPUTS=512)
@@ -183,7 +184,7 @@ def _read_block(
     low, high, scales, offsets = packed
     outputs = tl.minimum(outputs, num_outputs - 1)
     places = (block * num_outputs + outputs) * LANES + tl.arange(0, LANES)[None, :]
-    places = tl.max_contiguous(places, [1, 8])
+    places = tl.max_contiguous(places, [1, 8])  # Sixteen bytes of `high` would spoil that layout.
     lanes = tl.load(low + places).to(tl.uint32).to(tl.uint64)
     if high is not None:
         lanes |= tl.load(high + places).to(tl.uint64) << 32
@@ -191,14 +192,13 @@ def _read_block(
     for field in tl.static_range(FIELDS):
         # Two fields share a shift, which brings them to the top of a float's fraction.
         biased, bias = _as_float(lanes, field * BITS, (2 - field % 2) * BITS, BITS)
-        quad = block * (FIELDS * LANES // GROUP_SIZE // 4) + field * LANES // GROUP_SIZE // 4
-        scale = _read_half(scales, quad * num_outputs + outputs, field * LANES // GROUP_SIZE % 4)
+        quads = block * (FIELDS * LANES // GROUP_SIZE // 4) + field * LANES // GROUP_SIZE // 4
+        quads = quads * num_outputs + outputs
+        scale = _read_half(scales, quads, field * LANES // GROUP_SIZE % 4)
         if offsets is None:
             offset = scale * -(bias + 2 ** (BITS - 1))
         else:
-            offset = _read_half(
-                offsets, quad * num_outputs + outputs, field * LANES // GROUP_SIZE % 4
-            )
+            offset = _read_half(offsets, quads, field * LANES // GROUP_SIZE % 4)
             offset = tl.fma(scale, -bias, offset)
         weights += (tl.fma(biased, scale, offset),)
     return weights

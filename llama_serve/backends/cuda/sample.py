@@ -7,7 +7,6 @@ A weight is a probability relative to the likeliest token's. Weights are compare
 which order as they do, and which can be bisected.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,7 +31,7 @@ def sample(logits: Tensor, uploaded: Tensor) -> Tensor:
     lists = uploaded.new_empty(rows, sizes["GROUPS"] + vocab_size)
     tokens = uploaded.new_empty(rows)
     _summarise[rows, tiles](logits, uploaded, summaries, **sizes, num_warps=8)
-    _choose[rows,](logits, uploaded, summaries, lists, tokens, **sizes, num_warps=8)
+    _choose[rows,](logits, uploaded, summaries, lists, tokens, **sizes, num_warps=8, maxnreg=255)
     return tokens
 
 
