@@ -54,7 +54,11 @@ class Pending(Download):
 
 
 class StandIn(ReferenceBackend):
-    """Runs one step at a time, in order, and never the model. Its tokens are all equally likely."""
+    """Runs one step at a time, in order, and never the model.
+
+    Its tokens are all equally likely, so the drafter searches in vain and a step gives each stream
+    one token.
+    """
 
     name = "stand-in"
 

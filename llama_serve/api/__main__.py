@@ -4,6 +4,7 @@ The main thread reads the pipe, from Start until it closes; waitress serves in o
 """
 
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -24,6 +25,7 @@ from llama_serve.settings import Settings
 from llama_serve.text.folder import read_served_text
 
 SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
+GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
 FAREWELL_S = 0.7  # for waiting clients to be told that the engine has gone
 
 
@@ -42,6 +44,8 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     server = _start_server(facade, socket.socket(fileno=listen_fd))
     try:
         facade.model = _load_model(pipe, link, start.settings)
+        gc.freeze()  # All streams wait while the collector walks what is not frozen.
+        gc.set_threshold(GC_THRESHOLD)
         link.deliver_outputs()
     finally:
         facade.is_closing = True
@@ -67,8 +71,22 @@ def _start_server(facade: Facade, listener: socket.socket) -> BaseWSGIServer:
         ident="llama_serve",
     )
     assert isinstance(server, BaseWSGIServer)
+    _accept_in_bursts(server)
     threading.Thread(target=server.run, name="http", daemon=True).start()
     return server
+
+
+def _accept_in_bursts(server: BaseWSGIServer) -> None:
+    """waitress takes one connection per poll, and beside busy streams each poll takes long."""
+    accept_one = server.handle_accept
+
+    def accept_all() -> None:
+        num_open = -1
+        while len(server.active_channels) > num_open and server.readable():
+            num_open = len(server.active_channels)
+            accept_one()
+
+    server.handle_accept = accept_all  # type: ignore[method-assign]
 
 
 def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> ServedModel:

@@ -188,7 +188,7 @@ class ChatGeneration:
         """What is new since the last call, for a caller that streams `generation` itself."""
         parts = self._parser.parts[self._num_taken :]
         self._num_taken += len(parts)
-        return merge(parts)
+        return merge(parts) if len(parts) > 1 else parts
 
 
 def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:

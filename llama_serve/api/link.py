@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
 
@@ -11,6 +13,9 @@ from llama_serve.api.errors import EngineGoneError
 from llama_serve.jobs import Cancel, Job, Output, Outputs, Pipe, ToFacade
 
 POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
+EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads are streaming
+MIN_SWITCH_S = sys.getswitchinterval()
+CROWD = 64  # With more readers than this a step behind, the next step's news waits for them.
 
 
 class EngineLink:
@@ -29,11 +34,24 @@ class EngineLink:
     def deliver_outputs(self) -> None:
         """Drain the pipe until it closes, which raises EOFError."""
         while True:
-            outputs = self._pipe.receive()
-            assert isinstance(outputs, Outputs)
-            for output in outputs.items:
+            outputs = self._receive()
+            # Threads that wait for the interpreter wake at this interval, in vain, and lose their
+            # places in its queue. So it must outlast a round of all the streams.
+            sys.setswitchinterval(max(2 * self.num_jobs * EVENT_S, MIN_SWITCH_S))
+            num_behind = sum(not inbox.empty() for inbox in {*self._inboxes.values()})
+            if num_behind > CROWD:
+                # Fewer and fuller events leave time for new requests, and a core for the engine.
+                time.sleep(num_behind * EVENT_S)
+                while self._pipe.poll():
+                    outputs += self._receive()
+            for output in outputs:
                 if inbox := self._inboxes.get(output.id):
                     inbox.put(output)
+
+    def _receive(self) -> list[Output]:
+        outputs = self._pipe.receive()
+        assert isinstance(outputs, Outputs)
+        return outputs.items
 
     def close(self) -> None:
         """Fail every job, present and future."""
