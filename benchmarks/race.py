@@ -55,7 +55,7 @@ def race(
             teams = [contenders(team, runs) for team in teams]
     for server, its_runs in runs.items():
         scores = " ".join(f"{run.score:.1f}" for run in its_runs)
-        print(f"  {server or 'defaults'}: {scores}", file=sys.stderr)
+        print(f"  {str(server) or 'defaults'}: {scores}", file=sys.stderr)
 
     our_side, *rival_sides = (Side(str(team[0]), runs[team[0]]) if team else None for team in teams)
     for rival, side in zip(workload.rivals, rival_sides, strict=True):
