@@ -105,7 +105,7 @@ def _attend(
     tables: tl.tensor,
     out: tl.tensor,
     logs: tl.tensor,
-    window: int,
+    window: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
