@@ -31,7 +31,7 @@ def main() -> int:
     parser.add_argument("--llama-server", help="its path; default: install conda-forge's")
     peer = parser.parse_args().llama_server or install_peer()
     subprocess.run([peer, "--version"], check=True)
-    gguf = str(assets.make_gguf(assets.SMALL))
+    gguf = str(assets.make_gguf(assets.File(assets.SMALL, "bf16")))
     theirs = survey(Program([peer, "-m", gguf], f"-np {SLOTS} -c {SLOTS * CONTEXT} --metrics"))
     limits = f"--max-batch-size {SLOTS} --max-seq-len {CONTEXT}"
     flags = f"--model {assets.SMALL} --ranks 2 --cors-origins {ORIGIN} {limits}"
