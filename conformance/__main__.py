@@ -19,7 +19,7 @@ from conformance.shapes import Shape, differences, shape_of
 
 @dataclass(frozen=True)
 class Program:
-    words: list[str]
+    words: tuple[str, ...]
     flags: str
 
     def command(self) -> list[str]:
@@ -32,10 +32,10 @@ def main() -> int:
     peer = parser.parse_args().llama_server or install_peer()
     subprocess.run([peer, "--version"], check=True)
     gguf = str(assets.make_gguf(assets.File(assets.SMALL, "bf16")))
-    theirs = survey(Program([peer, "-m", gguf], f"-np {SLOTS} -c {SLOTS * CONTEXT} --metrics"))
+    theirs = survey(Program((peer, "-m", gguf), f"-np {SLOTS} -c {SLOTS * CONTEXT} --metrics"))
     limits = f"--max-batch-size {SLOTS} --max-seq-len {CONTEXT}"
     flags = f"--model {assets.SMALL} --ranks 2 --cors-origins {ORIGIN} {limits}"
-    ours = survey(Program([sys.executable, "-m", "llama_serve"], flags))
+    ours = survey(Program((sys.executable, "-m", "llama_serve"), flags))
 
     found = [(name, line) for name in CASES for line in differences(ours[name], theirs[name])]
     surprises = [each for each in found if not any(rule.covers(*each) for rule in DELIBERATE)]
