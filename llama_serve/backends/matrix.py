@@ -37,7 +37,7 @@ class Packed:
         def blocked(tensors: list[Tensor], inputs_per_value: int, width: int) -> Tensor:
             rows = torch.cat([tensor.to(device) for tensor in tensors])
             rows = functional.pad(rows, (0, -inputs % BLOCK // inputs_per_value))
-            return rows.unflatten(1, (-1, width)).transpose(0, 1).contiguous()
+            return torch.unflatten(rows, 1, (-1, width)).transpose(0, 1).contiguous()
 
         codes = blocked([part.codes for part in parts], 1, BLOCK)
         lanes = torch.zeros_like(codes[..., :LANES], dtype=torch.int64)

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 # With under four warps, Hopper does without its asynchronous products, and a fence around each.
 FEW_ROWS = Tile(rows=16, outputs=64, num_warps=2, num_stages=4, num_programs=512)
-MORE_ROWS = Tile(rows=64, outputs=128, num_warps=4, num_stages=3, num_programs=256)
+MORE_ROWS = Tile(rows=64, outputs=128, num_warps=8, num_stages=3, num_programs=256)
 
 
 def multiply(x: Tensor, matrix: Matrix) -> Tensor:
@@ -175,7 +175,7 @@ def _read_block(
     num_outputs: int,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Each field's weights, in fp32: [outputs, LANES].
 
     Every step from a load to a weight is elementwise, with constants alone. Only then does Triton
@@ -190,8 +190,10 @@ def _read_block(
         lanes |= tl.load(high + places).to(tl.uint64) << 32
     weights: tl.tuple = ()
     for field in tl.static_range(FIELDS):
-        # Two fields share a shift, which brings them to the top of a float's fraction.
-        biased, bias = _as_float(lanes, field * BITS, (2 - field % 2) * BITS, BITS)
+        # Two narrow fields share a shift, and still their products with a scale are exact.
+        biased, bias = _as_float(
+            lanes, field * BITS, (2 - field % 2 if BITS < 8 else 1) * BITS, BITS
+        )
         quads = block * (FIELDS * LANES // GROUP_SIZE // 4) + field * LANES // GROUP_SIZE // 4
         quads = quads * num_outputs + outputs
         scale = _read_half(scales, quads, field * LANES // GROUP_SIZE % 4)

@@ -16,7 +16,7 @@ from llama_serve.backends import base
 GROUP = tl.constexpr(64)  # tokens; a top_k beyond the number of groups narrows nothing
 TILE = tl.constexpr(32)  # groups that a program reads at a time
 SPAN = tl.constexpr(2048)  # likewise, candidates
-FIELDS = tl.constexpr(len(base.DRAW))
+FIELDS = tl.constexpr(base.DRAW.itemsize // 4)
 NO_TOKEN = tl.constexpr(base.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
 
