@@ -13,15 +13,16 @@ MIN_MATCH, MAX_MATCH = 2, 32  # tokens; a longer match is no surer
 FIRST_CHANCES = {2: 0.3, 3: 0.6, 4: 0.8, 5: 0.92, 6: 0.97}
 LEARNING_RATE = 0.1
 # What one more row adds to a step of one row. A GPU's includes the loss of overlap.
-ROW_COSTS = {"cpu": 0.2, "cuda": 0.05}
-MAX_LEAST_CHANCE = 0.6  # Beyond it, so few guesses qualify that the search does not pay.
+ROW_COSTS = {"cpu": 0.4, "cuda": 0.05}
+MAX_STREAMS = {"cpu": 4, "cuda": 24}  # With more, too few guesses qualify to pay for the search.
 
 
 def break_even_chance(device_type: str, num_streams: int) -> float | None:
     """A row's cost over a token's. It nears 1 as a batch grows, and then None says not to guess."""
     cost = ROW_COSTS[device_type]
-    chance = cost * num_streams / (1 + cost * (num_streams - 1))
-    return chance if chance < MAX_LEAST_CHANCE else None
+    if num_streams > MAX_STREAMS[device_type]:
+        return None
+    return cost * num_streams / (1 + cost * (num_streams - 1))
 
 
 class Drafter:

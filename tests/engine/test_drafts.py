@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from llama_serve.engine.drafter import Drafter
+from llama_serve.engine.drafter import ROW_COSTS, Drafter, break_even_chance
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.jobs import Job, Sampling
 from llama_serve.text.folder import read_model_text
@@ -35,7 +35,8 @@ def joined(outputs, field):
 @pytest.mark.parametrize("backend", drive.BACKENDS)
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "num_blocks": 9}], ids=str)
-def test_tokens_and_logprobs_are_the_same_with_and_without(tiny, backend, sampling, options):
+def test_a_reply_is_the_same_with_and_without(tiny, backend, sampling, options, monkeypatch):
+    monkeypatch.setitem(ROW_COSTS, "cpu", 0.02)  # for many long drafts, right and wrong
     model = drive.load(tiny, backend)
     jobs = [Job(i, [9 + i] * 20, 70, SAMPLINGS[sampling], num_top_logprobs=2) for i in range(2)]
     drafted = run(model, [replace(job, max_draft_tokens=40) for job in jobs], **options)
@@ -60,9 +61,10 @@ def test_a_real_model_copies_in_few_steps_what_transformers_writes(smollm):
 def follow(prompt, reply):
     """The steps and the wasted rows that a reply takes."""
     drafter, tokens, whole = Drafter(), list(prompt), prompt + reply
+    least_chance = break_even_chance("cpu", num_streams=1)
     num_steps = num_wasted = 0
     while len(tokens) < len(whole):
-        draft = drafter.guess(tokens, min(47, len(whole) - len(tokens) - 1), least_chance=0.2)
+        draft = drafter.guess(tokens, min(47, len(whole) - len(tokens) - 1), least_chance)
         while draft and draft[0] == whole[len(tokens)]:
             tokens.append(draft.pop(0))
         tokens.append(whole[len(tokens)])
@@ -78,8 +80,10 @@ def test_a_copy_is_picked_up_again_after_a_change():
 
 
 def test_guessing_stops_when_matches_keep_misleading():
-    text = [token for i in range(10, 300) for token in (1, 2, i)]
-    assert follow(text[:30], text[30:])[1] <= 5
+    text = [token for i in range(10, 300) for token in (1, 2, 3, 4, 5, i)]
+    assert follow(text[:30], text[30:])[1] <= 10
+    dice = random.Random(0).choices(range(16), k=1000)
+    assert follow(dice[:700], dice[700:])[1] <= 6
 
 
 @pytest.mark.parametrize(
