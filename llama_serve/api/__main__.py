@@ -12,7 +12,9 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Sized
 from pathlib import Path
+from typing import cast
 
 from waitress.server import BaseWSGIServer, create_server
 
@@ -79,11 +81,12 @@ def _start_server(facade: Facade, listener: socket.socket) -> BaseWSGIServer:
 def _accept_in_bursts(server: BaseWSGIServer) -> None:
     """waitress takes one connection per poll, and beside busy streams each poll takes long."""
     accept_one = server.handle_accept
+    channels = cast(Sized, server.active_channels)  # a dict, whatever the stubs say
 
     def accept_all() -> None:
         num_open = -1
-        while len(server.active_channels) > num_open and server.readable():
-            num_open = len(server.active_channels)
+        while len(channels) > num_open and server.readable():
+            num_open = len(channels)
             accept_one()
 
     server.handle_accept = accept_all  # type: ignore[method-assign]
