@@ -74,7 +74,7 @@ CASES = {
     "native fields": _native(response_fields=["content", "timings/prompt_n", "nothing"]),
     "native fields stream": _native(response_fields=["content"], stream=True),
     "native no fields": _native(response_fields=[""]),
-    "native drafts": _native(prompt="one two three " * 16, **{"speculative.n_max": 2}),
+    "native drafts": _native(prompt=" one two three" * 16, **{"speculative.n_max": 2}),
     "native stop": _native(stop=["Paris"]),
     "native bias": _native(logit_bias=[[100, False], ["Paris", 1.5]]),
     "native samplers": _native(samplers=["top_k", "top_p", "infill", "unknown"]),
