@@ -45,7 +45,7 @@ DELIBERATE = [
     Deliberate(
         "More in `/props`",
         "props",
-        _added("backend dtype ranks kv_cache_tokens params.(grammar|logit_bias|stop)"),
+        _added("backend dtype quantization ranks kv_cache_tokens params.(grammar|logit_bias|stop)"),
     ),
     Deliberate(
         "Less in `/props`",
