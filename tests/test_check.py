@@ -22,7 +22,7 @@ from llama_serve.check.supervisor import Part
 from llama_serve.check.table import Result
 from llama_serve.errors import FatalError
 from llama_serve.quantized import FORMATS, format_of
-from llama_serve.weights.quantizing import QuantizingCheckpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 from llama_serve.weights.synthetic import RandomCheckpoint
 
 ROOT = Path(__file__).parents[1]
@@ -252,7 +252,7 @@ def test_the_work_is_that_of_llama_8b():
     assert speed.bytes_per_token(dense, short) == 2 * (8_030_261_248 - 525_336_576)
     kv_bytes = speed.bytes_per_token(dense, speed.Workload(1, 1, 0))
     assert kv_bytes - speed.bytes_per_token(dense, short) == 128 << 10
-    int8 = QuantizingCheckpoint(dense, "int8", None)
+    int8 = QuantizingCheckpoint(dense, CHOICES["int8"])
     assert speed.bytes_per_token(int8, short) == pytest.approx(7.505e9 * 34 / 32, rel=1e-3)
     assert speed.flops_per_token(config, short) == 2 * (8_030_261_248 - 2 * 525_336_576)
 

@@ -40,6 +40,7 @@ def props() -> flask.Response:
             "backend": limits.backend,
             "ranks": limits.num_ranks,
             "dtype": limits.dtype,
+            "quantization": limits.quantization,
             "kv_cache_tokens": limits.kv_cache_tokens,
         }
     )

@@ -79,6 +79,6 @@ def _entry(model: ServedModel) -> Json:
             "family": _ARCHITECTURE,
             "families": [_ARCHITECTURE],
             "parameter_size": "",
-            "quantization_level": _DTYPES.get(model.limits.dtype, model.limits.dtype),
+            "quantization_level": model.limits.quantization or _DTYPES[model.limits.dtype],
         },
     }

@@ -29,7 +29,7 @@ from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
 from llama_serve.settings import make_settings
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.quantizing import QuantizingCheckpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 from llama_serve.weights.rotary import Rotary
 from llama_serve.weights.synthetic import RandomCheckpoint
 
@@ -60,7 +60,7 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
     """Every rank must run it. Only rank 0 has anything to compare."""
     checkpoint = _checkpoint(rig)
     if quantize:
-        checkpoint = QuantizingCheckpoint(checkpoint, quantize, None)
+        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[quantize])
     ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
     num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
     engine = make_engine(Decoder(checkpoint, ops), num_blocks, step_tokens, num_streams=3)

@@ -21,7 +21,7 @@ from llama_serve.parallel.machine import available_memory_bytes
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
-from llama_serve.weights.quantizing import QuantizingCheckpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 from llama_serve.weights.rotary import Rotary
 from llama_serve.weights.synthetic import RandomCheckpoint
 
@@ -83,7 +83,7 @@ def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
     config, workload = _fit(scale, rig), scale.workloads[name]
     checkpoint: Checkpoint = RandomCheckpoint(config, rig.target.dtype, rig.device)
     if quantize:
-        checkpoint = QuantizingCheckpoint(checkpoint, quantize, rig.device)
+        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[quantize], rig.device)
     run = rig.hold(quantize, lambda: _load(scale, checkpoint, rig))
     rate = _rate(rig, config, workload, run)
     rig.figures[name, quantize] = rate

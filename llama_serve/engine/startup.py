@@ -89,6 +89,7 @@ def _load_and_run(
             trained_seq_len=config.trained_seq_len,
             max_batch_size=limits.max_batch_size,
             kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
+            quantization=next(iter(checkpoint.list_formats()), None),
         )
         pipe.send(ready)
         _log_ready(name, ready, url)
@@ -137,6 +138,6 @@ def _log_ready(name: str, ready: Ready, url: str) -> None:
         log.warning("--max_seq_len is beyond the model's own %d tokens", ready.trained_seq_len)
     log.info(
         f"serving {name} at {url}: {ready.num_ranks} rank(s), {ready.backend} back end, "
-        f"{ready.dtype}, context {ready.max_seq_len}, {ready.max_batch_size} requests at once, "
-        f"KV cache of {ready.kv_cache_tokens} tokens"
+        f"{ready.quantization or ready.dtype}, context {ready.max_seq_len}, "
+        f"{ready.max_batch_size} requests at once, KV cache of {ready.kv_cache_tokens} tokens"
     )

@@ -12,9 +12,10 @@ from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
-from llama_serve.quantized import FORMATS, UNIT, Format, Weights, quantize
+from llama_serve.quantized import UNIT
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.quantizing import QuantizingCheckpoint
 from llama_serve.weights.synthetic import RandomCheckpoint
 
 # For logits near 1, on a model that only a wrong kernel could move by much more.
@@ -32,44 +33,26 @@ SAMPLINGS = [
 ]
 
 
-class _Rounded(Checkpoint):
-    """Random weights, with every matrix that allows it in one format."""
-
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, format: Format | None) -> None:
-        self.config, self.dtype = config, dtype
-        self._source = RandomCheckpoint(config, dtype)
-        self._format = format
-
-    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
-        dense = self._source.read(name, rows, columns)
-        assert isinstance(dense, Tensor)
-        if self._format and dense.ndim == 2 and dense.shape[1] % UNIT == 0:
-            return quantize(dense, self._format)
-        return dense
-
-    def unmap(self) -> None:
-        """There is no file."""
-
-
 def compare_with_reference(ops: AnyBackend, like: Checkpoint) -> None:
     """Try what serving `like` takes: its kind of attention, its weights' formats, and sampling."""
     reference = ReferenceBackend(ops.group, torch.float32)
-    used = set(map(like.format_of, like.config.tensor_shapes()))
-    formats = {"dense": None} | {name: format for name, format in FORMATS.items() if format in used}
-    for name, format in formats.items():
-        checkpoint = _Rounded(_shrink(like.config, format), ops.dtype, format)
+    for format in [None, *like.list_formats()]:
+        checkpoint: Checkpoint = RandomCheckpoint(_shrink(like.config, format), ops.dtype)
+        if format:
+            checkpoint = QuantizingCheckpoint(checkpoint, (format, format))
         ours, expected = (_logits(Decoder(checkpoint, backend)) for backend in (ops, reference))
         error = (ours - expected).abs().max().item()
         is_rounded = format and ops.dtype != torch.float32
         if not error <= (QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]):
             raise FatalError(
-                f"on {name} weights its logits differ from the reference back end's by {error:.3g}"
+                f"on {format or 'dense'} weights its logits differ from the reference back end's "
+                f"by {error:.3g}"
             )
     if _samples(ops) != _samples(reference):
         raise FatalError("its sampled tokens differ from the reference back end's")
 
 
-def _shrink(config: ModelConfig, format: Format | None) -> ModelConfig:
+def _shrink(config: ModelConfig, format: str | None) -> ModelConfig:
     return dataclasses.replace(
         config,
         vocab_size=100,

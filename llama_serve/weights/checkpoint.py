@@ -1,6 +1,7 @@
 """What every reader offers: a config, and named tensors that are read a slice at a time."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -9,7 +10,7 @@ import msgspec
 import torch
 
 from llama_serve.errors import FatalError
-from llama_serve.quantized import Format, Weights
+from llama_serve.quantized import FORMATS, Format, Weights
 from llama_serve.weights.config import ModelConfig
 
 T = TypeVar("T")
@@ -41,6 +42,12 @@ class Checkpoint(ABC):
     def format_of(self, name: str) -> Format | None:
         """That of `read(name)`, known without reading. None for a dense tensor."""
         return None
+
+    def list_formats(self) -> list[str]:
+        """The names of the quantized formats in use, that of the most tensors first."""
+        counts = Counter(map(self.format_of, self.config.tensor_shapes()))
+        used = [name for name, format in FORMATS.items() if counts[format]]
+        return sorted(used, key=lambda name: -counts[FORMATS[name]])
 
     @abstractmethod
     def unmap(self) -> None:

@@ -15,7 +15,7 @@ from llama_serve.weights.gguf_names import models_among, name_of
 from llama_serve.weights.hub import download
 from llama_serve.weights.huggingface import SafetensorsCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
-from llama_serve.weights.quantizing import QuantizingCheckpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
@@ -55,7 +55,7 @@ def open_checkpoint(
     `device` is where --quantize does its work.
     """
     checkpoint = _open(path)
-    return QuantizingCheckpoint(checkpoint, quantize, device) if quantize else checkpoint
+    return QuantizingCheckpoint(checkpoint, CHOICES[quantize], device) if quantize else checkpoint
 
 
 def _open(path: Path) -> Checkpoint:

@@ -12,12 +12,14 @@ CHOICES = {"int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q6_K")}
 
 
 class QuantizingCheckpoint(Checkpoint):
-    def __init__(self, source: Checkpoint, choice: str, device: torch.device | None) -> None:
+    def __init__(
+        self, source: Checkpoint, formats: tuple[str, str], device: torch.device | None = None
+    ) -> None:
         self.config, self.dtype, self.converted = source.config, source.dtype, source.converted
         self._source = source
         self._shapes = source.config.tensor_shapes()
         self._device = device
-        layers, ends = (FORMATS[name] for name in CHOICES[choice])
+        layers, ends = (FORMATS[name] for name in formats)
         self._formats = {
             name: ends if name in (EMBEDDING, HEAD) else layers
             for name, shape in self._shapes.items()
