@@ -38,7 +38,8 @@ ATTENTION: dict[str, tuple[int | None, Schedule, Schedule]] = {
     "decode": (None, [range(1, 200, 5), *[[1] * 40] * 3], [[63, 2], [1, 1], [1, 0]]),
     "mixed": (None, [[130, 31, 0, 64], [1, 200, 45, 5]], [[3, 2, 0], [1, 50, 2]]),
     "window": (37, [[300, 20], [90, 17], [1, 1]], [[70], [2]]),
-    "long": (None, [[2000, 9], [2100, 0], [1, 1], [4, 0], [1, 0]], [[140], [1]]),
+    # Many short tiles make few splits, each of several rounds of keys, as in a full batch.
+    "long": (None, [[2000, 9], [2100, 0], [1, 1], [4, 0], [48, 48], [1, 0]], [[140], [1]]),
 }
 HEADS = [(9, 3, 64), (4, 4, 96), (8, 2, 128), (4, 1, 256)]  # queries, KV heads, size
 QUICK_HEADS = [(2, 1, 64), (1, 1, 256)]
@@ -72,7 +73,8 @@ def linear(rig: Rig, formats: Sequence[str]) -> Iterator[Case]:
         return partial(ops.linear, matrix=ops.matrix(parts, bias))
 
     is_rounded = rounds_activations(rig.backend()) and set(formats) != {"dense"}
-    real = *rig.target.size((4096, 2048), (256, 32)), False, (1, rig.target.size(300, 70))
+    # Only at 200 rows does a GPU's tall tile get several blocks of inputs, and so run its pipeline.
+    real = *rig.target.size((4096, 2048), (256, 32)), False, rig.target.size((1, 200, 300), (1, 70))
     ragged = *rig.target.size((2080, 333), (96, 19)), True, (5, 40)
     for inputs, outputs, has_bias, heights in (real, ragged):
         parts = [_weights(_random(rig, outputs, inputs) / 32, name) for name in formats]
