@@ -37,7 +37,12 @@ _IGNORED = """
     -md --model-draft --spec-draft-model -hfd --hf-repo-draft --spec-draft-hf -ngld
     --gpu-layers-draft --spec-draft-ngl --draft-min --draft-n-min --spec-draft-n-min --draft-p-min
     --spec-draft-p-min --spec-ngram-mod-n-min --spec-ngram-mod-n-match --spec-default
-    --log-file --no-slots
+    -hfrd --n-gpu-layers-draft -devd --device-draft --spec-draft-device -td --threads-draft
+    --spec-draft-threads -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft
+    --spec-draft-type-v --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
+    -kvo --kv-offload --repack --op-offload --no-host -C --cpu-mask -Cr --cpu-range --cpu-strict
+    --prio-batch --poll-batch -bs --backend-sampling --swa-checkpoints --slot-save-path
+    --log-file --log-verbose --no-log-prefix --no-log-timestamps --no-slots --no-mmproj-auto
     --jinja --no-jinja --slots --props --metrics --webui --no-webui --ui --no-ui --no-mmproj -to
     --timeout -v --verbose -lv --verbosity --log-verbosity --log-disable --log-colors --log-prefix
     --log-timestamps --perf --no-perf

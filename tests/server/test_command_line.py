@@ -38,6 +38,8 @@ def test_values_keep_their_types_however_they_are_spelt():
         ("--spec-type none --spec-type ngram-mod", {}),
         ("--spec-type none --draft-tokens 5", {"draft_tokens": 5}),
         ("--draft --draft-max -1", {}),
+        ("-md d.gguf -hfrd a/b -devd CUDA0 -ctkd q8_0 --spec-ngram-size-n 8", {}),
+        ("-C ff --cpu-strict 1 --repack --slot-save-path slots --log-verbose", {}),
         ("-hf a/b:Q4_K_M", {"model": "a/b:Q4_K_M"}),
         ("-hff big/c.gguf -hf a/b:Q8_0", {"model": "a/b:c.gguf"}),
     ],
