@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -63,15 +63,16 @@ def _load_and_run(
         if isinstance(reply := pipe.receive(), Failed):
             raise FatalError(reply.reason)
         compiler = GrammarCompiler(read_served_text(files.folder, settings), config.vocab_size)
-    ops = choose_backend(settings, group, checkpoint)
+    _excuse_compiling(settings, device, watchdog)
+    trial_deadline = _must_not_stall("try the GPU's kernels", settings, watchdog, GPU_HINT)
+    with trial_deadline if device.type == "cuda" else nullcontext():
+        ops = choose_backend(settings, group, checkpoint)
     torch.cuda.empty_cache()  # of the trial
     capacity.announce_weights(settings, checkpoint, ops)
     with capacity.must_fit(group, "load its weights"):
         model = Decoder(checkpoint, ops)
     group.collect(0)  # The deadline starts once the slowest rank has loaded.
 
-    if ops.name == "cuda":
-        _excuse_compiling(watchdog)
     hint = GPU_HINT if ops.name == "cuda" else STALL_HINT
     with _must_not_stall("warm up", settings, watchdog, hint):
         runner, limits = warmup.warm_up(settings, model)
@@ -115,11 +116,13 @@ def step_deadline(
     )
 
 
-def _excuse_compiling(watchdog: Watchdog) -> None:
+def _excuse_compiling(settings: Settings, device: torch.device, watchdog: Watchdog) -> None:
     """A first start may compile kernels for minutes. Each one that is done is progress."""
-    import triton
+    if device.type == "cuda" and settings.backend != "reference":
+        with suppress(ImportError, AttributeError):  # The trial reports a missing or old Triton.
+            import triton
 
-    triton.knobs.compilation.listener = lambda **_: watchdog.renew()
+            triton.knobs.compilation.listener = lambda **_: watchdog.renew()
 
 
 @contextmanager

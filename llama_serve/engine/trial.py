@@ -1,6 +1,7 @@
 """Compares a tuned back end with `reference` on small random inputs, on this rank alone."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel.step import Step
+from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quantized import UNIT
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
@@ -21,6 +22,11 @@ from llama_serve.weights.synthetic import RandomCheckpoint
 # For logits near 1, on a model that only a wrong kernel could move by much more.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 QUANTIZED_TOLERANCE = 0.4  # Below float32, a product may round its activations to 8 bits.
+
+VOCAB_SIZE = 100
+# Steps of these sizes reach every kind of tile and product, and attend over many rounds of keys.
+CHUNKS = (300, 60, 1)
+INTERPRETED_CHUNKS = (50, 1)  # Triton's interpreter is slow, and compiles nothing that could fail.
 
 # temperature, top_k, top_p, min_p: greedy, unfiltered, each filter, and all of them
 SAMPLINGS = [
@@ -36,11 +42,12 @@ SAMPLINGS = [
 def compare_with_reference(ops: AnyBackend, like: Checkpoint) -> None:
     """Try what serving `like` takes: its kind of attention, its weights' formats, and sampling."""
     reference = ReferenceBackend(ops.group, torch.float32)
+    chunks = CHUNKS if ops.name == ops.device.type else INTERPRETED_CHUNKS
     for format in [None, *like.list_formats()]:
         checkpoint: Checkpoint = RandomCheckpoint(_shrink(like.config, format), ops.dtype)
         if format:
             checkpoint = QuantizingCheckpoint(checkpoint, (format, format))
-        ours, expected = (_logits(Decoder(checkpoint, backend)) for backend in (ops, reference))
+        ours, expected = (_logits(Decoder(checkpoint, b), chunks) for b in (ops, reference))
         error = (ours - expected).abs().max().item()
         is_rounded = format and ops.dtype != torch.float32
         if not error <= (QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]):
@@ -55,7 +62,7 @@ def compare_with_reference(ops: AnyBackend, like: Checkpoint) -> None:
 def _shrink(config: ModelConfig, format: str | None) -> ModelConfig:
     return dataclasses.replace(
         config,
-        vocab_size=100,
+        vocab_size=VOCAB_SIZE,
         hidden_size=3 * UNIT if format else 72,
         ffn_size=5 * UNIT if format else 100,
         num_layers=2,
@@ -65,12 +72,17 @@ def _shrink(config: ModelConfig, format: str | None) -> ModelConfig:
     )
 
 
-def _logits(model: Decoder) -> Tensor:
-    runner = Runner(model, num_blocks=4, max_tokens=64)
-    tables = [[2, 0, 3], [1]]
-    prefill = Step.of([range(40), range(50, 55)], [0, 0], tables, logit_rows=range(45))
-    decode = Step.of([[7], [8]], [40, 5], tables, logit_rows=range(2))
-    return torch.cat([*runner.logits(prefill), *runner.logits(decode)])
+def _logits(model: Decoder, chunks: Sequence[int]) -> Tensor:
+    """A prompt in chunks, beside a short one, over pages out of order."""
+    num_pages = sum(chunks) // BLOCK_SIZE + 1
+    runner = Runner(model, num_pages + 1, max_tokens=max(chunks) + 1)
+    tables = [range(num_pages, 0, -1), [0]]
+    logits: list[Tensor] = []
+    for index, count in enumerate(chunks):
+        start = sum(chunks[:index])
+        ids = [position % VOCAB_SIZE for position in range(start, start + count)]
+        logits += runner.logits(Step.of([ids, [7]], [start, index], tables, range(count + 1)[-16:]))
+    return torch.cat(logits)
 
 
 def _samples(ops: AnyBackend) -> list[int]:

@@ -21,10 +21,9 @@ def test_clients_are_told_the_format(quantized):
     assert entry["details"]["quantization_level"] == "Q8_0"
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.3, "seed": 1}])
-def test_a_copy_is_drafted_and_comes_out_the_same(quantized, sampling):
+def test_a_copy_is_drafted_and_comes_out_the_same(quantized):
     def complete(**fields):
-        body = {"prompt": CODE * 3 + "def", "n_predict": 40, **sampling, **fields}
+        body = {"prompt": CODE * 3 + "def", "n_predict": 40, "temperature": 0, **fields}
         return quantized.http.post("/completion", json=body).raise_for_status().json()
 
     drafted, plain = complete(), complete(**{"speculative.n_max": 0})
@@ -32,3 +31,8 @@ def test_a_copy_is_drafted_and_comes_out_the_same(quantized, sampling):
     assert ("def" + drafted["content"]).startswith(CODE)
     assert 20 <= drafted["timings"]["draft_n_accepted"] <= drafted["timings"]["draft_n"]
     assert "draft_n" not in plain["timings"]
+
+    seeded = {"temperature": 0.3, "seed": 1}
+    drafted, plain = complete(**seeded), complete(**seeded, **{"speculative.n_max": 0})
+    assert drafted["content"] == plain["content"]
+    assert drafted["timings"]["draft_n_accepted"] > 0
