@@ -148,13 +148,19 @@ class Scheduler:
         """Count up to `limit` more tokens as computed, and return their ids."""
         start = request.num_computed_tokens
         stop = request.num_computed_tokens = min(request.num_tokens, start + limit)
-        # Blocks are offered before they are written, so requests that arrive together share them
-        # too. One that ended in a guess or a token in flight has had to wait a step for its hash.
-        num_known = min(stop, len(request.tokens))
+        num_known = self._publish(request)
+        return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
+
+    def _publish(self, request: Request) -> int:
+        """Offer the blocks that are full of known and computed tokens, and count those tokens.
+
+        They may not be written yet, so requests that arrive together share them too.
+        """
+        num_known = min(request.num_computed_tokens, len(request.tokens))
         for index in range(request.num_published_blocks, num_known // BLOCK_SIZE):
             self.blocks.publish(request.block_table[index], request.block_hash(index))
             request.num_published_blocks += 1
-        return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
+        return num_known
 
     def _least_chance(self) -> float | None:
         """How likely a guess must be to earn its row. None while there is better use for rows."""
@@ -164,8 +170,9 @@ class Scheduler:
         return chance
 
     def _draft(self, request: Request, limit: int, least_chance: float) -> list[int]:
-        """Guesses at the request's next tokens. They take free blocks, but preempt nobody."""
-        room = (len(request.block_table) + self.blocks.num_free) * BLOCK_SIZE
+        """Guesses at the request's next tokens. They leave a free block for each neighbour."""
+        num_spare_blocks = max(self.blocks.num_free - (len(self.running) - 1), 0)
+        room = (len(request.block_table) + num_spare_blocks) * BLOCK_SIZE
         room = min(room, request.max_num_tokens - 1) - request.num_tokens
         if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
             return []
@@ -192,6 +199,8 @@ class Scheduler:
                 break
             request.num_computed_tokens += 1
         if finish:
+            if draft:
+                self._publish(request)
             self.remove(job.id)
         tokens, error = request.tokens[num_known:], ""
         if finish == "error":

@@ -93,6 +93,27 @@ def test_a_large_or_full_batch_has_no_rows_to_spare(num_jobs, max_batch_size, is
     scheduler = Scheduler(num_blocks=100, max_batch_size=max_batch_size)
     for i in range(num_jobs):
         scheduler.add(Job(i, [1] * 40, 50, max_draft_tokens=10))
-    plan = scheduler.schedule(500)
-    scheduler.update(plan, [1] * len(plan.sampled), {})
+    repeat_ones(scheduler)
     assert any(row.guesses for row in scheduler.schedule(500).sampled) == is_drafting
+
+
+def repeat_ones(scheduler):
+    """Run one step of a model that always says 1."""
+    plan = scheduler.schedule(500)
+    return scheduler.update(plan, [1] * len(plan.sampled), {})
+
+
+def test_a_reply_that_ends_in_a_draft_is_cached_whole():
+    scheduler = Scheduler(num_blocks=100, max_batch_size=1)
+    scheduler.add(Job(0, [1] * 40, 25, max_draft_tokens=47))
+    assert [len(repeat_ones(scheduler)[0].tokens) for _ in range(2)] == [1, 24]
+    scheduler.add(Job(1, [1] * 70, 1))
+    assert repeat_ones(scheduler)[0].num_cached_tokens == 64
+
+
+def test_a_draft_leaves_its_neighbour_the_last_block():
+    scheduler = Scheduler(num_blocks=9, max_batch_size=2)
+    scheduler.add(Job(0, [1] * 60, 30, max_draft_tokens=47))
+    scheduler.add(Job(1, list(range(64)), 8))
+    repeat_ones(scheduler)
+    assert [len(output.tokens) for output in repeat_ones(scheduler)] == [4, 1]
