@@ -19,12 +19,12 @@ from llama_serve.weights.synthetic import RandomCheckpoint
 from tests.engine import drive
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-PRETEND_VNNI = f"-D__AVXVNNI__ -include {Path(__file__).with_name('vnni.h')}"
+PRETEND = f"-march=x86-64-v3 -O1 -include {Path(__file__).with_name('pretend_avx512.h')}"
 BUILDS = {  # what the processor must have, the vectors' bits, the flags, the dtypes
     "avx512-vnni": ("avx512_vnni", 512, "-march=x86-64-v4 -mavx512vnni", [torch.bfloat16]),
     "avx512": ("avx512vl", 512, "-march=x86-64-v4", DTYPES),
     "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
-    "pretend-vnni": ("avx2", 256, f"-march=x86-64-v3 {PRETEND_VNNI}", [torch.bfloat16]),
+    "pretend-avx512-vnni": ("avx2", 512, PRETEND, [torch.bfloat16]),
     "avx2": ("avx2", 256, "-march=x86-64-v3", DTYPES),
     "portable": ("", 128, "", DTYPES),
 }
