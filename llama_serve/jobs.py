@@ -118,7 +118,7 @@ class Ready(Message, frozen=True):
     trained_seq_len: int
     max_batch_size: int
     kv_cache_tokens: int
-    quantization: str | None = None  # the format of most matrices, by its GGUF name
+    quantization: str | None = None  # such as "Q4_K_M"
 
 
 ToEngine = Job | Cancel | Loaded | Failed

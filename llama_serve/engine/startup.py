@@ -90,7 +90,7 @@ def _load_and_run(
             trained_seq_len=config.trained_seq_len,
             max_batch_size=limits.max_batch_size,
             kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
-            quantization=next(iter(checkpoint.list_formats()), None),
+            quantization=checkpoint.quantization,
         )
         pipe.send(ready)
         _log_ready(name, ready, url)

@@ -1,7 +1,6 @@
 """What every reader offers: a config, and named tensors that are read a slice at a time."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -29,6 +28,7 @@ class Converted(NamedTuple):
 class Checkpoint(ABC):
     config: ModelConfig
     dtype: torch.dtype  # as stored, or bf16 for a quantized file
+    quantization: str | None = None  # as people name it, such as "Q4_K_M"
     converted: Mapping[str, Converted] = {}
 
     @abstractmethod
@@ -44,10 +44,9 @@ class Checkpoint(ABC):
         return None
 
     def list_formats(self) -> list[str]:
-        """The names of the quantized formats in use, that of the most tensors first."""
-        counts = Counter(map(self.format_of, self.config.tensor_shapes()))
-        used = [name for name, format in FORMATS.items() if counts[format]]
-        return sorted(used, key=lambda name: -counts[FORMATS[name]])
+        """The names of the quantized formats in use."""
+        used = set(map(self.format_of, self.config.tensor_shapes()))
+        return [name for name, format in FORMATS.items() if format in used]
 
     @abstractmethod
     def unmap(self) -> None:

@@ -64,7 +64,9 @@ class GgufCheckpoint(Checkpoint):
         matrices = {name: t for name, t in self._tensors.items() if len(t.shape) == 2}
         types = Counter(tensor.type for tensor in matrices.values())
         is_dense = types.keys() <= STORED_DTYPES.keys()
-        self.dtype = STORED_DTYPES[types.most_common(1)[0][0]] if is_dense else torch.bfloat16
+        usual_type = types.most_common(1)[0][0]
+        self.dtype = STORED_DTYPES[usual_type] if is_dense else torch.bfloat16
+        self.quantization = None if is_dense else _name_mixture(header.metadata) or usual_type
         self.converted = {
             name: Converted(tensor.type, tensor.num_bytes)
             for name, tensor in matrices.items()
@@ -113,6 +115,13 @@ def _read_rows(
 def _read_vector(tensor: StoredTensor) -> Tensor:
     row = _read_rows(tensor, range(1), range(tensor.shape[-1]))
     return (row.dequantize() if isinstance(row, Quantized) else row)[0]
+
+
+def _name_mixture(metadata: dict[str, Any]) -> str | None:
+    import gguf  # Slow to import, and often not needed.
+
+    number = metadata.get("general.file_type")
+    return next((t.name.removeprefix("MOSTLY_") for t in gguf.LlamaFileType if t == number), None)
 
 
 def _our_name(name: str) -> str:

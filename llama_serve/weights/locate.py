@@ -39,11 +39,11 @@ def locate(model: str | None) -> ModelFiles:
             raise FatalError(f"{path} is a file; give the folder that holds the model")
         if path.exists():
             return ModelFiles(name_of(path), parts_of(path.absolute())[0])
+    if model.endswith(".gguf") and ":" not in model:
+        raise FatalError(f"{model} is missing")
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
         repo, quant = match.groups()
         return ModelFiles(model, download(repo, None if quant == "latest" else quant, _open))
-    if model.endswith(".gguf"):
-        raise FatalError(f"{model} is missing")
     raise FatalError(f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id")
 
 

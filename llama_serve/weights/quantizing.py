@@ -25,6 +25,7 @@ class QuantizingCheckpoint(Checkpoint):
             for name, shape in self._shapes.items()
             if len(shape) == 2 and shape[1] % UNIT == 0 and not source.format_of(name)
         }
+        self.quantization = source.quantization or (formats[0] if self._formats else None)
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         if name not in self._formats:

@@ -146,6 +146,20 @@ def test_converting_says_what_it_costs(tmp_path, caplog, quantize, cost):
     assert f"Q4_1 have no kernels and are converted to {cost} of memory for 1.2 MiB" in line
 
 
+def test_a_file_goes_by_the_name_of_its_mixture_or_else_of_its_usual_type(tmp_path):
+    def name_it(writer):
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+
+    named = write_tiny("llama2", tmp_path / "named", ["Q5_0"], edit=name_it)
+    assert open_checkpoint(named).quantization == "Q4_K_M"
+    assert open_checkpoint(write_tiny("llama2", tmp_path, ["Q4_1"])).quantization == "Q4_1"
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(FatalError, match=r"^no-such-folder/x\.gguf is missing$"):
+        locate("no-such-folder/x.gguf")
+
+
 def test_a_split_model_is_found_by_any_part_and_by_its_folder(tmp_path):
     first = write_tiny("qwen3", tmp_path, split_max_tensors=9, small_first_shard=True)
     parts = sorted(tmp_path.glob("*.gguf"))
