@@ -193,7 +193,8 @@ def test_random_walks_through_the_grammar_give_valid_calls(model):
     for _ in range(8):
         matcher, tokens = model.matcher(form), []
         while not model.text.end_ids.intersection(tokens[-1:]):
-            allowed = np.flatnonzero(~matcher.banned(size))
+            bits = matcher.allowed(guesses=[]).view(np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(bits, count=size, bitorder="little"))
             run = [int(rng.choice(allowed))]
             if len(allowed) > 1000:  # in free text, which chance alone would never end
                 run = rng.choice([run, *closers])
