@@ -190,16 +190,20 @@ def test_random_walks_through_the_grammar_give_valid_calls(model):
     form = replace(model.form, needs_call=True, thought="none")
     size, rng = model.tokenizer.size, random.Random(0)
     closers = [model.tokenizer.encode(closer) for closer in ('"', "\n</parameter>")]
+
+    def is_allowed(matcher):
+        bits = matcher.allowed(guesses=[]).view(np.uint8)
+        return np.unpackbits(bits, count=size, bitorder="little")
+
     for _ in range(8):
         matcher, tokens = model.matcher(form), []
         while not model.text.end_ids.intersection(tokens[-1:]):
-            bits = matcher.allowed(guesses=[]).view(np.uint8)
-            allowed = np.flatnonzero(np.unpackbits(bits, count=size, bitorder="little"))
+            allowed = np.flatnonzero(is_allowed(matcher))
             run = [int(rng.choice(allowed))]
             if len(allowed) > 1000:  # in free text, which chance alone would never end
                 run = rng.choice([run, *closers])
             for token in run:
-                if not matcher.banned(size)[token]:
+                if is_allowed(matcher)[token]:
                     matcher.accept(token)
                     tokens.append(token)
             assert not matcher.error
