@@ -1,8 +1,11 @@
 """All that crosses the pipe between the facade and rank 0's engine.
 
-The engine sends Start, then Load, which the facade answers with Loaded or Failed, then Ready.
-From there on the facade sends Job and Cancel, and the engine sends one Outputs per step.
-Either side ends when the pipe closes.
+The engine sends Start, then a Load for each local model, which the facade answers with Loaded or
+Failed, then a Ready for each decoder. From there on the facade sends Job and Cancel, or Failed if
+it cannot go on, and the engine sends one Outputs per step. Either side ends when the pipe closes.
+
+A side process gets its model's Start and Load from the facade and answers with Ready or Failed.
+Then it speaks as the engine does.
 """
 
 import select
@@ -17,6 +20,9 @@ from llama_serve.settings import Settings
 
 LENGTH_BYTES = 4  # before each message
 READ_BYTES = 2**16
+
+# A decoder runs on the ranks. Each of the others runs through transformers, in a side process.
+Kind = Literal["decoder", "causal", "seq2seq", "embedding", "rerank"]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -51,6 +57,9 @@ class Job(Message, frozen=True):
     num_top_logprobs: int | None = None  # rivals to list for each token; None: no logprobs at all
     score_prompt: bool = False  # give logprobs for the prompt's tokens too
     max_draft_tokens: int = 0  # that one step may guess; guesses never change the reply
+    model: int = 0  # which decoder, in the order of their Loads
+    cache_salt: bytes = b""  # Only jobs with the same salt share cached prompts.
+    second_segment: int = 0  # where the document begins, in a reranker's pair of texts
 
 
 class Cancel(Message, frozen=True):
@@ -78,14 +87,24 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     logprobs: list[Logprobs] = []  # for `tokens`
     prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
     num_drafted: int = 0  # guesses that the step tried; all of `tokens` but the last were right
+    vector: bytes = b""  # little-endian fp32: an embedding, or a reranker's one score
 
     @property
     def num_accepted(self) -> int:
         return max(len(self.tokens) - 1, 0)
 
 
+class Occupancy(msgspec.Struct, frozen=True, array_like=True):
+    """How full one model is."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    num_kv_tokens: int = 0  # in the pages that running jobs hold
+
+
 class Outputs(Message, frozen=True):
     items: list[Output]
+    occupancy: list[Occupancy] = []  # by model; left out while it is unchanged
 
 
 class Start(Message, frozen=True):
@@ -97,6 +116,7 @@ class Load(Message, frozen=True):
 
     name: str
     folder: str
+    kind: Kind = "decoder"
 
 
 class Loaded(Message, frozen=True):
@@ -119,10 +139,13 @@ class Ready(Message, frozen=True):
     max_batch_size: int
     kv_cache_tokens: int
     quantization: str | None = None  # such as "Q4_K_M"
+    num_stages: int = 1
 
 
 ToEngine = Job | Cancel | Loaded | Failed
 ToFacade = Start | Load | Ready | Outputs
+ToSide = Start | Load | Job | Cancel
+FromSide = Ready | Failed | Outputs
 
 Incoming = TypeVar("Incoming")
 

@@ -3,7 +3,7 @@
 import re
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -15,6 +15,8 @@ MAX_DRAFT_TOKENS = 256
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
+Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]+")]
+Role = Literal["chat", "infill", "embedding", "rerank"]  # the requests that a model answers
 
 # These ranges hold for a request and for a model's generation_config.json too.
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -31,6 +33,9 @@ def _help(text: str) -> Meta:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """None stands for a value that is chosen from the model or the machine."""
 
+    config: Annotated[
+        Text | None, _help("A TOML or JSON file of flags and of several models. A flag wins.")
+    ] = None
     model: Annotated[
         Text | None,
         _help(
@@ -44,18 +49,57 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None, _help("A tokenizer.model or tokenizer.json. Default: the model's own.")
     ] = None
     alias: Annotated[Text | None, _help("The model's name, as clients see it.")] = None
+    aliases: Annotated[
+        tuple[Text, ...], _help("More names for the model, separated by commas; * is a wildcard.")
+    ] = ()
+    role: Annotated[
+        Role | None, _help("chat, infill, embedding or rerank. Default: from the model's files.")
+    ] = None
     chat_template: Annotated[
         Text | None, _help("A built-in template's name, or Jinja text, in place of the model's.")
     ] = None
     chat_template_file: Annotated[Text | None, _help("The same, from a file.")] = None
+    chat_template_kwargs: Annotated[
+        dict[str, Any], _help("A JSON object of variables for the template. A request's own win.")
+    ] = {}
     ranks: Annotated[
         Count | None, _help("Processes to split the model over. Default: every GPU, else 1.")
     ] = None
+    pipeline: Annotated[
+        Count, _help("Stages to divide the ranks into. Each runs a range of the layers.")
+    ] = 1
+    device: Annotated[
+        Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")],
+        _help("cpu or cuda; cuda:N for a model in a side process. auto: a GPU if there is one."),
+    ] = "auto"
     host: Annotated[Text, _help("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
     api_key: Annotated[
         tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
     ] = ()
+    database: Annotated[
+        Text | None,
+        _help("sqlite:///FILE or postgresql://... Turns on personal keys, quotas and usage."),
+    ] = None
+    log_dialogs: Annotated[bool, _help("Keep prompts and replies in the database.")] = False
+    share_cache: Annotated[bool, _help("Let one key's requests use another's cached prompts.")] = (
+        False
+    )
+    upstreams: Annotated[
+        tuple[Url, ...], _help("Servers to pass the model's requests to, separated by commas.")
+    ] = ()
+    upstream_api_key: Annotated[Text | None, _help("The bearer key for those servers.")] = None
+    upstream_timeout: Annotated[
+        Seconds, _help("Seconds of silence from an upstream server before a request gets 504.")
+    ] = 300
+    register: Annotated[Url | None, _help("A gateway to offer this server's models to.")] = None
+    registration_secret: Annotated[
+        Text | None, _help("Shared by a gateway and the servers that --register with it.")
+    ] = None
+    advertise_url: Annotated[
+        Url | None,
+        _help("Where the gateway reaches this server. Default: the address that it calls from."),
+    ] = None
     cors_origins: Annotated[
         tuple[Text, ...],
         _help("Origins whose web pages may call the server, separated by commas; * for any."),
@@ -122,12 +166,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("CPU threads per rank. Default: the cores, divided among the ranks."),
     ] = None
+    request_timeout: Annotated[
+        Seconds | None,
+        _help("Seconds that a request may take before it gets 408. Default: no limit."),
+    ] = None
     collective_timeout: Annotated[
         Seconds, _help("Seconds that a rank waits for the others before the server fails.")
     ] = 60
     startup_timeout: Annotated[
         Seconds, _help("Seconds for the ranks to meet, and to warm up. Loading has no limit.")
     ] = 120
+
+    # No flag: one for each enabled [models.NAME] table, with NAME as its alias.
+    tables: tuple["Settings", ...] = ()
+
+    @property
+    def models(self) -> tuple["Settings", ...]:
+        """Each model's own settings, in order. A gateway that only waits for members has none."""
+        is_gateway = self.registration_secret and not self.register
+        names_one = self.model or self.ckpt_dir or self.upstreams
+        return self.tables or ((self,) if names_one or not is_gateway else ())
+
+    @property
+    def local_models(self) -> tuple["Settings", ...]:
+        return tuple(model for model in self.models if not model.upstreams)
+
+
+FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "tables")
 
 
 def make_settings(values: Mapping[str, object]) -> Settings:
@@ -147,4 +212,4 @@ def make_settings(values: Mapping[str, object]) -> Settings:
 def describe_flags() -> dict[str, str]:
     """Each flag's help text, by name."""
     hints = typing.get_type_hints(Settings, include_extras=True)
-    return {name: hints[name].__metadata__[-1].description for name in Settings.__struct_fields__}
+    return {name: hints[name].__metadata__[-1].description for name in FLAGS}

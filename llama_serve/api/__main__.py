@@ -104,7 +104,15 @@ def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> S
     pipe.send(Loaded())
     limits = pipe.receive()
     assert isinstance(limits, Ready)
-    return ServedModel(load.name, load.folder, text, limits, settings, link)
+    return ServedModel(
+        name=load.name,
+        role="chat",
+        settings=settings,
+        folder=load.folder,
+        limits=limits,
+        link=link,
+        text=text,
+    )
 
 
 if __name__ == "__main__":

@@ -9,23 +9,39 @@ import msgspec
 from llama_serve.api.link import EngineLink
 from llama_serve.api.metrics import Metrics
 from llama_serve.jobs import Ready, Sampling
-from llama_serve.settings import Settings
+from llama_serve.settings import Role, Settings
 from llama_serve.text.folder import ModelText
 
 # In llama-server's form, "b<build>-<commit>", with the build whose protocol this server follows.
 FINGERPRINT = "b9222-llama_serve"
 
 
-@dataclass(frozen=True)
-class ServedModel:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    """Whatever a request can name."""
+
     name: str
-    folder: str
-    text: ModelText
-    limits: Ready
-    settings: Settings
-    link: EngineLink
+    role: Role
+    settings: Settings  # its own
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalModel(Model):
+    """One that this server runs, on its ranks or in a side process."""
+
+    folder: str
+    limits: Ready
+    link: EngineLink
+    index: int = 0  # among the models behind its link
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ServedModel(LocalModel):
+    """A local model that writes text."""
+
+    text: ModelText
 
     def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
         """Flags come first, then the model's generation_config.json, then the dialect's habits."""

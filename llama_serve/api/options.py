@@ -121,6 +121,7 @@ def make_job(
         num_top_logprobs=extras.num_top_logprobs,
         score_prompt=extras.score_prompt,
         max_draft_tokens=max_draft_tokens,
+        model=model.index,
     )
 
 

@@ -12,11 +12,12 @@ from llama_serve import cli
 from llama_serve.cli import parse_flags, usage
 from llama_serve.errors import FatalError
 from llama_serve.llama_cpp_flags import HUB_FILE, IGNORED, OURS
+from llama_serve.settings import FLAGS as NAMES
 from llama_serve.settings import Settings
 from tests.models import ROOT
 from tests.server.harness import LLAMA_SERVE
 
-FLAGS = [f"--{name}" for name in Settings.__struct_fields__]
+FLAGS = [f"--{name}" for name in NAMES]
 
 
 def test_values_keep_their_types_however_they_are_spelt():
