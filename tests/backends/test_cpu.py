@@ -19,9 +19,11 @@ from llama_serve.weights.synthetic import RandomCheckpoint
 from tests.engine import drive
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+VNNI = "-march=x86-64-v4 -mavx512vnni"
 PRETEND = f"-march=x86-64-v3 -O1 -include {Path(__file__).with_name('pretend_avx512.h')}"
 BUILDS = {  # what the processor must have, the vectors' bits, the flags, the dtypes
-    "avx512-vnni": ("avx512_vnni", 512, "-march=x86-64-v4 -mavx512vnni", [torch.bfloat16]),
+    "zen4": ("avx512_bf16", 512, f"{VNNI} -mavx512bf16 -msse4a", [torch.bfloat16]),
+    "avx512-vnni": ("avx512_vnni", 512, VNNI, [torch.bfloat16]),
     "avx512": ("avx512vl", 512, "-march=x86-64-v4", DTYPES),
     "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
     "pretend-avx512-vnni": ("avx2", 512, PRETEND, [torch.bfloat16]),
@@ -43,7 +45,12 @@ def ops(request):
         patch.setenv("LLAMA_SERVE_CPU_FLAGS", flags)
         ops = CpuBackend(drive.ALONE, dtype, num_threads=3, timeout_s=1)
     assert ops.library.constant("vector_bits") == bits
+    assert ops.library.constant("rounds_to_bf16") == ("bf16" in flags)
     return ops
+
+
+def as_dense_products_read(ops, x):
+    return x.bfloat16().double() if ops.library.constant("rounds_to_bf16") else x.double()
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (70, 45), (64, 128), (2100, 33)])
@@ -54,7 +61,7 @@ def test_products_of_every_height(ops, inputs, outputs):
     matrix = ops.matrix(weight.split(20), bias)
     for rows in [*range(1, 15), 25, 150, 333]:
         x = torch.randn(rows, inputs)
-        expected = (x.double() @ weight.double().T + bias).float()
+        expected = (as_dense_products_read(ops, x) @ weight.double().T + bias).float()
         torch.testing.assert_close(ops.linear(x, matrix), expected, atol=5e-4, rtol=0)
 
 
@@ -85,6 +92,8 @@ def test_quantized_products_of_every_height(ops, name, inputs, outputs):
     matrix, x = ops.matrix(parts, bias), rounding_free(200, inputs)
     together = ops.linear(x, matrix)
     expected = (x.double() @ weight.double().T + bias).float()
+    dense = slice(outputs + 3, outputs + 8)
+    expected[:, dense] = as_dense_products_read(ops, x) @ weight[dense].double().T + bias[dense]
     torch.testing.assert_close(together, expected, atol=2e-4, rtol=0)
     for rows in (1, 2, 3, 17, 65):
         assert torch.equal(ops.linear(x[-rows:], matrix), together[-rows:])
@@ -161,7 +170,10 @@ def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, hea
 
     # The weights are the same, so only the rounding of the cache is left.
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[ops.dtype]
-    expected = run(drive.make_backend("reference"), ops.dtype)
+    reference = drive.make_backend("reference")
+    linear = reference.linear
+    reference.linear = lambda x, matrix: linear(as_dense_products_read(ops, x).float(), matrix)
+    expected = run(reference, ops.dtype)
     torch.testing.assert_close(run(ops, ops.dtype), expected, atol=tolerance, rtol=0)
 
 

@@ -63,5 +63,6 @@ EXPORT void set_threads(int64_t count) {
   if (!pool || pool->size != count) pool = new Pool(count);
 }
 
-EXPORT const int64_t vector_bits = VECTOR_BITS, panel_size = PANEL, strip_size = STRIP,
-                     max_head_dim = MAX_HEAD_DIM, mailbox_bytes = sizeof(Mailbox);
+EXPORT const int64_t vector_bits = VECTOR_BITS, panel_size = PANEL, strip_size = INPUT_UNIT,
+                     max_head_dim = MAX_HEAD_DIM, mailbox_bytes = sizeof(Mailbox),
+                     rounds_to_bf16 = COUPLED;

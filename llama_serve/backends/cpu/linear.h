@@ -7,9 +7,13 @@
 #include "threads.h"
 #include "tile.h"
 
+using Weight = std::conditional_t<COUPLED, Couple, Element>;
+constexpr int PER_WEIGHT = sizeof(Weight) / sizeof(Element), INPUT_UNIT = PER_WEIGHT * STRIP;
+
 INLINE int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
-  return (output / PANEL * round_up(inputs, STRIP) + input) * PANEL +
-         place_in_panel(output % PANEL);
+  int64_t panel = output / PANEL * round_up(inputs, INPUT_UNIT) * PANEL, column = output % PANEL;
+  if (COUPLED) return panel + (input / 2 * PANEL + column) * 2 + input % 2;
+  return panel + input * PANEL + place_in_panel(column);
 }
 
 // Writes `rows` rows of a plain matrix into a packed one, from its output `first` on.
@@ -19,11 +23,9 @@ inline void pack(int64_t rows, const Element* plain, int64_t first, const Matrix
   pool->run(ceil_div(rows, PANEL), [&](int64_t part) {
     constexpr int64_t SPAN = 128;  // inputs at a time, so that the scattered writes stay in L1
     for (int64_t start = 0; start < inputs; start += SPAN)
-      for (int64_t row = part * PANEL; row < std::min(rows, (part + 1) * PANEL); row++) {
-        Element* to = packed + packed_index(first + row, 0, inputs);
+      for (int64_t row = part * PANEL; row < std::min(rows, (part + 1) * PANEL); row++)
         for (int64_t i = start; i < std::min(inputs, start + SPAN); i++)
-          to[i * PANEL] = plain[row * inputs + i];
-      }
+          packed[packed_index(first + row, i, inputs)] = plain[row * inputs + i];
   });
 }
 
@@ -39,17 +41,17 @@ inline void embed(int64_t rows, const Batch* batch, const Matrix* matrix, int64_
   });
 }
 
-constexpr int64_t ROW_BYTES = PANEL * sizeof(Element);  // of a panel
+constexpr int64_t ROW_BYTES = PANEL * sizeof(Weight);  // of a panel
 
 struct Product {
   const float* x;  // tile after tile, as pack_row lays them out
-  const Element* weights;
+  const Weight* weights;
   const float* bias;
   float* y;
   int64_t depth, outputs;  // depth: the inputs, padded
   int64_t pitch;           // of y
 
-  const Element* panel(int64_t index) const { return weights + index * depth * PANEL; }
+  const Weight* panel(int64_t index) const { return weights + index * depth * PANEL; }
 
   // A tile's sums start from the bias, or from what the earlier inputs have left in y.
   template <int ROWS>
@@ -81,10 +83,10 @@ INLINE void prefetch_panel_row(const void* at) {
     __builtin_prefetch(static_cast<const char*>(at) + line, 0, LOCALITY);
 }
 
-constexpr int MAX_STREAMS = 9, PREFETCH_BYTES = 512;
+constexpr int MAX_STREAMS = IS_LATE_ZEN ? 1 : 9, PREFETCH_BYTES = IS_LATE_ZEN ? 8192 : 512;
 
-// Few rows wait on memory. A core gets more out of it from several streams than from one, so this
-// takes turns among the panels from `first` to `last`.
+// Few rows wait on memory. Most cores get more out of it from several streams than from one, so
+// this takes turns among the panels from `first` to `last`.
 template <int ROWS>
 NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   // Inputs per turn: enough to pay for loading and storing the sums.
@@ -94,9 +96,9 @@ NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   for (int64_t k = 0; k < p.depth; k += TURN)
     for (int64_t i = first; i < last; i++) {
       Tile<ROWS> tile = tiles[i - first];
-      const Element* weights = p.panel(i) + k * PANEL;
+      const Weight* weights = p.panel(i) + k * PANEL;
       tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN, [&](int input) {
-        prefetch_panel_row<3>(weights + input * PANEL + PREFETCH_BYTES / sizeof(Element));
+        prefetch_panel_row<3>(weights + input * PANEL + PREFETCH_BYTES / sizeof(Weight));
         return load_panel_row(weights + input * PANEL);
       });
       tiles[i - first] = tile;
@@ -121,7 +123,7 @@ NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t panel, int64_
                             int64_t stop, const char* ahead, int64_t step) {
   Tile<ROWS> tile = p.begin<ROWS>(row, panel, start > 0);
   for (int64_t k = start; k < stop; k += STRIP) {
-    const Element* weights = p.panel(panel) + k * PANEL;
+    const Weight* weights = p.panel(panel) + k * PANEL;
     tile.add_strip(p.x + row * p.depth + k * ROWS, STRIP, [&](int input) {
       prefetch_panel_row<2>(ahead += step);
       return load_panel_row(weights + input * PANEL);
@@ -154,15 +156,15 @@ inline void multiply_many_rows(const Product& p, const Tiling& tiles) {
 inline void linear(int64_t rows, const float* x, const Matrix* matrix, const float* bias,
                    int64_t column, int64_t pitch, float* y) {
   static std::vector<Vec> buffer;
-  int64_t inputs = matrix->inputs, depth = round_up(inputs, STRIP);
+  int64_t inputs = matrix->inputs, depth = round_up(inputs, INPUT_UNIT) / PER_WEIGHT;
   auto* packed = reinterpret_cast<float*>(reserve(buffer, rows * depth / LANES));
   Tiling tiles(rows);
   pool->run(tiles.count, [&](int64_t t) {
     int64_t first = tiles.start(t), height = tiles.height(t);
     for (int r = 0; r < height; r++)
-      pack_row(packed + first * depth, height, r, x + (first + r) * inputs, inputs);
+      pack_inputs(packed + first * depth, height, r, x + (first + r) * inputs, inputs);
   });
-  auto* weights = static_cast<const Element*>(matrix->data);
+  auto* weights = static_cast<const Weight*>(matrix->data);
   Product product{packed, weights, bias, y + column, depth, matrix->outputs, pitch};
   if (tiles.count == 1)
     multiply_few_rows(product, rows);

@@ -75,8 +75,7 @@ struct Exact {
 };
 
 constexpr int BAND_ROWS = 64;  // share one reading of the weights
-constexpr int STREAMS = 4;     // A core gets more out of memory from several than from one.
-constexpr int AHEAD_BYTES = 1024;
+constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4, AHEAD_BYTES = IS_LATE_ZEN ? 8192 : 1024;
 
 template <class Block>
 struct QuantizedProduct {

@@ -42,10 +42,10 @@ struct Tile {
   INLINE void add_strip(const float* x, int count, Weights weights) {
 #pragma GCC unroll 2
     for (int i = 0; i < count; i++) {
-      Pair w = weights(i);
+      auto w = weights(i);
       EACH_ROW(r) {
-        low[r] += x[r * STRIP + i] * w.low;
-        high[r] += x[r * STRIP + i] * w.high;
+        low[r] = multiply_add(low[r], x + r * STRIP + i, w.low);
+        high[r] = multiply_add(high[r], x + r * STRIP + i, w.high);
       }
     }
   }
@@ -56,6 +56,31 @@ INLINE void pack_row(float* tile, int rows, int r, const float* row, int64_t wid
   for (int64_t i = 0; i < round_up(width, STRIP); i += LANES)
     store(tile + (i / STRIP * rows + r) * STRIP + i % STRIP, load(row + i, width - i));
 }
+
+// Where bf16 has dot products, a matrix and its x hold their inputs in couples. A couple is as wide
+// as a float, and the loops count it as one input.
+struct Couple {
+  bfloat16 inputs[2];
+};
+struct CouplePair {
+  Bits low, high;
+};
+INLINE CouplePair load_panel_row(const Couple* from) {
+  return {read<Bits>(from), read<Bits>(from + LANES)};
+}
+
+#ifdef HAS_BF16_DOT
+constexpr bool COUPLED = std::is_same_v<Element, bfloat16>;
+INLINE void pack_couples(float* tile, int rows, int r, const float* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += 2 * STRIP)
+    store(tile + (i / (2 * STRIP) * rows + r) * STRIP,
+          couple_up(load(row + i, width - i), load(row + i + STRIP, width - i - STRIP)));
+}
+constexpr auto pack_inputs = COUPLED ? pack_couples : pack_row;
+#else
+constexpr bool COUPLED = false;
+constexpr auto pack_inputs = pack_row;
+#endif
 
 // Calls `body` with `rows` as a compile-time constant.
 template <int ROWS = TILE_ROWS, class Body>

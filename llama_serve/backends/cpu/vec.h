@@ -1,5 +1,5 @@
 // The thin vector layer: with dot.h, the only file that knows which processor it is built for.
-// Kernels compute in fp32. ELEMENT, set by the build, is the type of weights and the KV cache.
+// Kernels add up in fp32. ELEMENT, set by the build, is the type of weights and the KV cache.
 #pragma once
 
 #include <algorithm>
@@ -58,6 +58,21 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+INLINE Vec multiply_add(Vec sums, const float* x, Vec weights) { return sums + *x * weights; }
+
+// AMD's Zen 4 and later, known by SSE4a, multiply couples of bf16 as fast as single fp32. They also
+// read memory best in one stream that is fetched far ahead, where other cores need several.
+#if VECTOR_BITS == 512 && defined(__AVX512BF16__) && defined(__SSE4A__)
+#define HAS_BF16_DOT
+constexpr bool IS_LATE_ZEN = true;
+INLINE Vec couple_up(Vec first, Vec second) { return (Vec)_mm512_cvtne2ps_pbh(second, first); }
+INLINE Vec multiply_add(Vec sums, const float* couple, Bits couples) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)couples, (__m512bh)(Bits{} + read<uint32_t>(couple)));
+}
+#else
+constexpr bool IS_LATE_ZEN = false;
+#endif
 
 INLINE Bits load_halves(const void* from) {
 #if VECTOR_BITS == 512
