@@ -45,7 +45,10 @@ DELIBERATE = [
     Deliberate(
         "More in `/props`",
         "props",
-        _added("backend dtype quantization ranks kv_cache_tokens params.(grammar|logit_bias|stop)"),
+        _added(
+            "backend dtype quantization ranks stages kv_cache_tokens "
+            "params.(grammar|logit_bias|stop)"
+        ),
     ),
     Deliberate(
         "Less in `/props`",
@@ -55,8 +58,9 @@ DELIBERATE = [
     Deliberate(
         "Less in `/v1/models`",
         "models",
-        _lacking("models aliases tags meta.(n_embd|n_params|size|vocab_type)"),
+        _lacking(r"models aliases\[] tags meta.(n_embd|n_params|size|vocab_type)"),
     ),
+    Deliberate("More in `/v1/models`", "models", r"role: '\w+' / absent"),
     Deliberate(
         "`/metrics`",
         "metrics",

@@ -1,6 +1,7 @@
 """The `llama-serve` command: reads the flags, then acts as the launcher or as one rank."""
 
 import difflib
+import json
 import logging
 import os
 import sys
@@ -12,20 +13,22 @@ import fire
 import msgspec
 
 from llama_serve import launcher, llama_cpp_flags, rank
+from llama_serve.config import read_settings
 from llama_serve.errors import FatalError
 from llama_serve.llama_cpp_flags import is_flag
-from llama_serve.settings import Settings, describe_flags, make_settings
+from llama_serve.settings import FLAGS, LISTS, Settings, describe_flags
 
 log = logging.getLogger("llama_serve")
 
-LISTS = ("api_key", "cors_origins")
-SWITCHES = ("eager",)  # fire reads a bare flag as "True", which is right for these alone.
+# fire reads a bare flag as "True", which is right for these alone.
+SWITCHES = tuple(name for name in FLAGS if getattr(Settings(), name) is False)
+ACCOUNT_COMMANDS = ("keys", "usage", "dialogs")
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    is_check = arguments[:1] == ["check"]
-    if {"-h", "--help"} & set(arguments) and not is_check:
+    command = next(iter(arguments), "")
+    if {"-h", "--help"} & set(arguments) and command not in ("check", *ACCOUNT_COMMANDS):
         print(usage())
         return
     handler = logging.StreamHandler()
@@ -33,10 +36,14 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        if is_check:
+        if command == "check":
             from llama_serve import check  # Imports torch.
 
             sys.exit(check.main(arguments[1:]))
+        if command in ACCOUNT_COMMANDS:
+            from llama_serve.accounts import command as accounts  # Imports SQLAlchemy.
+
+            sys.exit(accounts.main(arguments))
         settings = parse_flags(arguments)
         if "LOCAL_RANK" in os.environ:
             rank.run(settings)
@@ -55,17 +62,24 @@ def parse_flags(arguments: Sequence[str]) -> Settings:
     def collect(*strays: str, **flags: str) -> None:
         if strays:
             raise FatalError(f"unexpected {strays[0]!r}; to name a model, use --model")
-        for name, value in flags.items():
-            items = [item.strip().strip("\"'") for item in value.strip("[]").split(",")]
-            values[name] = items if name in LISTS else value
+        values.update(flags)
+        if "chat_template_kwargs" in flags:
+            values["chat_template_kwargs"] = _parse_variables(flags["chat_template_kwargs"])
 
     # Values stay text, or a key such as 1e5 would become a number.
     fire.Fire(fire.decorators.SetParseFn(str)(collect), words)
-    settings = make_settings(values)
+    settings = read_settings(values)
     # Every rank reads the flags again, so only the first process to do so speaks.
     if ignored and os.environ.get("RANK", "0") == "0" and rank.FAILURES_VARIABLE not in os.environ:
         log.info("ignoring llama-server flags with no meaning here: %s", " ".join(ignored))
     return settings
+
+
+def _parse_variables(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FatalError(f"bad --chat_template_kwargs: it is not valid JSON: {error}") from None
 
 
 def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
@@ -78,8 +92,8 @@ def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
             continue
         flag, equals, _ = word.partition("=")
         name = flag.lstrip("-").replace("-", "_")
-        if name not in Settings.__struct_fields__:
-            nearest = difflib.get_close_matches(name, Settings.__struct_fields__, n=1)
+        if name not in FLAGS:
+            nearest = difflib.get_close_matches(name, FLAGS, n=1)
             hint = f"did you mean --{nearest[0]}?" if nearest else "see --help"
             raise FatalError(f"unknown flag {flag}; {hint}")
         if not equals and is_flag(following) and name not in SWITCHES:
@@ -92,10 +106,13 @@ def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
 
 def usage() -> str:
     lines = [
-        "usage: llama-serve [--flag value ...]    serve a model",
+        "usage: llama-serve [--flag value ...]    serve a model, or those in --config",
         "       llama-serve check [--help]        test and time this machine's back end",
+        "       llama-serve keys [--help]         add, list, change and revoke personal keys",
+        "       llama-serve usage [--help]        show the tokens that each key has used",
+        "       llama-serve dialogs [--help]      export the dialog log as JSON Lines",
         "",
-        "Dashes and underscores are the same.",
+        "Dashes and underscores are the same. Keep secrets in --config, where ps cannot show them.",
         "",
     ]
     defaults = msgspec.structs.asdict(Settings())
@@ -103,6 +120,6 @@ def usage() -> str:
         default = f" Default: {defaults[name]}." if defaults[name] else ""
         if also := llama_cpp_flags.RENAMED.get(name):
             default += f" Also: {also}."
-        flag = f"  --{name}".ljust(24)
-        lines += textwrap.wrap(text + default, 100, initial_indent=flag, subsequent_indent=" " * 24)
+        flag = f"  --{name}".ljust(26)
+        lines += textwrap.wrap(text + default, 100, initial_indent=flag, subsequent_indent=" " * 26)
     return "\n".join(lines)

@@ -27,7 +27,7 @@ AUTOMATIC = ("max_seq_len", "max_batch_size", "max_gen_len", "threads")  # when 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
 _IGNORED = """
     -ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -mg --main-gpu -dev
-    --device -ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target
+    -ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target
     -fitc --fit-ctx --numa --mlock --mmap --no-mmap -lm --load-mode -nkvo --no-kv-offload -nr
     --no-repack --no-op-offload --prio --poll -tb --threads-batch --threads-http
     -fa --flash-attn -b --batch-size -ub --ubatch-size -cb --cont-batching -nocb --no-cont-batching
@@ -50,8 +50,23 @@ _IGNORED = """
 # These bound a draft. Where they do not give us a value for --draft_tokens, they are ignored too.
 DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
 IGNORED = frozenset(f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split())
-# With these values, a flag asks for what we do anyway.
-NEUTRAL = {"--reasoning-format": ("auto", "deepseek"), "--seed": ("-1",), "-s": ("-1",)}
+_DEVICE = r"(?:[A-Za-z]+\d+|Metal|BLAS)"  # as llama.cpp names them; none of ours looks like this
+# With values that match, a flag asks for what we do anyway, or steers only llama.cpp.
+NEUTRAL = {
+    "--reasoning-format": "auto|deepseek",
+    "--seed": "-1",
+    "-s": "-1",
+    "--device": rf"none|{_DEVICE}(?:,{_DEVICE})*",
+    "--pooling": "mean|cls|last",  # The model's files say which it was trained with.
+}
+# A reranker is often started with --embedding too.
+ROLES = {
+    "--embedding": "embedding",
+    "--embeddings": "embedding",
+    "--rerank": "rerank",
+    "--reranking": "rerank",
+    "--pooling=rank": "rerank",
+}
 
 
 def is_flag(word: str) -> bool:
@@ -63,7 +78,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments in our words, and the flags that were dropped as having no meaning here."""
     words: list[str] = []
     ignored: list[tuple[str, str]] = []
-    hub_file = None
+    hub_file, roles = None, set()
     rest = list(arguments)
     while rest:
         word = rest.pop(0)
@@ -75,11 +90,17 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
         if flag in HUB_FILE:
             hub_file = value
-        elif flag in IGNORED or value in NEUTRAL.get(flag, ()):
+        elif role := ROLES.get(f"{flag}={value}" if has_value else flag):
+            roles.add(role)
+        elif flag in IGNORED or (flag in NEUTRAL and re.fullmatch(NEUTRAL[flag], value)):
             ignored.append((flag, value))
+        elif flag == "--pooling":
+            raise FatalError("bad --pooling: it must be mean, cls, last or rank")
         elif not (OURS.get(flag) in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
             name = f"--{OURS[flag]}" if flag in OURS else word.partition("=")[0]
             words.append(f"{name}={value}" if has_value else name)
+    if roles:
+        words.append("--role=rerank" if "rerank" in roles else "--role=embedding")
     if hub_file is not None:
         words = _name_file(words, hub_file)
     source, limit = _draft_limit(ignored)

@@ -1,5 +1,6 @@
 """Every flag, with its type, range, default and help text."""
 
+import json
 import re
 import typing
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from msgspec import Meta
 from llama_serve.errors import FatalError
 
 MAX_DRAFT_TOKENS = 256
+SERVERS_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})  # of a chat template
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -56,9 +58,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Role | None, _help("chat, infill, embedding or rerank. Default: from the model's files.")
     ] = None
     chat_template: Annotated[
-        Text | None, _help("A built-in template's name, or Jinja text, in place of the model's.")
+        Text | None, _help("A file, a built-in name or Jinja text, in place of the model's own.")
     ] = None
-    chat_template_file: Annotated[Text | None, _help("The same, from a file.")] = None
+    chat_template_file: Annotated[Text | None, _help("The same, always a file.")] = None
     chat_template_kwargs: Annotated[
         dict[str, Any], _help("A JSON object of variables for the template. A request's own win.")
     ] = {}
@@ -168,7 +170,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     request_timeout: Annotated[
         Seconds | None,
-        _help("Seconds that a request may take before it gets 408. Default: no limit."),
+        _help("Seconds after which a request gets 408. Default: no limit."),
     ] = None
     collective_timeout: Annotated[
         Seconds, _help("Seconds that a rank waits for the others before the server fails.")
@@ -177,15 +179,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Seconds, _help("Seconds for the ranks to meet, and to warm up. Loading has no limit.")
     ] = 120
 
-    # No flag: one for each enabled [models.NAME] table, with NAME as its alias.
+    # No flag: one for each enabled [models.NAME] table, with NAME as its alias. A model that the
+    # top level names beside them comes first.
     tables: tuple["Settings", ...] = ()
+
+    @property
+    def names_a_model(self) -> bool:
+        return bool(self.model or self.ckpt_dir or self.upstreams)
+
+    @property
+    def takes_members(self) -> bool:
+        """Whether other servers may --register with this one."""
+        return bool(self.registration_secret) and not self.register
 
     @property
     def models(self) -> tuple["Settings", ...]:
         """Each model's own settings, in order. A gateway that only waits for members has none."""
-        is_gateway = self.registration_secret and not self.register
-        names_one = self.model or self.ckpt_dir or self.upstreams
-        return self.tables or ((self,) if names_one or not is_gateway else ())
+        return self.tables or ((self,) if self.names_a_model or not self.takes_members else ())
 
     @property
     def local_models(self) -> tuple["Settings", ...]:
@@ -193,19 +203,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "tables")
+LISTS = ("aliases", "api_key", "cors_origins", "upstreams")
+SYNONYMS = (("model", "ckpt_dir"), ("chat_template", "chat_template_file"))
 
 
-def make_settings(values: Mapping[str, object]) -> Settings:
-    """Check the values of flags, which may still be strings, and name the one at fault."""
+def make_settings(values: Mapping[str, object], prefix: str = "--") -> Settings:
+    """Check values, which may still be strings, and name the one at fault behind `prefix`."""
     try:
         settings = msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
         problem, name = re.split(r" - at `\$\.(\w+)", str(error))[:2]
-        raise FatalError(f"bad --{name}: {problem}. {describe_flags()[name]}") from None
-    if settings.model and settings.ckpt_dir:
-        raise FatalError("--model and --ckpt_dir mean the same; give one of them")
-    if settings.chat_template and settings.chat_template_file:
-        raise FatalError("give only one of --chat_template and --chat_template_file")
+        raise FatalError(f"bad {prefix}{name}: {problem}. {describe_flags()[name]}") from None
+    for one, other in SYNONYMS:
+        if values.get(one) and values.get(other):
+            raise FatalError(f"{prefix}{one} and {prefix}{other} mean the same; give one of them")
+    try:
+        json.dumps(settings.chat_template_kwargs)
+    except TypeError:
+        raise FatalError(f"bad {prefix}chat_template_kwargs: put a date in quotes") from None
+    if taken := SERVERS_VARIABLES.intersection(settings.chat_template_kwargs):
+        raise FatalError(f"bad {prefix}chat_template_kwargs: {min(taken)} is set by the server")
     return settings
 
 

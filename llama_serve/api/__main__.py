@@ -12,19 +12,20 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Sized
-from pathlib import Path
+import traceback
+from collections.abc import Iterator, Sized
 from typing import cast
 
 from waitress.server import BaseWSGIServer, create_server
 
 from llama_serve.api.app import Facade
+from llama_serve.api.gateway import register_with_gateway
+from llama_serve.api.keys import Keys
 from llama_serve.api.link import EngineLink
-from llama_serve.api.model import ServedModel
-from llama_serve.errors import FatalError
-from llama_serve.jobs import Failed, Load, Loaded, Pipe, Ready, Start, ToFacade
-from llama_serve.settings import Settings
-from llama_serve.text.folder import read_served_text
+from llama_serve.api.model import LocalModel
+from llama_serve.api.startup import load_models, report_failure
+from llama_serve.errors import FatalError, InputError, first_line
+from llama_serve.jobs import Pipe, Start, ToFacade
 
 SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
@@ -41,18 +42,41 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     pipe: Pipe[ToFacade] = Pipe(pipe_fd, ToFacade)
     start = pipe.receive()
     assert isinstance(start, Start)
-    link = EngineLink(pipe)
-    facade = Facade(start.settings)
-    server = _start_server(facade, socket.socket(fileno=listen_fd))
+    settings, link = start.settings, EngineLink(pipe)
+    facade = Facade(settings)
+    listener = socket.socket(fileno=listen_fd)
+    server = _start_server(facade, listener)
     try:
-        facade.model = _load_model(pipe, link, start.settings)
+        with _failure_goes_to_rank_0(pipe):
+            keys = Keys(settings)  # first, so that a bad database does not wait for the weights
+            for model in load_models(pipe, link, settings):
+                facade.catalog.add(model)
+            facade.keys = keys
+            if settings.register:
+                register_with_gateway(settings, facade.catalog, listener.getsockname()[1])
         gc.freeze()  # All streams wait while the collector walks what is not frozen.
         gc.set_threshold(GC_THRESHOLD)
         link.deliver_outputs()
     finally:
         facade.is_closing = True
-        link.close()
+        for model in facade.catalog.models:
+            if isinstance(model, LocalModel):
+                model.link.close()
         server.task_dispatcher.shutdown(timeout=FAREWELL_S)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _failure_goes_to_rank_0(pipe: Pipe[ToFacade]) -> Iterator[None]:
+    try:
+        yield
+    except EOFError:
+        raise
+    except Exception as error:
+        if not isinstance(error, FatalError | InputError | OSError):  # a bug of ours
+            traceback.print_exc()
+        report_failure(pipe, first_line(error))
+        while True:  # until rank 0 has said it, and closes the pipe
+            pipe.receive()
 
 
 def _start_server(facade: Facade, listener: socket.socket) -> BaseWSGIServer:
@@ -90,29 +114,6 @@ def _accept_in_bursts(server: BaseWSGIServer) -> None:
             accept_one()
 
     server.handle_accept = accept_all  # type: ignore[method-assign]
-
-
-def _load_model(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> ServedModel:
-    load = pipe.receive()
-    assert isinstance(load, Load)
-    try:
-        text = read_served_text(Path(load.folder), settings)
-    except (FatalError, OSError) as error:
-        pipe.send(Failed(str(error)))
-        while True:  # rank 0 reports it, and closes the pipe
-            pipe.receive()
-    pipe.send(Loaded())
-    limits = pipe.receive()
-    assert isinstance(limits, Ready)
-    return ServedModel(
-        name=load.name,
-        role="chat",
-        settings=settings,
-        folder=load.folder,
-        limits=limits,
-        link=link,
-        text=text,
-    )
 
 
 if __name__ == "__main__":

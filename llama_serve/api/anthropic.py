@@ -7,6 +7,7 @@ import flask
 
 from llama_serve.api.anthropic_request import MessagesRequest
 from llama_serve.api.blocks import PING_S, Block, run_blocks, stream_blocks
+from llama_serve.api.catalog import needs
 from llama_serve.api.chat import ChatGeneration, Ping
 from llama_serve.api.errors import ApiError, ContextOverflowError, as_api_error
 from llama_serve.api.model import current_model
@@ -17,8 +18,11 @@ from llama_serve.jobs import Sampling
 DEFAULTS = Sampling()
 _ERROR_TYPES = {
     401: "authentication_error",
+    402: "billing_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
 }
@@ -32,6 +36,7 @@ routes = flask.Blueprint("anthropic", __name__)
 
 
 @routes.post("/v1/messages")
+@needs("chat")
 def messages() -> flask.Response:
     request = read_request(MessagesRequest)
     reply = ChatGeneration(current_model(), request.to_chat(), request, DEFAULTS)
@@ -42,6 +47,7 @@ def messages() -> flask.Response:
 
 
 @routes.post("/v1/messages/count_tokens")
+@needs("chat")
 def count_tokens() -> flask.Response:
     chat = read_request(MessagesRequest).to_chat()
     return json_response({"input_tokens": len(chat.prompt(current_model()).tokens)})

@@ -1,28 +1,49 @@
-"""The Flask application, and what stands before every dialect: keys, CORS and admission."""
+"""The Flask application, and what stands before every dialect: keys, routing, admission, CORS."""
 
-import hmac
 import threading
+from collections.abc import Callable
 
 import flask
 
 from llama_serve.api import (
     anthropic,
+    embeddings,
+    gateway,
     infill,
     llama_cpp,
     llama_cpp_info,
+    monitoring,
     ollama,
     openai,
+    openai_models,
     openai_text,
+    rerank,
     responses,
 )
+from llama_serve.api.catalog import Catalog, need_of
 from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
-from llama_serve.api.model import ServedModel
+from llama_serve.api.keys import Keys
 from llama_serve.api.paths import forgiving_paths
 from llama_serve.api.wire import json_response
 from llama_serve.settings import Settings
 
 MAX_BODY_BYTES = 16 * 2**20
 MIN_MAX_REQUESTS = 512
+_BLUEPRINTS = (
+    llama_cpp.routes,
+    llama_cpp_info.routes,
+    infill.routes,
+    openai.routes,
+    openai_models.routes,
+    openai_text.routes,
+    responses.routes,
+    anthropic.routes,
+    ollama.routes,
+    embeddings.routes,
+    rerank.routes,
+    monitoring.routes,
+    gateway.routes,
+)
 _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
     "api": ollama.error_response,
     "messages": anthropic.error_response,
@@ -32,54 +53,48 @@ _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
 
 class Facade:
     def __init__(self, settings: Settings) -> None:
-        self.model: ServedModel | None = None  # until every rank is ready
+        self.catalog = Catalog(settings.takes_members)
+        self.keys: Keys | None = None  # Until every model is ready, nobody is let in.
         self.is_closing = False
         # Running and queued together. Each holds a thread for as long as it lasts.
-        self.max_requests = max(MIN_MAX_REQUESTS, 2 * (settings.max_batch_size or 0))
+        num_running = sum(model.max_batch_size or 0 for model in settings.local_models)
+        self.max_requests = max(MIN_MAX_REQUESTS, 2 * num_running)
         self._places = threading.Semaphore(self.max_requests)
-        self._keys = [key.encode() for key in settings.api_key]
         self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origins}
 
         self.app = app = flask.Flask(__name__, static_folder=None)
         app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+        app.extensions |= {"catalog": self.catalog, "settings": settings}
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         app.before_request(self._guard)
         app.after_request(self._allow_origin)
         app.register_error_handler(Exception, _error_response)
         app.add_url_rule("/", view_func=_heartbeat)
         app.add_url_rule("/health", view_func=_health)
-        app.register_blueprint(llama_cpp.routes)
-        app.register_blueprint(llama_cpp_info.routes)
-        app.register_blueprint(infill.routes)
-        app.register_blueprint(openai.routes)
-        app.register_blueprint(openai_text.routes)
-        app.register_blueprint(responses.routes)
-        app.register_blueprint(anthropic.routes)
-        app.register_blueprint(ollama.routes)
+        for blueprint in _BLUEPRINTS:
+            app.register_blueprint(blueprint)
 
-    def _guard(self) -> None:
+    def _guard(self) -> flask.Response | None:
+        """A response from here takes the place of the view's."""
         request = flask.request
         if request.method == "OPTIONS":
-            return
-        if self._keys and request.endpoint != _health.__name__:
-            self._check_key(request)
+            return None
         if self.is_closing:
             raise EngineGoneError
-        if self.model is None:
+        if self.keys is None:
             raise ApiError(503, "Loading model")
-        flask.g.model = self.model
+        # The gateway's own routes ask for the registration secret in place of a key.
+        if request.endpoint == _health.__name__ or request.blueprint == gateway.routes.name:
+            return None
+        flask.g.meter = meter = self.keys.check()
+        _when_sent(meter.close)
         if request.method == "POST":
             self._admit()
-
-    def _check_key(self, request: flask.Request) -> None:
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = [request.headers.get("X-Api-Key", "")]
-        if scheme.lower() == "bearer":
-            offered.append(bearer.strip())
-        # WSGI presents a header's bytes as Latin-1.
-        guesses = [text.encode("latin-1") for text in offered]
-        if not any(hmac.compare_digest(guess, key) for guess in guesses for key in self._keys):
-            raise ApiError(401, "Invalid API Key")
+        if need := need_of(self.app.view_functions.get(request.endpoint or "")):
+            flask.g.model = model = self.catalog.choose_for_request(need)
+            if isinstance(model, gateway.RemoteModel):
+                return model.forward()
+        return None
 
     def _allow_origin(self, response: flask.Response) -> flask.Response:
         request, headers = flask.request, response.headers
@@ -97,11 +112,16 @@ class Facade:
     def _admit(self) -> None:
         if not self._places.acquire(blocking=False):
             raise ApiError(503, f"The server is overloaded with {self.max_requests} requests")
+        _when_sent(self._places.release)
 
-        @flask.after_this_request
-        def release_when_sent(response: flask.Response) -> flask.Response:
-            response.call_on_close(self._places.release)
-            return response
+
+def _when_sent(action: Callable[[], None]) -> None:
+    """However the response ends: whole, as an error, or dropped by the client."""
+
+    @flask.after_this_request
+    def arrange(response: flask.Response) -> flask.Response:
+        response.call_on_close(action)
+        return response
 
 
 def _heartbeat() -> flask.Response:

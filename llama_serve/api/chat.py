@@ -70,10 +70,10 @@ class Chat:
     def prompt(self, model: ServedModel) -> Prompt:
         if not self.messages:
             raise InputError("messages: there must be at least one")
-        prompts, quote = model.text.prompts, model.text.tokenizer.quote
+        prompts = model.text.prompts
         tools = () if self.tool_choice == "none" else self.tools
         try:
-            text = prompts.template.render(self.messages, quote, tools, self.template_variables)
+            text = prompts.render(self.messages, tools, self.template_variables)
         except RecursionError:
             raise InputError("messages: a call's arguments are nested too deeply") from None
         if self.grammar and not open_turn(self.messages) and text.rstrip().endswith(THINK):

@@ -6,6 +6,7 @@ Editors send more text than may fit and cannot shorten it on request, so this ro
 import flask
 from msgspec import Struct
 
+from llama_serve.api.catalog import needs
 from llama_serve.api.errors import ApiError
 from llama_serve.api.llama_cpp import CompletionOptions, respond
 from llama_serve.api.model import current_model
@@ -35,6 +36,7 @@ class _InfillRequest(CompletionOptions, kw_only=True):
 
 
 @routes.post("/infill")
+@needs("infill")
 def infill() -> flask.Response:
     model = current_model()
     if not model.text.prompts.can_infill:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import flask
 import msgspec
 
+from llama_serve.api.catalog import needs
 from llama_serve.api.cutoffs import make_cutoff
 from llama_serve.api.generation import Cutoff, Delta, Generation, run_all, stream_all
 from llama_serve.api.inputs import Prompts, TextOptions, build_prompt, split_prompts
@@ -59,6 +60,7 @@ class _CompletionRequest(CompletionOptions, kw_only=True):
 
 @routes.post("/completion")
 @routes.post("/completions")
+@needs("chat")
 def completion() -> flask.Response:
     model, request = current_model(), read_request(_CompletionRequest)
     prompts = [build_prompt(model, given, request.raw) for given in split_prompts(request.prompt)]

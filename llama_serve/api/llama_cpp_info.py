@@ -1,13 +1,13 @@
-"""llama-server's routes that generate nothing: /props, /slots, /metrics and the tokenizer's."""
+"""llama-server's routes that generate nothing: /props, /slots and the tokenizer's."""
 
 import flask
 import msgspec
 
+from llama_serve.api.catalog import needs
 from llama_serve.api.errors import ApiError
 from llama_serve.api.inputs import OnePrompt, encode_parts
 from llama_serve.api.llama_cpp import DEFAULTS, CompletionOptions, describe_settings
-from llama_serve.api.metrics import CONTENT_TYPE
-from llama_serve.api.model import FINGERPRINT, current_model
+from llama_serve.api.model import FINGERPRINT, LocalModel, ServedModel, current_model
 from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.options import check_token_ids, read_request
 from llama_serve.api.wire import json_response, read_body, validate
@@ -17,21 +17,27 @@ routes = flask.Blueprint("llama_cpp_info", __name__)
 
 
 @routes.get("/props")
+@needs("any")
 def props() -> flask.Response:
-    model = current_model()
-    limits, tokenizer = model.limits, model.text.tokenizer
-    max_tokens = model.settings.max_gen_len or -1
-    params = describe_settings(model.default_sampling(DEFAULTS), max_tokens, CompletionOptions())
+    model: LocalModel = flask.g.model
+    limits, sampling = model.limits, DEFAULTS
+    text = dict.fromkeys(("chat_template", "bos_token", "eos_token"), "")
+    if isinstance(model, ServedModel):
+        sampling, tokenizer = model.default_sampling(DEFAULTS), model.text.tokenizer
+        text = {
+            "chat_template": model.text.prompts.template.source,
+            "bos_token": _spell(tokenizer, tokenizer.bos_id),
+            "eos_token": _spell(tokenizer, tokenizer.eos_id),
+        }
+    params = describe_settings(sampling, model.settings.max_gen_len or -1, CompletionOptions())
     return json_response(
         {
             "default_generation_settings": {"n_ctx": limits.max_seq_len, "params": params},
             "total_slots": limits.max_batch_size,
             "model_alias": model.name,
             "model_path": model.folder,
-            "chat_template": model.text.prompts.template.source,
+            **text,
             "modalities": {"vision": False, "audio": False},
-            "bos_token": _spell(tokenizer, tokenizer.bos_id),
-            "eos_token": _spell(tokenizer, tokenizer.eos_id),
             "build_info": FINGERPRINT,
             "endpoint_slots": True,
             "endpoint_props": False,
@@ -39,6 +45,7 @@ def props() -> flask.Response:
             "is_sleeping": False,
             "backend": limits.backend,
             "ranks": limits.num_ranks,
+            "stages": limits.num_stages,
             "dtype": limits.dtype,
             "quantization": limits.quantization,
             "kv_cache_tokens": limits.kv_cache_tokens,
@@ -51,23 +58,17 @@ def _spell(tokenizer: Tokenizer, token: int | None) -> str:
 
 
 @routes.get("/slots")
+@needs("any")
 def slots() -> flask.Response:
     """A slot is a place in the batch. It keeps nothing, so only the number of busy ones counts."""
-    model = current_model()
-    limits, num_jobs = model.limits, model.link.num_jobs
+    model: LocalModel = flask.g.model
+    limits, num_jobs = model.limits, model.link.count_jobs(model.index)
     if flask.request.args.get("fail_on_no_slot") and num_jobs >= limits.max_batch_size:
         raise ApiError(503, "no slot available")
     slot = {"n_ctx": limits.max_seq_len, "speculative": model.settings.draft_tokens > 0}
     return json_response(
         [{"id": i, **slot, "is_processing": i < num_jobs} for i in range(limits.max_batch_size)]
     )
-
-
-@routes.get("/metrics")
-def metrics() -> flask.Response:
-    model = current_model()
-    text = model.metrics.render(model.link.num_jobs, model.limits.max_batch_size)
-    return flask.Response(text, content_type=CONTENT_TYPE)
 
 
 @routes.post("/slots/<int:_slot>")
@@ -84,6 +85,7 @@ class _TokenizeRequest(msgspec.Struct):
 
 
 @routes.post("/tokenize")
+@needs("chat")
 def tokenize() -> flask.Response:
     model, request = current_model(), validate(read_body(), _TokenizeRequest)
     tokenizer, content = model.text.tokenizer, request.content
@@ -107,6 +109,7 @@ class _DetokenizeRequest(msgspec.Struct):
 
 
 @routes.post("/detokenize")
+@needs("chat")
 def detokenize() -> flask.Response:
     model, request = current_model(), validate(read_body(), _DetokenizeRequest)
     check_token_ids(model, request.tokens, "tokens")
@@ -114,5 +117,6 @@ def detokenize() -> flask.Response:
 
 
 @routes.post("/apply-template")
+@needs("chat")
 def apply_template() -> flask.Response:
     return json_response({"prompt": read_request(ChatRequest).build_prompt(current_model()).text})

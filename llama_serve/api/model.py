@@ -1,4 +1,4 @@
-"""The model being served, as the dialects see it: its text side, limits, defaults and engine."""
+"""A model being served, as the dialects see it: its text side, limits, defaults and engine."""
 
 import time
 from dataclasses import dataclass, field
@@ -26,6 +26,11 @@ class Model:
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
+    @property
+    def max_seq_len(self) -> int | None:
+        """Another server keeps its limits to itself."""
+        return self.settings.max_seq_len
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LocalModel(Model):
@@ -35,6 +40,10 @@ class LocalModel(Model):
     limits: Ready
     link: EngineLink
     index: int = 0  # among the models behind its link
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.limits.max_seq_len
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,6 +8,7 @@ import flask
 
 from llama_serve.api import ollama_models
 from llama_serve.api.blocks import stream_blocks
+from llama_serve.api.catalog import needs
 from llama_serve.api.chat import ChatGeneration, Ping
 from llama_serve.api.errors import ApiError, ContextOverflowError, as_api_error
 from llama_serve.api.generation import Generation
@@ -31,6 +32,7 @@ routes.register_blueprint(ollama_models.routes)
 
 
 @routes.post("/api/chat")
+@needs("chat")
 def chat() -> flask.Response:
     model, request = current_model(), validate(read_body(), ChatRequest)
     if not request.messages:
@@ -40,6 +42,7 @@ def chat() -> flask.Response:
 
 
 @routes.post("/api/generate")
+@needs("chat")
 def generate() -> flask.Response:
     model, request = current_model(), validate(read_body(), GenerateRequest)
     request.refuse_unsupported()

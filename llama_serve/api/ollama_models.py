@@ -1,4 +1,4 @@
-"""The routes by which Ollama's clients learn what is served. Any name means the one model."""
+"""The routes by which Ollama's clients learn what is served."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import flask
 
-from llama_serve.api.model import ServedModel, current_model
-from llama_serve.api.wire import Json, json_response
+from llama_serve.api.catalog import current_catalog
+from llama_serve.api.model import LocalModel, Model, ServedModel
+from llama_serve.api.wire import Json, json_response, read_body
 from llama_serve.gguf_file import parts_of
 
 API_VERSION = "0.14.0"  # the Ollama whose API this follows; clients refuse one that is too old
@@ -26,47 +27,65 @@ def version() -> flask.Response:
 
 @routes.get("/api/tags")
 def tags() -> flask.Response:
-    return json_response({"models": [_entry(current_model())]})
+    return json_response({"models": [*map(_entry, current_catalog().models)]})
 
 
 @routes.get("/api/ps")
 def running() -> flask.Response:
-    model = current_model()
-    entry = _entry(model) | {"expires_at": _NEVER, "context_length": model.limits.max_seq_len}
-    entry["size_vram"] = entry["size"] if model.limits.backend == "cuda" else 0
-    return json_response({"models": [entry]})
+    return json_response({"models": [*map(_running_entry, current_catalog().models)]})
 
 
 @routes.post("/api/show")
 def show() -> flask.Response:
-    model = current_model()
-    prompts, limits, entry = model.text.prompts, model.limits, _entry(model)
-    template = prompts.template.source
-    abilities = {"insert": prompts.can_infill, "thinking": "<think>" in template}
+    body = read_body()
+    model = current_catalog().choose(str(body.get("model") or body.get("name") or ""), "any")
+    entry, abilities = _entry(model), _abilities(model)
+    info: Json = {"general.architecture": _ARCHITECTURE, "general.basename": model.name}
+    parameters = []
+    if model.max_seq_len:
+        parameters.append(f"num_ctx {model.max_seq_len}")
+        info[f"{_ARCHITECTURE}.context_length"] = model.max_seq_len
+    if isinstance(model, LocalModel):
+        info[f"{_ARCHITECTURE}.vocab_size"] = model.limits.vocab_size
     # Clients such as Continue search the template for the names that Ollama's templates use.
-    inputs = ".Tools .Suffix" if prompts.can_infill else ".Tools"
+    inputs = ".Tools .Suffix" if "insert" in abilities else ".Tools"
+    source = model.text.prompts.template.source if isinstance(model, ServedModel) else ""
     return json_response(
         {
-            "modelfile": f"FROM {model.name}\nPARAMETER num_ctx {limits.max_seq_len}\n",
-            "parameters": f"num_ctx {limits.max_seq_len}",
-            "template": f"{{# Accepts {inputs} #}}{template}",
+            "modelfile": f"FROM {model.name}\n" + "".join(f"PARAMETER {p}\n" for p in parameters),
+            "parameters": "\n".join(parameters),
+            "template": f"{{# Accepts {inputs} #}}{source}" if "completion" in abilities else "",
             "details": entry["details"],
-            "model_info": {
-                "general.architecture": _ARCHITECTURE,
-                "general.basename": model.name,
-                f"{_ARCHITECTURE}.context_length": limits.max_seq_len,
-                f"{_ARCHITECTURE}.vocab_size": limits.vocab_size,
-            },
-            "capabilities": ["completion", "tools", *filter(abilities.get, abilities)],
+            "model_info": info,
+            "capabilities": abilities,
             "modified_at": entry["modified_at"],
         }
     )
 
 
-def _entry(model: ServedModel) -> Json:
-    place = Path(model.folder)
-    files = parts_of(place) if place.is_file() else sorted(place.glob("*"))
-    files = [path for path in files if path.suffix in _WEIGHTS]
+def _abilities(model: Model) -> list[str]:
+    if model.role in ("embedding", "rerank"):
+        return [model.role]
+    has = {"insert": model.role == "infill"}
+    if isinstance(model, ServedModel):
+        prompts = model.text.prompts
+        has = {"insert": prompts.can_infill, "thinking": "<think>" in prompts.template.source}
+    return ["completion", "tools", *filter(has.get, has)]
+
+
+def _running_entry(model: Model) -> Json:
+    entry = _entry(model) | {"expires_at": _NEVER, "context_length": model.max_seq_len or 0}
+    is_on_gpu = isinstance(model, LocalModel) and model.limits.backend == "cuda"
+    return entry | {"size_vram": entry["size"] if is_on_gpu else 0}
+
+
+def _entry(model: Model) -> Json:
+    files, level = [], ""
+    if isinstance(model, LocalModel):
+        place, limits = Path(model.folder), model.limits
+        files = parts_of(place) if place.is_file() else sorted(place.glob("*"))
+        files = [path for path in files if path.suffix in _WEIGHTS]
+        level = limits.quantization or _DTYPES[limits.dtype]
     return {
         "name": model.name,
         "model": model.name,
@@ -79,6 +98,6 @@ def _entry(model: ServedModel) -> Json:
             "family": _ARCHITECTURE,
             "families": [_ARCHITECTURE],
             "parameter_size": "",
-            "quantization_level": model.limits.quantization or _DTYPES[model.limits.dtype],
+            "quantization_level": level,
         },
     }

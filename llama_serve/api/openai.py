@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and list of models, and what its text completions share with them."""
+"""OpenAI's chat completions, and what its text completions share with them."""
 
 import secrets
 import time
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import flask
 
+from llama_serve.api.catalog import needs
 from llama_serve.api.chat import CallArguments, CallStart, ChatGeneration, Reasoning, Text
 from llama_serve.api.generation import Generation, run_all, stream_all
 from llama_serve.api.logprobs import logprob_entries
@@ -24,6 +25,7 @@ routes = flask.Blueprint("openai", __name__)
 
 
 @routes.post("/v1/chat/completions")
+@needs("chat")
 def chat_completions() -> flask.Response:
     model, request = current_model(), read_request(ChatRequest)
     chat = request.to_chat()
@@ -54,32 +56,6 @@ def chat_completions() -> flask.Response:
     if request.return_tokens:
         whole["tokens"] = generations[0].tokens
     return json_response(whole)
-
-
-@routes.get("/v1/models")
-def models() -> flask.Response:
-    return json_response({"object": "list", "data": [_model_entry()]})
-
-
-@routes.get("/v1/models/<path:_name>")
-def one_model(_name: str) -> flask.Response:
-    return json_response(_model_entry())
-
-
-def _model_entry() -> Json:
-    model = current_model()
-    limits = model.limits
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "llama_serve",
-        "meta": {
-            "n_ctx": limits.max_seq_len,
-            "n_ctx_train": limits.trained_seq_len,
-            "n_vocab": limits.vocab_size,
-        },
-    }
 
 
 def envelope(id_prefix: str, kind: str) -> Json:

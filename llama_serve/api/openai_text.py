@@ -1,4 +1,4 @@
-"""OpenAI's text completions: /v1/completions."""
+"""OpenAI's text completions: /v1/completions, and /generate for the infill model."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,14 @@ from itertools import accumulate
 
 import flask
 
+from llama_serve.api.catalog import needs
 from llama_serve.api.generation import Delta, Generation, run_all, stream_all
 from llama_serve.api.inputs import OnePrompt, Prompts, TextOptions, build_prompt, split_prompts
 from llama_serve.api.model import ServedModel, current_model
 from llama_serve.api.openai import DEFAULTS, DONE, StreamOptions, envelope, finish_reason, totals
 from llama_serve.api.options import Extras, NumTopLogprobs, read_request
-from llama_serve.api.wire import Json, event_response, json_response
+from llama_serve.api.tgi import TgiRequest
+from llama_serve.api.wire import Json, event_response, json_response, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.jobs import Logprobs
 from llama_serve.text.detokenizer import Detokenizer
@@ -39,8 +41,28 @@ class _Request(TextOptions, kw_only=True):
 
 
 @routes.post("/v1/completions")
+@needs("chat")
 def completions() -> flask.Response:
-    model, request = current_model(), read_request(_Request)
+    request = read_request(_Request)
+    head, choices = _prepare(request)
+    if request.stream:
+        return event_response(_chunks(head, choices, request), DONE)
+    return json_response(_whole(head, choices, request))
+
+
+@routes.post("/generate")
+@needs("infill")
+def generate() -> flask.Response:
+    if "inputs" not in (body := read_body()):
+        return completions()
+    asked = validate(body, TgiRequest)
+    request = read_request(_Request, asked.as_completion())
+    reply = _whole(*_prepare(request), request)
+    return json_response(reply | {"generated_text": asked.opening + reply["choices"][0]["text"]})
+
+
+def _prepare(request: _Request) -> tuple[Json, list["_Choice"]]:
+    model = current_model()
     if request.best_of not in (1, request.num_choices):
         raise InputError("best_of: this server does not rank replies; ask for all of them with n")
     num_top = None if request.logprobs is False else int(request.logprobs)
@@ -48,14 +70,16 @@ def completions() -> flask.Response:
     prompts = [request.build_prompt(model, given) for given in split_prompts(request.prompt)]
     generations = request.generations(model, prompts, DEFAULTS, extras)
     choices = [_Choice(index, each, request.echo) for index, each in enumerate(generations)]
-    head = envelope("cmpl", "text_completion")
-    if request.stream:
-        return event_response(_chunks(head, choices, request), DONE)
+    return envelope("cmpl", "text_completion"), choices
+
+
+def _whole(head: Json, choices: Sequence["_Choice"], request: _Request) -> Json:
+    generations = [choice.generation for choice in choices]
     run_all(generations)
     reply = head | {"choices": [choice.whole() for choice in choices]}
     if request.return_tokens:
         reply["tokens"] = generations[0].tokens
-    return json_response(reply | totals(generations, request.num_choices))
+    return reply | totals(generations, request.num_choices)
 
 
 class _Choice:

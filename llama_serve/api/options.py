@@ -13,7 +13,7 @@ from llama_serve.api.errors import ContextOverflowError
 from llama_serve.api.model import ServedModel
 from llama_serve.api.stages import Samplers, keep_stages
 from llama_serve.api.unsupported import refuse_unsupported
-from llama_serve.api.wire import read_body, validate
+from llama_serve.api.wire import Json, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.jobs import Job, Sampling
 from llama_serve.settings import Fraction, Penalty, RepeatPenalty, Temperature, TopK
@@ -80,8 +80,8 @@ _Request = TypeVar("_Request", bound=Options)
 _Value = TypeVar("_Value")
 
 
-def read_request(kind: type[_Request]) -> _Request:
-    body = read_body()
+def read_request(kind: type[_Request], body: Json | None = None) -> _Request:
+    body = body or read_body()
     refuse_unsupported(body, honoured=kind.__struct_fields__)
     return validate(body, kind)
 
@@ -97,7 +97,12 @@ def make_job(
         raise ContextOverflowError(len(prompt), limits.max_seq_len)
     check_token_ids(model, prompt, "prompt")
 
-    caps = [limits.max_seq_len - len(prompt), model.settings.max_gen_len, options.token_limit]
+    room = limits.max_seq_len - len(prompt)
+    if model.text.tokenizer.feeds_encoder:
+        room = limits.max_seq_len  # The decoder has a context of its own.
+        if extras.score_prompt:
+            raise InputError("echo: an encoder-decoder model has no logprobs for its prompt")
+    caps = [room, model.settings.max_gen_len, options.token_limit]
     max_tokens = min(cap for cap in caps if cap is not None)
     draft_caps = [model.settings.draft_tokens, options.max_draft_tokens]
     max_draft_tokens = max(min(cap for cap in draft_caps if cap is not None), 0)

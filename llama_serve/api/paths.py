@@ -1,20 +1,33 @@
 """Paths as people type them: with or without /v1, under any prefix, with slashes to spare."""
 
+import re
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from werkzeug.routing import Map
 
 MAX_ROUTE_SEGMENTS = 8
+NAME_IN_PATH = "llama_serve.model"  # in the WSGI environment
+
+# OpenAI's older API names the model in the path. Docker's /engines/llama.cpp/v1 is only a prefix.
+_ENGINE = re.compile(r"/engines((?:/(?!v1/)[^/]+)+?)((?:/chat)?/completions|/embeddings)$")
 
 
 def forgiving_paths(app: WSGIApplication, routes: Map) -> WSGIApplication:
     def rewrite(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path, method = environ["PATH_INFO"], environ["REQUEST_METHOD"]
+        if engine := _ENGINE.search("/" + "/".join(_last_segments(path))):
+            # WSGI presents a path's bytes as Latin-1.
+            environ[NAME_IN_PATH] = engine[1][1:].encode("latin-1").decode(errors="replace")
+            path = f"/v1{engine[2]}"
         environ["PATH_INFO"] = find_route(routes, path, method, _is_openai_sdk(environ))
         return app(environ, start_response)
 
     return rewrite
+
+
+def _last_segments(path: str) -> list[str]:
+    return [segment for segment in path.split("/") if segment][-MAX_ROUTE_SEGMENTS:]
 
 
 def _is_openai_sdk(environ: WSGIEnvironment) -> bool:
@@ -28,7 +41,7 @@ def find_route(routes: Map, path: str, method: str, prefers_v1: bool = False) ->
 
     So /x/v1/completions is OpenAI's and /x/completions is llama-server's, unless `prefers_v1`.
     """
-    segments = [segment for segment in path.split("/") if segment][-MAX_ROUTE_SEGMENTS:]
+    segments = _last_segments(path)
     endings = ["/" + "/".join(segments[start:]) for start in range(len(segments))] or ["/"]
     prefixes = ("/v1", "") if prefers_v1 else ("", "/v1")
     candidates = [prefix + ending for ending in endings for prefix in prefixes]

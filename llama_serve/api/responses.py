@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import flask
 
 from llama_serve.api.blocks import PING_S, Block, run_blocks, stream_blocks
+from llama_serve.api.catalog import needs
 from llama_serve.api.chat import ChatGeneration, Ping
 from llama_serve.api.errors import ApiError, ContextOverflowError, as_api_error
 from llama_serve.api.model import current_model
@@ -35,12 +36,20 @@ _STREAMS = {  # an item's type: the name of its events, and the key of its text 
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
-_ERROR_CODES = {401: "invalid_api_key", 500: "server_error", 503: "server_error"}
+_ERROR_CODES = {
+    401: "invalid_api_key",
+    402: "insufficient_quota",
+    408: "timeout",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "server_error",
+}
 
 routes = flask.Blueprint("responses", __name__)
 
 
 @routes.post("/v1/responses")
+@needs("chat")
 def responses() -> flask.Response:
     model, body = current_model(), read_body()
     request = read_responses_request(body)

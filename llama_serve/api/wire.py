@@ -22,7 +22,17 @@ _JSON_LINES = "application/x-ndjson"
 
 
 def read_body() -> Json:
-    """The request's JSON object, whatever its Content-Type says. A null counts as left out."""
+    """The request's JSON object, whatever its Content-Type says. A null counts as left out.
+
+    Routing and the view share it, so it is parsed once and must not be changed.
+    """
+    if "body" not in flask.g:
+        flask.g.body = _read_body()
+    body: Json = flask.g.body
+    return body
+
+
+def _read_body() -> Json:
     try:
         body = _parse(flask.request.get_data())
     except (ValueError, RecursionError) as error:

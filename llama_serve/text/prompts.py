@@ -1,13 +1,14 @@
 """What a client sent, be it messages, text or ids, to the ids that the model should see."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from llama_serve.settings import Settings
 from llama_serve.text.formats import Conversation, parse_chat
 from llama_serve.text.infill import Infiller, NoInfillMarkers
 from llama_serve.text.infill_formats import CODE_LLAMA, Infill, parse_infill
-from llama_serve.text.template import ChatTemplate, Message, open_turn
+from llama_serve.text.template import ChatTemplate, Message, Tool, open_turn
 from llama_serve.text.tokenizer import Tokenizer, check_length, unquote
 
 
@@ -26,10 +27,16 @@ class PromptBuilder:
     template: ChatTemplate
     infiller: Infiller | None = None
     chat_needs_bos: bool = False  # a GGUF file's template may count on the server to add it
+    template_variables: Mapping[str, object] = field(default_factory=dict)
+    must_infill: bool = False  # With no markers, it continues the prefix.
+
+    def under(self, settings: Settings) -> "PromptBuilder":
+        variables, must_infill = settings.chat_template_kwargs, settings.role == "infill"
+        return replace(self, template_variables=variables, must_infill=must_infill)
 
     @property
     def can_infill(self) -> bool:
-        return self.infiller is not None
+        return self.infiller is not None or self.must_infill
 
     def from_tokens(self, tokens: list[int]) -> Prompt:
         return Prompt(tokens, self.tokenizer.decode(tokens))
@@ -43,7 +50,16 @@ class PromptBuilder:
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
         """Only the template's own markers become control ids."""
-        return self.from_rendered(self._render(messages), messages)
+        return self.from_rendered(self.render(messages), messages)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, object] | None = None,  # the request's, which win
+    ) -> str:
+        variables = {**self.template_variables, **(variables or {})}
+        return self.template.render(messages, self.tokenizer.quote, tools, variables)
 
     def from_rendered(self, text: str, messages: Sequence[Message]) -> Prompt:
         """`text` is what the template made of `messages`, still quoted."""
@@ -72,7 +88,7 @@ class PromptBuilder:
         if conversation is None:
             return self.from_raw_text(text)
         messages = [turn.message for turn in conversation.turns]
-        text = self._render(messages)
+        text = self.render(messages)
         if as_written := self._if_already_right(conversation, text):
             text, tokens = as_written, self.tokenizer.with_bos(self.tokenizer.encode(as_written))
         else:
@@ -85,9 +101,13 @@ class PromptBuilder:
         if self.infiller:
             tokens = self.infiller.encode(infill, max_tokens)
             return Prompt(tokens, self.tokenizer.decode(tokens), format_name)
+        tokenizer = self.tokenizer
         text = infill.prefix or "\n"  # at the top of a file, the model still needs a token
-        tokens = self.tokenizer.with_bos(self.tokenizer.encode(self.tokenizer.quote(text)))
-        return Prompt(tokens, text, format_name)
+        tokens = tokenizer.encode(tokenizer.quote(text))
+        if len(tokens) > (room := max(max_tokens - len(tokenizer.with_bos([])), 1)):
+            tokens = tokens[-room:]
+            text = tokenizer.decode(tokens)
+        return Prompt(tokenizer.with_bos(tokens), text, format_name)
 
     def _if_already_right(self, conversation: Conversation, rendered: str) -> str | None:
         """The client's own text, if the template agrees with it on all but the system turn.
@@ -104,9 +124,6 @@ class PromptBuilder:
         # A system turn that differs only in whitespace is the client's own spelling of it.
         is_misspaced = written != rendered and _squeeze(written) == _squeeze(rendered)
         return None if is_misspaced else written
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        return self.template.render(messages, self.tokenizer.quote)
 
     def _chat_prompt(
         self, tokens: list[int], text: str, format_name: str, messages: Sequence[Message]

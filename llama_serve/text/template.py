@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llama_serve.errors import InputError, first_line
+from llama_serve.settings import SERVERS_VARIABLES
 from llama_serve.text.messages import (
     END_THINK,
     THINK,
@@ -34,7 +35,6 @@ from llama_serve.text.tool_syntax import HERMES, Syntax, recognise, tools_as_tex
 __all__ = ["ChatTemplate", "Message", "Tool", "ToolCall", "builtin_template", "open_turn"]
 
 _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 
 _SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
@@ -85,7 +85,7 @@ class ChatTemplate:
         """The text that the reply continues. A final assistant message stays open, unaltered."""
         if tools and self._for_tools:
             return self._for_tools.render(messages, quote, tools, variables)
-        if taken := _OWN_VARIABLES.intersection(variables or ()):
+        if taken := SERVERS_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
         messages = [quote_message(message, quote) for message in messages]
         history = messages[:-1] if messages[-1].is_open else messages

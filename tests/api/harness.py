@@ -9,12 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import httpx
+import msgspec
 import openai
 import pytest
 import tokenizers
 
+from llama_serve.config import read_settings
 from llama_serve.jobs import (
     Cancel,
     Job,
@@ -54,11 +57,11 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
 class Server:
     """Jobs are answered with `script`, a token per step. While it is None, they just wait."""
 
-    def __init__(self, **settings):
+    def __init__(self, at_port=0, **settings):
         self.script = None
         self.jobs, self.cancels, self.answers = queue.Queue(), queue.Queue(), queue.Queue()
         self._socket, theirs = socket.socketpair()
-        with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
+        with socket.create_server(("127.0.0.1", at_port)) as listener, theirs:
             self.port = listener.getsockname()[1]
             fds = [listener.fileno(), theirs.fileno()]
             self.process = subprocess.Popen(
@@ -70,16 +73,22 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
         self.pipe = Pipe(self._socket.dup().detach(), ToEngine)
-        self.pipe.send(Start(Settings(**settings)))
+        self.settings = Settings(**settings)
+        self.pipe.send(Start(self.settings))
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def load(self, folder=None):
-        self.pipe.send(Load("smol", str(folder or smollm_folder())))
+    def load(self, folder=None, name="smol", kind="decoder"):
+        self.pipe.send(Load(name, str(folder or smollm_folder()), kind))
         return self.answers.get(timeout=PATIENCE_S)
 
     def start(self, folder=None):
-        assert self.load(folder) == Loaded()
-        self.pipe.send(LIMITS)
+        """Each local model is a decoder: in `folder`, else its own if it has one, else SmolLM2."""
+        for own in self.settings.local_models:
+            own_folder = own.model if own.model and Path(own.model).is_dir() else None
+            assert self.load(folder or own_folder, own.alias or "smol") == Loaded()
+        for own in self.settings.local_models:
+            max_seq_len = own.max_seq_len or LIMITS.max_seq_len
+            self.pipe.send(msgspec.structs.replace(LIMITS, max_seq_len=max_seq_len))
         wait_until(lambda: self.http.get("/health").status_code == 200)
         return self
 
@@ -142,6 +151,12 @@ class Server:
 
     def openai(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+
+def configured(folder, toml):
+    """The arguments for a Server with this --config."""
+    (folder / "team.toml").write_text(toml)
+    return msgspec.structs.asdict(read_settings({"config": str(folder / "team.toml")}))
 
 
 def smollm_tokenizer():

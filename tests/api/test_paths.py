@@ -22,7 +22,7 @@ def test_every_route_is_found_however_it_is_typed(rule):
 
     path, bare = rule.rule, rule.rule.removeprefix("/v1")
     spellings = [path, f"{path}/", path.replace("/", "//"), f"/proxy/llm{path}"]
-    if bare != "/completions":  # two dialects have it, and /v1 decides between them
+    if bare not in ("/completions", "/embeddings", "/metrics"):  # /v1 decides between two routes
         spellings += [prefix + bare for prefix in ("", "/v1", "/v1/v1", "/openai/v1")]
     for method in rule.methods - {"OPTIONS"}:
         assert {endpoint(spelling, method) for spelling in spellings} == {rule.endpoint}
