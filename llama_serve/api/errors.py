@@ -8,7 +8,10 @@ from llama_serve.errors import InputError
 
 _TYPES = {
     401: "authentication_error",
+    402: "insufficient_quota",
     404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
     500: "server_error",
     501: "not_supported_error",
     503: "unavailable_error",

@@ -1,6 +1,7 @@
 """The one path from a prompt to a reply, which every dialect renders in its own shape.
 
-It decodes the engine's tokens, ends the reply at a stop string, and keeps the counts and times.
+It decodes the engine's tokens, ends the reply at a stop string, and keeps the counts and times,
+which go to the request's meter and to the model's metrics.
 """
 
 import contextlib
@@ -9,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import flask
+import msgspec
 
 from llama_serve.api.errors import ApiError
+from llama_serve.api.meter import current_meter
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import Extras, Options, make_job
 from llama_serve.jobs import Logprobs, Output, Sampling
@@ -39,7 +42,7 @@ class Cutoff(Protocol):
 
 
 class Generation:
-    """Making one checks the request. Nothing reaches the engine until it is streamed or run."""
+    """Making one checks and admits the request. The engine sees nothing until it is streamed."""
 
     def __init__(
         self,
@@ -53,7 +56,11 @@ class Generation:
         self.model = model
         self.prompt = prompt
         self.options = options
-        self.job = make_job(model, prompt.tokens, options, defaults, extras)
+        self.meter = meter = current_meter()
+        job = make_job(model, prompt.tokens, options, defaults, extras)
+        self.job = msgspec.structs.replace(job, cache_salt=meter.cache_salt)
+        # As in `usage`, a prompt counts once, however many choices follow from it.
+        self.num_charged_prompt_tokens = 0 if extras.choice else len(job.prompt)
         self.tokens: list[int] = []  # up to and including the one that ended the reply
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []  # there by the first Delta
@@ -63,13 +70,14 @@ class Generation:
         self.is_abandoned = flask.request.environ["waitress.client_disconnected"]
         self._texts: list[str] = []
         self._first: Output | None = None
-        self._elapsed_s = 0.0
+        self._elapsed_s = self._ttft_s = 0.0
         self._num_drafted = self._num_accepted = 0
         self._num_told = 0, 0  # the texts and the tokens that Deltas have carried
         tokenizer = model.text.tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
         self._stops = StopMatcher([*options.stops, *prompt.stops])
         self._cutoff = cutoff
+        meter.admit(self.num_charged_prompt_tokens, job.max_tokens)
 
     @property
     def text(self) -> str:
@@ -94,6 +102,8 @@ class Generation:
         if self._first is None:
             self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
             self.num_cached_tokens = outputs[0].num_cached_tokens
+            self._ttft_s = time.monotonic() - self.meter.started_at
+            self.meter.add(self.num_charged_prompt_tokens, 0)
         for output in outputs:
             self._elapsed_s = output.elapsed_s
             if output.num_drafted:
@@ -114,6 +124,7 @@ class Generation:
     def _news(self) -> Delta:
         num_texts, num_tokens = self._num_told
         self._num_told = len(self._texts), len(self.tokens)
+        self.meter.add(0, len(self.tokens) - num_tokens)
         text = "".join(self._texts[num_texts:])
         return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
 
@@ -158,6 +169,10 @@ class Generation:
             **(drafts if self._num_drafted else {}),
         }
 
+    def add_to_metrics(self) -> None:
+        if self.has_begun:
+            self.model.metrics.count(self.timings() | {"ttft_ms": 1000 * self._ttft_s})
+
 
 def stream_all(
     generations: Sequence[Generation], ping_s: float | None = None
@@ -168,15 +183,18 @@ def stream_all(
     """
     first, heard_at = generations[0], time.monotonic()
     jobs = [generation.job for generation in generations]
-    with first.model.link.submit(jobs) as ticket, _counted(generations):
+    with _accounted(generations), first.model.link.submit(jobs) as ticket:
         while ticket.unfinished:
             if first.is_abandoned():
                 raise ApiError(499, "The client closed the connection")
+            first.meter.check()
             for index, outputs in ticket.take().items():
                 generation = generations[index]
                 for delta in generation.take(outputs):
                     if generation.stop_type:
                         ticket.cancel(index)  # free the engine before waiting on the client
+                        if all(each.stop_type for each in generations):
+                            _settle(generations)  # A client with a whole reply has paid for it.
                     if generation.stop_type or any(delta):
                         yield index, delta
                 if outputs[-1].finish == "error" and not generation.stop_type:
@@ -194,13 +212,25 @@ def run_all(generations: Sequence[Generation]) -> None:
 
 
 @contextlib.contextmanager
-def _counted(generations: Sequence[Generation]) -> Iterator[None]:
+def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
+    first = generations[0]
     try:
         yield
+    except BaseException:
+        if first.is_abandoned():  # The engine may be well into the prompts, or done with them.
+            waiting = (each for each in generations if not each.has_begun)
+            first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
+        with contextlib.suppress(ApiError):  # The charge is kept, and the first fault says more.
+            _settle(generations)
+        raise
     finally:
         for generation in generations:
-            if generation.has_begun:
-                generation.model.metrics.count(generation.timings())
+            generation.add_to_metrics()
+
+
+def _settle(generations: Sequence[Generation]) -> None:
+    first = generations[0]
+    first.meter.settle(first.model.name, [generation.text for generation in generations])
 
 
 def _rates(phase: str, num_tokens: int, seconds: float) -> dict[str, float]:

@@ -1,0 +1,138 @@
+"""Opens SQLite or PostgreSQL, up to date, and words its failures without any password."""
+
+import contextlib
+import re
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from llama_serve.accounts import migrations
+from llama_serve.errors import FatalError, first_line
+
+TIMEOUT_S = 5  # for a lock or a connection, unless the URL sets its own
+_FORMS = "give a file, sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME"
+_DRIVERS = {
+    "sqlite": "sqlite",
+    "postgres": "postgresql+psycopg",
+    "postgresql": "postgresql+psycopg",
+}
+
+
+class DatabaseError(FatalError):
+    """It ends a command or a start-up. A running server answers 503, and tries again."""
+
+
+class Database:
+    def __init__(self, location: str, must_exist: bool = False) -> None:
+        url = _parse(location)
+        self._is_sqlite = url.drivername == "sqlite"
+        # The query may hold a password too.
+        self.name = url.database if self._is_sqlite else _shown(url)
+        self._engine = _open_sqlite(url, must_exist) if self._is_sqlite else _open_postgresql(url)
+        with self.reading() as connection:
+            is_current = migrations.is_current(connection)
+        if not is_current:
+            migrations.upgrade(self.writing)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            cause = first_line(getattr(error, "orig", None) or error)
+            raise DatabaseError(f"cannot use the database {self.name}: {cause}") from None
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """One transaction, which is on disk when the block ends."""
+        with self.reading() as connection, connection.begin():
+            if self._is_sqlite:  # A transaction that began as a reader cannot wait for the lock.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _parse(location: str) -> sa.URL:
+    if not re.match(r"[\w+]+:", location):
+        return sa.URL.create("sqlite", database=location)
+    try:
+        url = sa.make_url(location)
+    except (sa.exc.ArgumentError, ValueError):
+        raise FatalError(f"bad --database: {_FORMS}") from None
+    if url.get_backend_name() not in _DRIVERS:
+        raise FatalError(f"bad --database: {url.get_backend_name()} is not supported; {_FORMS}")
+    url = url.set(drivername=_DRIVERS[url.get_backend_name()])
+    if url.password and "@" in f"{url.host}{url.database}":  # the rest of the password
+        raise FatalError("bad --database: write an @ in the password as %40")
+    if url.drivername == "sqlite" and url.host:
+        raise FatalError("bad --database: a file's name follows three slashes: sqlite:///FILE")
+    return url
+
+
+def _shown(url: sa.URL) -> str:
+    return url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+
+
+def _open_sqlite(url: sa.URL, must_exist: bool) -> sa.Engine:
+    if not url.database or url.database == ":memory:":
+        raise FatalError(f"bad --database: keys must outlast the process, so {_FORMS}")
+    try:
+        path = Path(url.database).expanduser()
+        if not path.exists():
+            if must_exist:
+                raise FatalError(f"there is no database {path}; name yours with --database")
+            path.touch(mode=0o600)  # It may come to hold what people have asked.
+    except (OSError, RuntimeError) as error:
+        raise FatalError(f"cannot make the database {url.database}: {error}") from None
+    engine = _make_engine(url.set(database=str(path)), {"timeout": TIMEOUT_S})
+    sa.event.listen(engine, "connect", _prepare_sqlite)
+    return engine
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    # If two processes turn to WAL together, one is refused at once, whatever its timeout.
+    deadline = time.monotonic() + TIMEOUT_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")  # Readers never wait for the writer.
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _open_postgresql(url: sa.URL) -> sa.Engine:
+    defaults = {"connect_timeout": TIMEOUT_S, "tcp_user_timeout": 1000 * TIMEOUT_S}
+    # The ping finds a connection that a restart of PostgreSQL has closed.
+    engine = _make_engine(url, defaults | {"client_encoding": "utf8"}, pool_pre_ping=True)
+    sa.event.listen(engine, "connect", _prepare_postgresql)
+    return engine
+
+
+def _prepare_postgresql(connection: Any, _record: object) -> None:
+    connection.execute(
+        f"SELECT set_config('lock_timeout', '{TIMEOUT_S}s', false) "
+        "WHERE current_setting('lock_timeout') = '0'"
+    )
+    connection.commit()
+
+
+def _make_engine(url: sa.URL, defaults: dict[str, Any], **options: object) -> sa.Engine:
+    return sa.create_engine(
+        url,
+        connect_args={name: value for name, value in defaults.items() if name not in url.query},
+        pool_size=8,
+        max_overflow=0,
+        pool_timeout=TIMEOUT_S,
+        hide_parameters=True,
+        **options,
+    )
