@@ -170,11 +170,13 @@ def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, hea
 
     # The weights are the same, so only the rounding of the cache is left.
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[ops.dtype]
-    reference = drive.make_backend("reference")
-    linear = reference.linear
-    reference.linear = lambda x, matrix: linear(as_dense_products_read(ops, x).float(), matrix)
-    expected = run(reference, ops.dtype)
-    torch.testing.assert_close(run(ops, ops.dtype), expected, atol=tolerance, rtol=0)
+    expected = run(drive.make_backend("reference"), ops.dtype)
+    ours = run(ops, ops.dtype)
+    if ops.library.constant("rounds_to_bf16"):  # Activations too, so torch's own bf16 is the bar.
+        torchs_error = run(drive.make_backend("reference", ops.dtype), ops.dtype) - expected
+        assert (ours - expected).norm() < torchs_error.norm()
+        tolerance = 1.5 * torchs_error.abs().max().item()
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("backend", drive.BACKENDS)
