@@ -6,30 +6,43 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import msgspec
 
 from llama_serve.api.errors import EngineGoneError
-from llama_serve.jobs import Cancel, Job, Output, Outputs, Pipe, ToFacade
+from llama_serve.jobs import Cancel, Job, Occupancy, Output, Outputs, Pipe
 
 POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
 EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads are streaming
 MIN_SWITCH_S = sys.getswitchinterval()
 CROWD = 64  # With more readers than this a step behind, the next step's news waits for them.
 
+_JOBS_BY_LINK: dict["EngineLink", int] = {}  # The links share one interpreter.
+
 
 class EngineLink:
-    def __init__(self, pipe: Pipe[ToFacade]) -> None:
+    """To rank 0's engine, which may run several models, or to a side process."""
+
+    def __init__(self, pipe: Pipe[Any]) -> None:
         self._pipe = pipe
         self._job_ids = itertools.count()
         # Unbounded, so that no reader can hold up the others. None says that the pipe has closed.
         self._inboxes: dict[int, SimpleQueue[Output | None]] = {}
+        self._models: dict[int, int] = {}  # of the same jobs
+        self._occupancy: list[Occupancy] = []
         self._is_closed = False
 
-    @property
-    def num_jobs(self) -> int:
+    def count_jobs(self, model: int) -> int:
         """Running and queued."""
-        return len(self._inboxes)
+        return list(self._models.values()).count(model)
+
+    def occupancy(self, model: int) -> Occupancy:
+        """Jobs that the engine has not yet seen, as it may not in a long step, are waiting too."""
+        heard = self._occupancy[model] if self._occupancy else Occupancy()
+        num_jobs = self.count_jobs(model)
+        num_running = min(heard.num_running, num_jobs)
+        return Occupancy(num_running, num_jobs - num_running, heard.num_kv_tokens)
 
     def deliver_outputs(self) -> None:
         """Drain the pipe until it closes, which raises EOFError."""
@@ -37,7 +50,8 @@ class EngineLink:
             outputs = self._receive()
             # Threads that wait for the interpreter wake at this interval, in vain, and lose their
             # places in its queue. So it must outlast a round of all the streams.
-            sys.setswitchinterval(max(2 * self.num_jobs * EVENT_S, MIN_SWITCH_S))
+            _JOBS_BY_LINK[self] = len(self._inboxes)
+            sys.setswitchinterval(max(2 * sum([*_JOBS_BY_LINK.values()]) * EVENT_S, MIN_SWITCH_S))
             num_behind = sum(not inbox.empty() for inbox in {*self._inboxes.values()})
             if num_behind > CROWD:
                 # Fewer and fuller events leave time for new requests, and a core for the engine.
@@ -51,6 +65,7 @@ class EngineLink:
     def _receive(self) -> list[Output]:
         outputs = self._pipe.receive()
         assert isinstance(outputs, Outputs)
+        self._occupancy = outputs.occupancy or self._occupancy
         return outputs.items
 
     def close(self) -> None:
@@ -65,6 +80,7 @@ class EngineLink:
         jobs = [msgspec.structs.replace(job, id=next(self._job_ids)) for job in jobs]
         ticket = Ticket(self._pipe, [job.id for job in jobs])
         self._inboxes.update({job.id: ticket.inbox for job in jobs})
+        self._models.update({job.id: job.model for job in jobs})
         try:
             if self._is_closed:  # checked after the inbox is listed, so `close` cannot miss it
                 raise EOFError
@@ -75,14 +91,14 @@ class EngineLink:
             raise EngineGoneError from None
         finally:
             for index, job in enumerate(jobs):
-                del self._inboxes[job.id]
+                del self._inboxes[job.id], self._models[job.id]
                 ticket.cancel(index)
 
 
 class Ticket:
     """One request's jobs, known by their places in the list that was submitted."""
 
-    def __init__(self, pipe: Pipe[ToFacade], job_ids: list[int]) -> None:
+    def __init__(self, pipe: Pipe[Any], job_ids: list[int]) -> None:
         self.inbox: SimpleQueue[Output | None] = SimpleQueue()
         self.unfinished = {job_id: index for index, job_id in enumerate(job_ids)}
         self._pipe = pipe

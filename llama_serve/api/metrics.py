@@ -1,39 +1,47 @@
-"""Prometheus's view of one model, under llama-server's names so that its dashboards fit."""
+"""What one model has done since the start. A reply counts once, so a token costs nothing here."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import Histogram
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-# For each key of a reply's `timings`: the counter that sums it, and its help.
-_COUNTERS = {
-    "prompt_n": ("prompt_tokens_total", "Prompt tokens computed"),
-    "cache_n": ("prompt_tokens_cached_total", "Prompt tokens taken from the cache"),
-    "prompt_ms": ("prompt_seconds_total", "Time to the first token"),
-    "predicted_n": ("tokens_predicted_total", "Tokens generated"),
-    "predicted_ms": ("tokens_predicted_seconds_total", "Time from the first token to the last"),
-    "draft_n": ("spec_decode_num_draft_tokens_total", "Guesses tried"),
-    "draft_n_accepted": ("spec_decode_num_accepted_tokens_total", "Guesses that were right"),
-}
+SUMMED = (
+    "prompt_n",
+    "cache_n",
+    "prompt_ms",
+    "predicted_n",
+    "predicted_ms",
+    "draft_n",
+    "draft_n_accepted",
+)
+BUCKETS_S = [step * 10.0**power / 1000 for power in range(5) for step in (1, 2, 5)]  # 1 ms to 50 s
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        self._counters = {
-            key: Counter(f"llamacpp:{name}", meaning, registry=registry)
-            for key, (name, meaning) in _COUNTERS.items()
-        }
-        self._running = Gauge("llamacpp:requests_processing", "In the batch", registry=registry)
-        self._queued = Gauge("llamacpp:requests_deferred", "In the queue", registry=registry)
+        self.time_to_first_token = _histogram(
+            "time_to_first_token", "From a request's arrival to its first token"
+        )
+        self.time_per_token = _histogram("time_per_token", "A reply's mean time between tokens")
+        self._sums: defaultdict[str, float] = defaultdict(int)
+        self._lock = threading.Lock()
 
     def count(self, timings: Mapping[str, float]) -> None:
-        """Once for each reply, however it ended. So a token costs nothing here."""
-        for key, counter in self._counters.items():
-            counter.inc(timings.get(key, 0) / (1000 if key.endswith("_ms") else 1))
+        """Once for each reply, however it ended. The keys are llama-server's, and `ttft_ms`."""
+        with self._lock:
+            self._sums["replies"] += 1
+            for key in SUMMED:
+                self._sums[key] += timings.get(key, 0)
+        if "ttft_ms" in timings:
+            self.time_to_first_token.observe(timings["ttft_ms"] / 1000)
+        if per_token_ms := timings.get("predicted_per_token_ms"):
+            self.time_per_token.observe(per_token_ms / 1000)
 
-    def render(self, num_jobs: int, max_batch_size: int) -> bytes:
-        self._running.set(min(num_jobs, max_batch_size))
-        self._queued.set(max(num_jobs - max_batch_size, 0))
-        return generate_latest(self._registry)
+    def sums(self) -> defaultdict[str, float]:
+        with self._lock:
+            return self._sums.copy()
+
+
+def _histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"llama_serve:{name}_seconds", meaning, buckets=BUCKETS_S, registry=None)
