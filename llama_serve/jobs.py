@@ -4,8 +4,8 @@ The engine sends Start, then a Load for each local model, which the facade answe
 Failed, then a Ready for each decoder. From there on the facade sends Job and Cancel, or Failed if
 it cannot go on, and the engine sends one Outputs per step. Either side ends when the pipe closes.
 
-A side process gets its model's Start and Load from the facade and answers with Ready or Failed.
-Then it speaks as the engine does.
+A side process gets its model's Start and Load from the facade. It answers with Vocabulary and then
+Ready, or with Failed. From there on it speaks as the engine does.
 """
 
 import select
@@ -59,7 +59,7 @@ class Job(Message, frozen=True):
     max_draft_tokens: int = 0  # that one step may guess; guesses never change the reply
     model: int = 0  # which decoder, in the order of their Loads
     cache_salt: bytes = b""  # Only jobs with the same salt share cached prompts.
-    second_segment: int = 0  # where the document begins, in a reranker's pair of texts
+    second_segment: int = 0  # where a reranker's document begins, or a text after its prompt
 
 
 class Cancel(Message, frozen=True):
@@ -127,6 +127,14 @@ class Failed(Message, frozen=True):
     reason: str
 
 
+class Vocabulary(Message, frozen=True):
+    """How transformers would tokenize for a side process's model, so that the facade can."""
+
+    tokenizer_json: str
+    prompts: dict[str, str] = {}  # by name: what to put before a text that is embedded
+    default_prompt: str = ""  # one of those names
+
+
 class Ready(Message, frozen=True):
     """Every rank has warmed up. These are the limits that jobs must keep to."""
 
@@ -140,12 +148,13 @@ class Ready(Message, frozen=True):
     kv_cache_tokens: int
     quantization: str | None = None  # such as "Q4_K_M"
     num_stages: int = 1
+    embedding_size: int = 0
 
 
 ToEngine = Job | Cancel | Loaded | Failed
 ToFacade = Start | Load | Ready | Outputs
 ToSide = Start | Load | Job | Cancel
-FromSide = Ready | Failed | Outputs
+FromSide = Vocabulary | Ready | Failed | Outputs
 
 Incoming = TypeVar("Incoming")
 

@@ -16,7 +16,7 @@ class Detokenizer:
     ) -> None:
         self._shown = shown
         self._tokenizer = tokenizer
-        self._drop_space = drop_first_space
+        self._drop_space = drop_first_space or tokenizer.feeds_encoder
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:

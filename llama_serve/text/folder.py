@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.gguf_file import read_header
+from llama_serve.jobs import Kind
 from llama_serve.layout import has_metas_layout
 from llama_serve.settings import Fraction, RepeatPenalty, Settings, Temperature, TopK
 from llama_serve.text.gguf_metadata import Vocabulary, read_sampling, read_vocabulary
@@ -22,7 +23,7 @@ from llama_serve.text.infill import find_infiller
 from llama_serve.text.prompts import PromptBuilder
 from llama_serve.text.template import ChatTemplate, builtin_template
 from llama_serve.text.tokenizer import Tokenizer
-from llama_serve.text.tokenizer_files import read_tokenizer
+from llama_serve.text.tokenizer_files import JsonTokenizer, read_tokenizer
 
 # Models end their turns with these even where their configuration names only one of them.
 END_MARKERS = (
@@ -111,7 +112,22 @@ def read_served_text(path: Path, settings: Settings) -> ModelText:
     """With the flags' overrides, so that the facade and the engine read the same."""
     flags = settings.tokenizer_path, settings.chat_template_file
     tokenizer_path, template_file = (Path(flag).expanduser() if flag else None for flag in flags)
-    return read_model_text(path, tokenizer_path, settings.chat_template, template_file)
+    text = read_model_text(path, tokenizer_path, settings.chat_template, template_file)
+    return replace(text, prompts=text.prompts.under(settings))
+
+
+def read_side_text(folder: Path, settings: Settings, tokenizer_json: str, kind: Kind) -> ModelText:
+    """For a model that transformers runs, with the tokenizer that it has made of the folder."""
+    try:
+        tokenizer = JsonTokenizer(tokenizer_json.encode())
+    except ValueError as error:
+        raise FatalError(f"cannot use the tokenizer of {folder}: {first_line(error)}") from None
+    if kind == "seq2seq":
+        tokenizer.feed_encoder()
+    file = Path(settings.chat_template_file).expanduser() if settings.chat_template_file else None
+    text = _read_folder(folder, tokenizer, partial(_given_template, settings.chat_template, file))
+    prompts = replace(text.prompts.under(settings), chat_needs_bos=tokenizer.feeds_encoder)
+    return replace(text, prompts=prompts)
 
 
 def read_model_text(
@@ -125,7 +141,7 @@ def read_model_text(
     return read(path, tokenizer_path, partial(_given_template, chat_template, chat_template_file))
 
 
-def _read_folder(folder: Path, tokenizer_path: Path | None, given: _GivenTemplate) -> ModelText:
+def _read_folder(folder: Path, source: Tokenizer | Path | None, given: _GivenTemplate) -> ModelText:
     is_meta = has_metas_layout(folder)
     model = _read_json(folder / ("params.json" if is_meta else "config.json"), _ModelConfig)
     generation = _read_json(folder / "generation_config.json", GenerationConfig)
@@ -135,8 +151,11 @@ def _read_folder(folder: Path, tokenizer_path: Path | None, given: _GivenTemplat
 
     vocab_size = model.vocab_size if model.vocab_size and model.vocab_size > 0 else sys.maxsize
     added = {token.content: id_ for id_, token in config.added_tokens_decoder.items()}
-    tokenizer = _read_tokenizer(tokenizer_path or folder, added, vocab_size)
-    _settle_bos(tokenizer, config.add_bos_token, special)
+    if isinstance(source, Tokenizer):
+        tokenizer = source
+    else:
+        tokenizer = _read_tokenizer(source or folder, added, vocab_size)
+        _settle_bos(tokenizer, config.add_bos_token, special)
 
     end_ids = [tokenizer.markers.get(special.get("eos_token", ""))]
     for listed in (model.eos_token_id, generation.eos_token_id):
@@ -230,7 +249,7 @@ def _given_template(
     if source and path:
         raise FatalError("give --chat_template or --chat_template_file, not both")
     try:
-        source = path.read_text(encoding="utf-8") if path else source
+        source = path.read_text(encoding="utf-8-sig") if path else source
         if source is None:
             return None
         if (name := source.strip()) in BUILTIN_TEMPLATES:
@@ -283,6 +302,8 @@ def _builtin(name: str, own: dict[str, str]) -> ChatTemplate:
 
 
 def _usual_template(tokenizer: Tokenizer, is_meta: bool, own: dict[str, str]) -> ChatTemplate:
+    if tokenizer.feeds_encoder:
+        return ChatTemplate(builtin_template("plain"), own)
     if not is_meta:
         return _builtin("transcript", own)
     if "<|eot_id|>" in tokenizer.markers:

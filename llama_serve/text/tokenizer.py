@@ -9,7 +9,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 from llama_serve.errors import InputError
 
@@ -24,6 +24,12 @@ _ONE_LONG_TEXT = threading.Lock()
 def check_length(text: str) -> None:
     if len(text) > MAX_TEXT_CHARS:
         raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
+
+
+def room_for(text: str) -> AbstractContextManager[object]:
+    """To be held while the text is encoded."""
+    check_length(text)
+    return _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext()
 
 
 def shield(found: re.Match[str]) -> str:
@@ -45,6 +51,8 @@ class Tokenizer(ABC):
     bos_id: int | None = None  # set if plain text should start with it
     eos_id: int | None = None
     adds_space = False  # whether encoding puts a space before the text, as sentencepiece does
+    feeds_encoder = False  # Then a prompt is closed, and the reply is a text of its own.
+    closing: list[int] = []  # such as T5's </s>
 
     def __init__(self, markers: dict[str, int]) -> None:
         self.markers = markers
@@ -54,8 +62,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Markers become control ids unless they are quoted. No BOS is added."""
-        check_length(text)
-        with _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext():
+        with room_for(text):
             return self._encode(text)
 
     def encode_fragment(self, text: str) -> list[int]:
@@ -100,7 +107,9 @@ class Tokenizer(ABC):
         return self.encode(self.quote(text))
 
     def with_bos(self, tokens: list[int]) -> list[int]:
-        """Start with BOS if the model wants one, and never with two."""
+        """Start with BOS if the model wants one, and never with two. Close an encoder's prompt."""
+        if self.closing and tokens[-len(self.closing) :] != self.closing:
+            tokens = tokens + self.closing
         if self.bos_id is None or tokens[:1] == [self.bos_id]:
             return tokens
         return [self.bos_id, *tokens]

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import msgspec
@@ -95,6 +95,11 @@ class JsonTokenizer(Tokenizer):
         self.adds_space = bool(plain) and self.piece(plain[0]).startswith(b" ")
         if framed[:1] != plain[:1]:
             self.bos_id = framed[0]
+        ending = takewhile(lambda token: token not in plain, reversed(framed))
+        self._closing = list(ending)[::-1]
+
+    def feed_encoder(self) -> None:
+        self.feeds_encoder, self.closing = True, self._closing
 
     def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run, and computes no offsets.

@@ -1,45 +1,107 @@
 """Fetches a model from Hugging Face, unless its cache holds one. The client is slow to import."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.gguf_file import parts_of
+from llama_serve.kinds import Module, read_json, read_modules, recognise
 from llama_serve.layout import has_metas_layout, has_plain_weights
 from llama_serve.weights.gguf_names import models_among, pick, quant_of
 
 DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
+# What transformers makes a tokenizer of, where there is no tokenizer.json.
+VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
+PICKLED_WEIGHTS = "pytorch_model*.bin"
 
 
 def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
-    """A folder, or a first GGUF file. `check` raises FatalError for a folder that is not whole."""
+    """A folder, or a first GGUF file. `check` raises FatalError if a decoder's is not whole."""
     if quant:
         return _cached_gguf(repo, quant) or _download_gguf(repo, quant)
 
     # A whole copy in the cache starts with no network; a part of one is completed.
     with suppress(FatalError):
-        check(folder := _snapshot(repo, local_files_only=True))
-        has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
-        if has_plain_weights(folder) and has_settings and any(folder.glob("tokenizer.*")):
-            return folder
+        folder = _snapshot(repo, local_files_only=True)
+        if _is_for_transformers(folder):
+            if _is_whole(repo, folder):
+                return folder
+        else:
+            check(folder)
+            has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
+            if has_plain_weights(folder) and has_settings and any(folder.glob("tokenizer.*")):
+                return folder
     try:
         folder = _snapshot(repo, local_files_only=False)
-        return folder if has_plain_weights(folder) else _download_gguf(repo, None)
+        if _is_for_transformers(folder):
+            _fetch_the_rest(repo, folder, local_files_only=False)
+        has_modules = (folder / "modules.json").exists()  # They may keep all weights in folders.
+        has_weights = has_plain_weights(folder) or any(folder.glob(PICKLED_WEIGHTS))
+        return folder if has_weights or has_modules else _download_gguf(repo, None)
     except FatalError:
         if cached := _cached_gguf(repo, None):
             return cached
         raise
 
 
-def _snapshot(repo: str, local_files_only: bool) -> Path:
+def _is_for_transformers(folder: Path) -> bool:
+    with suppress(FatalError):
+        return recognise(folder, None) != "decoder"
+    return True  # A role may yet make something of it.
+
+
+def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
+    """Modules' folders, and the older forms of whatever the repository lacks in the newer."""
+    modules = read_modules(folder)
+    if wanted := [f"{m.path}/{name}" for m in modules if m.path for name in DOWNLOADS]:
+        _snapshot(repo, local_files_only, wanted)
+    places = _places_of_weights(modules)
+    wanted = [str(p / PICKLED_WEIGHTS) for p in places if not has_plain_weights(folder / p)]
+    if not (folder / places[0] / "tokenizer.json").exists():
+        wanted += [str(places[0] / name) for name in VOCABULARIES]
+    if wanted:
+        _snapshot(repo, local_files_only, wanted)
+
+
+def _is_whole(repo: str, folder: Path) -> bool:
+    """Other programs leave parts in the cache: transformers takes no modules.json, for one."""
+    _fetch_the_rest(repo, folder, local_files_only=True)  # Newer clients know what is missing.
+    if not (modules := read_modules(folder)) and recognise(folder, None) == "embedding":
+        return False
+    places = [folder / place for place in _places_of_weights(modules)]
+    return (
+        all(map(_has_all_weights, places))
+        and all((folder / module.path / "config.json").exists() for module in modules[:2])
+        and (places[0] / "tokenizer.json").exists()
+    )
+
+
+def _places_of_weights(modules: Sequence[Module]) -> list[Path]:
+    """The transformer's comes first."""
+    weighted = [m for m in modules if m.name in ("Transformer", "Dense", "LayerNorm")]
+    return [Path(module.path) for module in weighted] or [Path()]
+
+
+def _has_all_weights(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = read_json(folder / f"{name}.index.json", dict[str, Any], {})
+        shards = {*index.get("weight_map", {}).values()} or {name}
+        if all((folder / shard).exists() for shard in shards):
+            return True
+    return False
+
+
+def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -> Path:
     from huggingface_hub import snapshot_download
 
     with _asking_for(repo):
         folder = snapshot_download(
             repo,
-            allow_patterns=DOWNLOADS,
-            ignore_patterns=["*/*"],  # such as original/, the same weights in Meta's layout
+            allow_patterns=list(patterns or DOWNLOADS),
+            # Folders such as original/ and onnx/ hold the same weights in other layouts.
+            ignore_patterns=None if patterns else ["*/*"],
             local_files_only=local_files_only,
         )
     return Path(folder)

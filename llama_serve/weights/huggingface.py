@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.kinds import FAMILIES
 from llama_serve.weights.checkpoint import (
     STORED_DTYPES,
     Checkpoint,
@@ -19,9 +20,8 @@ from llama_serve.weights.checkpoint import (
 from llama_serve.weights.config import EMBEDDING, QKV, ModelConfig, Size
 from llama_serve.weights.rotary import ROPE_TYPES, Rotary
 
-# Each family, with what transformers assumes where its config.json is silent.
-FAMILIES: dict[str, dict[str, object]] = {
-    "llama": {},
+# What transformers assumes where a family's config.json is silent.
+_DEFAULTS: dict[str, dict[str, object]] = {
     "mistral": {"sliding_window": 4096},
     "qwen2": {"sliding_window": 4096},
     "qwen3": {"sliding_window": 4096, "head_dim": 128},
@@ -131,7 +131,7 @@ def read_config(path: Path) -> ModelConfig:
     if values.get("quantization_config"):
         raise FatalError(f"{path}: quantized checkpoints do not load; use the original weights")
     try:
-        config = msgspec.convert(FAMILIES[family] | values, _Config)
+        config = msgspec.convert(_DEFAULTS.get(family, {}) | values, _Config)
         rotary = config.rotary()
     except msgspec.ValidationError as error:
         raise FatalError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,79 @@
+"""Starts the process in which transformers runs a model, and watches over it."""
+
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from llama_serve.api.link import EngineLink
+from llama_serve.api.model import LocalModel, ServedModel
+from llama_serve.api.vectors import EncoderModel
+from llama_serve.errors import FatalError
+from llama_serve.jobs import Failed, FromSide, Load, Pipe, Ready, Start, Vocabulary
+from llama_serve.settings import Settings
+from llama_serve.text.encoder import EncoderText
+from llama_serve.text.folder import read_side_text
+
+_Answer = TypeVar("_Answer")
+
+
+def start_side_model(load: Load, settings: Settings, on_death: Callable[[str], None]) -> LocalModel:
+    """Returns once the weights are in memory. The process ends when this one's pipe closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-m", "llama_serve.side", str(theirs.fileno())]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    pipe: Pipe[FromSide] = Pipe(ours.detach(), FromSide)
+    try:
+        model = _load(pipe, load, settings)
+    except EOFError:
+        raise FatalError(_cause_of_death(load, process)) from None
+    except BaseException:
+        pipe.close()
+        raise
+
+    def deliver() -> None:
+        with suppress(EOFError):
+            model.link.deliver_outputs()
+        model.link.close()
+        on_death(_cause_of_death(load, process))
+
+    threading.Thread(target=deliver, name=f"outputs of {load.name}", daemon=True).start()
+    return model
+
+
+def _load(pipe: Pipe[FromSide], load: Load, settings: Settings) -> LocalModel:
+    pipe.send(Start(settings))
+    pipe.send(load)
+    vocabulary = _expect(pipe, Vocabulary)
+    make: Callable[..., LocalModel]
+    if load.kind in ("embedding", "rerank"):
+        encoder = EncoderText(vocabulary)
+        make = partial(EncoderModel, role=load.kind, encoder=encoder)
+    else:
+        text = read_side_text(Path(load.folder), settings, vocabulary.tokenizer_json, load.kind)
+        make = partial(ServedModel, role=settings.role or "chat", text=text)
+    limits, link = _expect(pipe, Ready), EngineLink(pipe)
+    return make(name=load.name, settings=settings, folder=load.folder, limits=limits, link=link)
+
+
+def _expect(pipe: Pipe[FromSide], kind: type[_Answer]) -> _Answer:
+    answer = pipe.receive()
+    if isinstance(answer, Failed):
+        raise FatalError(answer.reason)
+    assert isinstance(answer, kind)
+    return answer
+
+
+def _cause_of_death(load: Load, process: subprocess.Popen[bytes]) -> str:
+    status = process.wait()
+    if status >= 0:
+        return f"the process that runs {load.name} has ended with status {status}"
+    hint = "; was memory short?" if status == -signal.SIGKILL else ""
+    return f"the process that runs {load.name} was killed by {signal.Signals(-status).name}{hint}"
