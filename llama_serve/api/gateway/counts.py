@@ -1,0 +1,61 @@
+"""How a llama_serve upstream tells its gateway the tokens that a request has cost so far.
+
+The gateway marks the request with a random ticket. A whole reply then carries the counts in a
+header, and a stream before each event. While nothing is being sent, the ticket can ask for them.
+Counts are written as "PROMPT COMPLETION".
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import cast
+from weakref import WeakValueDictionary
+
+import flask
+from werkzeug.wsgi import ClosingIterator
+
+from llama_serve.api.meter import Meter
+
+TICKET_HEADER = "X-Gateway-Ticket"
+COUNTS_HEADER = "X-Token-Counts"
+COUNTS_ROUTE = "/gateway/counts"
+COUNTS_FRAME = b": counts "
+FRAME_ENDS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
+
+_meters: WeakValueDictionary[str, Meter] = WeakValueDictionary()  # by ticket
+
+
+def parse_counts(text: str) -> tuple[int, int] | None:
+    found = re.fullmatch(r"(\d{1,12}) (\d{1,12})", text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def note_ticket() -> None:
+    ticket = flask.request.headers.get(TICKET_HEADER)
+    if ticket and flask.request.blueprint != "gateway" and "meter" in flask.g:
+        _meters[ticket] = flask.g.meter
+
+
+def tell_counts() -> flask.Response:
+    """Needs no key: only the sender of a request knows its ticket."""
+    meter = _meters.get(flask.request.headers.get(TICKET_HEADER, ""))
+    return flask.Response(_spell(meter) if meter else "", mimetype="text/plain")
+
+
+def add_counts(response: flask.Response) -> flask.Response:
+    if TICKET_HEADER in flask.request.headers:
+        meter = flask.g.get("meter")
+        response.headers[COUNTS_HEADER] = _spell(meter) if meter else "0 0"
+        if meter and response.is_streamed and (end := FRAME_ENDS.get(response.mimetype or "")):
+            frames = cast(Iterable[bytes], response.response)
+            close = getattr(frames, "close", None)
+            response.response = ClosingIterator(_with_counts(frames, meter, end), close)
+    return response
+
+
+def _with_counts(frames: Iterable[bytes], meter: Meter, end: bytes) -> Iterator[bytes]:
+    for frame in frames:
+        yield COUNTS_FRAME + _spell(meter).encode() + end + frame
+
+
+def _spell(meter: Meter) -> str:
+    return f"{meter.num_prompt_tokens} {meter.num_completion_tokens}"

@@ -1,0 +1,174 @@
+"""HTTP to one other server, on kept-alive connections, with waits that the caller can end.
+
+http.client uses no proxy, follows no redirect and retries nothing, all of which suits a gateway.
+"""
+
+import contextlib
+import functools
+import io
+import socket
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from llama_serve.errors import FatalError, first_line
+
+CONNECT_TIMEOUT_S = 3
+SEND_TIMEOUT_S = 30
+POLL_S = 0.1
+MAX_IDLE_S = 30  # Firewalls forget an idle connection without a word.
+MAX_IDLE_CONNECTIONS = 32
+READ_BYTES = 2**16
+
+NETWORK_ERRORS = (OSError, HTTPException)
+Wait = Callable[[], None]  # called throughout a silence; it ends the call by raising
+
+
+class Peer:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host = (parts.hostname or "").encode("idna").decode()
+            self._is_secure = parts.scheme == "https"
+            self._port = parts.port or (443 if self._is_secure else 80)
+        except ValueError as error:
+            raise FatalError(f"bad URL {url}: {first_line(error)}") from None
+        if not self._host or "@" in parts.netloc or parts.query:
+            raise FatalError(
+                f"bad URL for {self._host or url}: give only a host, a port and a path"
+            )
+        self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
+        self._idle: deque[tuple[HTTPConnection, float]] = deque()  # each with its last use
+
+    @contextlib.contextmanager
+    def call(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes | None, wait: Wait
+    ) -> Iterator[HTTPResponse]:
+        """To leave the block before the reply's end hangs up, which is how work is cancelled."""
+
+        def send(connection: HTTPConnection) -> HTTPResponse:
+            connection.response_class = functools.partial(_respond, wait)  # type: ignore[assignment]
+            try:
+                connection.sock.settimeout(SEND_TIMEOUT_S)
+                connection.request(method, self._prefix + path, body, headers)
+                return connection.getresponse()
+            except BaseException:
+                connection.close()
+                raise
+
+        response = None
+        if connection := self._take_idle():
+            # A server may close an idle connection at any time, which says nothing of its health.
+            with contextlib.suppress(ConnectionError, ssl.SSLError):
+                response = send(connection)
+        if not (connection and response):
+            response = send(connection := self._connect())
+        try:
+            yield response
+            is_reusable = response.isclosed() and not response.will_close
+        except BaseException:
+            is_reusable = False
+            raise
+        finally:
+            response.close()
+            if is_reusable and len(self._idle) < MAX_IDLE_CONNECTIONS:
+                connection.response_class = HTTPResponse  # lets go of the request behind `wait`
+                self._idle.append((connection, time.monotonic()))
+            else:
+                connection.close()
+
+    def fetch(
+        self, path: str, headers: Mapping[str, str], timeout_s: float, body: bytes | None = None
+    ) -> tuple[HTTPResponse, bytes]:
+        """A small exchange, whole. With a body it is a POST."""
+        deadline = time.monotonic() + timeout_s
+
+        def wait() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {timeout_s:g} s")
+
+        with self.call("POST" if body else "GET", path, headers, body, wait) as response:
+            return response, response.read()
+
+    def _take_idle(self) -> HTTPConnection | None:
+        with contextlib.suppress(IndexError):
+            while True:
+                connection, used_at = self._idle.pop()
+                if time.monotonic() - used_at < MAX_IDLE_S:
+                    return connection
+                connection.close()
+        return None
+
+    def _connect(self) -> HTTPConnection:
+        host, port = self._host, self._port
+        connection = (
+            HTTPSConnection(host, port, timeout=CONNECT_TIMEOUT_S, context=_tls_context())
+            if self._is_secure
+            else HTTPConnection(host, port, timeout=CONNECT_TIMEOUT_S)
+        )
+        connection.connect()  # It sets TCP_NODELAY.
+        return connection
+
+
+def pieces(response: HTTPResponse) -> Iterator[bytes]:
+    """The body as it arrives. No read waits for a buffer to fill."""
+    while piece := response.read1(READ_BYTES):
+        yield piece
+    if response.length:
+        raise IncompleteRead(b"", response.length)
+    response.close()
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    if key and not key.isprintable():
+        raise FatalError("upstream_api_key and registration_secret cannot hold a line break")
+    # http.client writes a header's text as Latin-1.
+    return {"Authorization": f"Bearer {key.encode().decode('latin-1')}"} if key else {}
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, IncompleteRead):
+        return "the reply broke off"
+    return getattr(error, "strerror", None) or first_line(error)
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()  # Reading the certificates takes tens of milliseconds.
+
+
+def _respond(wait: Wait, sock: socket.socket, **options: Any) -> HTTPResponse:
+    return HTTPResponse(_PatientReader(sock, wait), **options)  # type: ignore[arg-type]
+
+
+class _PatientReader(io.RawIOBase):
+    """Stands in for a socket's own file, which cannot be read again after a timeout."""
+
+    def __init__(self, sock: socket.socket, wait: Wait) -> None:
+        self._socket, self._wait = sock, wait
+        self._hold = sock.makefile("rb", buffering=0)  # A socket stays open while it has a file.
+        sock.settimeout(POLL_S)
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            try:
+                return self._socket.recv_into(buffer)
+            except TimeoutError as error:
+                if error.errno:  # the network's own, so the connection is lost
+                    raise
+            self._wait()
+
+    def close(self) -> None:
+        self._hold.close()
+        super().close()

@@ -1,0 +1,74 @@
+"""Which of a model's upstreams gets a request."""
+
+import contextlib
+import itertools
+import threading
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+
+from llama_serve.api.errors import ApiError
+from llama_serve.api.gateway.upstream import Upstream
+
+# In bytes. They grow by a factor, so that a long prompt has few of them.
+PREFIX_LENGTHS = [round(64 * 2 ** (step / 2)) for step in range(30)]
+MIN_LEAD = 2  # requests that a shared prefix may put an upstream ahead of the idlest
+LEAD_SHARE = 1 / 4  # and this much of the idlest one's load
+
+
+def hash_prefixes(prompt: bytes, cache_salt: bytes) -> list[int]:
+    """Salted, as requests that cannot share a cache gain nothing from sharing a server."""
+    hashes = [zlib.crc32(cache_salt)]
+    for start, stop in itertools.pairwise([0, *PREFIX_LENGTHS]):
+        if stop > len(prompt):
+            break
+        hashes.append(zlib.crc32(prompt[start:stop], hashes[-1]))
+    return hashes[1:]
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.upstreams: tuple[Upstream, ...] = ()  # replaced whole, so readers need no lock
+        self.is_closed = False  # The server is shutting down.
+        self._turns = itertools.count(1)
+        self._lock = threading.Lock()
+
+    def add(self, upstream: Upstream) -> None:
+        with self._lock:
+            self.upstreams += (upstream,)
+
+    def remove(self, upstream: Upstream) -> None:
+        with self._lock:
+            self.upstreams = tuple(each for each in self.upstreams if each is not upstream)
+
+    def available(self, tried: Collection[Upstream] = ()) -> list[Upstream]:
+        """With none known to be up, look again: one may have started since its last probe."""
+        untried = [each for each in self.upstreams if each not in tried]
+        for upstream in untried:
+            if all(each.problem for each in untried) and not upstream.is_slow:
+                upstream.probe()
+        return [each for each in untried if not each.problem]
+
+    @contextlib.contextmanager
+    def lease(self, candidates: Sequence[Upstream], prefixes: Sequence[int]) -> Iterator[Upstream]:
+        """Of those not far busier than the idlest, the one that has seen most of the prompt."""
+        with self._lock:
+            least = min(each.num_requests for each in candidates)
+            limit = least + MIN_LEAD + int(least * LEAD_SHARE)
+            chosen = min(
+                (each for each in candidates if each.num_requests < limit),
+                key=lambda each: (-each.num_known(prefixes), each.num_requests, each.last_turn),
+            )
+            chosen.num_requests += 1
+            chosen.last_turn = next(self._turns)
+            chosen.remember(prefixes)
+        try:
+            yield chosen
+        finally:
+            with self._lock:
+                chosen.num_requests -= 1
+
+    def outage(self, model_name: str) -> ApiError:
+        reasons = "; ".join(f"{each}: {each.problem or 'it failed'}" for each in self.upstreams)
+        return ApiError(
+            503, f"No upstream of {model_name} is up ({reasons or 'its servers have left'})"
+        )

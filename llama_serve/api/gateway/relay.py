@@ -1,0 +1,156 @@
+"""One request's way through an upstream and back: retries, silences, hang-ups and the account."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Generator
+from functools import partial
+
+import flask
+from werkzeug.wsgi import ClosingIterator
+
+from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
+from llama_serve.api.gateway.outgoing import Outgoing, Shipment
+from llama_serve.api.gateway.peer import NETWORK_ERRORS, describe
+from llama_serve.api.gateway.pool import Pool, hash_prefixes
+from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError
+from llama_serve.api.gateway.reply import Reply
+from llama_serve.api.gateway.tally import Tally
+from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
+from llama_serve.api.gateway.upstream import Upstream
+from llama_serve.api.meter import Meter
+from llama_serve.api.model import Model
+
+ASK_EVERY_S = 1  # for the counts of a request that sends nothing
+
+# Yields what the client may have at once. Returns the end, which must wait for the account.
+Exchange = Generator[bytes, None, bytes]
+
+
+class Relay:
+    def __init__(self, model: Model, pool: Pool, request: Outgoing, meter: Meter) -> None:
+        self._model, self._pool, self._request, self._meter = model, pool, request, meter
+        self._tally = Tally(meter, model, request.estimated_tokens)
+        self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._reply: Reply | None = None  # of the latest attempt
+        self._heard_at = self._asked_at = 0.0
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._reply is not None and self._reply.has_begun
+
+    def respond(self) -> flask.Response:
+        """Until the first chunk is in hand, a failure can still be an HTTP status."""
+        chunks = self._chunks()
+        first = next(chunks)
+        assert self._reply
+        if not self._reply.is_stream:
+            return flask.Response(first, self._reply.status, content_type=self._reply.content_type)
+        return flask.Response(
+            ClosingIterator(itertools.chain([first], chunks), chunks.close),
+            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+            content_type=self._reply.content_type,
+        )
+
+    def _chunks(self) -> Generator[bytes, None, None]:
+        try:
+            try:
+                last = yield from self._try_upstreams()
+            except BaseException:
+                with contextlib.suppress(ApiError):  # The first fault says more.
+                    self._settle()
+                raise
+            self._settle()
+        except Exception as error:
+            if not (self._reply and self._has_begun):
+                raise
+            last = self._reply.failure(as_api_error(error))
+        yield last
+
+    def _settle(self) -> None:
+        if self._request.is_charged:
+            self._tally.settle()
+
+    def _try_upstreams(self) -> Exchange:
+        prefixes = hash_prefixes(self._request.prompt, self._meter.cache_salt)
+        tried: list[Upstream] = []
+        failure: ApiError | None = None
+        while candidates := self._pool.available(tried):
+            with self._pool.lease(candidates, prefixes) as upstream:
+                tried.append(upstream)
+                try:
+                    return (yield from self._ask(upstream))
+                except UpstreamError as error:
+                    if self._has_begun:
+                        raise
+                    self._tally.restart()
+                    failure = failure if upstream.problem else error  # An outage says it better.
+        raise failure or self._pool.outage(self._model.name)
+
+    def _ask(self, upstream: Upstream) -> Exchange:
+        can_translate = self._request.route in TRANSLATED_ROUTES
+        if not (can_translate and upstream.needs_translation):
+            try:
+                return (yield from self._exchange(self._request.ship_to(upstream)))
+            except NoRouteError:
+                if not can_translate:
+                    raise
+        ending = yield from self._exchange(self._request.ship_to(upstream, is_translated=True))
+        upstream.needs_translation = True
+        return ending
+
+    def _exchange(self, shipment: Shipment) -> Exchange:
+        upstream, request = shipment.upstream, self._request
+        self._heard_at = self._asked_at = time.monotonic()
+        wait = partial(self._wait, upstream)
+        try:
+            with upstream.peer.call(
+                request.method, shipment.target, shipment.headers, shipment.body, wait
+            ) as response:
+                self._reply = reply = Reply(response, shipment, self._model.name, self._tally)
+                try:
+                    for chunk in reply.read():
+                        if chunk:
+                            yield chunk
+                            self._check()
+                        self._heard_at = self._asked_at = time.monotonic()
+                except GeneratorExit:
+                    self._count_abandoned(upstream)
+                    raise
+                return reply.ending
+        except NETWORK_ERRORS as error:
+            upstream.fail(error)
+            raise UpstreamError(502, upstream, f"failed: {describe(error)}") from None
+
+    def _wait(self, upstream: Upstream) -> None:
+        """The upstream sends nothing. If its counts grow meanwhile, it is at work."""
+        if self._is_abandoned():
+            self._count_abandoned(upstream)
+            raise ApiError(499, "The client closed the connection")
+        now, counts = time.monotonic(), self._tally.counts
+        is_overdue = now - self._heard_at > (timeout_s := self._model.settings.upstream_timeout)
+        if is_overdue or now - self._asked_at > ASK_EVERY_S:
+            self._ask_counts(upstream)
+            self._asked_at = time.monotonic()
+        self._check()
+        if self._tally.counts != counts:
+            self._heard_at = now
+        elif is_overdue:
+            if not self._has_begun:
+                self._tally.restart()
+            raise ApiError(504, f"The upstream {upstream} was silent for {timeout_s:g} s")
+
+    def _ask_counts(self, upstream: Upstream) -> None:
+        if upstream.tells_counts and self._request.is_charged:
+            self._tally.take_counts(upstream.ask_counts(self._request.ticket))
+
+    def _count_abandoned(self, upstream: Upstream) -> None:
+        """Before hanging up, while the ticket still holds."""
+        self._ask_counts(upstream)
+        if self._request.is_charged:
+            self._tally.assume_prompt()  # Before its first token, it may be well into that.
+
+    def _check(self) -> None:
+        if self._pool.is_closed:
+            raise EngineGoneError
+        self._meter.check()

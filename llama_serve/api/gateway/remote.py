@@ -1,0 +1,50 @@
+"""A model whose requests go to other servers."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import flask
+
+from llama_serve.api.errors import ApiError
+from llama_serve.api.gateway.counts import note_ticket
+from llama_serve.api.gateway.outgoing import MAX_HOPS, Outgoing, read_via
+from llama_serve.api.gateway.pool import Pool
+from llama_serve.api.gateway.relay import Relay
+from llama_serve.api.gateway.upstream import Upstream
+from llama_serve.api.meter import current_meter
+from llama_serve.api.model import Model
+from llama_serve.settings import Settings
+
+UNNAMED = "default"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RemoteModel(Model):
+    pool: Pool = field(default_factory=Pool)
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def forward(self) -> flask.Response:
+        """Answer the request in hand, in place of its view."""
+        via, meter = read_via(), current_meter()
+        if self.id in via or len(via) >= MAX_HOPS:
+            raise ApiError(508, f"The upstreams of {self.name} lead back to it; check their URLs")
+        note_ticket()  # A gateway may stand behind another.
+        request = Outgoing(self.settings, [*via, self.id], meter.cache_salt)
+        if request.is_charged:
+            meter.admit(request.estimated_tokens)
+        return Relay(self, self.pool, request, meter).respond()
+
+    def close(self) -> None:
+        """End every request with an error, so that it is charged and its client is told."""
+        self.pool.is_closed = True
+
+
+def remote_model(settings: Settings) -> RemoteModel:
+    """For a model with `upstreams`. A bad URL is a FatalError."""
+    name = settings.alias or settings.model or UNNAMED
+    model = RemoteModel(name=name, role=settings.role or "chat", settings=settings)
+    for url in dict.fromkeys(settings.upstreams):
+        upstream = Upstream(url, settings.model or settings.alias, settings.upstream_api_key)
+        model.pool.add(upstream)
+        upstream.watch()
+    return model
