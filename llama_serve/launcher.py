@@ -21,13 +21,20 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
     listen(settings).close()
 
     from llama_serve.engine.choose import choose_device, count_gpus
-    from llama_serve.parallel.plan import split_heads
-    from llama_serve.weights.locate import locate, open_checkpoint
+    from llama_serve.engine.finding import blame, check_decoder, identify
+    from llama_serve.parallel.plan import count_stage_ranks
 
-    num_ranks = settings.ranks or count_gpus(settings) or 1
-    choose_device(settings, num_ranks - 1)
-    config = open_checkpoint(locate(settings.model or settings.ckpt_dir).folder).config
-    split_heads(config.num_heads, config.num_kv_heads, num_ranks)
+    loads = [(model, identify(model)) for model in settings.local_models]
+    decoders = [(model, Path(load.folder)) for model, load in loads if load.kind == "decoder"]
+    num_gpus = 0
+    for model, _ in decoders:
+        with blame(model):
+            num_gpus = max(num_gpus, count_gpus(model))
+    num_ranks = settings.ranks or num_gpus or settings.pipeline
+    count_stage_ranks(num_ranks, settings.pipeline)
+    choose_device([model for model, _ in decoders], num_ranks - 1)
+    for model, path in decoders:
+        check_decoder(model, path, num_ranks)
     with tempfile.TemporaryDirectory(prefix="llama_serve-") as folder:
         _torchrun(num_ranks, arguments, Path(folder))
 

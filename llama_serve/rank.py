@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from llama_serve.errors import FatalError, first_line
-from llama_serve.jobs import Pipe, Start, ToEngine
+from llama_serve.jobs import Failed, Pipe, Start, ToEngine
 from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.port import listen, url_of
 from llama_serve.settings import Settings
@@ -20,7 +20,7 @@ FAILURES_VARIABLE = "LLAMA_SERVE_FAILURES"
 
 
 def run(settings: Settings) -> NoReturn:
-    watchdog = Watchdog(_exit)
+    watchdog, pipe = Watchdog(_exit), None
     try:
         num_ranks = int(os.environ["WORLD_SIZE"])
         if settings.ranks not in (None, num_ranks):
@@ -33,7 +33,7 @@ def run(settings: Settings) -> NoReturn:
     except FatalError as error:
         _exit(str(error))
     except EOFError:
-        _exit("the HTTP process has died")
+        _exit(_last_words(pipe) or "the HTTP process has died")
     except Exception as error:
         traceback.print_exc()
         _exit(f"rank {os.environ['RANK']} failed: {first_line(error)}")
@@ -48,6 +48,15 @@ def start_facade(settings: Settings) -> tuple[Pipe[ToEngine], str]:
         pipe: Pipe[ToEngine] = Pipe(ours.detach(), ToEngine)
         pipe.send(Start(settings))
         return pipe, url_of(listener)
+
+
+def _last_words(pipe: Pipe[ToEngine] | None) -> str | None:
+    """The facade may have said why it went, while this rank was busy."""
+    with suppress(EOFError):
+        while pipe and pipe.poll():
+            if isinstance(message := pipe.receive(), Failed):
+                return message.reason
+    return None
 
 
 def _exit(failure: str | None) -> NoReturn:

@@ -75,6 +75,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Pages for one layer. They are left unwritten, so the system provides them as used."""
         return torch.empty(self.cache_shape(spec, num_blocks), dtype=self.dtype, device=self.device)
 
+    def inlet(self, max_tokens: int, width: int) -> Tensor:
+        """A place in fp32 where a captured step can find activations from outside."""
+        return torch.ones(max_tokens, width, device=self.device)
+
     @abstractmethod
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         """Prepare to run `forward` on any step. A result is valid until the next replay."""
@@ -91,6 +95,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Each token's row of a table that starts at `first_id`; zeros for ids outside it."""
 
     @abstractmethod
+    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
+        """An inlet's first rows, one for each token."""
+
+    @abstractmethod
     def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cosines, then sines, of each token's angles: [tokens, head_dim]."""
 
@@ -99,7 +107,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The RMS norm of x + residual, and that sum. Both inputs are used up."""
+        """The RMS norm of x + residual, and that sum in fp32. Both inputs are used up."""
 
     @abstractmethod
     def attention(

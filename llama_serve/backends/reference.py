@@ -60,6 +60,9 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
 
+    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
+        return inlet[: len(batch.positions)]
+
     def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = batch.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude

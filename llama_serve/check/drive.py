@@ -9,6 +9,7 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.transfer import Parcel
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.lane import Lane
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
@@ -34,14 +35,14 @@ def capture(ops: AnyBackend, forward: Forward, max_tokens: int) -> Callable[[Ste
 
 def make_engine(model: Decoder, num_blocks: int, step_tokens: int, num_streams: int) -> Engine:
     scheduler = Scheduler(num_blocks, num_streams, model.ops.device.type)
-    return Engine(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens))
+    return Engine(Lane(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens)))
 
 
 def generate(engine: Engine, prompts: Prompts, num_tokens: int) -> list[list[int]]:
     """Greedy replies, with neither a prefix cache nor drafts to shorten the work."""
     for index, prompt in enumerate(prompts):
         job = Job(index, prompt, num_tokens, Sampling(temperature=0), cache_prompt=False)
-        engine.scheduler.add(job)
+        engine.add(job)
     replies: list[list[int]] = [[] for _ in prompts]
     while engine.is_busy:
         for output in engine.step():

@@ -64,9 +64,10 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
     ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
     num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
     engine = make_engine(Decoder(checkpoint, ops), num_blocks, step_tokens, num_streams=3)
-    found = _logits(engine.runner, schedule)
+    runner = engine.lanes[0].runner
+    found = _logits(runner, schedule)
     if rig.group.rank > 0:
-        return follow(engine.runner)
+        return follow(rig.group, runner)
     prompts = [list(range(length, 2 * length)) for length in rig.target.size((14, 1, 7), (2, 1))]
     replies = generate(engine, prompts, num_tokens=rig.target.size(24, 3))
     rig.group.send(Order.STOP)
@@ -84,7 +85,7 @@ def start_up(rig: Rig, is_eager: bool) -> Result:
     flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}
     settings = make_settings({"backend": target.backend, "eager": is_eager, **flags})
     ops = choose_backend(settings, rig.group, checkpoint)
-    _, limits = warm_up(settings, Decoder(checkpoint, ops))
+    ((_, limits),) = warm_up([(settings, Decoder(checkpoint, ops))])
     return Result("ok", f"ready, with a KV cache of {limits.num_blocks * BLOCK_SIZE} tokens")
 
 

@@ -27,6 +27,10 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self._holders)
 
+    @property
+    def num_held(self) -> int:
+        return len(self._holders)
+
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest known prefix."""
         blocks = []

@@ -9,8 +9,9 @@ class TokenBudget:
         self.max_tokens = max_tokens
         self._tokens_per_s = 0.0
 
-    def next(self, num_decoding: int) -> int:
-        if not num_decoding:
+    def next(self, num_decoding: int, is_awaited: bool = False) -> int:
+        """`is_awaited`: something besides this model's own streams may be held up by the step."""
+        if not (num_decoding or is_awaited):
             return self.max_tokens
         paced = max(int(self._tokens_per_s * TARGET_STEP_S), num_decoding + MIN_PROMPT_TOKENS)
         return min(paced, self.max_tokens)

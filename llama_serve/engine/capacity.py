@@ -10,11 +10,11 @@ import torch
 
 from llama_serve.backends.base import AnyBackend
 from llama_serve.errors import FatalError
-from llama_serve.models.loader import count_weight_bytes, describe_conversions
+from llama_serve.models.loader import count_weight_bytes, describe_conversions, layers_of
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.machine import available_memory_bytes
 from llama_serve.parallel.plan import Shard
-from llama_serve.parallel.step import BLOCK_SIZE
+from llama_serve.parallel.step import BLOCK_SIZE, count_blocks
 from llama_serve.settings import Settings
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
 STEP_TOKENS = {"cpu": 576, "cuda": 2048}
+PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}  # The other stages idle during the first step.
 HOST_MEMORY_FRACTION = 0.5  # of what is free, unless a flag asks for more
 GPU_MEMORY_FRACTION = 0.9  # of the whole card
 GPU_MARGIN_BYTES = 512 * 2**20  # for what CUDA takes behind torch's back, and for fragmentation
@@ -59,19 +60,21 @@ def read_card(device: torch.device) -> Card | None:
 def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> None:
     """Say what this rank needs, and refuse now what the system would kill us for later."""
     group = ops.group
-    shard = Shard(group.rank, group.size)
+    shard, rank = group.shard, group.world_rank
     weights = count_weight_bytes(checkpoint, shard, ops.dtype)
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
     cache = num_tokens * _count_kv_values(checkpoint.config, shard) * ops.dtype.itemsize
-    spare = _spare_bytes(settings, group, host_fraction=1)
+    spare = spare_bytes(settings, group, host_fraction=1)
     group.collect(0)  # No rank takes memory until all have looked.
-    if checkpoint.converted and group.rank == 0:
+    if checkpoint.converted and rank == 0:
         log.warning("%s", describe_conversions(checkpoint, ops.dtype))
-    log.info("rank %d needs %s for its weights on %s", group.rank, _size(weights), group.device)
+    layers = layers_of(checkpoint.config, shard)
+    part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.ring else ""
+    log.info("rank %d needs %s for its weights on %s%s", rank, _size(weights), group.device, part)
     if weights + cache > spare:
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
-            f"rank {group.rank} needs {_size(weights)} for its weights{context} but has "
+            f"rank {rank} needs {_size(weights)} for its weights{context} but has "
             f"{_size(spare)}{_describe_card(settings, group)}; {WAYS_OUT}"
         )
 
@@ -85,23 +88,15 @@ def must_fit(group: Group, goal: str, remedy: str = WAYS_OUT) -> Iterator[None]:
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise
         raise FatalError(
-            f"rank {group.rank} has too little memory on {group.device} to {goal}; {remedy}"
+            f"rank {group.world_rank} has too little memory on {group.device} to {goal}; {remedy}"
         ) from None
-
-
-def count_affordable_blocks(settings: Settings, group: Group, block_bytes: int) -> int:
-    """The KV blocks that every rank has room for, beside all that it holds now."""
-    group.collect(0)  # Ranks on one machine must all have loaded before any looks.
-    default = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
-    spare = _spare_bytes(settings, group, host_fraction=settings.memory_fraction or default)
-    return min(group.collect(spare // block_bytes))
 
 
 def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
     num_blocks, limit = affordable_blocks, "free memory"
     remedy = f"raise --memory_fraction, or {WAYS_OUT}"
     if settings.kv_cache_tokens:
-        num_blocks, limit = -(-settings.kv_cache_tokens // BLOCK_SIZE), "--kv_cache_tokens"
+        num_blocks, limit = count_blocks(settings.kv_cache_tokens), "--kv_cache_tokens"
         if num_blocks > affordable_blocks:
             raise FatalError(
                 f"--kv_cache_tokens {settings.kv_cache_tokens} does not fit in memory, which "
@@ -116,11 +111,11 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
         )
     max_batch_size = settings.max_batch_size or min(DEFAULT_BATCH_SIZE, num_blocks)
     if not settings.kv_cache_tokens:
-        num_blocks = min(num_blocks, max_batch_size * -(-max_seq_len // BLOCK_SIZE))
+        num_blocks = min(num_blocks, max_batch_size * count_blocks(max_seq_len))
     return Capacity(num_blocks, max_seq_len, max_batch_size)
 
 
-def _spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
+def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
     """What this rank may still take."""
     if not (card := read_card(group.device)):
         return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
@@ -137,7 +132,7 @@ def _describe_card(settings: Settings, group: Group) -> str:
 
 def _count_kv_values(config: ModelConfig, shard: Shard) -> int:
     """The numbers that one token adds to a rank's cache."""
-    layers = range(config.num_layers)
+    layers = layers_of(config, shard)
     heads = sum(len(shard.heads(i, config.num_heads, config.num_kv_heads).kv) for i in layers)
     return 2 * heads * config.head_dim
 

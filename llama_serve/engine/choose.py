@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
@@ -21,19 +22,29 @@ log = logging.getLogger(__name__)
 
 
 def count_gpus(settings: Settings) -> int:
-    """The GPUs that these settings would use. Triton's interpreter runs `cuda` on none."""
-    num_gpus = 0 if settings.backend == "cpu" else torch.cuda.device_count()
-    if settings.backend == "cuda":
-        if not num_gpus and os.environ.get("TRITON_INTERPRET") != "1":
-            cause = "sees none" if torch.version.cuda else "was built without CUDA"
-            raise FatalError(f"--backend cuda needs a GPU, and torch {torch.__version__} {cause}")
-        if not find_spec("triton"):
-            raise FatalError("--backend cuda needs Triton: pip install 'triton>=3.6'")
+    """The GPUs that a decoder would use. Triton's interpreter runs `cuda` on none."""
+    device, backend = settings.device, settings.backend
+    if ":" in device:
+        raise FatalError(
+            f"--device {device} is for a model in a side process, and this one runs on the ranks; "
+            "use cuda, and choose their GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if {device, backend} == {"cpu", "cuda"}:
+        raise FatalError(f"--backend {backend} cannot run on --device {device}")
+    num_gpus = 0 if "cpu" in (device, backend) else torch.cuda.device_count()
+    is_interpreted = device == "auto" and os.environ.get("TRITON_INTERPRET") == "1"
+    if "cuda" in (device, backend) and not (num_gpus or is_interpreted):
+        flag = "--device" if device == "cuda" else "--backend"
+        cause = "sees none" if torch.version.cuda else "was built without CUDA"
+        raise FatalError(f"{flag} cuda needs a GPU, and torch {torch.__version__} {cause}")
+    if backend == "cuda" and not find_spec("triton"):
+        raise FatalError("--backend cuda needs Triton: pip install 'triton>=3.6'")
     return num_gpus
 
 
-def choose_device(settings: Settings, local_rank: int) -> torch.device:
-    if not (num_gpus := count_gpus(settings)):
+def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device:
+    """A GPU if any of the decoders needs one."""
+    if not (num_gpus := max(map(count_gpus, decoders), default=0)):
         return torch.device("cpu")
     if local_rank >= num_gpus:
         raise FatalError(f"more ranks than the {num_gpus} GPUs; use fewer, or --backend cpu")

@@ -1,45 +1,94 @@
-"""Rank 0's cycle: schedule a step, submit it, and collect whatever has finished."""
+"""Rank 0's cycle: choose a model, schedule a step, submit it, and collect whatever has finished.
+
+Models take turns that are fair in time, not in steps. After a large model's step of 200 ms, a small
+one may take twenty of 10 ms.
+"""
 
 import time
 from collections import deque
+from dataclasses import dataclass
 
-from llama_serve.engine.budget import TokenBudget
-from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import Plan, Scheduler
-from llama_serve.jobs import Output
+from llama_serve.engine.grammar import Matcher
+from llama_serve.engine.lane import Lane
+from llama_serve.engine.scheduler import Plan
+from llama_serve.jobs import Job, Output
+
+
+@dataclass(frozen=True)
+class Flight:
+    lane: Lane
+    plan: Plan
+    started_at: float
+    submit_s: float
+    largest_ahead: int  # the tokens of the largest step that was in flight before it
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, budget: TokenBudget) -> None:
-        self.runner = runner
-        self.scheduler = scheduler
-        self.budget = budget
-        self._in_flight: deque[Plan] = deque()
-        self._step_started_at = 0.0  # of the oldest step in flight
+    def __init__(self, *lanes: Lane) -> None:
+        """One lane for each decoder, in the order that `Job.model` counts."""
+        self.lanes = lanes
+        self._in_flight: deque[Flight] = deque()
+        self._turn_s = 0.0  # the `used_s` at which the latest turn began
+        self._charged_until = 0.0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.scheduler.requests or self._in_flight)
+        return bool(self._in_flight) or any(lane.scheduler.requests for lane in self.lanes)
+
+    def add(self, job: Job, matcher: Matcher | None = None) -> None:
+        lane = self.lanes[job.model]
+        lane.used_s = max(lane.used_s, self._turn_s)  # An idle model saves up no time.
+        lane.scheduler.add(job, matcher)
+
+    def remove(self, job_id: int) -> None:
+        for lane in self.lanes:
+            lane.scheduler.remove(job_id)
 
     def step(self) -> list[Output]:
         if not self._in_flight:
-            self._step_started_at = time.perf_counter()
-        plan = self.scheduler.schedule(self.budget.next(self.scheduler.num_decoding))
-        if plan:
-            self.runner.submit(plan)
-            self._in_flight.append(plan)
-        # The new step may run on while the next is planned, unless that plan needs its tokens.
-        may_overlap = plan and plan.may_overlap
+            self._charged_until = time.perf_counter()
+        if not self._submit():
+            return self._collect() if self._in_flight else []
         outputs = []
-        while self._in_flight:
-            if may_overlap and len(self._in_flight) == 1 and not self.runner.is_done():
-                break
+        while self._in_flight and self._must_collect():
             outputs += self._collect()
         return outputs
 
+    def _submit(self) -> bool:
+        """If the model whose turn it is must wait for a step in flight, so must the others."""
+        if not (busy := [lane for lane in self.lanes if lane.scheduler.requests]):
+            return False
+        lane = min(busy, key=lambda lane: lane.used_s)
+        self._turn_s, started_at = lane.used_s, self._charged_until
+        if plan := lane.plan(has_neighbours=len(self.lanes) > 1):
+            lane.runner.submit(plan)
+            sizes = (len(flight.plan.step.token_ids) for flight in self._in_flight)
+            flight = Flight(lane, plan, started_at, self._charge(lane), max(sizes, default=0))
+            self._in_flight.append(flight)
+        return plan is not None
+
+    def _must_collect(self) -> bool:
+        oldest = self._in_flight[0]
+        runner = oldest.lane.runner
+        if runner.group.num_stages > 1:
+            return len(self._in_flight) >= runner.group.num_stages
+        # The newest step may run on while the next is planned, unless that plan needs its tokens.
+        return len(self._in_flight) > 1 or not oldest.plan.may_overlap or runner.is_done()
+
     def _collect(self) -> list[Output]:
-        plan, results = self._in_flight.popleft(), self.runner.collect()
+        flight = self._in_flight.popleft()
+        lane, plan = flight.lane, flight.plan
+        results = lane.runner.collect()
+        num_tokens, step_s = len(plan.step.token_ids), flight.submit_s + self._charge(lane)
+        if lane.runner.group.num_stages == 1:
+            lane.budget.observe(num_tokens, step_s)
+        elif num_tokens >= flight.largest_ahead:  # A smaller step's time is that of the queue.
+            lane.budget.observe(num_tokens, self._charged_until - flight.started_at)
+        return lane.scheduler.update(plan, *results)
+
+    def _charge(self, lane: Lane) -> float:
+        """The time since the last charge goes to this lane."""
         now = time.perf_counter()
-        self.budget.observe(len(plan.step.token_ids), now - self._step_started_at)
-        self._step_started_at = now
-        return self.scheduler.update(plan, *results)
+        elapsed_s, self._charged_until = now - self._charged_until, now
+        lane.used_s += elapsed_s
+        return elapsed_s

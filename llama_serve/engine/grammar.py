@@ -58,6 +58,10 @@ class GrammarCompiler:
     def is_busy(self) -> bool:
         return bool(self._pending)
 
+    @property
+    def num_jobs(self) -> int:
+        return len(self._pending)
+
     def add(self, job: Job) -> None:
         self._pending[job.id] = job, self._threads.submit(Matcher, self._vocabulary, job.grammar)
 

@@ -51,6 +51,10 @@ class Request:
     def num_tokens(self) -> int:
         return len(self.tokens) + self.num_in_flight
 
+    @property
+    def num_uncomputed(self) -> int:
+        return self.num_tokens - self.num_computed_tokens
+
     def take_scorable(self) -> range:
         """The unscored positions whose logits, those of the token before, are now computed."""
         count = max(self.num_computed_tokens + 1 - self.unscored.start, 0)
@@ -58,9 +62,10 @@ class Request:
         return taken
 
     def block_hash(self, index: int) -> bytes:
+        salt = self.job.cache_salt
         while (known := len(self._hashes)) <= index:
             tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
-            self._hashes.append(hash_block(self._hashes[-1] if known else b"", tokens))
+            self._hashes.append(hash_block(self._hashes[-1] if known else salt, tokens))
         return self._hashes[index]
 
 

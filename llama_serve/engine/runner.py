@@ -20,6 +20,8 @@ from llama_serve.parallel.step import Step
 
 HEAD_ROWS = 64  # Logits are wide, so only this many rows of them exist at once.
 
+Chunk = tuple[Sampler | None, Scores]  # what becomes of that many rows
+
 
 class Runner:
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
@@ -33,13 +35,7 @@ class Runner:
 
     def logits(self, step: Step, parcel: Parcel | None = None) -> Iterator[Tensor]:
         """Run a step. Every rank must exhaust this, but only rank 0's logits are whole."""
-        parcel = parcel or Parcel()
-        keys = [*map(parcel.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
-        parcel.send(self.group.device)
-        token_ids, layout, logit_rows = (parcel[key] for key in keys)
-        if step.token_ids.min() < 0:
-            token_ids = self._fill_in(token_ids)
-        hidden = self._forward(step, token_ids, layout)
+        hidden, logit_rows = self._run_layers(step, parcel or Parcel())
         for start in range(0, len(logit_rows), HEAD_ROWS):
             yield self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
 
@@ -50,24 +46,8 @@ class Runner:
 
     def submit(self, plan: Plan) -> None:
         self.group.send(plan.step)
-        ops, vocab_size, parcel = self.model.ops, self.model.config.vocab_size, Parcel()
-        chunks, rows = [], range(len(plan.step.logit_rows))
-        for start in rows[::HEAD_ROWS]:
-            sampled = plan.sampled[start : start + HEAD_ROWS]
-            scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, parcel)
-            chunks.append((Sampler(sampled, vocab_size, parcel) if sampled else None, scores))
-
-        samples, scored, words = [self._no_tokens], [], []
-        for logits, (sampler, scores) in zip(self.logits(plan.step, parcel), chunks, strict=True):
-            if scores.num_words:
-                scores.note(logits)
-            samples.append(sampler.sample(ops, logits) if sampler else self._no_tokens)
-            if scores.num_words:
-                scored.append(scores)
-                words.append(scores.words(samples[-1]))
-        result = torch.cat(words + samples)
-        self._last_sample = result[len(result) - len(plan.sampled) :]
-        self._results.append((ops.download(result), scored))
+        parcel = Parcel()
+        self._sample(plan, self._prepare(plan, parcel), self.logits(plan.step, parcel))
 
     def is_done(self) -> bool:
         """Whether `collect` would return at once."""
@@ -82,6 +62,40 @@ class Runner:
             logprobs |= scores.read(words[: scores.num_words])
             words = words[scores.num_words :]
         return words.tolist(), logprobs
+
+    def _run_layers(self, step: Step, parcel: Parcel) -> tuple[Tensor, Tensor]:
+        """The hidden states, and which of their rows are wanted."""
+        keys = [*map(parcel.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
+        parcel.send(self.group.device)
+        token_ids, layout, logit_rows = (parcel[key] for key in keys)
+        if step.token_ids.min() < 0:
+            token_ids = self._fill_in(token_ids)
+        return self._forward(step, token_ids, layout), logit_rows
+
+    def _prepare(self, plan: Plan, parcel: Parcel) -> list[Chunk]:
+        vocab_size, chunks, rows = (
+            self.model.config.vocab_size,
+            [],
+            range(len(plan.step.logit_rows)),
+        )
+        for start in rows[::HEAD_ROWS]:
+            sampled = plan.sampled[start : start + HEAD_ROWS]
+            scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, parcel)
+            chunks.append((Sampler(sampled, vocab_size, parcel) if sampled else None, scores))
+        return chunks
+
+    def _sample(self, plan: Plan, chunks: list[Chunk], all_logits: Iterator[Tensor]) -> None:
+        ops, samples, scored, words = self.model.ops, [self._no_tokens], [], []
+        for logits, (sampler, scores) in zip(all_logits, chunks, strict=True):
+            if scores.num_words:
+                scores.note(logits)
+            samples.append(sampler.sample(ops, logits) if sampler else self._no_tokens)
+            if scores.num_words:
+                scored.append(scores)
+                words.append(scores.words(samples[-1]))
+        result = torch.cat(words + samples)
+        self._last_sample = result[len(result) - len(plan.sampled) :]
+        self._results.append((ops.download(result), scored))
 
     def _fill_in(self, ids: Tensor) -> Tensor:
         """Put the previous step's tokens where the ids stand for them."""

@@ -9,15 +9,15 @@ from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Literal
 
 from llama_serve.engine.blocks import BlockPool
 from llama_serve.engine.drafter import break_even_chance
 from llama_serve.engine.grammar import Matcher
 from llama_serve.engine.request import Request, Row
-from llama_serve.jobs import Job, Logprobs, Output
-from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.jobs import Job, Logprobs, Occupancy, Output
+from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
 
@@ -40,7 +40,7 @@ class Scheduler:
         self.blocks = BlockPool(num_blocks)
         self.max_batch_size = max_batch_size
         self.requests: dict[int, Request] = {}  # by job id
-        self.running: list[Request] = []  # oldest first; only the last can still be in its prompt
+        self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:
@@ -56,18 +56,33 @@ class Scheduler:
     def num_decoding(self) -> int:
         return sum(request.num_tokens > len(request.job.prompt) for request in self.running)
 
-    def schedule(self, token_budget: int) -> Plan | None:
+    def count_backlog(self) -> int:
+        """The prompt tokens that the next steps could take, as if none were cached."""
+        coming = islice(self.waiting, self.max_batch_size - len(self.running))
+        gaps = [request.num_uncomputed for request in self.running]
+        return sum(gap for gap in gaps if gap > 1) + sum(request.num_tokens for request in coming)
+
+    def occupancy(self, num_coming: int = 0) -> Occupancy:
+        num_waiting = len(self.waiting) + num_coming
+        return Occupancy(len(self.running), num_waiting, self.blocks.num_held * BLOCK_SIZE)
+
+    def schedule(self, token_budget: int, max_streams: int | None = None) -> Plan | None:
+        """With `max_streams`, plan a micro-batch, which needs no token from a step in flight."""
         sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
         requests, token_ids, first_positions, scored_rows = [], [], [], []
         logit_rows: list[int] = []
         least_chance = self._least_chance()
-        num_tokens = index = 0
+        num_tokens = index = num_streams = 0
         while num_tokens < token_budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
             index += 1
             if request.num_tokens == request.max_num_tokens:
                 continue  # Its last token is on the way.
+            if max_streams is not None:
+                num_streams += (is_stream := _is_ready_stream(request))
+                if request.num_in_flight or (is_stream and num_streams > max_streams):
+                    continue
             if not self._grow(request):
                 break
             requests.append(request)
@@ -92,8 +107,8 @@ class Scheduler:
         if not requests:
             return None
         tables = [request.block_table for request in requests]
-        step = Step.of(token_ids, first_positions, tables, logit_rows + scored_rows)
-        return Plan(step, sampled, scored)
+        rows, model = logit_rows + scored_rows, requests[0].job.model
+        return Plan(Step.of(token_ids, first_positions, tables, rows, model), sampled, scored)
 
     def update(
         self, plan: Plan, tokens: list[int], logprobs: Mapping[int, Logprobs]
@@ -114,12 +129,13 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return False
-        request = self.waiting[0]
+        if (request := self.waiting[0]).num_in_flight:
+            return False  # It was preempted, and its last step is still to be settled.
         # The cache keeps no logits, so tokens whose logits are wanted are always computed.
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
         num_reusable = first_wanted // BLOCK_SIZE if request.job.cache_prompt else 0
         cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
-        blocks = self.blocks.acquire(_num_blocks(request.num_tokens) - len(cached), cached)
+        blocks = self.blocks.acquire(count_blocks(request.num_tokens) - len(cached), cached)
         if blocks is None:
             return False
         request.block_table = array("i", blocks)
@@ -195,11 +211,11 @@ class Scheduler:
         job, num_known = request.job, len(request.tokens)
         request.num_in_flight -= 1
         for token, guess in zip(sampled, [*draft, None], strict=True):
-            if (finish := _append(request, token)) or token != guess:
+            if (finish := append_token(request, token)) or token != guess:
                 break
             request.num_computed_tokens += 1
         if finish:
-            if draft:
+            if draft and request.block_table:
                 self._publish(request)
             self.remove(job.id)
         tokens, error = request.tokens[num_known:], ""
@@ -229,7 +245,7 @@ class Scheduler:
         assert len(self.running) <= self.max_batch_size
 
 
-def _append(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
+def append_token(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
     if request.job.max_tokens == 0:
         return "length"
     if token < 0:
@@ -246,5 +262,6 @@ def _append(request: Request, token: int) -> Literal["stop", "length", "error"] 
     return None
 
 
-def _num_blocks(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
+def _is_ready_stream(request: Request) -> bool:
+    is_decoding = len(request.tokens) > len(request.job.prompt)
+    return is_decoding and request.num_uncomputed == 1 and not request.num_in_flight

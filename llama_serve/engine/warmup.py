@@ -1,24 +1,28 @@
-"""From a loaded model to a runner that has its KV cache and has shown that it works.
+"""From loaded models to runners that have their KV caches and have shown that they work.
 
-On a GPU, what a step borrows is measured: the costliest steps run over a small cache, torch keeps
-the memory that they took, and the real cache gets what is left.
+On a GPU, what a step borrows is measured: the costliest steps run over small caches, torch keeps
+the memory that they took, and the real caches get what is left.
 """
 
 import gc
 import logging
+from collections.abc import Callable, Sequence
 
 import torch
 
-from llama_serve.backends.base import AnyBackend
 from llama_serve.engine import capacity, loops
 from llama_serve.engine.capacity import Capacity
+from llama_serve.engine.finding import blame
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.shares import Claim, count_affordable_blocks
+from llama_serve.engine.stages import make_runner
 from llama_serve.errors import GraphMismatchError
 from llama_serve.jobs import Job, Sampling
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Order, Step, count_blocks
 from llama_serve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -33,24 +37,30 @@ COSTLIEST_JOB = Job(
     num_top_logprobs=100,
 )
 
+Models = Sequence[tuple[Settings, Decoder]]
 
-def warm_up(settings: Settings, model: Decoder) -> tuple[Runner, Capacity]:
-    """Every rank must call it."""
-    group = model.ops.group
-    with capacity.must_fit(group, "warm up", REMEDY):
-        if capacity.read_card(group.device):
-            limits = _plan_after_rehearsal(settings, model)
-            runner = _make_runner(settings, model, limits, limits.num_blocks)
-            _rehearse(runner, limits)  # Better to run out of memory now than under a client.
+
+def warm_up(
+    models: Models, on_progress: Callable[[], None] = lambda: None
+) -> list[tuple[Runner, Capacity]]:
+    """Every rank must call it. The models on one device share its memory."""
+    warm: dict[Decoder, tuple[Runner, Capacity]] = {}
+    for device in dict.fromkeys(model.ops.device for _, model in models):
+        sharers = [(settings, model) for settings, model in models if model.ops.device == device]
+        if capacity.read_card(device):
+            plans = _plan_after_rehearsal(sharers, on_progress)
         else:
-            limits = _plan(settings, model)
-            runner = _make_runner(settings, model, limits, limits.num_blocks)
-            list(runner.logits(Step.of([[0]], [0], [[0]], logit_rows=[0])))
-    return runner, limits
+            plans = _plan(sharers)
+        for (settings, model), limits in zip(sharers, plans, strict=True):
+            # Better to run out of memory now than under a client.
+            warm[model] = _rehearsed_runner(settings, model, limits, limits.num_blocks), limits
+            on_progress()
+    return [warm[model] for _, model in models]
 
 
-def count_step_tokens(ops: AnyBackend, limits: Capacity) -> int:
-    return max(capacity.STEP_TOKENS[ops.device.type], 2 * limits.max_batch_size)
+def count_step_tokens(group: Group, limits: Capacity) -> int:
+    sizes = capacity.STEP_TOKENS if group.num_stages == 1 else capacity.PIPELINE_STEP_TOKENS
+    return max(sizes[group.device.type], 2 * limits.max_batch_size)
 
 
 def release_memory() -> None:
@@ -59,28 +69,48 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _plan(settings: Settings, model: Decoder) -> Capacity:
-    num_blocks = capacity.count_affordable_blocks(settings, model.ops.group, model.block_bytes())
-    return capacity.plan_capacity(settings, model.config.trained_seq_len, num_blocks)
+def _plan(models: Models) -> list[Capacity]:
+    claims = [Claim(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models]
+    shares = count_affordable_blocks(claims, models[0][1].ops.group)
+    plans = []
+    for claim, num_blocks in zip(claims, shares, strict=True):
+        with blame(claim.settings):
+            plans.append(capacity.plan_capacity(claim.settings, claim.trained_seq_len, num_blocks))
+    return plans
 
 
-def _plan_after_rehearsal(settings: Settings, model: Decoder) -> Capacity:
+def _plan_after_rehearsal(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
     release_memory()
-    limits = _plan(settings, model)  # as if steps took no memory, so the real ones are no higher
-    runner = _make_runner(settings, model, limits, min(limits.num_blocks, REHEARSAL_BLOCKS))
-    _rehearse(runner, limits)
-    limits = _plan(settings, model)
-    del runner
-    model.allocate_cache(0)
+    runners = []  # Their graphs must all be there when the memory is measured.
+    # The first plan is as if steps took no memory, so the real limits are no higher.
+    for (settings, model), limits in zip(models, _plan(models), strict=True):
+        num_blocks = min(limits.num_blocks, REHEARSAL_BLOCKS)
+        runners.append(_rehearsed_runner(settings, model, limits, num_blocks))
+        on_progress()
+    plans = _plan(models)
+    runners.clear()
+    for _, model in models:
+        model.allocate_cache(0)
     release_memory()
-    return limits
+    return plans
+
+
+def _rehearsed_runner(
+    settings: Settings, model: Decoder, limits: Capacity, num_blocks: int
+) -> Runner:
+    group = model.ops.group
+    with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+        runner = _make_runner(settings, model, limits, num_blocks)
+        is_gpu = capacity.read_card(group.device)
+        _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
+    return runner
 
 
 def _make_runner(settings: Settings, model: Decoder, limits: Capacity, num_blocks: int) -> Runner:
     """A capture that breaks off leaves CUDA and the other ranks in no known state, so is fatal."""
-    max_tokens = count_step_tokens(model.ops, limits)
+    max_tokens = count_step_tokens(model.ops.group, limits)
     try:
-        return Runner(model, num_blocks, max_tokens)
+        return make_runner(model, num_blocks, max_tokens)
     except GraphMismatchError as error:
         if settings.backend != "auto":
             raise
@@ -91,36 +121,37 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity, num_block
     model.ops.buckets = []
     model.allocate_cache(0)
     release_memory()
-    return Runner(model, num_blocks, max_tokens)
+    return make_runner(model, num_blocks, max_tokens)
 
 
-def _rehearse(runner: Runner, limits: Capacity) -> None:
-    """Run the costliest steps by the path that real ones take, and wait for them."""
-    if runner.group.rank == 0:
-        steps = _costliest_steps(limits, count_step_tokens(runner.model.ops, limits))
+def _run(runner: Runner, steps: Sequence[Step]) -> None:
+    """By the path that real steps take, and wait for them."""
+    group = runner.group
+    if group.world_rank == 0:
         for step in steps:
             runner.submit(Plan(step, [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows), []))
         for _ in steps:
             runner.collect()
-        runner.group.send(Order.STOP)
+        group.send(Order.STOP)
     else:
-        loops.follow(runner)
-    runner.group.synchronize()
+        loops.follow(group, runner)
+    group.synchronize()
 
 
-def _costliest_steps(limits: Capacity, num_tokens: int) -> list[Step]:
+def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
     """The most tokens and logits, then the most streams, each step reaching the full context."""
-    context = limits.max_seq_len
-
-    def step(token_id: int, lengths: list[int]) -> Step:
-        starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
-        # Every page is page 0, so a cache of any size will do.
-        tables = [[0] * -(-(s + n) // BLOCK_SIZE) for s, n in zip(starts, lengths, strict=True)]
-        return Step.of([[token_id] * n for n in lengths], starts, tables, range(sum(lengths)))
-
+    context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits)
     prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
+    sampled_id = -1 if group.num_stages == 1 else 0  # -1 is filled in by broadcast.
     return [
-        step(0, prompts[: limits.max_batch_size]),
-        step(-1, [1] * limits.max_batch_size),  # These ids come by broadcast.
-        step(-1, [1]),
+        _step(0, prompts[: limits.max_batch_size], context),
+        _step(sampled_id, [1] * limits.max_batch_size, context),
+        _step(sampled_id, [1], context),
     ]
+
+
+def _step(token_id: int, lengths: list[int], context: int) -> Step:
+    starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
+    # Every page is page 0, so a cache of any size will do.
+    tables = [[0] * count_blocks(s + n) for s, n in zip(starts, lengths, strict=True)]
+    return Step.of([[token_id] * n for n in lengths], starts, tables, range(sum(lengths)))

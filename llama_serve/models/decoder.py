@@ -2,6 +2,8 @@
 
 Each layer is a mixer and a feed-forward part. Both read the whole hidden state and return this
 rank's share of a sum, so a layer costs two all-reduces however unevenly it is split.
+
+In a pipeline, a rank holds only its stage's layers, and the first stage the embedding and head.
 """
 
 import math
@@ -9,7 +11,7 @@ import math
 from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, AttentionSpec
-from llama_serve.models.loader import Loader
+from llama_serve.models.loader import Loader, layers_of
 from llama_serve.parallel.machine import return_freed_memory
 from llama_serve.parallel.plan import scale
 from llama_serve.weights.checkpoint import Checkpoint
@@ -65,18 +67,22 @@ class Layer:
 
 
 class Decoder:
+    inlet: Tensor  # where a later stage finds the hidden states that it starts from
+
     def __init__(self, checkpoint: Checkpoint, ops: AnyBackend) -> None:
         self.config = config = checkpoint.config
         self.ops = ops
         load = Loader(checkpoint, ops)
         self.vocabularies = load.shard.vocabularies(config.vocab_size)
         self.vocabulary = self.vocabularies[ops.group.rank]
-        self.embedding = load.within("model").rows(embed_tokens=self.vocabulary)
-        self.head = self.embedding if config.tied_embeddings else load.rows(lm_head=self.vocabulary)
+        if ops.group.stage == 0:
+            self.embedding = self.head = load.within("model").rows(embed_tokens=self.vocabulary)
+            if not config.tied_embeddings:
+                self.head = load.rows(lm_head=self.vocabulary)
         self.norm = load.norm("model.norm")
         self.frequencies = ops.vector(config.rotary.frequencies(config.head_dim))
         self.layers = []
-        for layer in range(config.num_layers):
+        for layer in layers_of(config, load.shard):
             self.layers.append(Layer(load.within(f"model.layers.{layer}"), layer))
             checkpoint.unmap()
             return_freed_memory()
@@ -89,18 +95,28 @@ class Decoder:
         for layer in self.layers:
             layer.mixer.allocate_cache(num_blocks)
 
+    def allocate_inlet(self, max_tokens: int) -> None:
+        self.inlet = self.ops.inlet(max_tokens, self.config.hidden_size)
+
     def forward(self, batch: object) -> Tensor:
-        """From a batch's token ids to their final hidden states: [tokens, hidden]."""
+        """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
         ops = self.ops
         rotation = ops.rotation(batch, self.frequencies, self.config.rotary.amplitude)
-        x = ops.all_reduce(ops.embed(batch, self.embedding, self.vocabulary.start))
+        if ops.group.stage == 0:
+            x = ops.all_reduce(ops.embed(batch, self.embedding, self.vocabulary.start))
+        else:
+            x = ops.take(batch, self.inlet)
         residual = None
         for layer in self.layers:
             x, residual = ops.add_norm(x, residual, layer.mixer_norm)
             x = ops.all_reduce(layer.mixer(x, batch, rotation))
             x, residual = ops.add_norm(x, residual, layer.feed_forward_norm)
             x = ops.all_reduce(layer.feed_forward(x))
-        return ops.add_norm(x, residual, self.norm)[0]
+        x, residual = ops.add_norm(x, residual, self.norm)
+        return x if ops.group.num_stages == 1 else residual
+
+    def normalize(self, states: Tensor) -> Tensor:
+        return self.ops.add_norm(states, None, self.norm)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, on rank 0. Every rank must call it."""

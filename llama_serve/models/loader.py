@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, Norm
-from llama_serve.parallel.plan import Shard, scale
+from llama_serve.parallel.plan import Shard, scale, split_layers
 from llama_serve.quantized import FORMATS, Weights, by_rows, is_aligned
 from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import EMBEDDING, HEAD
+from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
 
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, ops: AnyBackend, prefix: str = "") -> None:
         self.config = checkpoint.config
         self.ops = ops
-        self.shard = Shard(ops.group.rank, ops.group.size)
+        self.shard = ops.group.shard
         self._checkpoint = checkpoint
         self._prefix = prefix
 
@@ -60,6 +60,14 @@ class Loader:
         return vector
 
 
+def layers_of(config: ModelConfig, shard: Shard) -> range:
+    """Those of this rank's stage. A matrix's cost in time is taken to follow its size."""
+    heads = 2 * (config.num_heads + config.num_kv_heads)
+    layer_rows = heads * config.head_dim + 3 * config.ffn_size
+    head_cost = config.vocab_size / layer_rows
+    return split_layers(config.num_layers, shard.num_stages, head_cost)[shard.stage]
+
+
 def count_weight_bytes(checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype) -> int:
     """The size of the matrices that a rank will hold, known before it reads any."""
     config = checkpoint.config
@@ -71,8 +79,9 @@ def count_weight_bytes(checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype)
         return len(span) * config.hidden_size * format.bytes_per_weight
 
     vocabulary = shard.vocabularies(config.vocab_size)[shard.rank]
-    total = size(EMBEDDING, vocabulary) + (0 if config.tied_embeddings else size(HEAD, vocabulary))
-    for layer in range(config.num_layers):
+    ends = [EMBEDDING] if config.tied_embeddings else [EMBEDDING, HEAD]
+    total = sum(size(name, vocabulary) for name in ends if shard.stage == 0)
+    for layer in layers_of(config, shard):
         heads = shard.heads(layer, config.num_heads, config.num_kv_heads)
         queries, keys = scale(heads.query, config.head_dim), scale(heads.kv, config.head_dim)
         units = shard.ffn(layer, config.ffn_size)

@@ -1,14 +1,15 @@
 """The ranks that share a model, and all that they do through torch.distributed.
 
-Orders travel on gloo even between GPUs: waiting there costs no processor time, and ends as soon
-as a peer exits. Tensors travel on fairscale's model-parallel group, which is NCCL on GPUs.
+The ranks are divided into stages of consecutive ranks; without --pipeline there is one. Orders
+travel on gloo even between GPUs: waiting there costs no processor time, and ends as soon as a peer
+exits. A stage's tensors travel on fairscale's model-parallel group, which is NCCL on GPUs.
 """
 
 import io
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import numpy as np
@@ -17,22 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llama_serve.errors import FatalError, first_line
+from llama_serve.parallel.contact import contact
+from llama_serve.parallel.plan import Shard, count_stage_ranks
+from llama_serve.parallel.ring import DirectRing, Ring, try_out
 from llama_serve.parallel.step import Order, Step, decode, encode, encoded_size
+from llama_serve.parallel.wire import Inbox, Outbox, Sends
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
-
-
-@contextmanager
-def _contact() -> Iterator[None]:
-    """torch reports a dead or silent peer as a plain RuntimeError."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise  # This rank's own trouble.
-    except RuntimeError as error:
-        reason = first_line(error).partition(". ")[0]
-        raise FatalError(f"another rank has died or is not answering: {reason}") from None
+HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -40,95 +33,190 @@ class Group:
     """The default is a rank on its own, whose collectives do nothing."""
 
     device: torch.device
-    rank: int = 0
+    rank: int = 0  # within the stage, like `size`
     size: int = 1
-    num_local_ranks: int = 1
+    num_local_ranks: int = 1  # on this node, in whichever stage
     tensors: dist.ProcessGroup | None = None
+    orders: dist.ProcessGroup | None = None  # the same ranks on gloo; None for all ranks
+    is_on_one_node: bool = False
+    stage: int = 0
+    num_stages: int = 1
+    ring: Ring | None = None
+
+    @property
+    def world_rank(self) -> int:
+        return self.stage * self.size + self.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.num_stages * self.size
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.rank, self.size, self.stage, self.num_stages)
 
     @classmethod
-    def join(cls, device: torch.device, timeout_s: float, backend: str | None = None) -> "Group":
-        """Meet the other ranks that torchrun has started. On "gloo" they may share a GPU."""
-        size = int(os.environ["WORLD_SIZE"])
+    def join(
+        cls, device: torch.device, timeout_s: float, backend: str | None = None, num_stages: int = 1
+    ) -> "Group":
+        return cls.meet(timeout_s).divide(device, num_stages, timeout_s, backend)
+
+    @classmethod
+    def meet(cls, timeout_s: float) -> "Group":
+        """Find the other ranks that torchrun has started. Until `divide`, they only `collect`."""
+        if (size := int(os.environ["WORLD_SIZE"])) == 1:
+            return cls(HOST)
+        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+        return cls(HOST, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+    def divide(
+        self, device: torch.device, num_stages: int, timeout_s: float, backend: str | None = None
+    ) -> "Group":
+        """Form the stages, on their devices. On the "gloo" backend, ranks may share a GPU."""
+        size = count_stage_ranks(self.size, num_stages)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if size == 1:
-            return cls(device)
+        if self.size == 1:
+            return Group(device)
         from fairscale.nn import model_parallel  # Slow to import, and one rank needs no groups.
 
-        # fairscale's other groups have one member each and inherit gloo, so NCCL makes just one
-        # communicator. No device_id is bound: it takes the device of its first tensor, below.
-        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+        # fairscale's unused groups inherit gloo, so NCCL makes no idle communicator. No device_id
+        # is bound: each takes the device of its first tensor, below.
+        backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         with redirect_stdout(io.StringIO()):
-            backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-            model_parallel.initialize_model_parallel(size, model_parallel_backend=backend)
-        num_local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        tensors = model_parallel.get_model_parallel_group()
-        group = cls(device, dist.get_rank(), size, num_local_ranks, tensors)
+            model_parallel.initialize_model_parallel(
+                size,
+                num_stages,
+                model_parallel_backend=backend,
+                pipeline_backend=backend if num_stages > 1 else None,
+            )
+        stage, rank = divmod(self.rank, size)
+        # torchrun numbers a node's ranks consecutively too.
+        first = int(os.environ.get("LOCAL_RANK", self.rank)) - rank
+        group = Group(
+            device,
+            rank,
+            size,
+            self.num_local_ranks,
+            tensors=model_parallel.get_model_parallel_group(),
+            orders=dist.new_subgroups(size)[0] if num_stages > 1 else None,
+            is_on_one_node=0 <= first <= self.num_local_ranks - size,
+            stage=stage,
+            num_stages=num_stages,
+        )
+        if num_stages > 1:
+            group = replace(group, ring=group.tie_ring(is_direct=backend == "nccl"))
         group.set_timeout(timeout_s)  # fairscale's groups come with torch's default.
         # NCCL connects on first use: find out now, not after loading, whether it can.
         group.all_reduce(torch.zeros(1, device=device)).item()
+        if group.ring:
+            try_out(group.ring, stage, num_stages, device)
         return group
 
+    def tie_ring(self, is_direct: bool) -> Ring:
+        """Every rank must call it."""
+        from fairscale.nn.model_parallel import initialize
+
+        ranks = initialize.get_pipeline_parallel_ranks()
+        stages = [(self.stage + turn) % self.num_stages for turn in (-1, 1)]
+        before, after = (f"rank {ranks[stage]}, in stage {stage}," for stage in stages)
+        depth = self.num_stages + 2  # the steps in flight, and some orders
+        ring = self.ring or Ring(
+            Inbox(ranks[stages[0]]), Outbox(ranks[stages[1]], depth), before, after
+        )
+        if not is_direct:
+            return ring
+        onward = initialize.get_pipeline_parallel_group()
+        rings = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
+        back, _ = dist.new_subgroups_by_enumeration(rings, backend=dist.get_backend(onward))
+        return DirectRing(ring.inbox, ring.outbox, before, after, onward, back, Sends(depth))
+
+    def on_host(self) -> "Group":
+        """The same ranks, for a model that runs on their processors."""
+        if self.device == HOST:
+            return self
+        ring = self.ring and self.ring.through_hosts()
+        return replace(self, device=HOST, tensors=self.orders, ring=ring)
+
     def set_timeout(self, timeout_s: float) -> None:
-        for group in (dist.group.WORLD, self.tensors) if self.size > 1 else ():
-            assert group is not None
+        groups = [dist.group.WORLD, self.tensors, self.orders] if self.world_size > 1 else []
+        for group in filter(None, groups):
             group.set_timeout(timedelta(seconds=timeout_s))
+        if self.ring:
+            self.ring.set_timeout(timedelta(seconds=timeout_s))
 
     def synchronize(self) -> None:
         """Wait until this rank's device has done all that it was given."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    @_contact()
+    @contact()
     def leave(self) -> None:
         """Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388)."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.barrier()  # Fails if a rank is gone, so a clean exit means that all were well.
             dist.destroy_process_group()
 
-    @_contact()
     def send(self, message: Step | Order) -> None:
-        """From rank 0, to every worker's `receive`."""
-        if self.size == 1:
-            return
+        """From rank 0 to every worker's `receive`. Later stages get a step with its states."""
+        if self.size > 1:
+            self._broadcast(message)
+        self._relay(message)
+
+    def receive(self) -> Step | Order:
+        message = self.ring.receive() if self.ring and self.stage else self._await_broadcast()
+        self._relay(message)
+        return message
+
+    def _relay(self, message: Step | Order) -> None:
+        is_for_all = message is Order.WAIT or message is Order.STOP
+        if is_for_all and self.ring and self.stage < self.num_stages - 1:
+            self.ring.send(message)
+
+    @contact()
+    def _broadcast(self, message: Step | Order) -> None:
         data = encode(message)
         packet = np.zeros(PACKET_SIZE, np.int32)
         packet[: len(data)] = data[:PACKET_SIZE]
-        dist.broadcast(torch.from_numpy(packet), 0)
+        dist.broadcast(torch.from_numpy(packet), 0, self.orders)
         if len(data) > PACKET_SIZE:
-            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0)
+            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
 
-    @_contact()
-    def receive(self) -> Step | Order:
+    @contact()
+    def _await_broadcast(self) -> Step | Order:
         data = np.empty(PACKET_SIZE, np.int32)
-        dist.broadcast(torch.from_numpy(data), 0)
+        dist.broadcast(torch.from_numpy(data), 0, self.orders)
         if (size := encoded_size(data)) > PACKET_SIZE:
             data = np.resize(data, size)
-            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0)
+            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
         return decode(data)
 
-    @_contact()
+    @contact()
     def collect(self, value: int) -> list[int]:
-        """Every rank's `value`, on every rank."""
-        values = torch.zeros(self.size, dtype=torch.int64)
-        values[self.rank] = value
-        if self.size > 1:
+        """Every rank's `value`, on every rank of every stage."""
+        values = torch.zeros(self.world_size, dtype=torch.int64)
+        values[self.world_rank] = value
+        if self.world_size > 1:
             dist.all_reduce(values)
         return values.tolist()
 
-    @_contact()
+    def collect_in_stage(self, value: int) -> list[int]:
+        """The ranks of all stages must call it."""
+        return self.collect(value)[self.stage * self.size :][: self.size]
+
+    @contact()
     def broadcast(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.broadcast(x, 0, self.tensors)
         return x
 
-    @_contact()
+    @contact()
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x, group=self.tensors)
         return x
 
-    @_contact()
+    @contact()
     def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
         """Put each rank's `columns` side by side on rank 0. The others get their own back."""
         if self.size == 1:

@@ -1,4 +1,4 @@
-"""Which heads, FFN columns and vocabulary rows each rank holds. Shares need not be even."""
+"""Which layers, heads, FFN columns and vocabulary rows each rank holds, evenly or not."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -45,6 +45,36 @@ def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int) -> list[Heads
     ]
 
 
+def count_stage_ranks(num_ranks: int, num_stages: int) -> int:
+    if num_ranks % num_stages:
+        raise FatalError(
+            f"{num_ranks} rank(s) cannot form --pipeline {num_stages} stages of one size; "
+            f"start a multiple of {num_stages}"
+        )
+    return num_ranks // num_stages
+
+
+def split_layers(num_layers: int, num_stages: int, head_cost: float = 0) -> list[range]:
+    """Make the slowest stage as quick as can be. The first also runs the head, worth some layers.
+
+    >>> split_layers(30, 2, head_cost=8)
+    [range(0, 11), range(11, 30)]
+    """
+    if num_stages > num_layers:
+        raise FatalError(
+            f"--pipeline {num_stages} has more stages than the model's {num_layers} layers"
+        )
+    if num_stages == 1:
+        return [range(num_layers)]
+    num_later = num_stages - 1
+    first = min(
+        range(1, num_layers - num_later + 1),
+        key=lambda count: max(count + head_cost, -(-(num_layers - count) // num_later)),
+    )
+    later = split(num_layers - first, num_later)
+    return [range(first), *(range(first + span.start, first + span.stop) for span in later)]
+
+
 def scale(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 
@@ -53,8 +83,10 @@ def scale(span: range, factor: int) -> range:
 class Shard:
     """One rank's part. The larger shares rotate from layer to layer, so memory stays even."""
 
-    rank: int
+    rank: int  # within the stage
     num_ranks: int
+    stage: int = 0
+    num_stages: int = 1
 
     def heads(self, layer: int, num_heads: int, num_kv_heads: int) -> Heads:
         return split_heads(num_heads, num_kv_heads, self.num_ranks)[self._seat(layer)]

@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,22 +15,29 @@ Ints = NDArray[np.int32]
 BLOCK_SIZE = 16  # tokens in a page of the KV cache
 
 
+def count_blocks(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
 class Order(IntEnum):
     RUN = 0
     WAIT = 1  # a heartbeat, so that an idle worker's wait never times out
     STOP = 2
+    FINISH = 3  # to a pipeline's first stage: run the head on the oldest step's returning rows
 
 
 @dataclass(frozen=True)
 class Step:
     """The next tokens of several sequences, laid end to end."""
 
-    token_ids: Ints  # [tokens]; -1 - r stands for row r of the previous step's sample
+    token_ids: Ints  # [tokens]; -1 - r stands for row r of this model's previous sample
     positions: Ints  # [tokens]
     token_starts: Ints  # [sequences + 1], into the two above
     block_tables: Ints  # every sequence's pages, end to end
     table_starts: Ints  # [sequences + 1], into block_tables
     logit_rows: Ints  # the tokens whose logits are wanted
+    states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
+    model: int = 0  # which decoder
 
     @classmethod
     def of(
@@ -38,6 +46,7 @@ class Step:
         first_positions: Sequence[int],
         block_tables: Sequence[Sequence[int]],
         logit_rows: Sequence[int],
+        model: int = 0,
     ) -> "Step":
         """Build a step from one entry per sequence in each of the first three arguments."""
         lengths = [*map(len, token_ids)]
@@ -53,26 +62,28 @@ class Step:
             block_tables=np.array(pages, np.int32),
             table_starts=np.array([0, *accumulate(map(len, block_tables))], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
+            model=model,
         )
 
 
-HEADER_SIZE = 1 + len(fields(Step))  # the order, then each array's length
+HEADER_SIZE = 1 + len(fields(Step))  # the order, the model, then each array's length
 
 
 def encode(message: Step | Order) -> Ints:
     if isinstance(message, Order):
         return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
-    arrays = vars(message).values()
-    return np.concatenate([[Order.RUN, *map(len, arrays)], *arrays], dtype=np.int32)
+    *arrays, model = vars(message).values()
+    return np.concatenate([[Order.RUN, model, *map(len, arrays)], *arrays], dtype=np.int32)
 
 
 def encoded_size(header: Ints) -> int:
-    return HEADER_SIZE + sum(map(int, header[1:HEADER_SIZE]))
+    return HEADER_SIZE + sum(map(int, header[2:HEADER_SIZE]))
 
 
 def decode(data: Ints) -> Step | Order:
-    order, *lengths = data[:HEADER_SIZE].tolist()
+    order, model, *lengths = data[:HEADER_SIZE].tolist()
     if order != Order.RUN:
         return Order(order)
     edges = accumulate(lengths, initial=HEADER_SIZE)
-    return Step(*(data[start:stop] for start, stop in pairwise(edges)))
+    values: list[Any] = [data[start:stop] for start, stop in pairwise(edges)]
+    return Step(*[*values, model])

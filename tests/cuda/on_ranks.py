@@ -30,7 +30,7 @@ def generate(ops):
     """On rank 0: the replies, and the logits that they came from. Every rank must call it."""
     engine = drive.make_engine(Decoder(RandomCheckpoint(CONFIG, ops.dtype), ops), overlap=True)
     if ops.group.rank > 0:
-        return follow(engine.runner)
+        return follow(ops.group, engine.runner)
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
     # The bias makes the reply repeat the prompt, so that there are drafts to try.
     engine.runner.overlap = False

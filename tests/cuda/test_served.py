@@ -139,8 +139,8 @@ def test_graphs_that_disagree_are_given_up_unless_cuda_was_asked_for(tiny, monke
     monkeypatch.setattr(graphs, "TOLERANCE", -1)
     model = Decoder(open_checkpoint(tiny), CudaBackend(ALONE, torch.float32, graph_tokens=1))
     with pytest.raises(FatalError, match="--eager"):
-        warm_up(Settings(backend="cuda", max_seq_len=32), model)
-    warm_up(Settings(max_seq_len=32), model)
+        warm_up([(Settings(backend="cuda", max_seq_len=32), model)])
+    warm_up([(Settings(max_seq_len=32), model)])
     assert "FALLING BACK to eager steps" in caplog.text
 
 

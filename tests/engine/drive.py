@@ -8,6 +8,7 @@ from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.lane import Lane
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.jobs import Job, Sampling
@@ -57,9 +58,15 @@ class SpyRunner(Runner):
         return not self.overlap
 
 
+class OneModel(Engine):
+    def __init__(self, runner, scheduler, budget):
+        super().__init__(Lane(runner, scheduler, budget))
+        self.runner, self.scheduler = runner, scheduler
+
+
 def make_engine(model, num_blocks=256, token_budget=MAX_TOKENS, overlap=False, max_batch_size=128):
     runner = SpyRunner(model, num_blocks, overlap)
-    return Engine(runner, Scheduler(num_blocks, max_batch_size), TokenBudget(token_budget))
+    return OneModel(runner, Scheduler(num_blocks, max_batch_size), TokenBudget(token_budget))
 
 
 def drain(engine):

@@ -30,7 +30,7 @@ def run_situation(model, options):
     engine = drive.make_engine(model, **options)
     group = engine.runner.group
     if group.rank > 0:
-        return follow(engine.runner)
+        return follow(group, engine.runner)
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
     replies += drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS, len(PROMPTS)))
     group.send(Order.STOP)

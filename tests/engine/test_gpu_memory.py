@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 from llama_serve.engine import capacity
 from llama_serve.engine.budget import TokenBudget
-from llama_serve.engine.engine import Engine
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.warmup import count_step_tokens, warm_up
 from llama_serve.errors import FatalError
@@ -69,11 +68,11 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, othe
     card.others = others * MIB
     settings = Settings(memory_fraction=fraction, max_seq_len=1200)
     model = drive.load(tiny, "reference")
-    runner, limits = warm_up(settings, model)
+    ((runner, limits),) = warm_up([(settings, model)])
     card.empty_cache()
 
     scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
-    engine = Engine(runner, scheduler, TokenBudget(count_step_tokens(model.ops, limits)))
+    engine = drive.OneModel(runner, scheduler, TokenBudget(count_step_tokens(drive.ALONE, limits)))
     options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
     prompts = [[5] * 1152, *([i, 6] for i in range(63))]
     replies = drive.generate(engine, [Job(i, p, 1, **options) for i, p in enumerate(prompts)])
@@ -81,11 +80,19 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, othe
     assert 0.9 * limit * MIB < card.held <= limit * MIB
 
 
+def test_two_models_share_what_their_steps_leave(card, families):
+    decoders = [drive.load(families[name], "reference") for name in ("llama2", "qwen3")]
+    warm = warm_up([(Settings(max_seq_len=1200), model) for model in decoders])
+    one, other = (limits.num_blocks * runner.model.block_bytes() for runner, limits in warm)
+    assert one == pytest.approx(other, rel=0.01)
+    assert 0.9 * 0.9 * 48 * MIB < card.held <= 0.9 * 48 * MIB
+
+
 def test_steps_that_do_not_fit_give_one_line(card, tiny):
     model = drive.load(tiny, "reference")
     card.total = card.held + 2 * MIB
     with pytest.raises(FatalError, match=r"^rank 0 has too little memory .* to warm up; .*\)$"):
-        warm_up(Settings(), model)
+        warm_up([(Settings(), model)])
 
 
 def test_a_context_that_fits_only_without_its_steps_is_refused(card, tiny):
@@ -93,7 +100,7 @@ def test_a_context_that_fits_only_without_its_steps_is_refused(card, tiny):
     settings = Settings(max_seq_len=1200, memory_fraction=0.9)
     capacity.announce_weights(settings, open_checkpoint(tiny), drive.make_backend("reference"))
     with pytest.raises(FatalError, match="1200 tokens does not fit: free memory"):
-        warm_up(settings, drive.load(tiny, "reference"))
+        warm_up([(settings, drive.load(tiny, "reference"))])
 
 
 @pytest.mark.parametrize("flag", ["max_seq_len", "kv_cache_tokens"])

@@ -47,16 +47,17 @@ class Device:
         return self.sample
 
 
+@pytest.mark.parametrize("num_stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 20])
 @pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts):
+def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_stages):
     rng, device = random.Random(seed), Device()
     scheduler = Scheduler(num_blocks=rng.randint(8, 30), max_batch_size=rng.randint(1, 8))
     stems = [rng.choices(range(5), k=70) for _ in range(3)]
     jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
     num_drafted = num_accepted = 0
     while len(jobs) < 40 or scheduler.requests:
-        if len(jobs) < 40 and rng.random() < (0.05 if drafts else 0.3):
+        if len(jobs) < 40 and rng.random() < (0.05 / num_stages if drafts else 0.3):
             prompt = rng.choice(stems)[: rng.randint(1, 70)]
             if jobs and rng.random() < 0.3:  # the next turn of a conversation
                 earlier = rng.choice(jobs)
@@ -70,11 +71,15 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts):
             cancelled.add(victim := rng.choice(jobs).id)
             scheduler.remove(victim)
         budget = rng.choice([1, 5, 40, 200])
-        if plan := scheduler.schedule(budget):
+        if plan := scheduler.schedule(budget, rng.randint(1, 3) if num_stages > 1 else None):
+            assert num_stages == 1 or plan.step.token_ids.min() >= 0
             assert len(plan.step.token_ids) <= budget
             in_flight.append((plan, device.run(plan.step), {}))
         scheduler.check_invariants()
-        while len(in_flight) > (bool(plan) and plan.may_overlap and rng.random() < 0.7):
+        num_left = bool(plan) and plan.may_overlap and rng.random() < 0.7
+        if num_stages > 1:
+            num_left = num_stages - 1 if plan else max(len(in_flight) - 1, 0)
+        while len(in_flight) > num_left:
             for output in scheduler.update(*in_flight.pop(0)):
                 assert output.id not in finished | cancelled
                 replies[output.id] += output.tokens
@@ -98,6 +103,14 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once(cache_prompt
     assert len(plan.step.token_ids) == num_tokens
     cached = [output.num_cached_tokens for output in scheduler.update(plan, [0] * 4, {})]
     assert cached == [0] + [64 * cache_prompt] * 3
+
+
+def test_only_jobs_with_the_same_salt_share_a_prefix():
+    scheduler = Scheduler(num_blocks=100, max_batch_size=8)
+    for i, salt in enumerate([b"a", b"b", b"", b"a"]):
+        scheduler.add(Job(i, [1] * 40, 1, cache_salt=salt))
+    outputs = scheduler.update(scheduler.schedule(1000), [0] * 4, {})
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32]
 
 
 def test_streams_advance_in_every_step_of_a_long_prompt():

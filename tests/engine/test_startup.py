@@ -9,6 +9,7 @@ import torch
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.engine import capacity, choose
 from llama_serve.engine.capacity import Capacity, plan_capacity
+from llama_serve.engine.shares import Claim, count_affordable_blocks
 from llama_serve.engine.trial import compare_with_reference
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
@@ -132,9 +133,43 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("flags", "share"),
-    [({}, 0.5), ({"memory_fraction": 0.2}, 0.2), ({"kv_cache_tokens": 16}, 1)],
+    ("flags", "blocks"),
+    [
+        ([{}], [500]),
+        ([{"memory_fraction": 0.2}], [200]),
+        ([{"kv_cache_tokens": 16 * 990}], [990]),
+        ([{"kv_cache_tokens": 16 * 2000}], [1000]),
+        ([{}, {}], [250, 125]),
+        ([{}, {"max_seq_len": 16 * 10, "max_batch_size": 2}], [460, 20]),
+        ([{}, {"max_seq_len": 16 * 200}], [100, 200]),
+        ([{}, {"kv_cache_tokens": 16 * 400}], [100, 400]),
+        ([{"max_seq_len": 16 * 400}, {"max_seq_len": 16 * 400}], [400, 50]),
+    ],
+    ids=str,
 )
-def test_a_cpus_cache_takes_a_share_of_free_memory(monkeypatch, flags, share):
+def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
+    """The second model's blocks are twice as large."""
     monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 10_000)
-    assert capacity.count_affordable_blocks(Settings(**flags), drive.ALONE, 10) == 1000 * share
+    claims = [Claim(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
+    assert count_affordable_blocks(claims, drive.ALONE) == blocks
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"device": "cuda:1"}, "side process"),
+        ({"device": "cuda"}, "--device cuda needs a GPU"),
+        ({"device": "cpu", "backend": "cuda"}, "--backend cuda cannot run on --device cpu"),
+    ],
+)
+def test_a_device_that_a_decoder_cannot_have_is_refused(monkeypatch, flags, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(FatalError, match=message):
+        choose.count_gpus(Settings(**flags))
+
+
+def test_the_ranks_take_gpus_only_if_a_decoder_needs_them(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    on_host = Settings(device="cpu")
+    assert choose.choose_device([on_host, Settings()], 1) == torch.device("cuda", 1)
+    assert choose.choose_device([on_host], 5) == choose.choose_device([], 5) == torch.device("cpu")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llama_serve.engine import loops
-from llama_serve.engine.startup import step_deadline
+from llama_serve.engine.deadlines import step_deadline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.settings import Settings
@@ -19,10 +19,10 @@ def end_of_a_stuck_step(group, patience_s):
     """Why the watchdog ends the rank. Raises Empty if it does not."""
     ends, reasons = Queue(), []
     watchdog = Watchdog(lambda reason: (ends.put(reason), threading.Event().wait()))
-    engine = Mock(step=lambda: reasons.append(ends.get(timeout=patience_s)))
-    compiler, pipe = Mock(take_finished=list), Mock(poll=lambda: False)
+    engine = Mock(lanes=[], step=lambda: reasons.append(ends.get(timeout=patience_s)))
+    pipe = Mock(poll=lambda: False)
     deadline = partial(step_deadline, Settings(collective_timeout=0.1), group, watchdog)
-    loops.lead(engine, compiler, pipe, lambda: bool(reasons), 1, deadline)
+    loops.lead(Mock(), engine, [], pipe, lambda: bool(reasons), 1, deadline)
     return reasons[0]
 
 

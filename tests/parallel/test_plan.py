@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ import torch
 from llama_serve.errors import FatalError
 from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel import step
-from llama_serve.parallel.plan import Shard, split, split_heads
+from llama_serve.parallel.plan import Shard, split, split_heads, split_layers
 from llama_serve.weights.locate import open_checkpoint
 
 
@@ -46,16 +48,42 @@ def test_memory_is_even_although_heads_are_not(smollm, num_ranks):
         assert share == pytest.approx(whole / num_ranks, rel=0.06)
 
 
+@pytest.mark.parametrize("head_cost", [0, 2.5, 8, 100])
+@pytest.mark.parametrize(("num_layers", "num_stages"), [(1, 1), (3, 3), (7, 2), (11, 3), (12, 4)])
+def test_no_other_cut_makes_the_slowest_stage_quicker(num_layers, num_stages, head_cost):
+    def slowest(edges):
+        first, *later = np.diff([0, *edges, num_layers])
+        return max([first + head_cost, *later])
+
+    stages = split_layers(num_layers, num_stages, head_cost)
+    assert [layer for stage in stages for layer in stage] == list(range(num_layers))
+    assert len(stages) == num_stages
+    assert all(stages)
+    best = min(map(slowest, combinations(range(1, num_layers), num_stages - 1)))
+    assert slowest([stage.start for stage in stages[1:]]) == best
+
+
+@pytest.mark.parametrize("num_stages", [2, 3])
+def test_stages_hold_each_weight_once_and_about_as_much_as_each_other(smollm, num_stages):
+    checkpoint = open_checkpoint(smollm)
+    shards = [Shard(0, 1), *(Shard(0, 1, stage, num_stages) for stage in range(num_stages))]
+    whole, *shares = (count_weight_bytes(checkpoint, shard, torch.bfloat16) for shard in shards)
+    assert sum(shares) == whole
+    assert max(shares) < 1.04 * whole / num_stages
+
+
 def test_steps_and_orders_survive_the_wire():
-    sent = step.Step.of([[5, 6, 7], [-2]], [30, 9], [[4, 2, 8], [1]], logit_rows=[])
+    sent = step.Step.of([[5, 6, 7], [-2]], [30, 9], [[4, 2, 8], [1]], logit_rows=[], model=3)
     data = step.encode(sent)
     assert step.encoded_size(data[: step.HEADER_SIZE]) == len(data)
-    assert {name: array.tolist() for name, array in vars(step.decode(data)).items()} == {
+    assert {name: np.array(value).tolist() for name, value in vars(step.decode(data)).items()} == {
         "token_ids": [5, 6, 7, -2],
         "positions": [30, 31, 32, 9],
         "token_starts": [0, 3, 4],
         "block_tables": [4, 2, 8, 1],
         "table_starts": [0, 3, 4],
         "logit_rows": [],
+        "states": [],
+        "model": 3,
     }
     assert step.decode(step.encode(step.Order.STOP)) is step.Order.STOP

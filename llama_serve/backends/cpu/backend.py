@@ -36,13 +36,15 @@ class CpuBackend(Backend[Matrix, Tensor]):
 
     def _meet_peers(self, timeout_s: float) -> Tensor | None:
         group = self.group
+        pids = group.collect_in_stage(os.getpid())
         self._mailboxes = map_shared(group, group.size * self.library.constant("mailbox_bytes"))
         if self._mailboxes is None:
             log.info("the ranks share no memory, so their collectives go through gloo")
             return None
-        self._pids = torch.tensor(group.collect(os.getpid()))
-        mailboxes, pids = self._mailboxes.data_ptr(), self._pids.data_ptr()
-        return torch.tensor([mailboxes, group.rank, group.size, int(timeout_s * 1000), pids])
+        self._pids = torch.tensor(pids)
+        place = group.rank, group.size, group.world_rank - group.rank
+        mailboxes, timeout_ms = self._mailboxes.data_ptr(), int(timeout_s * 1000)
+        return torch.tensor([mailboxes, *place, timeout_ms, self._pids.data_ptr()])
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(parts, None if bias is None else self.vector(bias))
@@ -75,6 +77,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
         (run,) = table.runs
         y = self._output(batch, table.num_inputs)
         return self._emit(f"embed{run.suffix}", batch, run.header, first_id, y=y)
+
+    def take(self, batch: Tensor, inlet: Tensor) -> Tensor:
+        return inlet  # Each replay says how many rows count.
 
     def rotation(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         y = self._output(batch, 2 * len(frequencies))

@@ -48,8 +48,9 @@ KERNEL(all_reduce)
 KERNEL(gather)
 
 // Returns null, or what went wrong.
-EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows) {
+EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows, Pool* threads) {
   static std::string failure;
+  pool = threads;
   try {
     for (const Word* end = calls + num_words; calls < end;)
       calls = read<Entry>(calls)(rows, calls + 1);
@@ -59,9 +60,8 @@ EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows) {
   }
 }
 
-EXPORT void set_threads(int64_t count) {
-  if (!pool || pool->size != count) pool = new Pool(count);
-}
+// Never freed: its threads live as long as the process. Any build of this library may use it.
+EXPORT Pool* make_pool(int64_t size) { return new Pool(size); }
 
 EXPORT const int64_t vector_bits = VECTOR_BITS, panel_size = PANEL, strip_size = INPUT_UNIT,
                      max_head_dim = MAX_HEAD_DIM, mailbox_bytes = sizeof(Mailbox),

@@ -31,19 +31,18 @@ class Arena:
 
 
 def map_shared(group: Group, size: int) -> Tensor | None:
-    """The same zeroed bytes on every rank, or None on every rank if they cannot share any.
+    """The same zeroed bytes on each rank of a stage, or None on each if they cannot share any.
 
     The memory has no name, so nothing is left behind however the ranks end.
     """
-    if group.num_local_ranks != group.size:
-        return None
     fd = os.memfd_create("llama_serve")
     try:
         os.ftruncate(fd, size)
-        path = f"/proc/{group.collect(os.getpid())[0]}/fd/{group.collect(fd)[0]}"
+        path = f"/proc/{group.collect_in_stage(os.getpid())[0]}/fd/{group.collect_in_stage(fd)[0]}"
         memory = None
-        with suppress(OSError), open(path, "r+b") as file:  # noqa: PTH123
-            memory = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-        return memory if all(group.collect(memory is not None)) else None
+        if group.is_on_one_node:  # On another, that path would be some other process's file.
+            with suppress(OSError), open(path, "r+b") as file:  # noqa: PTH123
+                memory = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        return memory if all(group.collect_in_stage(memory is not None)) else None
     finally:
         os.close(fd)

@@ -15,13 +15,19 @@ from llama_serve.errors import FatalError
 
 Argument = Tensor | int | float | None
 
+# By size. Models share one whatever their dtypes, so that its threads never spin against another's.
+_pools: dict[int, int] = {}
+
 
 class Library:
     def __init__(self, path: Path, num_threads: int) -> None:
         self._dll = ctypes.CDLL(str(path))
-        self._dll.run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+        self._dll.run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
         self._dll.run.restype = ctypes.c_char_p
-        self._dll.set_threads(ctypes.c_int64(num_threads))
+        self._dll.make_pool.restype = ctypes.c_void_p
+        if num_threads not in _pools:
+            _pools[num_threads] = self._dll.make_pool(ctypes.c_int64(num_threads))
+        self._pool = _pools[num_threads]
 
     def constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self._dll, name).value
@@ -34,7 +40,7 @@ class Library:
         return array("q", map(_word, (address, *arguments)))
 
     def run(self, calls: "array[int]", rows: int) -> None:
-        if failure := self._dll.run(*calls.buffer_info(), rows):
+        if failure := self._dll.run(*calls.buffer_info(), rows, self._pool):
             raise FatalError(failure.decode())
 
     def call(self, kernel: str, rows: int, *arguments: Argument) -> None:

@@ -99,7 +99,7 @@ class Pool {
   std::condition_variable wake;
 };
 
-inline Pool* pool = nullptr;  // Never freed: its threads live as long as the process.
+inline Pool* pool = nullptr;  // that of the model whose calls are running
 
 // For light work on each row: a few rows are not worth another thread's while.
 template <class Task>

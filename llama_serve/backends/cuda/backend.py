@@ -38,6 +38,9 @@ class CudaBackend(Backend[Matrix, Batch]):
             raise FatalError(f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
         return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
 
+    def inlet(self, max_tokens: int, width: int) -> Tensor:
+        return super().inlet(max([max_tokens, *self.buckets]), width)  # Padding rows read it too.
+
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         if self.device.type != "cpu":  # The interpreter compiles nothing.
             self._compile(forward, max_tokens)
@@ -56,6 +59,9 @@ class CudaBackend(Backend[Matrix, Batch]):
 
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
+
+    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
+        return inlet[: len(batch.positions)]
 
     def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = torch.outer(batch.positions, frequencies)

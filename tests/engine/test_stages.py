@@ -1,0 +1,46 @@
+"""Stages, with and without tensor parallelism inside them, give what one rank gives."""
+
+import pytest
+import torch
+
+from tests import models
+from tests.engine import drive
+from tests.engine.on_stages import CROWD, DRAFTED, make_engine, serve
+
+
+def joined(outputs, field):
+    return [item for output in outputs for item in getattr(output, field)]
+
+
+@pytest.fixture(scope="module")
+def folder(families):
+    return families["code-llama"]
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    """On one rank, with room for all."""
+    with torch.inference_mode():
+        outputs, num_preempted = serve(make_engine(folder, "reference", drive.ALONE, 99), folder)
+    assert not num_preempted
+    assert joined(outputs[1], "tokens") == models.oracle_greedy(folder, CROWD[1].prompt, 26)
+    return outputs
+
+
+@pytest.mark.parametrize(("num_ranks", "num_stages"), [(3, 3), (4, 2)])
+def test_fp32_tokens_and_logprobs_are_one_ranks(expected, folder, tmp_path, num_ranks, num_stages):
+    models.torchrun(num_ranks, "tests.engine.on_stages", tmp_path / "results", num_stages, folder)
+    results = torch.load(tmp_path / "results", weights_only=False)
+    assert sorted(results) == sorted(drive.BACKENDS)
+    for outputs, num_preempted in results.values():
+        for job in [*CROWD, *DRAFTED]:
+            ours, theirs = outputs[job.id], expected[job.id]
+            assert joined(ours, "tokens") == joined(theirs, "tokens"), job.id
+            assert ours[-1].finish == theirs[-1].finish != "error"
+            for field in ("logprobs", "prompt_logprobs"):
+                logprobs = pytest.approx([e.logprob for e in joined(theirs, field)], abs=1e-3)
+                assert [e.logprob for e in joined(ours, field)] == logprobs
+        assert num_preempted
+        assert outputs[1][0].num_cached_tokens == 32
+        assert any(output.num_accepted for output in outputs[9])
+        assert any(output.num_accepted < output.num_drafted for output in outputs[10])
