@@ -64,9 +64,9 @@ DELIBERATE = [
     Deliberate(
         "`/metrics`",
         "metrics",
-        _added(r"llamacpp:\w+_created")
+        _added(r"llamacpp:kv_cache_\w+ llama_serve:\w+")
         + "|"
-        + _lacking(r"llamacpp:((prompt|predicted)_tokens_seconds|n_\w+|\w+_num_drafts_total)"),
+        + _lacking(r"llamacpp:(n_\w+|\w+_num_drafts_total)"),
     ),
     Deliberate("Speculation", "(native|text|chat).*", _added("draft_n draft_n_accepted")),
     Deliberate("`usage` in a text stream", "text stream", _lacking("usage")),

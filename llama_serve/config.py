@@ -38,7 +38,7 @@ TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")
 TABLE_KEYS = (*(name for name in FLAGS if name not in {*SERVER_WIDE, "alias"}), "enabled")
 NEEDS = {"log_dialogs": "database", "register": "registration_secret", "advertise_url": "register"}
 
-_RELATIVE_SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///)(?!/|~|:memory:|file:)(.+)")
+_RELATIVE_SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///|(?![\w+]+:))(?!/|~|:memory:|file:)(.+)")
 
 
 def read_settings(flags: Mapping[str, object]) -> Settings:
@@ -81,6 +81,8 @@ def _with_file(flags: Values, path: Path) -> Settings:
 
 def _read_file(path: Path) -> Values:
     try:
+        if path.is_fifo():  # The ranks would find it empty, and serve without its keys.
+            raise FatalError("it must be a file and not a pipe, since every rank reads it")
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))  # Windows saves a BOM, or UTF-16.
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")

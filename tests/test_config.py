@@ -1,6 +1,7 @@
 """The --config file, and how it combines with flags."""
 
 import json
+import os
 import tomllib
 
 import pytest
@@ -172,7 +173,10 @@ def test_a_fault_is_named_in_one_line_with_its_file(read, tmp_path, content, mes
     assert line.startswith(f"{tmp_path}/team.toml: ")
 
 
-def test_faults_outside_the_files_text(read):
+def test_faults_outside_the_files_text(read, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FatalError, match="not a pipe"):
+        parse_flags(["--config", str(tmp_path / "pipe")])
     with pytest.raises(FatalError, match=r"^missing\.toml: .*No such file"):
         parse_flags(["--config", "missing.toml"])
     with pytest.raises(FatalError, match="one JSON object"):

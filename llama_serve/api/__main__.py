@@ -19,8 +19,7 @@ from typing import cast
 from waitress.server import BaseWSGIServer, create_server
 
 from llama_serve.api.app import Facade
-from llama_serve.api.gateway import register_with_gateway
-from llama_serve.api.keys import Keys
+from llama_serve.api.gateway import RemoteModel, register_with_gateway
 from llama_serve.api.link import EngineLink
 from llama_serve.api.model import LocalModel
 from llama_serve.api.startup import load_models, report_failure
@@ -43,15 +42,15 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     start = pipe.receive()
     assert isinstance(start, Start)
     settings, link = start.settings, EngineLink(pipe)
-    facade = Facade(settings)
+    with _failure_goes_to_rank_0(pipe):
+        facade = Facade(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
     server = _start_server(facade, listener)
     try:
         with _failure_goes_to_rank_0(pipe):
-            keys = Keys(settings)  # first, so that a bad database does not wait for the weights
             for model in load_models(pipe, link, settings):
                 facade.catalog.add(model)
-            facade.keys = keys
+            facade.is_loading = False
             if settings.register:
                 register_with_gateway(settings, facade.catalog, listener.getsockname()[1])
         gc.freeze()  # All streams wait while the collector walks what is not frozen.
@@ -62,6 +61,8 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         for model in facade.catalog.models:
             if isinstance(model, LocalModel):
                 model.link.close()
+            elif isinstance(model, RemoteModel):
+                model.close()
         server.task_dispatcher.shutdown(timeout=FAREWELL_S)  # type: ignore[arg-type]
 
 

@@ -54,8 +54,9 @@ _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
 class Facade:
     def __init__(self, settings: Settings) -> None:
         self.catalog = Catalog(settings.takes_members)
-        self.keys: Keys | None = None  # Until every model is ready, nobody is let in.
+        self.is_loading = True
         self.is_closing = False
+        self._keys = Keys(settings)
         # Running and queued together. Each holds a thread for as long as it lasts.
         num_running = sum(model.max_batch_size or 0 for model in settings.local_models)
         self.max_requests = max(MIN_MAX_REQUESTS, 2 * num_running)
@@ -79,16 +80,16 @@ class Facade:
         request = flask.request
         if request.method == "OPTIONS":
             return None
+        # The gateway's own routes ask for the registration secret in place of a key.
+        is_open = request.endpoint == _health.__name__ or request.blueprint == gateway.routes.name
+        if not is_open:
+            flask.g.meter = meter = self._keys.check()
+            _when_sent(meter.close)
         if self.is_closing:
             raise EngineGoneError
-        if self.keys is None:
+        if self.is_loading:
             raise ApiError(503, "Loading model")
-        # The gateway's own routes ask for the registration secret in place of a key.
-        if request.endpoint == _health.__name__ or request.blueprint == gateway.routes.name:
-            return None
-        flask.g.meter = meter = self.keys.check()
-        _when_sent(meter.close)
-        if request.method == "POST":
+        if request.method == "POST" and not is_open:
             self._admit()
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
             flask.g.model = model = self.catalog.choose_for_request(need)
