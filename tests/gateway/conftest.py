@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import socket
 import subprocess
 import uuid
 
@@ -14,7 +15,7 @@ from llama_serve.accounts.database import Database
 from llama_serve.settings import Settings
 from tests.api.dialects import say
 from tests.api.harness import PATIENCE_S, wait_until
-from tests.gateway.servers import Foreign, Node, closed_port
+from tests.gateway.servers import Foreign, Node
 
 
 class Person(httpx.Client):
@@ -55,7 +56,15 @@ class Person(httpx.Client):
 
 
 @pytest.fixture(scope="session")
-def world(tmp_path_factory):
+def nowhere():
+    """The URL of a port that is ours, and refuses connections."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory, nowhere):
     folder = tmp_path_factory.mktemp("gateway")
     trusted, untrusted = (_certificate(folder / name) for name in ("trusted.pem", "untrusted.pem"))
     with contextlib.ExitStack() as stack:
@@ -65,7 +74,6 @@ def world(tmp_path_factory):
             stack.enter_context(Foreign(certificate))
             for certificate in (None, None, trusted, untrusted)
         )
-        nowhere = stack.enter_context(closed_port())
         to_ours = {"upstreams": (ours.url,), "model": "smol", "upstream_api_key": "inner"}
         tables = {
             "ours": to_ours,

@@ -1,9 +1,7 @@
 """A gateway's neighbours in the tests: real facades, and a small server of another make."""
 
-import contextlib
 import json
 import queue
-import socket
 import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,14 +44,6 @@ class Node(Server):
         self._reader.join()
         self.process.stdout.close()
         assert "Traceback" not in "".join(self.log), "".join(self.log)
-
-
-@contextlib.contextmanager
-def closed_port():
-    """The URL of a port that is ours, and refuses connections."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{holder.getsockname()[1]}"
 
 
 class Foreign(ThreadingHTTPServer):

@@ -6,7 +6,6 @@ from llama_serve.api.gateway.peer import Peer
 from llama_serve.errors import FatalError
 from tests.api.dialects import say
 from tests.api.harness import text_of, wait_until
-from tests.gateway.servers import closed_port
 
 SECRET = "sesame"
 
@@ -48,22 +47,22 @@ def test_a_member_joins_with_its_key_and_again_after_the_gateway_restarts(new_no
     assert text_of(reborn.post("/completion")) == "Hello"
 
 
-def test_a_member_says_what_is_wrong(gateway, new_node):
-    with closed_port() as nowhere:
-        joining = {"register": gateway.url, "upstreams": (nowhere,), "alias": "lost"}
-        stranger = new_node(**joining, registration_secret="wrong")
-        hidden = new_node(**joining, registration_secret=SECRET, advertise_url=nowhere)
-        stranger.await_log("answers 401, still trying: Wrong registration secret")
-        hidden.await_log(
-            f"cannot reach this server at {nowhere} (Connection refused); "
-            "--host 127.0.0.1 serves only this machine"
-        )
+def test_a_member_says_what_is_wrong(gateway, new_node, nowhere):
+    joining = {"register": gateway.url, "upstreams": (nowhere,), "alias": "lost"}
+    stranger = new_node(**joining, registration_secret="wrong")
+    hidden = new_node(**joining, registration_secret=SECRET, advertise_url=nowhere)
+    stranger.await_log("answers 401, still trying: Wrong registration secret")
+    hidden.await_log(
+        f"cannot reach this server at {nowhere} (Connection refused); "
+        "--host 127.0.0.1 serves only this machine"
+    )
 
 
 def test_a_member_is_dropped_when_its_heartbeats_stop(gateway, person, foreign, other):
     register(gateway, foreign.url, {"name": "shared"})
-    register(gateway, other.url, {"name": "shared"}, {"name": "brief"}, lease_s=1)
+    register(gateway, other.url, {"name": "shared"}, {"name": "brief"})
     assert person.chat("brief").status_code == 200
+    register(gateway, other.url, {"name": "shared"}, {"name": "brief"}, lease_s=0.1)
     wait_until(lambda: "brief" not in names(person))
     other.calls.clear()
     assert [person.chat("shared").status_code for _ in range(4)] == [200] * 4

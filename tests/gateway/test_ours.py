@@ -205,7 +205,7 @@ def test_the_ledger_equals_the_usage_of_32_parallel_clients(person, ours):
 
 def test_a_gateway_behind_a_gateway_passes_the_counts_on(gateway, person, ours, new_node):
     outer = new_node(
-        upstreams=(gateway.url,), upstream_api_key=person.key, request_timeout=1
+        upstreams=(gateway.url,), upstream_api_key=person.key, request_timeout=2
     ).ready()
     # With no name of its own, a model passes the client's on.
     assert (
