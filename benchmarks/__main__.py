@@ -18,6 +18,7 @@ from benchmarks.assets import FILES, LARGE_FILE, File
 from benchmarks.ceiling import ceiling_report
 from benchmarks.chart import draw_chart
 from benchmarks.drafts import drafts_report
+from benchmarks.gateway import gateway_report
 from benchmarks.lean import lean_report, weights_report
 from benchmarks.limits import measure_limits
 from benchmarks.perplexity import perplexity_report
@@ -25,6 +26,7 @@ from benchmarks.race import Rules, race
 from benchmarks.results import Results
 from benchmarks.schema import schema_report
 from benchmarks.servers import Pool
+from benchmarks.turns import turns_report
 from benchmarks.workloads import WORKLOADS
 
 # The cells that are no races. Each gives lines of Markdown for the chosen files.
@@ -36,7 +38,9 @@ SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     ),
     "lean": lambda _, rules: lean_report(rules.num_threads),
     "schema": lambda _, rules: schema_report(rules),
+    "turns": lambda _, rules: turns_report(rules),
     "ceiling": lambda *_: ceiling_report(),
+    "gateway": lambda _, rules: gateway_report(rules),
 }
 CELLS = [*WORKLOADS, *SECTIONS]
 TYPES = [file.type for file in FILES]

@@ -10,14 +10,14 @@ from pydoc_data.topics import topics
 from statistics import fmean
 
 from benchmarks import BenchmarkError, client
-from benchmarks.assets import LARGE_FILE, File, build_peer, make_gguf, run
+from benchmarks.assets import File, build_peer, make_gguf, run
 from benchmarks.report import header, row, verdict
 from benchmarks.servers import Ours, serve
 
 MAX_DIFFERENCE = 0.01
 TEXT = topics["execmodel"] + topics["specialnames"]  # from Python's language reference
 CHUNK_TOKENS = 512
-NUM_CHUNKS, NUM_LARGE_CHUNKS = 6, 1
+NUM_CHUNKS = 6
 # llama-perplexity scores what the second half of each chunk predicts. It would also put a BOS
 # token at each chunk's start, but these models have none.
 FIRST_SCORED = CHUNK_TOKENS // 2 + 1
@@ -38,12 +38,11 @@ def perplexity_report(files: Sequence[File], num_threads: int) -> Iterator[str]:
 
 def _rows(file: File, text: Path, num_threads: int) -> Iterator[str]:
     path = str(make_gguf(file))
-    num_chunks = NUM_LARGE_CHUNKS if file == LARGE_FILE else NUM_CHUNKS
-    num_scored = num_chunks * (CHUNK_TOKENS - FIRST_SCORED)
+    num_scored = NUM_CHUNKS * (CHUNK_TOKENS - FIRST_SCORED)
     flags = ["-m", path, "-f", text, "--no-escape"]
     listing = run(build_peer() / "llama-tokenize", *flags, "--ids", "--no-parse-special")
-    tokens = json.loads(_find(r"(?m)^(\[[\d, ]+\])$", listing))[: num_chunks * CHUNK_TOKENS]
-    sizes = ["-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS, "--chunks", num_chunks, "-t", num_threads]
+    tokens = json.loads(_find(r"(?m)^(\[[\d, ]+\])$", listing))[: NUM_CHUNKS * CHUNK_TOKENS]
+    sizes = ["-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS, "--chunks", NUM_CHUNKS, "-t", num_threads]
     peer = float(_find(r"PPL = ([\d.]+)", run(build_peer() / "llama-perplexity", *flags, *sizes)))
 
     def measure(flags: str) -> float:

@@ -101,13 +101,15 @@ def _our_entrants(workload: Workload, file: File, rules: Rules) -> list[Server]:
     if rules.only == "peer":
         return []
     num_threads = rules.num_threads if workload.num_ranks == 1 else 1
-    return [Ours(str(make_gguf(file)), workload.num_ranks, num_threads)]
+    flags = f"--pipeline {workload.num_stages}" if workload.num_stages > 1 else ""
+    return [Ours(str(make_gguf(file)), workload.num_ranks, num_threads, flags)]
 
 
 def _entrants(rival: Rival, workload: Workload, file: File, rules: Rules) -> list[Server]:
     path = str(make_gguf(file))
     if not rival.flags:
-        return [] if rules.only == "peer" else [Ours(path, 1, workload.num_ranks)]
+        num_threads = workload.num_ranks // workload.num_stages
+        return [] if rules.only == "peer" else [Ours(path, 1, num_threads)]
     if rules.only == "ours":
         return []
     slot_tokens = workload.num_prompt_tokens + workload.num_reply_tokens + SPARE_SLOT_TOKENS

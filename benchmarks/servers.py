@@ -20,7 +20,7 @@ STOP_TIMEOUT_S = 20
 
 @dataclass(frozen=True)
 class Ours:
-    model: str  # a Hugging Face id or a path
+    model: str | None  # a Hugging Face id or a path; None if the flags name a config file
     num_ranks: int
     num_threads: int  # per rank
     flags: str = ""
@@ -30,7 +30,8 @@ class Ours:
 
     def command(self) -> list[str]:
         flags = f"--backend cpu --dtype bfloat16 {self}"
-        return [sys.executable, "-m", "llama_serve", "--model", self.model, *flags.split()]
+        model = ["--model", self.model] if self.model else []
+        return [sys.executable, "-m", "llama_serve", *model, *flags.split()]
 
 
 @dataclass(frozen=True)

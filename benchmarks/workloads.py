@@ -21,7 +21,9 @@ CHANCE_DRAFT_SHARE = 0.02  # of the replies' tokens; sampled text repeats itself
 
 @dataclass(frozen=True)
 class Rival:
-    """The peer at the best of some flags. With none to try, our own single rank."""
+    """The peer at the best of some flags. With none to try, our own single rank, with the
+    threads of one stage.
+    """
 
     target: float  # the least ratio of our score to the rival's
     flags: tuple[str, ...] = ("-np 1 -fa on", "-np 1 -fa off")
@@ -47,7 +49,8 @@ class Workload:
     is_prefix_warm: bool = False  # then all runs share it, and the warm-up computes it
     num_own_tokens: int
     num_reply_tokens: int
-    num_ranks: int = 1
+    num_ranks: int = 1  # of one thread each, if there are several
+    num_stages: int = 1
     num_turns: int = 1  # in each round; brief runs are noisier, and cheap to repeat
 
     @property
@@ -201,6 +204,17 @@ _ALL = [
         target_share=None,
         files=(File(MEDIUM, "bf16"),),
         num_ranks=2,
+    ),
+    Workload(
+        name="two_stages",
+        timed="batch",
+        rivals=(Rival(1.6, ()),),
+        files=(File(MEDIUM, "bf16"),),
+        num_clients=16,
+        num_own_tokens=64,
+        num_reply_tokens=64,
+        num_ranks=2,
+        num_stages=2,
     ),
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}
