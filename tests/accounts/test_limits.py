@@ -1,6 +1,7 @@
 """Who is let in, how far a quota stretches, and how long a request may last."""
 
 import json
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -87,8 +88,16 @@ def test_too_many_requests_at_once_get_429(team, database):
 def test_many_large_prompts_at_once_stop_at_the_quota(team, database):
     ann = Person(database, "--quota", 1000)
     assert "1000 tokens left" in team.ask(ann, prompt=[[5] * 200] * 10, stream=True).text
+    fields = {"prompt": [5] * 200, "n_predict": 50, "stream": True, "seed": UNSCRIPTED}
     with ThreadPoolExecutor(32) as pool:
-        replies = list(pool.map(lambda _: team.ask(ann, prompt=[5] * 200, stream=True), range(32)))
+        futures = [pool.submit(team.ask, ann, **fields) for _ in range(32)]
+        jobs = [team.unanswered.get(timeout=PATIENCE_S) for _ in range(4)]  # These may need it all.
+        with pytest.raises(queue.Empty):
+            team.unanswered.get(timeout=0.5)
+        for job in jobs:
+            team.emit(job, [*WORDS, END], "stop")
+        team.emit(team.unanswered.get(timeout=PATIENCE_S), [*WORDS, END], "stop")
+        replies = [future.result() for future in futures]
     # 208 tokens each. None is refused while tokens are left, and none is cut short.
     assert sorted(reply.status_code for reply in replies) == [200] * 5 + [402] * 27
     assert ann.charged() == total(usage_of(reply) for reply in replies if reply.is_success)
