@@ -21,11 +21,11 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
     listen(settings).close()
 
     from llama_serve.engine.choose import choose_device, count_gpus
-    from llama_serve.engine.finding import blame, check_decoder, identify
+    from llama_serve.engine.finding import blame, identify, open_decoder
     from llama_serve.parallel.plan import count_stage_ranks
 
     loads = [(model, identify(model)) for model in settings.local_models]
-    decoders = [(model, Path(load.folder)) for model, load in loads if load.kind == "decoder"]
+    decoders = [(model, load) for model, load in loads if load.kind == "decoder"]
     num_gpus = 0
     for model, _ in decoders:
         with blame(model):
@@ -33,8 +33,8 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
     num_ranks = settings.ranks or num_gpus or settings.pipeline
     count_stage_ranks(num_ranks, settings.pipeline)
     choose_device([model for model, _ in decoders], num_ranks - 1)
-    for model, path in decoders:
-        check_decoder(model, path, num_ranks)
+    for model, load in decoders:
+        open_decoder(model, load, num_ranks)
     with tempfile.TemporaryDirectory(prefix="llama_serve-") as folder:
         _torchrun(num_ranks, arguments, Path(folder))
 

@@ -70,7 +70,8 @@ def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend
         log.warning("%s", describe_conversions(checkpoint, ops.dtype))
     layers = layers_of(checkpoint.config, shard)
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.ring else ""
-    log.info("rank %d needs %s for its weights on %s%s", rank, _size(weights), group.device, part)
+    whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
+    log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
     if weights + cache > spare:
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(

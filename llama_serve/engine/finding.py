@@ -16,6 +16,7 @@ from llama_serve.kinds import recognise
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.plan import count_stage_ranks, split_heads, split_layers
 from llama_serve.settings import Settings
+from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.locate import locate, open_checkpoint
 
 # If ranks differed in one of these, they would wait for each other or compute nonsense.
@@ -32,6 +33,7 @@ class Source:
     name: str
     folder: Path
     settings: Settings
+    checkpoint: Checkpoint  # as stored
 
 
 @contextmanager
@@ -52,18 +54,15 @@ def identify(model: Settings) -> Load:
     return Load(model.alias or files.name, str(files.folder), kind)
 
 
-def check_decoder(model: Settings, folder: Path, num_ranks: int) -> int:
-    """Refuse what cannot run on these ranks. Gives a checksum of all that they must agree on."""
+def open_decoder(model: Settings, load: Load, num_ranks: int) -> Source:
+    """Refuses one that cannot run on that many ranks."""
     stage_size = count_stage_ranks(num_ranks, model.pipeline)
     with blame(model):
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_checkpoint(Path(load.folder))
         config = checkpoint.config
         split_layers(config.num_layers, model.pipeline)
         split_heads(config.num_heads, config.num_kv_heads, stage_size)
-        is_on_gpus = count_gpus(model) > 0
-    flags = [getattr(model, flag) for flag in SHARED_FLAGS]
-    files = config.tensor_shapes(), config.trained_seq_len, checkpoint.list_formats()
-    return zlib.crc32(repr([flags, files, checkpoint.dtype, is_on_gpus]).encode())
+    return Source(load.name, Path(load.folder), model, checkpoint)
 
 
 def find_decoders(settings: Settings, group: Group, pipe: Pipe[ToEngine] | None) -> list[Source]:
@@ -74,18 +73,24 @@ def find_decoders(settings: Settings, group: Group, pipe: Pipe[ToEngine] | None)
     for model in settings.local_models:
         load = identify(model) if pipe else None
         if group.collect(bool(load and load.kind == "decoder"))[0]:
-            load = load or identify(model)
-            sources.append(Source(load.name, Path(load.folder), model))
-            checksum = check_decoder(model, Path(load.folder), group.world_size)
+            sources.append(open_decoder(model, load or identify(model), group.world_size))
             with blame(model):
-                flags = ", --".join(SHARED_FLAGS)
-                _agree(group, checksum, f"the model's files, its kind of device or --{flags}")
+                what = f"the model's files, its kind of device or --{', --'.join(SHARED_FLAGS)}"
+                _agree(group, _checksum(sources[-1]), what)
         if pipe and load:
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)
     group.collect(0)  # Side models take their time, and their memory.
     return sources
+
+
+def _checksum(source: Source) -> int:
+    checkpoint, config = source.checkpoint, source.checkpoint.config
+    flags = [getattr(source.settings, flag) for flag in SHARED_FLAGS]
+    files = config.tensor_shapes(), config.trained_seq_len, checkpoint.list_formats()
+    is_on_gpus = count_gpus(source.settings) > 0
+    return zlib.crc32(repr([flags, files, checkpoint.dtype, is_on_gpus]).encode())
 
 
 def _agree(group: Group, value: int, what: str) -> None:

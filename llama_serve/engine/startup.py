@@ -27,7 +27,7 @@ from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.parallel.watchdog import GRACE_S, Watchdog
 from llama_serve.settings import Settings
 from llama_serve.text.folder import read_served_text
-from llama_serve.weights.locate import open_checkpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -97,15 +97,16 @@ def _load_and_run(
 
 
 def _load(source: Source, group: Group, watchdog: Watchdog) -> Resident:
-    settings, compiler = source.settings, None
+    settings, checkpoint, compiler = source.settings, source.checkpoint, None
     group = group if count_gpus(settings) else group.on_host()
     is_on_gpus = group.device.type == "cuda"
+    if settings.quantize:
+        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[settings.quantize], group.device)
     with blame(settings):
-        checkpoint = open_checkpoint(source.folder, settings.quantize, group.device)
         if group.world_rank == 0:
             text = read_served_text(source.folder, settings)
             compiler = GrammarCompiler(text, checkpoint.config.vocab_size)
-        if is_on_gpus and settings.backend != "reference":
+        if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
             deadlines.excuse_compiling(watchdog)
         trial_deadline = must_not_stall("try the GPU's kernels", settings, watchdog, GPU_HINT)
         with trial_deadline if is_on_gpus else nullcontext():

@@ -20,9 +20,9 @@ from torch.nn.functional import pad
 
 from llama_serve.parallel.contact import contact
 from llama_serve.parallel.plan import Shard, count_stage_ranks
-from llama_serve.parallel.ring import DirectRing, Ring, try_out
+from llama_serve.parallel.ring import SPARE_DEPTH, DirectRing, Ring, try_out
 from llama_serve.parallel.step import Order, Step, decode, encode, encoded_size
-from llama_serve.parallel.wire import Inbox, Outbox, Sends
+from llama_serve.parallel.wire import Sends
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
 HOST = torch.device("cpu")
@@ -105,7 +105,9 @@ class Group:
             num_stages=num_stages,
         )
         if num_stages > 1:
-            group = replace(group, ring=group.tie_ring(is_direct=backend == "nccl"))
+            ring = Ring.among(model_parallel.initialize.get_pipeline_parallel_ranks(), stage)
+            group = replace(group, ring=ring)
+            group = group.with_direct_ring() if backend == "nccl" else group
         group.set_timeout(timeout_s)  # fairscale's groups come with torch's default.
         # NCCL connects on first use: find out now, not after loading, whether it can.
         group.all_reduce(torch.zeros(1, device=device)).item()
@@ -113,23 +115,17 @@ class Group:
             try_out(group.ring, stage, num_stages, device)
         return group
 
-    def tie_ring(self, is_direct: bool) -> Ring:
+    def with_direct_ring(self) -> "Group":
         """Every rank must call it."""
         from fairscale.nn.model_parallel import initialize
 
-        ranks = initialize.get_pipeline_parallel_ranks()
-        stages = [(self.stage + turn) % self.num_stages for turn in (-1, 1)]
-        before, after = (f"rank {ranks[stage]}, in stage {stage}," for stage in stages)
-        depth = self.num_stages + 2  # the steps in flight, and some orders
-        ring = self.ring or Ring(
-            Inbox(ranks[stages[0]]), Outbox(ranks[stages[1]], depth), before, after
-        )
-        if not is_direct:
-            return ring
+        assert self.ring
         onward = initialize.get_pipeline_parallel_group()
         rings = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
         back, _ = dist.new_subgroups_by_enumeration(rings, backend=dist.get_backend(onward))
-        return DirectRing(ring.inbox, ring.outbox, before, after, onward, back, Sends(depth))
+        sends = Sends(self.num_stages + SPARE_DEPTH)
+        ring = DirectRing(**vars(self.ring), onward=onward, back=back, sends=sends)
+        return replace(self, ring=ring)
 
     def on_host(self) -> "Group":
         """The same ranks, for a model that runs on their processors."""

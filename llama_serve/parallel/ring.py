@@ -4,7 +4,7 @@ A step goes from stage to stage with its hidden states, and the last stage hands
 back to the first. Hidden states are fp32 on every back end, so stages round nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -19,6 +19,8 @@ from llama_serve.parallel.contact import contact
 from llama_serve.parallel.step import Ints, Order, Step, decode, encode
 from llama_serve.parallel.wire import Inbox, Outbox, Sends
 
+SPARE_DEPTH = 2  # messages that may be under way, beyond a step for each stage
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -28,6 +30,13 @@ class Ring:
     outbox: Outbox
     before: str  # the neighbours, as errors name them
     after: str
+
+    @staticmethod
+    def among(ranks: Sequence[int], stage: int) -> "Ring":
+        """`ranks` has one from each stage."""
+        before, after = ((stage + turn) % len(ranks) for turn in (-1, 1))
+        names = (f"rank {ranks[other]}, in stage {other}," for other in (before, after))
+        return Ring(Inbox(ranks[before]), Outbox(ranks[after], len(ranks) + SPARE_DEPTH), *names)
 
     def set_timeout(self, timeout: timedelta) -> None:
         """gloo's sends and receives do not heed a change to their group's."""

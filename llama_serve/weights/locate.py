@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from llama_serve.errors import FatalError
 from llama_serve.gguf_file import parts_of
 from llama_serve.layout import has_metas_layout, has_plain_weights
@@ -47,15 +45,10 @@ def locate(model: str | None) -> ModelFiles:
     raise FatalError(f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id")
 
 
-def open_checkpoint(
-    path: Path, quantize: str | None = None, device: torch.device | None = None
-) -> Checkpoint:
-    """Read the config and check the files against it, without reading any weights.
-
-    `device` is where --quantize does its work.
-    """
+def open_checkpoint(path: Path, quantize: str | None = None) -> Checkpoint:
+    """Read the config and check the files against it, without reading any weights."""
     checkpoint = _open(path)
-    return QuantizingCheckpoint(checkpoint, CHOICES[quantize], device) if quantize else checkpoint
+    return QuantizingCheckpoint(checkpoint, CHOICES[quantize]) if quantize else checkpoint
 
 
 def _open(path: Path) -> Checkpoint:

@@ -47,14 +47,14 @@ DRAFTED = [
 ]
 
 
-def make_engine(folder, backend, group, num_blocks):
+def make_engine(folder, backend, groups, num_blocks):
     """The second model is wider and deeper, and quantized."""
     first = open_checkpoint(folder)
     shape = {"hidden_size": 96, "ffn_size": 128, "head_dim": 32, "num_layers": 5}
     config = dataclasses.replace(first.config, **shape, windows=(None, 9, None, 30, None))
     second = QuantizingCheckpoint(RandomCheckpoint(config, torch.float32), CHOICES["int4"])
     lanes = []
-    for checkpoint in (first, second):
+    for checkpoint, group in zip((first, second), groups, strict=True):
         model = Decoder(checkpoint, drive.make_backend(backend, torch.float32, group))
         runner = make_runner(model, num_blocks, max_tokens=80)
         lanes.append(Lane(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
@@ -62,7 +62,7 @@ def make_engine(folder, backend, group, num_blocks):
 
 
 def serve(engine, folder):
-    """Each job's Outputs, and how many times a request was preempted."""
+    """Each job's Outputs, and how many requests were preempted."""
     vocabulary = GrammarCompiler(read_model_text(folder), 701)._vocabulary
     outputs, preempted = {}, set()
     for jobs in ([CANCELLED[0], *CROWD, CANCELLED[1]], DRAFTED):
@@ -88,10 +88,11 @@ def main(results_file, num_stages, folder):
     wire.BUFFER_WORDS = 2000  # so that prompts overflow it
     group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=int(num_stages))
     # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
-    direct = dataclasses.replace(group, ring=group.tie_ring(is_direct=True))
+    direct = group.with_direct_ring()
+    beside = dataclasses.replace(direct, device=torch.device("cuda")).on_host()
     results = {}
-    for backend, ranks in (("cpu", group), ("reference", direct)):
-        engine = make_engine(Path(folder), backend, ranks, num_blocks=8)
+    for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
+        engine = make_engine(Path(folder), backend, groups, num_blocks=8)
         if group.world_rank:
             follow(group, *(lane.runner for lane in engine.lanes))
         else:

@@ -21,7 +21,8 @@ def folder(families):
 def expected(folder):
     """On one rank, with room for all."""
     with torch.inference_mode():
-        outputs, num_preempted = serve(make_engine(folder, "reference", drive.ALONE, 99), folder)
+        engine = make_engine(folder, "reference", [drive.ALONE] * 2, num_blocks=99)
+        outputs, num_preempted = serve(engine, folder)
     assert not num_preempted
     assert joined(outputs[1], "tokens") == models.oracle_greedy(folder, CROWD[1].prompt, 26)
     return outputs
