@@ -57,6 +57,9 @@ def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: 
 
 def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
     """What was computed is charged, however the request ends."""
+    # A text may spell a control token that only the tokenizer has. On a GPU that would be fatal.
+    if (token := max(max(item.tokens) for item in inputs)) >= model.limits.vocab_size:
+        raise InputError(f"the input has token {token}, which is not in the model's vocabulary")
     meter, is_abandoned = current_meter(), flask.request.environ["waitress.client_disconnected"]
     meter.admit(count_tokens(inputs), max_completion_tokens=0)
     vectors, num_computed, started_at = [b""] * len(inputs), 0, time.monotonic()

@@ -26,6 +26,7 @@ _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 class _SentenceConfig(Struct):
     max_seq_length: Count | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, Any] = {}
 
 
 class _Prompts(Struct):
@@ -59,6 +60,8 @@ class ModelFolder:
         # Early releases of sentence-transformers named this file after the architecture.
         found = sorted(self._base.glob("sentence_*_config.json")) if self.modules else []
         self._sentence = read_json(found[0], _SentenceConfig) if found else _SentenceConfig()
+        if "message" in self._sentence.modality_config:
+            raise FatalError(f"{folder} embeds through a chat template, which is not supported")
 
         family = read_json(self._base / "config.json", dict[str, Any]).get("model_type")
         if family not in transformers.CONFIG_MAPPING:
@@ -70,15 +73,16 @@ class ModelFolder:
 
     def _load_tokenizer(self) -> Any:
         place = Path(self._settings.tokenizer_path or self._base).expanduser()
-        if place.is_file() and place.suffix == ".json":
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=str(place))
-        place = place.parent if place.is_file() else place
-        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **_LOCAL)
+        given = {}
+        if place.is_file():  # It takes the place of the folder's file, under the folder's config.
+            given = {"tokenizer_file" if place.suffix == ".json" else "vocab_file": str(place)}
+            place = self._base
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **given, **_LOCAL)
         if not hasattr(tokenizer, "backend_tokenizer"):
             name = type(tokenizer).__name__
             raise FatalError(f"{place}: a {name} cannot be put in the form of a tokenizer.json")
         # Without its files, transformers makes a tokenizer that knows only the control tokens.
-        if not any((place / name).exists() for name in _tokenizer_files(tokenizer)):
+        if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
             raise FatalError(f"no tokenizer.json at {place}; name one with --tokenizer_path")
         return tokenizer
 
@@ -112,7 +116,9 @@ class ModelFolder:
             )
         if self.kind == "embedding" and model.config.is_encoder_decoder:
             model = model.get_encoder()
-        if self.tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:
+        # Control tokens past the model's vocabulary are harmless: BART's <mask> is one.
+        num_ordinary = self.tokenizer.vocab_size - len(self.tokenizer.all_special_ids)
+        if num_ordinary > model.get_input_embeddings().num_embeddings:
             raise FatalError(f"{self.folder}: the tokenizer has more tokens than the model")
         return model.to(self._device).eval()
 
@@ -139,10 +145,6 @@ class ModelFolder:
         own = own if own < NO_LIMIT else DEFAULT_CONTEXT
         # A longer context would change an encoder's vectors, and the flag may be a chat model's.
         return own, min(self._settings.max_seq_len or own, own if self.is_encoder else ceiling)
-
-
-def _tokenizer_files(tokenizer: Any) -> list[str]:
-    return ["tokenizer.json", "tokenizer.model", *tokenizer.vocab_files_names.values()]
 
 
 def _choose_device(settings: Settings) -> torch.device:

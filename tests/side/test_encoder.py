@@ -155,6 +155,13 @@ def test_the_dtype_and_context_that_are_asked_for(bert):
     np.testing.assert_allclose(side.embed(["a"]), Side(bert).embed(["a"]), atol=0.2)
 
 
+def test_a_tokenizer_from_elsewhere(saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "model")
+    elsewhere = (folder / "tokenizer.json").rename(tmp_path / "other.json")
+    found = Side(folder, tokenizer_path=str(elsewhere)).embed(TEXTS)
+    np.testing.assert_array_equal(found, Side(saved).embed(TEXTS))
+
+
 def plant_pickle(name):
     def plant(folder):
         class MakesAFolder:
@@ -185,6 +192,7 @@ def change(name, **values):
         (change("config.json", num_hidden_layers=3), "layer.2.* is missing"),
         (change("config.json", intermediate_size=25), "another shape"),
         (change("2_Dense/config.json", activation_function="os.abort"), "none of torch's"),
+        (change("sentence_bert_config.json", modality_config={"message": {}}), "chat template"),
         (change("1_Pooling/config.json", pooling_mode="median"), "unknown pooling_mode"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
         (lambda folder: (folder / "model.safetensors").write_text("x"), "cannot load"),

@@ -52,7 +52,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def minilm():
-    return SentenceTransformer(str(locate(MINILM).folder), device="cpu")
+    return SentenceTransformer(MINILM, device="cpu")
 
 
 def post(server, route, status=200, **body):
@@ -169,7 +169,8 @@ def test_rerank_scores_are_transformers_logits(server):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     logits = model(**inputs).logits[:, 0]
     order = logits.argsort(descending=True).tolist()
-    expected = [{"index": i, "relevance_score": pytest.approx(logits[i], abs=1e-3)} for i in order]
+    scores = [pytest.approx(logit, abs=1e-3) for logit in logits.tolist()]
+    expected = [{"index": i, "relevance_score": scores[i]} for i in order]
     for route in "/rerank", "/v1/rerank", "/reranking", "/v1/reranking":
         reply = post(server, route, query=QUERY, documents=DOCUMENTS)
         assert reply["results"] == reply["data"] == expected

@@ -47,6 +47,25 @@ def test_jobs_that_take_turns_write_what_transformers_does(tmp_path, auto_class,
         assert tokens_of(outputs, index) == greedy(model, prompt, 8 + (family == "bart"))[-8:]
 
 
+def test_a_long_prompt_does_not_hold_up_a_stream(side):
+    outputs = side.run([Job(0, [5] * 1000, 1), Job(1, [5], 8)])
+    assert [output.id for output in outputs].index(0) == 3
+
+
+@pytest.mark.parametrize("length", [295, 400])
+def test_a_rotation_that_changes_with_the_length(tmp_path, length):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    options = {"original_max_position_embeddings": 300, "pad_token_id": 0, "eos_token_id": 1}
+    rope = {"rope_type": "longrope", **factors}
+    folder = tiny.write(tmp_path, CAUSAL, "phi3", "t5", rope_parameters=rope, **options)
+    prompt = list(range(5, 5 + length))
+    outputs = Side(folder).run([Job(0, prompt, 10, GREEDY, num_top_logprobs=0)])
+    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder), tokens_of(outputs, 0)
+    logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=1).logits[0, 0]
+    expected = logits.log_softmax(dim=0)[tokens[-1]].item()
+    assert outputs[-1].logprobs[0].logprob == pytest.approx(expected, abs=1e-4)
+
+
 def test_learned_positions_bound_the_context(side):
     assert side.limits.max_seq_len == 1024
 
@@ -56,7 +75,7 @@ def test_a_cancelled_job_gives_its_place_to_the_next(side):
     for index in range(4):
         side.worker.add(Job(index, PROMPTS[2], 2, GREEDY))
     side.worker.step()
-    assert side.worker.occupancy == Occupancy(2, 2, 4 + 3)
+    assert side.worker.occupancy == Occupancy(2, 2, 3)
     side.worker.remove(0)
     side.worker.remove(2)
     assert [output.id for output in side.run([])] == [1, 3, 1, 3]
@@ -66,9 +85,7 @@ def test_a_cancelled_job_gives_its_place_to_the_next(side):
 def test_a_job_that_fails_ends_alone(side):
     outputs = side.run([Job(0, [10**6], 3), Job(1, [5], 3)])
     assert (outputs[0].finish, outputs[0].error[:16]) == ("error", "the model failed")
-    assert [(output.id, output.finish) for output in outputs[1:]] == [(1, None)] * 2 + [
-        (1, "length")
-    ]
+    assert (len(tokens_of(outputs, 1)), outputs[-1].finish) == (3, "length")
 
 
 def test_seeds_biases_penalties_and_stop_ids(side):
@@ -86,7 +103,8 @@ def test_seeds_biases_penalties_and_stop_ids(side):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_logprobs_of_prompt_and_reply(gpt2, side, max_tokens):
-    job = Job(0, PROMPTS[0], max_tokens, Sampling(seed=1, logit_bias={9: 5}), num_top_logprobs=2)
+    prompt = list(range(257))  # It takes two turns.
+    job = Job(0, prompt, max_tokens, Sampling(seed=1, logit_bias={9: 5}), num_top_logprobs=2)
     outputs = side.run([msgspec.structs.replace(job, score_prompt=True)])
     tokens = job.prompt + tokens_of(outputs, 0)
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
