@@ -3,6 +3,7 @@
 import argparse
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import NoReturn
 
 from llama_serve.errors import FatalError
@@ -12,7 +13,10 @@ DEFAULT_MAX_REQUESTS = 64
 UNLIMITED = "unlimited"
 MAX_NAME_LENGTH = 200
 
-_NUMBER = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,18})([kmb]?)", re.ASCII | re.IGNORECASE)
+# A point needs a scale after it, since to many 1.000 is a thousand.
+_NUMBER = re.compile(
+    r"(\d{1,3}(?:[,_]\d{3})+|\d{1,18}|\d{1,9}\.\d{1,2}(?=[kmb]))([kmb]?)", re.ASCII
+)
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 
@@ -96,8 +100,8 @@ def _name(text: str) -> str:
 def _limit(text: str, allowed: range) -> int | None:
     if text.lower() in (UNLIMITED, "none"):
         return None
-    if match := _NUMBER.fullmatch(text.strip()):
-        number = int(match[1].replace(",", "")) * _SCALES[match[2].lower()]
+    if match := _NUMBER.fullmatch(text.strip().lower()):
+        number = int(Decimal(match[1].replace(",", "")) * _SCALES[match[2]])
         if number in allowed:
             return number
     raise argparse.ArgumentTypeError(

@@ -32,6 +32,7 @@ class Charge:
     num_completion_tokens: int = 0
     dialog: Dialog | None = None
     num_written: int = 0  # of its tokens
+    may_be_stored: bool = False  # A write of some tokens has begun, whatever came of it.
     id: uuid.UUID = field(default_factory=uuid.uuid4)
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 

@@ -61,6 +61,9 @@ class Database:
 
 def _parse(location: str) -> sa.URL:
     if not re.match(r"[\w+]+:", location):
+        # A mistyped URL, or libpq's keywords, must not become a file named with its password.
+        if re.search(r":.*@|\b(dbname|password) *=", location):
+            raise FatalError(f"bad --database: {_FORMS}")
         return sa.URL.create("sqlite", database=location)
     try:
         url = sa.make_url(location)

@@ -9,7 +9,6 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
 from concurrent.futures import Future
 
 from llama_serve.accounts import keys
@@ -56,7 +55,7 @@ class Ledger:
         """Wait until it is on disk. False: it is not there yet."""
         with self._changed:
             self._running.discard(charge)
-            if not charge.num_tokens and not charge.num_written:
+            if not charge.num_tokens and not charge.may_be_stored:
                 return True
             self._due.add(charge)
             outcome = self._outcome
@@ -85,19 +84,22 @@ class Ledger:
                 if time.monotonic() >= refresh_at:
                     batch += self._running
                     refresh_at = time.monotonic() + REFRESH_S
-            if batch or self.is_failing:
-                self.is_failing = not self._try_to_write(batch)
+                # Under the lock, since a gateway's charge may fall back to 0 while we write.
+                snapshots = {charge: copy.copy(charge) for charge in batch}
+                for charge, snapshot in snapshots.items():
+                    charge.may_be_stored |= snapshot.num_tokens > 0
+            if snapshots or self.is_failing:
+                self.is_failing = not self._try_to_write(snapshots)
             outcome.set_result(not self.is_failing)
             if self.is_failing:
                 with self._changed:
                     self._due |= due
                 time.sleep(REFRESH_S)
 
-    def _try_to_write(self, batch: Sequence[Charge]) -> bool:
-        snapshots = [copy.copy(charge) for charge in batch]
+    def _try_to_write(self, snapshots: dict[Charge, Charge]) -> bool:
         try:
             with self._database.writing() as connection:
-                payers = record(connection, snapshots)
+                payers = record(connection, [*snapshots.values()])
         except Exception as error:  # Whatever it is, this thread must go on.
             if not self.is_failing:
                 log.error("refusing requests until charges can be written: %s", error)
@@ -105,7 +107,7 @@ class Ledger:
         if self.is_failing:
             log.warning("the database is back, and has the charges that were waiting")
         num_written = Counter[int | None]()
-        for charge, snapshot in zip(batch, snapshots, strict=True):
+        for charge, snapshot in snapshots.items():
             num_written[charge.key_id] += snapshot.num_tokens - charge.num_written
             charge.num_written = snapshot.num_tokens
         for key in payers:

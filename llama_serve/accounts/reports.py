@@ -38,6 +38,7 @@ def usage(connection: sa.Connection, selection: Selection) -> list[Row]:
         .add_columns(*(sa.cast(total, sa.BigInteger) for total in sums))
         .select_from(charges.outerjoin(keys))
         .where(*selection.conditions(connection))
+        .where(charges.c.prompt_tokens + charges.c.completion_tokens > 0)  # or it was taken back
         .group_by(keys.c.name, charges.c.model)
         .order_by(keys.c.name.nulls_last(), charges.c.model)
     )

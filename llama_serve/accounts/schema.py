@@ -39,6 +39,7 @@ keys = sa.Table(
     sa.Column("max_requests", sa.Integer),  # at once; null: no limit
     sa.Column("created_at", UtcTime, nullable=False),
     sa.Column("revoked_at", UtcTime),
+    sqlite_autoincrement=True,  # or a new key would inherit the charges of one deleted by hand
 )
 is_active = keys.c.revoked_at.is_(None)
 sa.Index(

@@ -32,7 +32,7 @@ _ROLES: dict[Need, tuple[Role, ...]] = {
 
 class Catalog:
     def __init__(self, takes_members: bool = False) -> None:
-        self._takes_members = takes_members
+        self.takes_members = takes_members
         self._models: dict[str, Model] = {}  # replaced and never changed, so readers need no lock
         self._departed: dict[str, Model] = {}  # Their requests must not fall to another model.
         self._lock = threading.Lock()
@@ -70,7 +70,7 @@ class Catalog:
 
         able = [model for role in roles for model in models if model.role == role]
         if not able:
-            if self._takes_members:
+            if self.takes_members:
                 raise ApiError(503, f"No server with a model for {roles[0]} has registered")
             raise ApiError(
                 501, f"This server has no model for {roles[0]}; see docs/configuration.md"

@@ -8,7 +8,6 @@ import flask
 
 from llama_serve.api.errors import ApiError
 from llama_serve.api.meter import Meter
-from llama_serve.errors import FatalError
 from llama_serve.settings import Settings
 
 SALT_BYTES = 16
@@ -28,8 +27,6 @@ class Keys:
             from llama_serve.api.charging import Cashier  # Imports SQLAlchemy.
 
             self._cashier = Cashier(settings.database, settings.log_dialogs)
-        elif settings.log_dialogs:
-            raise FatalError("--log_dialogs needs a --database to keep them in")
 
     def check(self) -> Meter:
         """The meter for the request in hand, or 401."""

@@ -10,7 +10,10 @@ from llama_serve.api.llama_cpp import DEFAULTS, CompletionOptions, describe_sett
 from llama_serve.api.model import FINGERPRINT, LocalModel, ServedModel, current_model
 from llama_serve.api.openai_request import ChatRequest
 from llama_serve.api.options import check_token_ids, read_request
+from llama_serve.api.vectors import EncoderModel
 from llama_serve.api.wire import json_response, read_body, validate
+from llama_serve.errors import InputError
+from llama_serve.text.encoder import EncoderText
 from llama_serve.text.tokenizer import Tokenizer
 
 routes = flask.Blueprint("llama_cpp_info", __name__)
@@ -85,16 +88,30 @@ class _TokenizeRequest(msgspec.Struct):
 
 
 @routes.post("/tokenize")
-@needs("chat")
+@needs("any")
 def tokenize() -> flask.Response:
-    model, request = current_model(), validate(read_body(), _TokenizeRequest)
-    tokenizer, content = model.text.tokenizer, request.content
-    parts = [content] if isinstance(content, str) else content
-    tokens = encode_parts(model, parts, "content", request.add_special, request.parse_special)
+    model, request = flask.g.model, validate(read_body(), _TokenizeRequest)
+    tokens, tokenizer = _encode(model, request), _tokenizer_of(model)
     if not request.with_pieces:
         return json_response({"tokens": tokens})
     pieces = [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in tokens]
     return json_response({"tokens": pieces})
+
+
+def _encode(model: ServedModel | EncoderModel, request: _TokenizeRequest) -> list[int]:
+    content = request.content
+    if isinstance(model, ServedModel):
+        parts = [content] if isinstance(content, str) else content
+        return encode_parts(model, parts, "content", request.add_special, request.parse_special)
+    if not isinstance(content, str) or not request.parse_special:
+        raise InputError(f"content: {model.name} takes one text, and always has parse_special")
+    encoder = model.encoder
+    tokens = encoder.encode(content)
+    return encoder.opening + tokens + encoder.closing if request.add_special else tokens
+
+
+def _tokenizer_of(model: ServedModel | EncoderModel) -> Tokenizer | EncoderText:
+    return model.text.tokenizer if isinstance(model, ServedModel) else model.encoder
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
@@ -109,11 +126,11 @@ class _DetokenizeRequest(msgspec.Struct):
 
 
 @routes.post("/detokenize")
-@needs("chat")
+@needs("any")
 def detokenize() -> flask.Response:
-    model, request = current_model(), validate(read_body(), _DetokenizeRequest)
+    model, request = flask.g.model, validate(read_body(), _DetokenizeRequest)
     check_token_ids(model, request.tokens, "tokens")
-    return json_response({"content": model.text.tokenizer.decode(request.tokens)})
+    return json_response({"content": _tokenizer_of(model).decode(request.tokens)})
 
 
 @routes.post("/apply-template")

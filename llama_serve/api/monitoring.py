@@ -1,13 +1,13 @@
 """/metrics for Prometheus, under llama-server's names where it has them, and totals in JSON."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import flask
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
-from llama_serve.api.catalog import current_catalog
+from llama_serve.api.catalog import Catalog, current_catalog
 from llama_serve.api.model import LocalModel, Model
 from llama_serve.api.wire import json_response
 
@@ -30,7 +30,7 @@ routes = flask.Blueprint("monitoring", __name__)
 
 @routes.get("/metrics")
 def prometheus() -> flask.Response:
-    text = generate_latest(_Collector(current_catalog().models))
+    text = generate_latest(_Collector(current_catalog()))
     return flask.Response(text, content_type=CONTENT_TYPE)
 
 
@@ -60,14 +60,16 @@ def _totals(model: Model) -> dict[str, float]:
 
 
 class _Collector:
-    def __init__(self, models: Sequence[Model]) -> None:
-        self._models = models
+    def __init__(self, catalog: Catalog) -> None:
+        self._models = catalog.models
+        # A lone model has no label, as in llama-server, for scripts that read a bare name. Where
+        # models come and go, a series must not change its name with their number.
+        self._has_labels = len(self._models) > 1 or catalog.takes_members
 
     def collect(self) -> list[Metric]:
         merged: dict[str, Metric] = {}
         for model in self._models:
-            # A lone model has no label, as in llama-server, for scripts that read a bare name.
-            label = {"model": model.name} if len(self._models) > 1 else {}
+            label = {"model": model.name} if self._has_labels else {}
             for family in _families(model):
                 empty = Metric(family.name, family.documentation, family.type)
                 merged.setdefault(family.name, empty).samples += [

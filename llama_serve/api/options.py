@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from llama_serve.api.errors import ContextOverflowError
-from llama_serve.api.model import ServedModel
+from llama_serve.api.model import LocalModel, ServedModel
 from llama_serve.api.stages import Samplers, keep_stages
 from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, read_body, validate
@@ -130,7 +130,7 @@ def make_job(
     )
 
 
-def check_token_ids(model: ServedModel, tokens: list[int], field: str) -> None:
+def check_token_ids(model: LocalModel, tokens: list[int], field: str) -> None:
     size = model.limits.vocab_size
     for token in tokens:
         if not 0 <= token < size:

@@ -35,6 +35,12 @@ class EncoderText:
         with room_for(text):
             return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def piece(self, token: int) -> bytes:
+        return self.decode([token]).encode()
+
     def singles(self, texts: Sequence[str], limit: int, prompt_name: str | None) -> list[Input]:
         if prompt_name is not None and prompt_name not in self._prompts:
             names = ", ".join(self._prompts) or "none"

@@ -32,7 +32,7 @@ def database(new_database):
 @pytest.fixture(scope="package")
 def team(database):
     """One server for most tests, which keep apart by having keys of their own."""
-    server = TeamServer(database=database, api_key=("admin",), log_dialogs=True)
+    server = TeamServer(database=database, api_key=("admin",), log_dialogs=True, role="infill")
     try:
         yield server.start()
     finally:

@@ -18,6 +18,9 @@ WORDS = [*range(1000, 1007)]  # whole words in SmolLM2's vocabulary
 UNSCRIPTED = 404  # as a seed: the test answers the job itself
 ROUTES = {  # each with the least that it takes
     "/completion": {"prompt": "Hi there"},
+    "/infill": {"input_prefix": "Hi there", "input_suffix": "!"},
+    "/generate": {"prompt": "Hi there"},
+    "/v1/engines/smol/completions": {"prompt": "Hi there"},
     "/v1/completions": {"prompt": "Hi there"},
     "/v1/chat/completions": {"messages": MESSAGES},
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 100},

@@ -17,7 +17,7 @@ from tests.api.harness import END, smollm_tokenizer, wait_until
 
 WITH_USAGE = {"stream_options": {"include_usage": True}}
 REQUESTS = [
-    (route, fields | {"stream": stream} | (WITH_USAGE if "completions" in route else {}))
+    (route, fields | {"stream": stream} | WITH_USAGE)
     for stream in (False, True)
     for route, fields in [
         *((route, {}) for route in ROUTES),
@@ -35,7 +35,7 @@ def test_with_32_clients_the_ledger_equals_the_replies(team, database):
     people = [Person(database, "--quota", "1M") for _ in range(4)]
 
     def client(number):
-        requests = random.Random(number).sample(REQUESTS, 8) + REQUESTS[number : number + 1]
+        requests = random.Random(number).sample(REQUESTS, 8) + REQUESTS[number::32]
         person = people[number % 4]
         return total(usage_of(team.ask(person, route, **fields)) for route, fields in requests)
 

@@ -38,10 +38,10 @@ def test_add_prints_the_key_alone_and_imports_no_torch():
 
 def test_a_keys_life(empty):
     flags = ["--database", empty]
-    first = run("keys", "add", "Zoë K", "--quota", "5B", *flags)
+    first = run("keys", "add", "Zoë K", "--quota", "4.35B", *flags)
     assert re.fullmatch(r"sk-[0-9a-f]{48}\n", first)
     run("keys", "set", "Zoë K", "--max-requests", "unlimited", *flags)
-    assert listed(*flags) == [("Zoë K", 5 * 10**9, None, False)]
+    assert listed(*flags) == [("Zoë K", 4_350_000_000, None, False)]
     with pytest.raises(FatalError, match="has a key already"):
         run("keys", "add", "Zoë K", *flags)
     with pytest.raises(FatalError, match="already belongs to Zoë K"):
@@ -52,7 +52,7 @@ def test_a_keys_life(empty):
         run("keys", "add", "Zoë K", "--key", first, *flags)
     assert run("keys", "add", "Zoë K", *flags) != first
     run("keys", "set", "Zoë K", "--quota", "1,500", *flags)
-    assert listed(*flags) == [("Zoë K", 5 * 10**9, None, True), ("Zoë K", 1500, 64, False)]
+    assert listed(*flags) == [("Zoë K", 4_350_000_000, None, True), ("Zoë K", 1500, 64, False)]
     head, old, new = run("keys", "list", *flags).splitlines()
     assert head.index("max_requests") == old.index("unlimited") == new.index("64")
 
@@ -72,6 +72,7 @@ def test_a_config_file_names_the_database_beside_it(tmp_path, database):
         ("keys add", "required: NAME"),
         ("keys add bob --quota -5", "neither unlimited nor a whole number"),
         ("keys add bob --quota 1,5", "neither unlimited nor a whole number"),
+        ("keys add bob --quota 1.000", "neither unlimited nor a whole number"),
         ("keys add bob --quota 999999999999B", "neither unlimited nor a whole number"),
         ("keys add bob --max_requests 0", "from 1 to"),
         ("keys add bob --key=", "bad --key"),

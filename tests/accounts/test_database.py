@@ -3,7 +3,8 @@
 import json
 import multiprocessing
 import stat
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,13 @@ from alembic.migration import MigrationContext
 
 from llama_serve.accounts import keys, schema
 from llama_serve.accounts.charges import Charge, Dialog, record
-from llama_serve.accounts.database import Database
+from llama_serve.accounts.database import Database, DatabaseError
+from llama_serve.accounts.ledger import Ledger
 from llama_serve.accounts.migrations import VERSION_TABLE
 from llama_serve.errors import FatalError
 from tests.accounts.postgresql import PASSWORD
 from tests.accounts.team import Person, connect, run
+from tests.api.harness import PATIENCE_S
 from tests.server.harness import free_port
 
 
@@ -93,6 +96,47 @@ def test_a_charge_that_is_written_again_is_paid_once(ann):
     assert len(ann.dialogs()) == 1
 
 
+@pytest.mark.parametrize("is_acknowledged", [True, False])
+def test_a_charge_may_fall_back_to_0_while_it_is_being_written(ann, monkeypatch, is_acknowledged):
+    """As a gateway's does when an upstream fails."""
+    is_stored, may_return = threading.Event(), threading.Event()
+    with closing(Database(ann.url)) as database:
+        writing = database.writing
+
+        @contextmanager
+        def write_and_linger():
+            monkeypatch.undo()
+            with writing() as connection:
+                yield connection
+            is_stored.set()
+            may_return.wait(PATIENCE_S)
+            if not is_acknowledged:
+                raise DatabaseError("the connection was lost")
+
+        monkeypatch.setattr(database, "writing", write_and_linger)
+        ledger = Ledger(database)
+        charge = Charge(ledger.identify(ann.key.encode()), "/completion", "big", 10)
+        ledger.watch(charge)
+        assert is_stored.wait(PATIENCE_S)
+        assert ann.charged() == (10, 0)
+        charge.num_prompt_tokens = 0
+        threading.Timer(0.05, may_return.set).start()
+        assert ledger.commit(charge)
+    assert (ann.charged(), ann.run("usage", "--json")) == ((0, 0), "[]\n")
+
+
+def test_a_new_key_inherits_nothing_from_one_deleted_by_hand(tmp_path):
+    url = f"sqlite:///{tmp_path}/team.db"  # PostgreSQL refuses to delete a key that has charges.
+    ann = Person(url)
+    with closing(Database(url)) as database, database.writing() as connection:
+        key = keys.find(connection, ann.key.encode())
+        record(connection, [Charge(key.id, "/completion", "chat", 10, 1, Dialog("{}", "[]"))])
+    with connect(url) as connection:
+        connection.execute("DELETE FROM api_keys")
+    bob = Person(url)
+    assert (bob.charged(), bob.dialogs()) == ((0, 0), [])
+
+
 def test_a_file_is_private_and_holds_no_key(tmp_path):
     ann = Person(str(tmp_path / "my team?.db"))
     (path,) = tmp_path.iterdir()
@@ -116,6 +160,9 @@ def test_no_complaint_shows_the_password(postgresql):
         (f"postgresql://me:a@{PASSWORD}@{closed}/x", "%40"),
         (f"postgresql://me:{PASSWORD}@127.0.0.1:port/x", "bad --database"),
         (f"postgresql:/me:{PASSWORD}@{closed}/x", "bad --database"),
+        (f"postgresql//me:{PASSWORD}@{closed}/x", "bad --database"),
+        (f" postgresql://me:{PASSWORD}@{closed}/x", "bad --database"),
+        (f"host=/tmp user=me password={PASSWORD}", "bad --database"),
         (f"mysql://me:{PASSWORD}@{closed}/x", "mysql is not supported"),
     ]:
         with pytest.raises(FatalError, match=complaint) as raised:

@@ -145,16 +145,25 @@ def test_servers_on_one_postgresql_share_a_quota_and_outlast_its_restart(new_ser
     assert PASSWORD not in one.end() + other.end()
 
 
-def test_a_request_past_its_time_gets_408_and_is_cancelled(new_server):
-    server = new_server(request_timeout=0.5).start()
-    response = server.ask(NOBODY, "/v1/chat/completions", seed=UNSCRIPTED)
-    assert (response.status_code, response.json()["error"]["type"]) == (408, "timeout_error")
-    assert server.next_cancel().id == server.unanswered.get(timeout=PATIENCE_S).id
-    with server.waiting(NOBODY) as (connection, job):
-        server.emit(job, WORDS[:1])
-        first, last = objects(connection.getresponse().read().decode())
+def test_a_request_past_its_time_gets_408_and_is_cancelled(new_server, tmp_path):
+    url = f"sqlite:///{tmp_path}/team.db"
+    ann, server = Person(url), new_server(database=url, request_timeout=3).start()
+    with (
+        server.waiting(ann, "/v1/chat/completions", stream=False) as (queued, unbegun),
+        server.waiting(ann, prompt=[5, 6]) as (stream, begun),
+    ):
+        server.emit(begun, WORDS[:1])
+        response = queued.getresponse()
+        assert (response.status, json.load(response)["error"]["type"]) == (408, "timeout_error")
+        first, last = objects(stream.getresponse().read().decode())
         assert (first["tokens"], last["error"]["code"]) == (WORDS[:1], 408)
-        assert server.next_cancel().id == job.id
+    assert {server.next_cancel().id for _ in range(2)} == {unbegun.id, begun.id}
+    assert ann.charged() == (2, 1)  # Waiting in vain costs nothing.
+
+
+def test_the_time_limit_needs_no_database(new_server):
+    server = new_server(request_timeout=0.1).start()
+    assert server.ask(NOBODY, seed=UNSCRIPTED).status_code == 408
 
 
 def test_a_database_that_will_not_open_stops_the_start(new_server, tmp_path):

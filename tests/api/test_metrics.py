@@ -76,3 +76,9 @@ def test_gauges_follow_the_jobs_and_a_cancelled_reply_counts(server):
     connection.close()
     wait_until(lambda: scrape(server)["requests_processing"] == 0)
     assert scrape(server)["tokens_predicted_total"] == before["tokens_predicted_total"] + 1
+
+
+def test_where_models_may_register_even_a_lone_one_has_its_label(server, new_server):
+    gateway = new_server(model="smol", registration_secret="secret").start()
+    assert 'llama_serve:replies_total{model="smol"} 0.0' in gateway.http.get("/metrics").text
+    assert "model=" not in server.http.get("/metrics").text

@@ -1,5 +1,6 @@
-"""A team's whole server from one file: two decoders, an embedding model, an upstream and keys."""
+"""A team's whole server from one file: two decoders, two encoders, an upstream and keys."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from tests import models
+from tests.accounts.team import run
 from tests.api import harness as scripted
 from tests.server.harness import LLAMA_SERVE, serving
 from tests.side import tiny
@@ -25,12 +27,16 @@ model = "code"
 role = "infill"
 [models.embed]
 model = "embed"
+[models.rank]
+model = "rank"
 [models.old]
 model = "gone"
 enabled = false
 [models.big]
 upstreams = ["{upstream}"]
 """
+NAMES = ["chat", "code", "embed", "rank", "big"]
+RERANKER = "AutoModelForSequenceClassification"
 PROMPT = [5, 60, 7, 80]
 
 
@@ -49,6 +55,7 @@ def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
     (tmp_path / "chat").symlink_to(chat)
     (tmp_path / "code").symlink_to(code)
     embed = tiny.write(tmp_path / "embed", "AutoModel", "bert", "bert")
+    tiny.write(tmp_path / "rank", RERANKER, "bert", "bert", num_labels=1)
     config.write_text(TEAM.format(upstream=upstream.url), newline="\r\n")
     add_key = [*LLAMA_SERVE, "keys", "add", "ann", "--database", f"sqlite:///{tmp_path}/team.db"]
     key = subprocess.check_output(add_key, text=True).strip()
@@ -57,9 +64,9 @@ def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
         assert server.http.get("/v1/models").status_code == 401
         server.http.headers["Authorization"] = f"Bearer {key}"
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
-        assert [model.id for model in client.models.list()] == ["chat", "code", "embed", "big"]
+        assert [model.id for model in client.models.list()] == NAMES
         tags = server.http.get("/api/tags").json()["models"]
-        assert [entry["size"] > 0 for entry in tags] == [True, True, True, False]
+        assert [entry["size"] > 0 for entry in tags] == [name != "big" for name in NAMES]
         shown = server.http.post("/api/show", json={"name": "embed"}).json()
         assert shown["capabilities"] == ["embedding"]
         assert server.http.get("/props?model=embed").json()["model_alias"] == "embed"
@@ -73,8 +80,25 @@ def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
             assert [*pool.map(tokens, ["claude-4", "fim", "gpt-4o", "code"])] == 2 * expected
 
         (item,) = client.embeddings.create(model="text-embedding-3-small", input="A fox").data
-        vector = SentenceTransformer(str(embed)).encode("A fox", normalize_embeddings=True)
-        assert np.dot(item.embedding, vector) > 0.9999
+        oracle = SentenceTransformer(str(embed))
+        assert np.dot(item.embedding, oracle.encode("A fox", normalize_embeddings=True)) > 0.9999
+
+        def post(route, **body):
+            return server.http.post(route, json=body).json()
+
+        ids = oracle.tokenizer("A fox")["input_ids"]
+        assert post("/tokenize", model="embed", content="A fox", add_special=True)["tokens"] == ids
+        assert post("/tokenize", model="embed", content="A fox", with_pieces=True)["tokens"] == [
+            {"id": id_, "piece": oracle.tokenizer.decode(id_)} for id_ in ids[1:-1]
+        ]
+        text = post("/detokenize", model="embed", tokens=ids)["content"]
+        assert text == oracle.tokenizer.decode(ids)
+        assert post("/tokenize", model="embed", content=[5])["error"]["code"] == 400
+
+        assert post("/embedding", content="A fox")[0]["embedding"]
+        assert post("/api/embed", input="A fox")["prompt_eval_count"] == len(ids)
+        assert post("/api/embeddings", prompt="A fox")["embedding"]
+        ranked = post("/rerank", query="A fox", documents=["A dog", "A den"])["usage"]
 
         reply = client.chat.completions.create(model="big", messages=scripted.MESSAGES)
         assert reply.choices[0].message.content == "From afar"
@@ -83,5 +107,18 @@ def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
         with pytest.raises(openai.BadRequestError, match="embedding"):
             client.chat.completions.create(model="embed", messages=scripted.MESSAGES)
 
+        run("keys", "set", "ann", "--quota", 1, "--config", config)
+        assert post("/v1/embeddings", input="A fox")["error"]["code"] == 402
+        assert post("/rerank", query="A fox", documents=["A dog"])["error"]["code"] == 402
+
         server.process.terminate()
         assert (server.wait_gone(), server.errors()) == (0, [])
+
+    usage = json.loads(run("usage", "ann", "--json", "--config", config))
+    assert {row["model"]: row["total_tokens"] for row in usage} == {
+        "chat": 2 * (len(PROMPT) + len(expected[0])),
+        "code": 2 * (len(PROMPT) + len(expected[1])),
+        "embed": 4 * len(ids),
+        "rank": ranked["total_tokens"],
+        "big": reply.usage.total_tokens,
+    }

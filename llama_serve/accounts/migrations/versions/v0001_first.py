@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("created_at", time, nullable=False),
         sa.Column("revoked_at", time),
         sa.PrimaryKeyConstraint("id", name="pk_api_keys"),
+        sqlite_autoincrement=True,
     )
     op.create_index("ix_api_keys_digest", "api_keys", ["digest"], unique=True)
     op.create_index(
