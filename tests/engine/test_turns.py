@@ -1,5 +1,6 @@
 """Who gets the ranks when, on pretend devices whose steps take the time of a pretend clock."""
 
+import gc
 import socket
 from collections import deque
 from itertools import pairwise
@@ -139,3 +140,4 @@ def test_occupancy_is_sent_when_it_changes_even_with_no_tokens(monkeypatch):
 def test_the_facades_failure_ends_the_engine_with_its_reason():
     with pytest.raises(FatalError, match=r"^embed has died$"):
         lead_through(Engine(), [Failed("embed has died")])
+    gc.unfreeze()  # A real rank would exit now.
