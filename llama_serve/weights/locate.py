@@ -19,6 +19,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
 SHELVES = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
 HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
+# Models from before Hugging Face's ids had owners, which people still name without them.
+OWNERS = {
+    "gpt2(-medium|-large|-xl)?": "openai-community",
+    "distilgpt2": "distilbert",
+    "t5-(small|base|large|3b|11b)": "google-t5",
+    "bert-(base|large)(-multilingual)?-(un)?cased": "google-bert",
+    "(xlm-)?roberta-(base|large)": "FacebookAI",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,12 @@ def locate(model: str | None) -> ModelFiles:
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
         repo, quant = match.groups()
         return ModelFiles(model, download(repo, None if quant == "latest" else quant, _open))
-    raise FatalError(f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id")
+    for pattern, owner in OWNERS.items():
+        if re.fullmatch(pattern, model):
+            return ModelFiles(model, download(f"{owner}/{model}", None, _open))
+    raise FatalError(
+        f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id (owner/name)"
+    )
 
 
 def open_checkpoint(path: Path, quantize: str | None = None) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Telling models apart by their files, and fetching only the files that they need."""
 
 import json
+from pathlib import Path
 
 import gguf
 import huggingface_hub
@@ -8,7 +9,7 @@ import pytest
 
 from llama_serve.errors import FatalError
 from llama_serve.kinds import recognise
-from llama_serve.weights.locate import locate
+from llama_serve.weights.locate import ModelFiles, locate
 
 
 def config(model_type, architecture, **more):
@@ -149,3 +150,13 @@ def test_a_part_in_the_cache_is_completed_and_then_starts_offline(tmp_path, monk
     assert hub.fetched() == hub.files.keys()
     hub.is_up = False
     assert locate("org/repo").folder == tmp_path
+
+
+def test_an_old_id_needs_no_owner_and_a_folder_of_that_name_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("llama_serve.weights.locate.download", lambda repo, *_: Path(repo))
+    assert locate("gpt2") == ModelFiles("gpt2", Path("openai-community/gpt2"))
+    with pytest.raises(FatalError, match=r"Hugging Face id \(owner/name\)"):
+        locate("gpt2-mine")
+    (tmp_path / "gpt2").mkdir()
+    assert locate("gpt2").folder == tmp_path / "gpt2"
