@@ -18,7 +18,7 @@ EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads a
 MIN_SWITCH_S = sys.getswitchinterval()
 CROWD = 64  # With more readers than this a step behind, the next step's news waits for them.
 
-_JOBS_BY_LINK: dict["EngineLink", int] = {}  # The links share one interpreter.
+_READERS_BY_LINK: dict["EngineLink", int] = {}  # The links share one interpreter.
 
 
 class EngineLink:
@@ -50,9 +50,11 @@ class EngineLink:
             outputs = self._receive()
             # Threads that wait for the interpreter wake at this interval, in vain, and lose their
             # places in its queue. So it must outlast a round of all the streams.
-            _JOBS_BY_LINK[self] = len(self._inboxes)
-            sys.setswitchinterval(max(2 * sum([*_JOBS_BY_LINK.values()]) * EVENT_S, MIN_SWITCH_S))
-            num_behind = sum(not inbox.empty() for inbox in {*self._inboxes.values()})
+            inboxes = {*self._inboxes.values()}  # One reader may have thousands of jobs.
+            _READERS_BY_LINK[self] = len(inboxes)
+            num_readers = sum([*_READERS_BY_LINK.values()])
+            sys.setswitchinterval(max(2 * num_readers * EVENT_S, MIN_SWITCH_S))
+            num_behind = sum(not inbox.empty() for inbox in inboxes)
             if num_behind > CROWD:
                 # Fewer and fuller events leave time for new requests, and a core for the engine.
                 time.sleep(num_behind * EVENT_S)

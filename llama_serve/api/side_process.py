@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from llama_serve.api.link import EngineLink
+from llama_serve.api.link import POLL_S, EngineLink
 from llama_serve.api.model import LocalModel, ServedModel
 from llama_serve.api.vectors import EncoderModel
 from llama_serve.errors import FatalError
@@ -23,7 +23,12 @@ from llama_serve.text.folder import read_side_text
 _Answer = TypeVar("_Answer")
 
 
-def start_side_model(load: Load, settings: Settings, on_death: Callable[[str], None]) -> LocalModel:
+def start_side_model(
+    load: Load,
+    settings: Settings,
+    on_death: Callable[[str], None],
+    is_abandoned: Callable[[], bool],  # asked while it loads, which may take minutes
+) -> LocalModel:
     """Returns once the weights are in memory. The process ends when this one's pipe closes."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -31,7 +36,7 @@ def start_side_model(load: Load, settings: Settings, on_death: Callable[[str], N
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     pipe: Pipe[FromSide] = Pipe(ours.detach(), FromSide)
     try:
-        model = _load(pipe, load, settings)
+        model = _load(pipe, load, settings, is_abandoned)
     except EOFError:
         raise FatalError(_cause_of_death(load, process)) from None
     except BaseException:
@@ -48,10 +53,12 @@ def start_side_model(load: Load, settings: Settings, on_death: Callable[[str], N
     return model
 
 
-def _load(pipe: Pipe[FromSide], load: Load, settings: Settings) -> LocalModel:
+def _load(
+    pipe: Pipe[FromSide], load: Load, settings: Settings, is_abandoned: Callable[[], bool]
+) -> LocalModel:
     pipe.send(Start(settings))
     pipe.send(load)
-    vocabulary = _expect(pipe, Vocabulary)
+    vocabulary = _expect(pipe, Vocabulary, is_abandoned)
     make: Callable[..., LocalModel]
     if load.kind in ("embedding", "rerank"):
         encoder = EncoderText(vocabulary)
@@ -59,11 +66,14 @@ def _load(pipe: Pipe[FromSide], load: Load, settings: Settings) -> LocalModel:
     else:
         text = read_side_text(Path(load.folder), settings, vocabulary.tokenizer_json, load.kind)
         make = partial(ServedModel, role=settings.role or "chat", text=text)
-    limits, link = _expect(pipe, Ready), EngineLink(pipe)
+    limits, link = _expect(pipe, Ready, is_abandoned), EngineLink(pipe)
     return make(name=load.name, settings=settings, folder=load.folder, limits=limits, link=link)
 
 
-def _expect(pipe: Pipe[FromSide], kind: type[_Answer]) -> _Answer:
+def _expect(pipe: Pipe[FromSide], kind: type[_Answer], is_abandoned: Callable[[], bool]) -> _Answer:
+    while not pipe.poll(POLL_S):
+        if is_abandoned():
+            raise FatalError("the server was stopped while a model loaded")
     answer = pipe.receive()
     if isinstance(answer, Failed):
         raise FatalError(answer.reason)

@@ -48,7 +48,9 @@ def _answer_load(pipe: Pipe[ToFacade], settings: Settings) -> Model | Callable[.
             ServedModel, name=load.name, role=role, settings=settings, folder=load.folder, text=text
         )
     else:
-        model = start_side_model(load, settings, on_death=partial(report_failure, pipe))
+        # Rank 0 now waits for an answer. All that can come from it is the pipe's end.
+        on_death = partial(report_failure, pipe)
+        model = start_side_model(load, settings, on_death, is_abandoned=pipe.poll)
     pipe.send(Loaded())
     return model
 
