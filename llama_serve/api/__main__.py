@@ -36,6 +36,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
+    logging.basicConfig(format="llama-serve: %(message)s")
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
     pipe: Pipe[ToFacade] = Pipe(pipe_fd, ToFacade)

@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 
 import flask
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from llama_serve.api import ollama
 from llama_serve.api.catalog import needs
 from llama_serve.api.vectors import (
-    MAX_INPUTS,
     EncoderModel,
     Vectors,
     check_inputs,
@@ -19,11 +18,14 @@ from llama_serve.api.vectors import (
     count_tokens,
     current_encoder,
 )
-from llama_serve.api.wire import json_response, read_body, validate
+from llama_serve.api.wire import encode, json_response, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.settings import Count
 from llama_serve.text.encoder import Input
 
+# Some clients send a whole corpus at once. What bounds a request is the memory for its reply.
+MAX_INPUTS = 32_768
+MAX_NUMBERS = 2048 * 4096  # OpenAI's largest batch, of a wide model's vectors
 UNSCALED, MAX_INT16, EUCLIDEAN = -1, 0, 2  # as embd_normalize; any other number is a p-norm
 _FOREIGN_IDS = (
     "token ids must be this model's own, control tokens included. LangChain sends tiktoken's "
@@ -44,16 +46,16 @@ class _Request(Struct):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     embd_normalize: Annotated[int, Meta(ge=UNSCALED, le=8)] = EUCLIDEAN
-    truncate: bool = False
+    truncate: bool = True  # as in sentence-transformers. Most clients have no way to ask for it.
     prompt_name: str | None = None
 
 
 class _OllamaOptions(Struct, frozen=True):
-    num_ctx: int = 0
+    num_ctx: int | None = None  # LangChain sends a null for each option that is not set
 
 
 class _OllamaRequest(Struct):
-    input: str | Annotated[list[str], Meta(max_length=MAX_INPUTS)] = []
+    input: str | list[str] = []
     prompt: str = ""  # on the older route
     truncate: bool = True
     dimensions: Annotated[int, Meta(ge=0)] = 0
@@ -100,7 +102,7 @@ def embed() -> flask.Response:
     return json_response(
         {
             "model": model.name,
-            "embeddings": _scale(vectors, EUCLIDEAN).tolist(),
+            "embeddings": _as_json(_scale(vectors, EUCLIDEAN)),
             "total_duration": time.monotonic_ns() - started_ns,
             "load_duration": 0,
             "prompt_eval_count": count_tokens(inputs),
@@ -122,9 +124,10 @@ def embed_one() -> flask.Response:
 def _read_ollamas_inputs(
     model: EncoderModel, request: _OllamaRequest, field: str, texts: list[str]
 ) -> list[Input]:
-    limit = model.limits.max_seq_len
-    if request.options.num_ctx > 0:
-        limit = min(limit, request.options.num_ctx)
+    _check_count(model, field, len(texts))
+    limit, asked = model.limits.max_seq_len, request.options.num_ctx or 0
+    if asked > 0:
+        limit = min(limit, asked)
     inputs = model.encoder.singles(texts, limit, prompt_name=None)
     check_inputs(inputs, field, limit, request.truncate)
     return inputs
@@ -146,8 +149,7 @@ def _read_inputs(
             if items:
                 raise InputError(f"{field}: in a batch, put each input's token ids in a list")
             items = [ids]
-    if not 1 <= len(items) <= MAX_INPUTS:
-        raise InputError(f"{field}: a batch holds from 1 to {MAX_INPUTS} inputs")
+    _check_count(model, field, len(items))
 
     texts = [item for item in items if isinstance(item, str)]
     encoded = iter(model.encoder.singles(texts, limit, request.prompt_name))
@@ -163,11 +165,22 @@ def _read_inputs(
     return inputs
 
 
-def _embed(model: EncoderModel, request: _Request, inputs: list[Input]) -> list[object]:
+def _check_count(model: EncoderModel, field: str, count: int) -> None:
+    most = min(MAX_NUMBERS // model.limits.embedding_size, MAX_INPUTS)
+    if not 1 <= count <= most:
+        raise InputError(f"{field}: a batch holds from 1 to {most} inputs")
+
+
+def _embed(model: EncoderModel, request: _Request, inputs: list[Input]) -> list[str] | list[Raw]:
     vectors = _scale(compute(model, inputs)[:, : request.dimensions], request.embd_normalize)
     if request.encoding_format == "base64":
         return [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in vectors]
-    return list(vectors.tolist())
+    return _as_json(vectors)
+
+
+def _as_json(vectors: Vectors) -> list[Raw]:
+    """Row by row. One call for millions of numbers would hold up every other thread's stream."""
+    return [Raw(encode(row.tolist())) for row in vectors]
 
 
 def _scale(vectors: Vectors, norm: int) -> Vectors:

@@ -7,15 +7,11 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from llama_serve.api.catalog import needs
-from llama_serve.api.vectors import (
-    MAX_INPUTS,
-    check_inputs,
-    compute,
-    count_tokens,
-    current_encoder,
-)
+from llama_serve.api.vectors import check_inputs, compute, count_tokens, current_encoder
 from llama_serve.api.wire import Json, json_response, read_body, validate
 from llama_serve.errors import InputError
+
+MAX_DOCUMENTS = 2048
 
 routes = flask.Blueprint("rerank", __name__)
 
@@ -24,7 +20,7 @@ class _Document(Struct):
     text: str
 
 
-Documents = Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+Documents = Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_DOCUMENTS)]
 TopN = Annotated[int, Meta(ge=0)]
 
 

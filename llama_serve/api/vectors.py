@@ -1,8 +1,10 @@
 """The one path from inputs to vectors, which the embedding and rerank routes share."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import flask
 import numpy as np
@@ -15,7 +17,9 @@ from llama_serve.errors import InputError
 from llama_serve.jobs import Job
 from llama_serve.text.encoder import EncoderText, Input
 
-MAX_INPUTS = 2048  # per request, as at OpenAI
+log = logging.getLogger(__name__)
+
+TRUNCATED_HEADER = "X-Truncated-Inputs"
 TURN_TOKENS = 8192  # A request queues no more at once, so a query never waits for a whole corpus.
 
 Vectors = NDArray[np.float32]  # [inputs, width]
@@ -38,6 +42,7 @@ def count_tokens(inputs: Sequence[Input]) -> int:
 
 
 def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: bool) -> None:
+    """If some text was cut to fit, the reply and the log say so."""
     for index, item in enumerate(inputs):
         if not item.tokens:
             raise InputError(f"{field}[{index}]: it is empty")
@@ -47,12 +52,26 @@ def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: 
                 400,
                 # Clients recognise an overflow by OpenAI's words, or by Ollama's.
                 f"This model's maximum context length is {limit} tokens, and {field}[{index}] has "
-                f"{length}: the input length exceeds the context length; shorten it, or send text "
-                'with "truncate": true',
+                f"{length}: the input length exceeds the context length",
                 type="exceed_context_size_error",
                 n_prompt_tokens=length,
                 n_ctx=limit,
             )
+    if num_cut := sum(item.num_dropped > 0 for item in inputs):
+        _warn_once(current_encoder())
+
+        @flask.after_this_request
+        def tell(response: flask.Response) -> flask.Response:
+            response.headers[TRUNCATED_HEADER] = str(num_cut)
+            return response
+
+
+@cache
+def _warn_once(model: EncoderModel) -> None:
+    log.warning(
+        f"{model.name} reads at most {model.max_seq_len} tokens, and a client's text was cut to "
+        f"fit. From now on only the header {TRUNCATED_HEADER} says so"
+    )
 
 
 def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:

@@ -61,6 +61,10 @@ def post(server, route, status=200, **body):
     return response.json()
 
 
+def error_of(reply):
+    return reply["error"] if isinstance(reply["error"], str) else reply["error"]["message"]
+
+
 def assert_same(found, expected):
     found, expected = np.array(found), expected / np.linalg.norm(expected, axis=1, keepdims=True)
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-5)
@@ -130,19 +134,36 @@ def test_ollamas_embeddings(server, minilm):
     assert "the input length exceeds the context length" in caught.value.error
 
 
-def test_elsewhere_a_long_text_is_cut_only_on_request(server, minilm):
-    error = post(server, "/v1/embeddings", 400, input=["a", LONG])["error"]
+def test_a_long_text_is_cut_and_the_reply_and_the_log_say_so(server, client, minilm):
+    texts = [LONG, "word " * 254, "word " * 255]
+    reply = client.embeddings.with_raw_response.create(model="embed", input=texts)
+    assert_same([item.embedding for item in reply.parse().data], minilm.encode(texts))
+    assert reply.headers["X-Truncated-Inputs"] == "2"
+    for text, count in (LONG, "1"), ("short", None):
+        body = {"content": text, "input": text, "prompt": text, "query": "a", "documents": [text]}
+        for route in "/embedding", "/api/embed", "/api/embeddings", "/rerank":
+            assert server.http.post(route, json=body).headers.get("X-Truncated-Inputs") == count
+    wait_until(lambda: "llama-serve: rank reads at most 512 tokens" in server.log, 20)
+    assert server.log.count("llama-serve: embed reads at most 256 tokens") == 1
+
+    error = post(server, "/v1/embeddings", 400, input=["a", LONG], truncate=False)["error"]
     assert (error["n_ctx"], error["n_prompt_tokens"]) == (256, len(minilm.tokenizer.encode(LONG)))
     assert "input[1]" in error["message"]
-    (item,) = post(server, "/v1/embeddings", input=LONG, truncate=True)["data"]
-    assert_same([item["embedding"]], minilm.encode([LONG]))
+
+
+def test_langchains_request_to_ollama_has_null_options_and_the_whole_corpus(server, minilm):
+    texts, options = [""] * 2048 + ["a fox"], dict.fromkeys(("mirostat", "num_ctx", "stop"))
+    reply = post(server, "/api/embed", model="embed", input=texts, options=options)
+    assert_same(reply["embeddings"][2047:], minilm.encode(texts[2047:]))
 
 
 @pytest.mark.parametrize(
     ("route", "body", "message"),
     [
         ("/v1/embeddings", {}, '"input" or "content"'),
-        ("/v1/embeddings", {"input": []}, "from 1 to 2048"),
+        ("/v1/embeddings", {"input": []}, "from 1 to 21845"),
+        ("/api/embed", {"input": [""] * 21_846}, "from 1 to 21845"),
+        ("/rerank", {"query": "a", "documents": [""] * 2049}, "<= 2048"),
         ("/v1/embeddings", {"input": [[]]}, "input[0]: it is empty"),
         ("/v1/embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions"),
@@ -158,7 +179,7 @@ def test_elsewhere_a_long_text_is_cut_only_on_request(server, minilm):
     ],
 )
 def test_bad_requests(server, route, body, message):
-    assert message in post(server, route, 400, **body)["error"]["message"]
+    assert message in error_of(post(server, route, 400, **body))
 
 
 @torch.inference_mode()
