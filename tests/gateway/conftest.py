@@ -1,6 +1,8 @@
 """One gateway with a database serves most tests, with a model for each arrangement of upstreams."""
 
 import contextlib
+import http.client
+import json
 import queue
 import socket
 import subprocess
@@ -15,7 +17,7 @@ from llama_serve.accounts.database import Database
 from llama_serve.settings import Settings
 from tests.api.dialects import say
 from tests.api.harness import PATIENCE_S, wait_until
-from tests.gateway.servers import Foreign, Node
+from tests.gateway.servers import Foreign, Node, Plain
 
 
 class Person(httpx.Client):
@@ -35,6 +37,12 @@ class Person(httpx.Client):
     def chat(self, model, text="Hi", **fields):
         body = {"model": model, "messages": [{"role": "user", "content": text}]}
         return self.post("/v1/chat/completions", json=body | fields)
+
+    def begin(self, route, body):
+        """Send a request, and leave reading the response to the caller."""
+        connection = http.client.HTTPConnection(self.base_url.netloc.decode(), timeout=PATIENCE_S)
+        connection.request("POST", route, json.dumps(body), {"Authorization": f"Bearer {self.key}"})
+        return connection
 
     def _report(self, report):
         with self._database.reading() as connection:
@@ -74,17 +82,20 @@ def world(tmp_path_factory, nowhere):
             stack.enter_context(Foreign(certificate))
             for certificate in (None, None, trusted, untrusted)
         )
+        plain = stack.enter_context(Foreign(handler=Plain))
         to_ours = {"upstreams": (ours.url,), "model": "smol", "upstream_api_key": "inner"}
         tables = {
             "ours": to_ours,
-            "ours-hasty": to_ours | {"upstream_timeout": 0.5},
+            "ours-hasty": to_ours | {"upstream_timeout": 1.5},
             "foreign": {"upstreams": (a.url,)},
+            "plain": {"upstreams": (plain.url,)},
             "hasty": {"upstreams": (a.url,), "upstream_timeout": 0.3},
             "pair": {"upstreams": (a.url, b.url)},
             "llama.cpp": {"upstreams": (b.url,)},
             "tuned": {
                 "upstreams": (f"{a.url}/team/v1/",),
                 "model": "their/name",
+                "aliases": ("gpt-4o", "claude-*"),
                 "upstream_api_key": "theirs",
                 "temperature": 0.1,
                 "top_k": 7,

@@ -47,10 +47,10 @@ class Node(Server):
 
 
 class Foreign(ThreadingHTTPServer):
-    """Speaks OpenAI's API and has no /health. A test may put its own function in `answer`."""
+    """Speaks OpenAI's API and has no /health. A test may replace `answer` and `probe`."""
 
-    def __init__(self, certificate=None):
-        super().__init__(("127.0.0.1", 0), Call)
+    def __init__(self, certificate=None, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Call)
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
@@ -60,7 +60,7 @@ class Foreign(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def reset(self):
-        self.answer, self.probe_status = Call.as_openai, 200
+        self.answer, self.probe = Call.as_openai, Call.list_models
         self.calls, self.hang_ups = [], queue.Queue()
 
     def __exit__(self, *_):
@@ -71,6 +71,20 @@ class Foreign(ThreadingHTTPServer):
         """The gateway hangs up when it likes."""
 
 
+class Plain(BaseHTTPRequestHandler):
+    """The least that passes for OpenAI's API: HTTP/1.0, with no GET, Content-Type or usage."""
+
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        is_stream = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["stream"]
+        reply = json.dumps({"choices": [{"delta" if is_stream else "message": {"content": "One"}}]})
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write((f"data: {reply}\n\ndata: [DONE]\n\n" if is_stream else reply).encode())
+
+
 class Call(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -79,7 +93,10 @@ class Call(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.reply({}, self.server.probe_status if self.path.endswith("/v1/models") else 404)
+        self.server.probe(self)
+
+    def list_models(self):
+        self.reply({}, 200 if self.path.endswith("/v1/models") else 404)
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

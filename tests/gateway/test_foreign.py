@@ -3,7 +3,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.api.harness import MESSAGES, PATIENCE_S, both_ways, events, text_of, wait_until
@@ -33,6 +32,11 @@ def test_the_upstream_gets_its_own_key_name_and_path_and_nothing_of_the_clients(
     assert call.headers["Authorization"] == "Bearer theirs"
     assert person.key not in str(call.headers) and not any(name in call.headers for name in secrets)
     assert response.json() == {"model": "tuned"} and "Set-Cookie" not in response.headers
+
+    foreign.probe = lambda call: call.reply({"path": call.path})
+    assert person.get("/props?model=tuned&key=k").json() == {
+        "path": "/team/props?model=their%2Fname"
+    }
 
     person.chat("foreign")
     assert "Authorization" not in foreign.calls[1].headers
@@ -117,6 +121,40 @@ def test_a_stream_may_come_byte_by_byte_with_crlf_and_comments(person, foreign):
     assert (only.choices[0].delta.content, person.charged()) == ("é\u2028", COUNTS)
 
 
+@both_ways
+def test_the_plainest_server_will_do(person, stream):
+    assert text_of(person.chat("plain", "word" * 10, stream=stream)) == "One"
+    assert person.charged() == (12, 1)  # estimated, with the role
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_stream_ends_at_its_last_word_though_the_connection_stays(person, foreign, is_chunked):
+    wire = b'data: {"choices":[{"delta":{"content":"One"}}]}\n\ndata: [DONE]\n\n'
+
+    def answer(call):
+        if is_chunked:
+            call.open_stream(), call.send(wire)
+        else:
+            call.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + wire)
+        call.fall_silent()
+
+    foreign.answer = answer
+    assert person.chat("foreign", stream=True).content == wire
+
+
+def test_a_token_does_not_wait_with_the_ending_that_came_beside_it(person, foreign):
+    token = b'data: {"choices":[{"text":"One"}]}'
+    ending = b'data: {"choices":[{"finish_reason":"stop"}]}'
+
+    def answer(call):
+        call.open_stream(), call.send(b"%b\n\n%b\n\n" % (token, ending)), call.fall_silent()
+
+    foreign.answer = answer
+    body = {"model": "foreign", "prompt": "Hi", "stream": True}
+    with person.stream("POST", "/v1/completions", json=body) as response:
+        assert next(response.iter_bytes()) == token + b"\n\n"
+
+
 def begin_and(then):
     def answer(call):
         call.open_stream()
@@ -138,8 +176,9 @@ def test_a_dropped_stream_is_cancelled_and_estimated(person, foreign):
 
 def test_a_dropped_whole_request_is_cancelled(person, foreign):
     foreign.answer = Call.fall_silent
-    with pytest.raises(httpx.ReadTimeout):
-        person.post("/v1/completions", json={"model": "foreign", "prompt": "Hi"}, timeout=0.2)
+    connection = person.begin("/v1/completions", {"model": "foreign", "prompt": "Hi"})
+    wait_until(lambda: foreign.calls)
+    connection.close()
     foreign.hang_ups.get(timeout=PATIENCE_S)
 
 
@@ -176,7 +215,7 @@ FAILURES = {
         call.die(),
     ),
     "is no HTTP server": lambda call: (call.wfile.write(b"SSH-2.0\r\n"), call.die()),
-    **{status: lambda call, s=status: call.reply({}, s) for status in (401, 404, 429, 502, 503)},
+    **{code: lambda call, s=code: call.reply({}, s) for code in (401, 404, 429, 500, 502, 503)},
 }
 
 
@@ -246,9 +285,9 @@ def test_probes_take_an_upstream_out_and_bring_it_back(person, foreign, other):
         return bool(other.calls)
 
     wait_until(reaches_other)
-    other.probe_status = 503
+    other.probe = lambda call: call.reply({}, 503)
     wait_until(lambda: not reaches_other())
-    other.probe_status = 200
+    other.probe = Call.list_models
     wait_until(reaches_other)
 
 

@@ -6,6 +6,7 @@ from llama_serve.api.gateway.peer import Peer
 from llama_serve.errors import FatalError
 from tests.api.dialects import say
 from tests.api.harness import text_of, wait_until
+from tests.gateway.servers import WORDS, Call, Foreign
 
 SECRET = "sesame"
 
@@ -73,6 +74,20 @@ def test_a_member_is_dropped_when_its_heartbeats_stop(gateway, person, foreign, 
     assert person.chat("brief").status_code == 200
 
 
+def test_a_request_leaves_a_frozen_server_for_one_that_is_up(gateway, person, other):
+    def freeze(call):
+        frozen.probe = Call.fall_silent
+        register(gateway, other.url, {"name": "moving"})
+        call.fall_silent()
+
+    with Foreign() as frozen:
+        frozen.answer = freeze
+        register(gateway, frozen.url, {"name": "moving"})
+        assert text_of(person.chat("moving", stream=True)) == "".join(WORDS)
+    assert len(frozen.calls) == len(other.calls) == 1
+    assert person.charged() == (11, 5)
+
+
 def test_a_member_that_restarts_is_reached_with_its_new_key(gateway, person, foreign):
     for key in ("old", "new"):
         register(gateway, foreign.url, {"name": "keyed"}, api_key=key)
@@ -91,6 +106,18 @@ def test_a_member_cannot_take_a_local_models_names(new_node, foreign):
     assert names(gateway.http) == ["smol", "guest"]
     assert [text_of(gateway.post("/completion", model=name)) for name in taken] == ["Mine"] * 4
     assert not foreign.calls
+
+
+def test_a_member_cannot_take_a_configured_remote_models_other_names(
+    gateway, person, foreign, other
+):
+    taken = ["gpt-4o", "their/name", "tuned:latest"]
+    guest = {"name": "guest", "aliases": [*taken, "claude-x", "visitor"]}
+    offers = [*({"name": name} for name in taken), guest]
+    refusals = register(gateway, other.url, *offers).json()["refusals"]
+    assert [refusal.rpartition(": ")[0] for refusal in refusals] == taken
+    served = [person.chat(name).json()["model"] for name in [*taken, "claude-x", "visitor"]]
+    assert served == ["tuned"] * 4 + ["guest"]
 
 
 def test_a_member_cannot_change_a_models_role(gateway, foreign):
@@ -123,9 +150,9 @@ def test_a_loop_is_refused(gateway, person):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://a:99999", "http://[a", "http://:80", "http://me:pw@a", "http://a?b"]
+    "rest", ["a:99999", "[a", ":80", "me:pw@a", "me:pw@a:99999", "me:pw/x@a", "me:pw@", "a?key=pw"]
 )
-def test_a_bad_url_is_named_at_the_start(url):
+def test_a_bad_url_is_named_at_the_start(rest):
     with pytest.raises(FatalError, match="bad URL") as caught:
-        Peer(url)
+        Peer(f"http://{rest}")
     assert "pw" not in str(caught.value)

@@ -1,7 +1,5 @@
 """A gateway before a llama_serve. The scripted engine knows what each request truly cost."""
 
-import http.client
-import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -29,10 +27,7 @@ every_route = pytest.mark.parametrize("route", BODIES)
 
 
 def begin(person, route, model="ours", **fields):
-    connection = http.client.HTTPConnection(person.url.removeprefix("http://"), timeout=20)
-    body = json.dumps(BODIES[route] | {"model": model} | fields)
-    connection.request("POST", route, body, {"Authorization": f"Bearer {person.key}"})
-    return connection
+    return person.begin(route, BODIES[route] | {"model": model} | fields)
 
 
 def without_ids_and_times(text):
@@ -160,9 +155,9 @@ def test_a_whole_request_that_makes_progress_is_not_silent(person, ours):
     with ThreadPoolExecutor() as threads:
         result = threads.submit(person.chat, "ours-hasty")
         job = ours.next_job()
-        for _ in range(24):  # for more than twice the upstream_timeout
+        for _ in range(24):  # for longer than the upstream_timeout
             ours.emit(job, TOKENS[:1])
-            time.sleep(0.05)
+            time.sleep(0.1)
         ours.emit(job, TOKENS[:1], "length")
         assert result.result().json()["usage"]["completion_tokens"] == 25
 
@@ -172,15 +167,18 @@ def test_the_official_clients_raise_when_a_stream_falls_silent(person, ours):
     claude = anthropic.Anthropic(base_url=person.url, api_key=person.key, max_retries=0)
     client = ollama.Client(person.url, headers={"Authorization": f"Bearer {person.key}"})
     asked = {"model": "ours-hasty", "messages": MESSAGES, "stream": True}
-    with pytest.raises(openai.APIError, match="was silent"):
-        list(person.openai.chat.completions.create(**asked))
-    with pytest.raises(anthropic.APIError, match="was silent"):
-        list(claude.messages.create(max_tokens=99, **asked))
-    with pytest.raises(ollama.ResponseError, match="was silent"):
-        list(client.chat(**asked))
+    streams = {  # All are opened first, so that they share one wait.
+        openai.APIError: person.openai.chat.completions.create(**asked),
+        anthropic.APIError: claude.messages.create(max_tokens=99, **asked),
+        ollama.ResponseError: client.chat(**asked),
+    }
+    next(streams[ollama.ResponseError])  # It sends nothing until it is read.
     first, *_, before, last = person.openai.responses.create(
         model="ours-hasty", input="Hi", stream=True
     )
+    for error, stream in streams.items():
+        with pytest.raises(error, match="was silent"):
+            list(stream)
     assert (last.type, last.response.id) == ("response.failed", first.response.id)
     assert last.sequence_number == before.sequence_number + 1
     assert "silent" in last.response.error.message

@@ -1,4 +1,9 @@
-"""Models that other servers run: passing requests on to them, and letting such servers register."""
+"""Models that other servers run: passing requests on to them, and letting such servers register.
+
+A request is rewritten (outgoing), given to an upstream (pool) and sent (peer). Its answer is
+rewritten (reply) and counted (tally). relay.py leads it through those steps, so start there.
+Registration is apart from all that: heartbeats on one side, members on the other.
+"""
 
 from llama_serve.api.gateway.blueprint import routes
 from llama_serve.api.gateway.heartbeats import register_with_gateway

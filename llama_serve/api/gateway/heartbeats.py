@@ -11,7 +11,6 @@ from llama_serve.api.gateway.members import REGISTER_ROUTE, Heartbeat, Offer, Re
 from llama_serve.api.gateway.peer import NETWORK_ERRORS, Peer, bearer, describe
 from llama_serve.api.gateway.refusals import message_of
 from llama_serve.api.keys import GATEWAY_KEY
-from llama_serve.errors import FatalError
 from llama_serve.settings import Settings
 
 EVERY_S = 2  # The lease outlasts two that are lost.
@@ -23,8 +22,6 @@ logger = logging.getLogger(__name__)
 def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> None:
     """Returns at once. A thread keeps trying for as long as the server runs."""
     assert settings.register
-    if not settings.registration_secret:
-        raise FatalError("--register needs the gateway's --registration_secret")
     gateway = Peer(settings.register)
     headers = bearer(settings.registration_secret) | {"Content-Type": "application/json"}
     heartbeat = Heartbeat(

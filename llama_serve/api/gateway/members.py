@@ -3,6 +3,7 @@
 import logging
 import threading
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -15,6 +16,7 @@ from llama_serve.settings import Count, Role, Seconds, Settings, Text, Url
 
 REGISTER_ROUTE = "/gateway/register"
 LEASE_S = 7.0
+_TAKEN = "a model of the gateway's own has this name"
 
 logger = logging.getLogger(__name__)
 
@@ -82,10 +84,9 @@ class Members:
             return receipt
 
     def _place(self, url: str, offer: Offer, api_key: str | None) -> tuple[RemoteModel, Upstream]:
-        taken = self._local_names()
-        model = self._catalog.get(offer.name) or self._new_model(offer, taken)
-        if offer.name.lower() in taken or not isinstance(model, RemoteModel):
-            raise _RefusedError("a model of the gateway's own has this name")
+        model = self._catalog.get(offer.name) or self._new_model(offer)
+        if not isinstance(model, RemoteModel):
+            raise _RefusedError(_TAKEN)
         if model.role != offer.role:
             raise _RefusedError(f"the gateway's model of this name has the role {model.role}")
         upstream = Upstream(url, offer.name, api_key)
@@ -96,26 +97,29 @@ class Members:
         logger.warning("%s has registered with the model %s", url, offer.name)
         return model, upstream
 
-    def _new_model(self, offer: Offer, taken: set[str]) -> RemoteModel:
-        """Its sampling defaults are left to the members."""
+    def _new_model(self, offer: Offer) -> RemoteModel:
+        """It takes no name from a configured model. Sampling defaults are left to the members."""
+        taken = {
+            name.lower()
+            for model in self._catalog.models
+            if isinstance(model, LocalModel) or model.settings.upstreams
+            for name in (model.name, model.settings.model or model.name, *model.settings.aliases)
+        }
+        taken |= {f"{name}:latest" for name in taken}  # as Ollama's clients send them
+        if offer.name.lower() in taken:
+            raise _RefusedError(_TAKEN)
         settings = Settings(
             alias=offer.name,
-            aliases=tuple(alias for alias in offer.aliases if alias.lower() not in taken),
+            aliases=tuple(
+                alias
+                for alias in offer.aliases
+                if not any(fnmatchcase(alias.lower(), name.replace("[", "[[]")) for name in taken)
+            ),
             max_seq_len=offer.max_seq_len,
             max_gen_len=self._settings.max_gen_len,
             upstream_timeout=self._settings.upstream_timeout,
         )
         return RemoteModel(name=offer.name, role=offer.role, settings=settings)
-
-    def _local_names(self) -> set[str]:
-        """Also with Ollama's tag, as its clients send them."""
-        return {
-            name.lower() + tag
-            for model in self._catalog.models
-            if isinstance(model, LocalModel)
-            for name in (model.name, model.settings.model or model.name, *model.settings.aliases)
-            for tag in ("", ":latest")
-        }
 
     def _expire(self, url: str) -> None:
         with self._lock:

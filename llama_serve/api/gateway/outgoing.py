@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -18,12 +18,12 @@ from llama_serve.api.wire import read_body, validate
 from llama_serve.settings import Settings
 
 VIA_HEADER = "X-Gateway-Via"  # the ids of the remote models that a request has passed
-MAX_HOPS = 8
 BYTES_PER_TOKEN = 4  # for estimates
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions")
 _FREE = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
-# No other header of the client's goes on, least of all keys and cookies.
+# Nothing else of the client's headers or query goes on, least of all keys and cookies.
+_PASSED_QUERY = ("model", "fail_on_no_slot")
 _PASSED_HEADERS = ("Anthropic-Version", "Anthropic-Beta", "Originator")
 _COUNT_FIELDS = ("tokens_evaluated", "tokens_predicted")
 # In the order in which a model sees them.
@@ -32,25 +32,21 @@ _PROMPT_FIELDS = (
     *("texts", "input_extra", "input_prefix", "prompt", "input_suffix", "suffix"),
 )
 _NOT_TEXT = frozenset({"type", "data", "images", "image_url", "cache_control"})
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*")  # Claude Code's; never the same
+_BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code's; never the same
 
 
 class Shipment(NamedTuple):
     """One attempt's request, and how it differs from the client's."""
 
     upstream: Upstream
-    route: str
+    route: str  # with its query, if it has one
     headers: dict[str, str]
     body: bytes | None = None
-    query: str = ""
+    asks_for_stream: bool = False
     is_translated: bool = False
     hides_usage: bool = False
     hidden_fields: tuple[str, ...] = ()
     tgi_opening: str | None = None  # of the `generated_text` that the client expects
-
-    @property
-    def target(self) -> str:
-        return self.route + (self.query and f"?{self.query}")
 
 
 class Outgoing:
@@ -69,9 +65,9 @@ class Outgoing:
                 asked = validate(body, TgiRequest)
                 body, self._tgi_opening = asked.as_completion(), asked.opening
         self._body = with_defaults(self.route, body, settings)
-        self.prompt = b"\n".join(_texts([body.get(name) for name in _PROMPT_FIELDS]))
+        self.prompt = "\n".join(_texts(map(body.get, _PROMPT_FIELDS))).encode(errors="replace")
         self.ticket = secrets.token_hex(16)
-        self._query = request.args.to_dict()
+        self._query = {name: request.args[name] for name in _PASSED_QUERY if name in request.args}
         self._headers = {
             **{name: value for name in _PASSED_HEADERS if (value := request.headers.get(name))},
             **({"X-Cache-Salt": cache_salt.hex()} if cache_salt else {}),
@@ -89,7 +85,8 @@ class Outgoing:
         named = {"model": upstream.model_name} if upstream.model_name else {}
         headers = self._headers | upstream.credentials
         if self.method != "POST":
-            return Shipment(upstream, self.route, headers, query=urlencode(self._query | named))
+            query = urlencode(self._query | named)
+            return Shipment(upstream, self.route + (query and f"?{query}"), headers)
 
         route, body = self.route, self._body | named
         if is_translated:
@@ -108,6 +105,7 @@ class Outgoing:
             route,
             headers,
             json.dumps(body, separators=(",", ":")).encode(),  # keeps a NaN, to be refused by name
+            asks_for_stream=bool(body.get("stream")),
             is_translated=is_translated,
             hides_usage=hides_usage,
             hidden_fields=hidden_fields,
@@ -119,16 +117,16 @@ def read_via() -> list[str]:
     return re.findall(r"[0-9a-f]{16}", flask.request.headers.get(VIA_HEADER, ""))
 
 
-def _texts(value: object) -> Iterator[bytes]:
-    """Roughly what the model will read, in any dialect."""
-    if isinstance(value, str):
-        yield _BILLING_LINE.sub("", value).encode(errors="replace")
-    elif isinstance(value, int):  # a token id: with its separator, as long as a token's text
-        yield (value % 2**24).to_bytes(BYTES_PER_TOKEN - 1)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            if name not in _NOT_TEXT:
-                yield from _texts(item)
+def _texts(values: Iterable[object]) -> list[str]:
+    """Roughly what the model will read, in any dialect. An agent's request has thousands."""
+    texts = []
+    for value in values:
+        if isinstance(value, str):
+            texts.append(value.partition("\n")[2] if value.startswith(_BILLING_LINE) else value)
+        elif isinstance(value, dict):
+            texts += _texts([item for name, item in value.items() if name not in _NOT_TEXT])
+        elif isinstance(value, list):
+            texts += _texts(value)
+        elif isinstance(value, int):  # a token id: with its separator, as long as a token's text
+            texts.append(f"{value % 16**3:03x}")
+    return texts

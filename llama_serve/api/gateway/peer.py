@@ -6,6 +6,7 @@ http.client uses no proxy, follows no redirect and retries nothing, all of which
 import contextlib
 import functools
 import io
+import re
 import socket
 import ssl
 import time
@@ -30,17 +31,17 @@ Wait = Callable[[], None]  # called throughout a silence; it ends the call by ra
 
 class Peer:
     def __init__(self, url: str) -> None:
+        shown = re.sub(r"(?<=//).*@|\?.*", "", url)  # Either may hold a key.
+        bad_url = FatalError(f"bad URL for {shown}: give only a host, a port and a path")
         try:
             parts = urlsplit(url)
             self._host = (parts.hostname or "").encode("idna").decode()
             self._is_secure = parts.scheme == "https"
             self._port = parts.port or (443 if self._is_secure else 80)
-        except ValueError as error:
-            raise FatalError(f"bad URL {url}: {first_line(error)}") from None
+        except ValueError:
+            raise bad_url from None
         if not self._host or "@" in parts.netloc or parts.query:
-            raise FatalError(
-                f"bad URL for {self._host or url}: give only a host, a port and a path"
-            )
+            raise bad_url
         self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@")
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
         self._idle: deque[tuple[HTTPConnection, float]] = deque()  # each with its last use
@@ -68,12 +69,10 @@ class Peer:
                 response = send(connection)
         if not (connection and response):
             response = send(connection := self._connect())
+        is_reusable = False
         try:
             yield response
             is_reusable = response.isclosed() and not response.will_close
-        except BaseException:
-            is_reusable = False
-            raise
         finally:
             response.close()
             if is_reusable and len(self._idle) < MAX_IDLE_CONNECTIONS:

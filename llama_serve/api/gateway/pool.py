@@ -40,13 +40,15 @@ class Pool:
         with self._lock:
             self.upstreams = tuple(each for each in self.upstreams if each is not upstream)
 
-    def available(self, tried: Collection[Upstream] = ()) -> list[Upstream]:
+    def up(self, tried: Collection[Upstream]) -> list[Upstream]:
+        return [each for each in self.upstreams if not each.problem and each not in tried]
+
+    def available(self, tried: Collection[Upstream]) -> list[Upstream]:
         """With none known to be up, look again: one may have started since its last probe."""
-        untried = [each for each in self.upstreams if each not in tried]
-        for upstream in untried:
-            if all(each.problem for each in untried) and not upstream.is_slow:
-                upstream.probe()
-        return [each for each in untried if not each.problem]
+        stale = (each for each in self.upstreams if not each.is_slow and each not in tried)
+        while not (candidates := self.up(tried)) and (upstream := next(stale, None)):
+            upstream.probe()
+        return candidates
 
     @contextlib.contextmanager
     def lease(self, candidates: Sequence[Upstream], prefixes: Sequence[int]) -> Iterator[Upstream]:

@@ -38,7 +38,7 @@ def refusal(upstream: Upstream, route: str, status: int, body: bytes) -> ApiErro
         return UpstreamError(502, upstream, what)
     if status in (404, 405):
         return NoRouteError(upstream, route)
-    if status in (429, 502, 503, 504):
+    if status in (429, 500, 502, 503, 504):
         return UpstreamError(status, upstream, answered)
     if not isinstance(parse_json(body), dict):
         return ApiError(status, f"The upstream {upstream} {answered}")

@@ -30,8 +30,9 @@ Exchange = Generator[bytes, None, bytes]
 class Relay:
     def __init__(self, model: Model, pool: Pool, request: Outgoing, meter: Meter) -> None:
         self._model, self._pool, self._request, self._meter = model, pool, request, meter
-        self._tally = Tally(meter, model, request.estimated_tokens)
+        self._tally = Tally(meter, model, request)
         self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._tried: list[Upstream] = []
         self._reply: Reply | None = None  # of the latest attempt
         self._heard_at = self._asked_at = 0.0
 
@@ -53,31 +54,27 @@ class Relay:
         )
 
     def _chunks(self) -> Generator[bytes, None, None]:
+        """However the reply ends, it is charged before the client can see that it has."""
         try:
             try:
                 last = yield from self._try_upstreams()
             except BaseException:
                 with contextlib.suppress(ApiError):  # The first fault says more.
-                    self._settle()
+                    self._tally.settle()
                 raise
-            self._settle()
+            self._tally.settle()
         except Exception as error:
             if not (self._reply and self._has_begun):
                 raise
             last = self._reply.failure(as_api_error(error))
         yield last
 
-    def _settle(self) -> None:
-        if self._request.is_charged:
-            self._tally.settle()
-
     def _try_upstreams(self) -> Exchange:
         prefixes = hash_prefixes(self._request.prompt, self._meter.cache_salt)
-        tried: list[Upstream] = []
         failure: ApiError | None = None
-        while candidates := self._pool.available(tried):
+        while candidates := self._pool.available(self._tried):
             with self._pool.lease(candidates, prefixes) as upstream:
-                tried.append(upstream)
+                self._tried.append(upstream)
                 try:
                     return (yield from self._ask(upstream))
                 except UpstreamError as error:
@@ -88,6 +85,7 @@ class Relay:
         raise failure or self._pool.outage(self._model.name)
 
     def _ask(self, upstream: Upstream) -> Exchange:
+        """On the client's own route, or failing that on OpenAI's."""
         can_translate = self._request.route in TRANSLATED_ROUTES
         if not (can_translate and upstream.needs_translation):
             try:
@@ -101,11 +99,12 @@ class Relay:
 
     def _exchange(self, shipment: Shipment) -> Exchange:
         upstream, request = shipment.upstream, self._request
+        self._reply = None
         self._heard_at = self._asked_at = time.monotonic()
         wait = partial(self._wait, upstream)
         try:
             with upstream.peer.call(
-                request.method, shipment.target, shipment.headers, shipment.body, wait
+                request.method, shipment.route, shipment.headers, shipment.body, wait
             ) as response:
                 self._reply = reply = Reply(response, shipment, self._model.name, self._tally)
                 try:
@@ -124,6 +123,10 @@ class Relay:
 
     def _wait(self, upstream: Upstream) -> None:
         """The upstream sends nothing. If its counts grow meanwhile, it is at work."""
+        if self._reply and self._reply.is_over:
+            raise TimeoutError  # It need not hang up for the reply to be whole.
+        if upstream.is_silent and not self._has_begun and self._pool.up(self._tried):
+            raise UpstreamError(504, upstream, "answers no probe")
         if self._is_abandoned():
             self._count_abandoned(upstream)
             raise ApiError(499, "The client closed the connection")
@@ -141,14 +144,13 @@ class Relay:
             raise ApiError(504, f"The upstream {upstream} was silent for {timeout_s:g} s")
 
     def _ask_counts(self, upstream: Upstream) -> None:
-        if upstream.tells_counts and self._request.is_charged:
+        if upstream.tells_counts and not upstream.is_silent:
             self._tally.take_counts(upstream.ask_counts(self._request.ticket))
 
     def _count_abandoned(self, upstream: Upstream) -> None:
         """Before hanging up, while the ticket still holds."""
         self._ask_counts(upstream)
-        if self._request.is_charged:
-            self._tally.assume_prompt()  # Before its first token, it may be well into that.
+        self._tally.assume_prompt()  # Before its first token, it may be well into that.
 
     def _check(self) -> None:
         if self._pool.is_closed:

@@ -7,7 +7,7 @@ import flask
 
 from llama_serve.api.errors import ApiError
 from llama_serve.api.gateway.counts import note_ticket
-from llama_serve.api.gateway.outgoing import MAX_HOPS, Outgoing, read_via
+from llama_serve.api.gateway.outgoing import Outgoing, read_via
 from llama_serve.api.gateway.pool import Pool
 from llama_serve.api.gateway.relay import Relay
 from llama_serve.api.gateway.upstream import Upstream
@@ -26,7 +26,7 @@ class RemoteModel(Model):
     def forward(self) -> flask.Response:
         """Answer the request in hand, in place of its view."""
         via, meter = read_via(), current_meter()
-        if self.id in via or len(via) >= MAX_HOPS:
+        if self.id in via:
             raise ApiError(508, f"The upstreams of {self.name} lead back to it; check their URLs")
         note_ticket()  # A gateway may stand behind another.
         request = Outgoing(self.settings, [*via, self.id], meter.cache_salt)

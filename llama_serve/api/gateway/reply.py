@@ -20,15 +20,18 @@ class Reply:
     ) -> None:
         self.status = response.status
         self.content_type = response.headers.get("Content-Type", "application/json")
-        self._frame_end = FRAME_ENDS.get(response.headers.get_content_type(), b"")
+        mimetype = response.headers.get_content_type()  # text/plain if the server names none
+        if mimetype == "text/plain" and shipment.asks_for_stream and self.status == 200:
+            self.content_type = mimetype = "text/event-stream"
+        self._frame_end = FRAME_ENDS.get(mimetype, b"")
         self.is_stream = response.status == 200 and bool(self._frame_end)
         self.has_begun = False  # for the client, after which no other upstream can take over
+        self.is_over = False  # The stream has said its last word.
         self.ending = b""  # all that `read` has held back
         self._response, self._shipment, self._tally = response, shipment, tally
         self._upstream, self._model_name = shipment.upstream, model_name
         self._native = NativeReply(model_name) if shipment.is_translated else None
         self._is_ending = False  # The last event may have been the reply's last.
-        self._is_over = False  # It was for certain.
         self._last_event: Json = {}
         self._last_response: Json = {}  # in the Responses dialect
 
@@ -43,12 +46,15 @@ class Reply:
             return
         try:
             for frames in events.split_frames(pieces(self._response), self._frame_end):
-                self.ending += b"".join(map(self._frame, frames))
-                chunk, self.ending = (b"", self.ending) if self._is_ending else (self.ending, b"")
+                chunk = b""
+                for frame in frames:
+                    self.ending += self._frame(frame)
+                    if not self._is_ending:
+                        chunk, self.ending = chunk + self.ending, b""
                 self.has_begun |= bool(chunk)
                 yield chunk
         except NETWORK_ERRORS:
-            if not self._is_over:
+            if not self.is_over:
                 raise
         # Without these, a body that was cut looks like one that has ended.
         is_delimited = self._response.chunked or "Content-Length" in self._response.headers
@@ -91,7 +97,7 @@ class Reply:
         head, event = events.parse_frame(frame)
         if not event:  # a comment, or OpenAI's last word
             if events.is_done(frame):
-                self._is_ending = self._is_over = True
+                self._is_ending = self.is_over = True
             return b"" if self._native else frame + self._frame_end
         if (error := events.part(event, "error")).get("code") == 503 and not self.has_begun:
             raise UpstreamError(503, self._upstream, f"failed: {error.get('message')}")
@@ -99,10 +105,10 @@ class Reply:
         self._take(event)
         is_usage = bool(event.get("usage") and not event.get("choices"))
         self._is_ending = events.is_ending(event) or (self._is_ending and is_usage)
-        self._is_over = bool(event.get("error"))
+        self.is_over = bool(event.get("error"))
         if is_usage and self._shipment.hides_usage:
             return b""
-        if self._native and not self._is_over:
+        if self._native and not self.is_over:
             event = self._native.partial(event)
         return head + encode(event) + self._frame_end
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from llama_serve.api.gateway.events import choices, part
-from llama_serve.api.gateway.outgoing import BYTES_PER_TOKEN
+from llama_serve.api.gateway.outgoing import BYTES_PER_TOKEN, Outgoing
 from llama_serve.api.meter import Meter
 from llama_serve.api.model import Model
 from llama_serve.api.wire import Json, encode
@@ -30,10 +30,10 @@ _INPUTS = (
 
 
 class Tally:
-    def __init__(self, meter: Meter, model: Model, estimated_prompt_tokens: int) -> None:
+    def __init__(self, meter: Meter, model: Model, request: Outgoing) -> None:
         self.counts = 0, 0  # of the prompt and the completion, as the meter has them
         self._meter, self._model = meter, model
-        self._estimate = estimated_prompt_tokens
+        self._estimate, self._is_charged = request.estimated_tokens, request.is_charged
         self.restart()
 
     def restart(self) -> None:
@@ -80,6 +80,8 @@ class Tally:
         self._meter.settle(self._model.name, replies)
 
     def _charge(self, num_prompt_tokens: int, num_completion_tokens: int) -> None:
+        if not self._is_charged:
+            return
         self._meter.add(num_prompt_tokens - self.counts[0], num_completion_tokens - self.counts[1])
         self.counts = num_prompt_tokens, num_completion_tokens
 

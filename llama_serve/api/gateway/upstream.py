@@ -15,6 +15,7 @@ PROBE_TIMEOUT_S = 5
 SLOW_S = 1
 COUNTS_TIMEOUT_S = 1
 MAX_PREFIXES = 20_000  # those of a thousand long prompts
+_UNWELL = (500, *range(502, 600))  # 501 is how the simplest servers say that they lack a route.
 _UNKNOWN = "no probe has been answered yet"
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,11 @@ class Upstream:
     def has_failed(self) -> bool:
         return self.problem not in (None, _UNKNOWN)
 
+    @property
+    def is_silent(self) -> bool:
+        """Frozen or cut off, so its connections will hang and not break."""
+        return self.has_failed and self.is_slow
+
     def watch(self) -> None:
         def probe_until_dropped() -> None:
             self.probe()
@@ -57,14 +63,16 @@ class Upstream:
         started_at = time.monotonic()
         try:
             status = self._get("/health") if self._has_health_route else 404
-            if status != 200 and status < 500:
+            if status != 200 and status not in _UNWELL:
                 status = self._get("/v1/models")
                 self._has_health_route = status != 200
         except NETWORK_ERRORS as error:
             self.fail(error)
         else:
             # It answers. If the key or the path is wrong, requests will say so, and go elsewhere.
-            self._set_problem(None if status < 500 else f"its health probe got status {status}")
+            self._set_problem(
+                f"its health probe got status {status}" if status in _UNWELL else None
+            )
         self.is_slow = time.monotonic() - started_at > SLOW_S
 
     def fail(self, error: Exception) -> None:
