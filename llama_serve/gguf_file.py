@@ -68,13 +68,18 @@ def read_header(path: Path) -> Header:
     return Header(metadata, {name: t for part in parts for name, t in part.tensors.items()})
 
 
-def _read_part(path: Path) -> Header:
+def read_opening(path: Path) -> dict[str, Any]:
+    """The metadata before the tokenizer's, which is nearly all of a header and slow to parse."""
+    return _read_part(path, until="tokenizer.").metadata
+
+
+def _read_part(path: Path, until: str = "") -> Header:
     try:
         with path.open("rb") as file:
             if (magic := file.read(4)) != b"GGUF":
                 raise FatalError(f"{path} is not a GGUF file{_guess(magic)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data).header(until)
     except FileNotFoundError:
         raise FatalError(f"{path} is missing") from None
     except OSError as error:
@@ -95,14 +100,19 @@ class _Parser:
         self._data = data
         self._at = 4  # past the magic
 
-    def header(self) -> Header:
+    def header(self, until: str) -> Header:
         (version,) = self._numbers("I")
         if version and not version & 0xFFFF:
             raise FatalError(f"{self._path} is big-endian; only little-endian GGUF files load")
         if version not in VERSIONS:
             raise FatalError(f"{self._path} has GGUF version {version}; only 2 and 3 load")
         num_tensors, num_keys = self._numbers("Q", 2)
-        metadata = {self._string(): self._values(*self._numbers("I"))[0] for _ in range(num_keys)}
+        metadata: dict[str, Any] = {}
+        for _ in range(num_keys):
+            key = self._string()
+            if until and key.startswith(until):
+                return Header(metadata, {})
+            metadata[key] = self._values(*self._numbers("I"))[0]
         entries = [self._tensor_entry() for _ in range(num_tensors)]
 
         alignment = metadata.get("general.alignment", 32)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
-from llama_serve.gguf_file import read_header
+from llama_serve.gguf_file import read_opening
 from llama_serve.jobs import Kind
 from llama_serve.layout import has_metas_layout
 from llama_serve.settings import Role
@@ -106,7 +106,7 @@ def _pooled(folder: Path, names: list[str], role: Role | None) -> Kind:
 
 def _refuse_gguf_encoder(path: Path, role: Role | None) -> None:
     if role is None:
-        metadata = read_header(path).metadata
+        metadata = read_opening(path)
         prefix = metadata.get("general.architecture")
         is_pooled = metadata.get(f"{prefix}.pooling_type")
         role = "embedding" if is_pooled or "bert" in str(prefix) else "chat"

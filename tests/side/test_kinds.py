@@ -99,6 +99,16 @@ def test_an_embedding_model_in_gguf_is_refused(tmp_path, architecture, is_pooled
         recognise(path, role)
 
 
+def test_a_gguf_decoder_is_known_without_reading_its_vocabulary(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
+    writer.add_token_list(["a"] * 100)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    path.write_bytes(path.read_bytes()[:-100])
+    assert recognise(path, None) == "decoder"
+
+
 class Hub:
     def __init__(self, folder, files):
         self.folder, self.files, self.is_up = folder, files, True
