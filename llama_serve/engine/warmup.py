@@ -7,6 +7,7 @@ the memory that they took, and the real caches get what is left.
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -51,10 +52,9 @@ def warm_up(
             plans = _plan_after_rehearsal(sharers, on_progress)
         else:
             plans = _plan(sharers)
-        for (settings, model), limits in zip(sharers, plans, strict=True):
-            # Better to run out of memory now than under a client.
-            warm[model] = _rehearsed_runner(settings, model, limits, limits.num_blocks), limits
-            on_progress()
+        # Better to run out of memory now than under a client.
+        for runner, limits in zip(_rehearse(sharers, plans, on_progress), plans, strict=True):
+            warm[runner.model] = runner, limits
     return [warm[model] for _, model in models]
 
 
@@ -81,13 +81,10 @@ def _plan(models: Models) -> list[Capacity]:
 
 def _plan_after_rehearsal(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
     release_memory()
-    runners = []  # Their graphs must all be there when the memory is measured.
     # The first plan is as if steps took no memory, so the real limits are no higher.
-    for (settings, model), limits in zip(models, _plan(models), strict=True):
-        num_blocks = min(limits.num_blocks, REHEARSAL_BLOCKS)
-        runners.append(_rehearsed_runner(settings, model, limits, num_blocks))
-        on_progress()
-    plans = _plan(models)
+    small = [replace(p, num_blocks=min(p.num_blocks, REHEARSAL_BLOCKS)) for p in _plan(models)]
+    runners = _rehearse(models, small, on_progress)
+    plans = _plan(models)  # while their graphs are still there
     runners.clear()
     for _, model in models:
         model.allocate_cache(0)
@@ -95,20 +92,26 @@ def _plan_after_rehearsal(models: Models, on_progress: Callable[[], None]) -> li
     return plans
 
 
-def _rehearsed_runner(
-    settings: Settings, model: Decoder, limits: Capacity, num_blocks: int
-) -> Runner:
-    group = model.ops.group
-    with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
-        runner = _make_runner(settings, model, limits, num_blocks)
-        is_gpu = capacity.read_card(group.device)
-        _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
-    return runner
+def _rehearse(
+    models: Models, plans: Sequence[Capacity], on_progress: Callable[[], None]
+) -> list[Runner]:
+    """Every capture comes first: one makes torch give back all that earlier steps have borrowed."""
+    group, runners = models[0][1].ops.group, []
+    for (settings, model), limits in zip(models, plans, strict=True):
+        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+            runners.append(_make_runner(settings, model, limits))
+        on_progress()
+    is_gpu = capacity.read_card(group.device)
+    for (settings, _), runner, limits in zip(models, runners, plans, strict=True):
+        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+            _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
+        on_progress()
+    return runners
 
 
-def _make_runner(settings: Settings, model: Decoder, limits: Capacity, num_blocks: int) -> Runner:
+def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner:
     """A capture that breaks off leaves CUDA and the other ranks in no known state, so is fatal."""
-    max_tokens = count_step_tokens(model.ops.group, limits)
+    num_blocks, max_tokens = limits.num_blocks, count_step_tokens(model.ops.group, limits)
     try:
         return make_runner(model, num_blocks, max_tokens)
     except GraphMismatchError as error:

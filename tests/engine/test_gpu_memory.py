@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine import capacity
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.scheduler import Scheduler
@@ -59,6 +60,14 @@ def card(tiny, monkeypatch):
         yield card
 
 
+def load_heavily(runner, limits):
+    scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
+    engine = drive.OneModel(runner, scheduler, TokenBudget(count_step_tokens(drive.ALONE, limits)))
+    options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
+    prompts = [[5] * 1152, *([i, 6] for i in range(63))]
+    return drive.generate(engine, [Job(i, p, 1, **options) for i, p in enumerate(prompts)])
+
+
 @pytest.mark.parametrize(
     ("fraction", "others", "limit"),
     [(None, 0, 0.9 * 48), (0.5, 10, 24), (1, 20, 28)],
@@ -70,13 +79,7 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, othe
     model = drive.load(tiny, "reference")
     ((runner, limits),) = warm_up([(settings, model)])
     card.empty_cache()
-
-    scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
-    engine = drive.OneModel(runner, scheduler, TokenBudget(count_step_tokens(drive.ALONE, limits)))
-    options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
-    prompts = [[5] * 1152, *([i, 6] for i in range(63))]
-    replies = drive.generate(engine, [Job(i, p, 1, **options) for i, p in enumerate(prompts)])
-    assert all(replies)
+    assert all(load_heavily(runner, limits))
     assert 0.9 * limit * MIB < card.held <= limit * MIB
 
 
@@ -86,6 +89,18 @@ def test_two_models_share_what_their_steps_leave(card, families):
     one, other = (limits.num_blocks * runner.model.block_bytes() for runner, limits in warm)
     assert one == pytest.approx(other, rel=0.01)
     assert 0.9 * 0.9 * 48 * MIB < card.held <= 0.9 * 48 * MIB
+
+
+def test_a_later_capture_does_not_give_away_what_earlier_steps_need(card, tiny, monkeypatch):
+    def capture(*arguments, capture=ReferenceBackend.capture):
+        card.empty_cache()  # as torch.cuda.graph does
+        return capture(*arguments)
+
+    monkeypatch.setattr(ReferenceBackend, "capture", capture)
+    heavy, light = Settings(max_seq_len=1200), Settings(max_seq_len=16, max_batch_size=1)
+    (runner, limits), _ = warm_up([(s, drive.load(tiny, "reference")) for s in (heavy, light)])
+    assert all(load_heavily(runner, limits))
+    assert card.held <= 0.9 * 48 * MIB
 
 
 def test_steps_that_do_not_fit_give_one_line(card, tiny):
