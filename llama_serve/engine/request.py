@@ -45,6 +45,7 @@ class Request:
         self.num_published_blocks = 0
         self.drafter = Drafter()
         self.started_at: float | None = None
+        self.settled_at = 0.0  # when its latest token came
         self._hashes: list[bytes] = []
 
     @property

@@ -73,11 +73,8 @@ class Runner:
         return self._forward(step, token_ids, layout), logit_rows
 
     def _prepare(self, plan: Plan, parcel: Parcel) -> list[Chunk]:
-        vocab_size, chunks, rows = (
-            self.model.config.vocab_size,
-            [],
-            range(len(plan.step.logit_rows)),
-        )
+        vocab_size, rows = self.model.config.vocab_size, range(len(plan.step.logit_rows))
+        chunks = []
         for start in rows[::HEAD_ROWS]:
             sampled = plan.sampled[start : start + HEAD_ROWS]
             scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, parcel)

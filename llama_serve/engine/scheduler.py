@@ -73,16 +73,15 @@ class Scheduler:
         requests, token_ids, first_positions, scored_rows = [], [], [], []
         logit_rows: list[int] = []
         least_chance = self._least_chance()
-        num_tokens = index = num_streams = 0
+        held_back = () if max_streams is None else self._hold_back(max_streams)
+        num_tokens = index = 0
         while num_tokens < token_budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
             index += 1
             if request.num_tokens == request.max_num_tokens:
                 continue  # Its last token is on the way.
-            if max_streams is not None:
-                num_streams += (is_stream := _is_ready_stream(request))
-                if request.num_in_flight or (is_stream and num_streams > max_streams):
-                    continue
+            if request in held_back:
+                continue
             if not self._grow(request):
                 break
             requests.append(request)
@@ -125,6 +124,11 @@ class Scheduler:
                 scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
                 outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
         return outputs
+
+    def _hold_back(self, max_streams: int) -> set[Request]:
+        """Those in flight, and all streams but the `max_streams` that have waited longest."""
+        streams = sorted(filter(_is_ready_stream, self.running), key=lambda r: r.settled_at)
+        return {*streams[max_streams:], *(r for r in self.running if r.num_in_flight)}
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
@@ -210,6 +214,7 @@ class Scheduler:
         """Keep the sampled tokens up to the first that differs from the draft, or ends the job."""
         job, num_known = request.job, len(request.tokens)
         request.num_in_flight -= 1
+        request.settled_at = now
         for token, guess in zip(sampled, [*draft, None], strict=True):
             if (finish := append_token(request, token)) or token != guess:
                 break

@@ -82,6 +82,18 @@ def test_a_model_that_was_idle_gets_half_the_time_and_no_more(monkeypatch):
     assert max(later - sooner for sooner, later in pairwise(times[0])) < 0.12
 
 
+@pytest.mark.parametrize("num_stages", [1, 2, 4])
+def test_all_of_a_models_streams_advance_beside_a_busy_neighbour(monkeypatch, num_stages):
+    ranks = Ranks(monkeypatch, num_stages)
+    engine = Engine(ranks.lane(0.05, 0), ranks.lane(0.01, 0))
+    for i in range(16):
+        engine.add(Job(i, [i], 900, model=i % 2))
+    times = ranks.run(engine, until=5)
+    for model in (0, 1):
+        counts = [len(times[i]) for i in range(model, 16, 2)]
+        assert min(counts) >= max(counts) - 2 > 10
+
+
 def test_one_model_alone_takes_a_prompt_in_full_steps(monkeypatch):
     ranks = Ranks(monkeypatch)
     engine = Engine(lane := ranks.lane(0.03, 0.004))
