@@ -55,4 +55,5 @@ class Watchdog:
                 self._end(deadline[1])
         self.stopping = True
         time.sleep(self.grace_s)
-        self._end(f"did not stop within {self.grace_s:g} s" if self.grace_s else None)
+        reason = f"told to stop, but rank 0 did not lead a shutdown within {self.grace_s:g} s"
+        self._end(reason if self.grace_s else None)
