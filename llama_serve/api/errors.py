@@ -12,7 +12,6 @@ _TYPES = {
     404: "not_found_error",
     408: "timeout_error",
     429: "rate_limit_error",
-    500: "server_error",
     501: "not_supported_error",
     503: "unavailable_error",
 }
@@ -22,7 +21,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, **details: object) -> None:
         super().__init__(message)
         self.status = status
-        kind = _TYPES.get(status, "invalid_request_error")
+        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
 
 

@@ -49,8 +49,9 @@ def _check_depth(body: Json) -> None:
     for _ in range(MAX_DEPTH):
         members = (item.values() if isinstance(item, dict) else item for item in level)
         level = [value for values in members for value in values if type(value) in (dict, list)]
-    if level:
-        raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
+        if not level:
+            return
+    raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
 
 
 def _parse(data: bytes) -> object:
