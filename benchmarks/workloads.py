@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from benchmarks import BenchmarkError
-from benchmarks.assets import FILES, HERE, MEDIUM, SMALL, SMALL_FILES, File, Model
+from benchmarks.assets import FILES, HERE, LARGE_FILE, MEDIUM, SMALL, SMALL_FILES, File, Model
 from benchmarks.client import Reply, Request
 
 FIRST_PLAIN_ID = 1000  # past the special tokens and the single bytes
@@ -209,7 +209,7 @@ _ALL = [
         name="two_stages",
         timed="batch",
         rivals=(Rival(1.6, ()),),
-        files=(File(MEDIUM, "bf16"),),
+        files=(File(MEDIUM, "bf16"), File(MEDIUM, "Q4_0"), LARGE_FILE),
         num_clients=16,
         num_own_tokens=64,
         num_reply_tokens=64,
