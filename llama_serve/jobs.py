@@ -135,6 +135,18 @@ class Vocabulary(Message, frozen=True):
     default_prompt: str = ""  # one of those names
 
 
+class Slice(msgspec.Struct, frozen=True):
+    """One rank's part of a model."""
+
+    rank: int
+    stage: int
+    device: str  # such as "cuda:1"
+    layers: tuple[int, int]  # the first, and one past the last
+    num_heads: tuple[int, int]  # the fewest and the most query heads in any of those layers
+    weight_bytes: int
+    kv_bytes: int  # when the cache is full
+
+
 class Ready(Message, frozen=True):
     """Every rank has warmed up. These are the limits that jobs must keep to."""
 
@@ -149,6 +161,7 @@ class Ready(Message, frozen=True):
     quantization: str | None = None  # such as "Q4_K_M"
     num_stages: int = 1
     embedding_size: int = 0
+    slices: list[Slice] = []  # by rank; a side process has none
 
 
 ToEngine = Job | Cancel | Loaded | Failed

@@ -7,26 +7,21 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
-import threading
 import traceback
-from collections.abc import Iterator, Sized
-from typing import cast
-
-from waitress.server import BaseWSGIServer, create_server
+from collections.abc import Iterator
 
 from llama_serve.api.app import Facade
 from llama_serve.api.gateway import RemoteModel, register_with_gateway
 from llama_serve.api.link import EngineLink
 from llama_serve.api.model import LocalModel
+from llama_serve.api.server import start_server
 from llama_serve.api.startup import load_models, report_failure
 from llama_serve.errors import FatalError, InputError, first_line
 from llama_serve.jobs import Pipe, Start, ToFacade
 
-SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
 FAREWELL_S = 0.7  # for waiting clients to be told that the engine has gone
 
@@ -46,7 +41,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     with _failure_goes_to_rank_0(pipe):
         facade = Facade(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
-    server = _start_server(facade, listener)
+    server = start_server(facade, listener)
     try:
         with _failure_goes_to_rank_0(pipe):
             for model in load_models(pipe, link, settings):
@@ -79,43 +74,6 @@ def _failure_goes_to_rank_0(pipe: Pipe[ToFacade]) -> Iterator[None]:
         report_failure(pipe, first_line(error))
         while True:  # until rank 0 has said it, and closes the pipe
             pipe.receive()
-
-
-def _start_server(facade: Facade, listener: socket.socket) -> BaseWSGIServer:
-    max_connections = 4 * facade.max_requests  # idle keep-alive connections count too
-    max_files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # the ceiling is lower
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(max_files, 2 * max_connections), ceiling))
-    server = create_server(
-        facade.app,
-        sockets=[listener],
-        threads=facade.max_requests + SPARE_THREADS,
-        connection_limit=max_connections,
-        backlog=max_connections,
-        asyncore_use_poll=True,  # select() ends at 1,024 descriptors
-        channel_request_lookahead=1,  # keep reading during a request, to notice a disconnect
-        outbuf_high_watermark=2**20,  # past this, a slow client's tokens gather into fewer events
-        log_socket_errors=False,
-        ident="llama_serve",
-    )
-    assert isinstance(server, BaseWSGIServer)
-    _accept_in_bursts(server)
-    threading.Thread(target=server.run, name="http", daemon=True).start()
-    return server
-
-
-def _accept_in_bursts(server: BaseWSGIServer) -> None:
-    """waitress takes one connection per poll, and beside busy streams each poll takes long."""
-    accept_one = server.handle_accept
-    channels = cast(Sized, server.active_channels)  # a dict, whatever the stubs say
-
-    def accept_all() -> None:
-        num_open = -1
-        while len(channels) > num_open and server.readable():
-            num_open = len(channels)
-            accept_one()
-
-    server.handle_accept = accept_all  # type: ignore[method-assign]
 
 
 if __name__ == "__main__":
