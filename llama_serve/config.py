@@ -24,7 +24,7 @@ SERVER_WIDE = frozenset(
     """
     config ranks pipeline host port api_key database log_dialogs share_cache cors_origins register
     registration_secret advertise_url memory_fraction request_timeout collective_timeout
-    startup_timeout
+    startup_timeout max_restarts shutdown_timeout max_queue read_timeout allowed_hosts quiet
     """.split()  # noqa: SIM905
 )
 # An upstream has loaded its model already.

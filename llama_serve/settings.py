@@ -64,6 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template_kwargs: Annotated[
         dict[str, Any], _help("A JSON object of variables for the template. A request's own win.")
     ] = {}
+
     ranks: Annotated[
         Count | None, _help("Processes to split the model over. Default: every GPU, else 1.")
     ] = None
@@ -74,38 +75,50 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")],
         _help("cpu or cuda; cuda:N for a model in a side process. auto: a GPU if there is one."),
     ] = "auto"
-    host: Annotated[Text, _help("The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
-    api_key: Annotated[
-        tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
-    ] = ()
-    database: Annotated[
-        Text | None,
-        _help("sqlite:///FILE or postgresql://... Turns on personal keys, quotas and usage."),
+    backend: Annotated[
+        Literal["auto", "cpu", "cuda", "reference"],
+        _help("cuda, cpu or reference. auto: the fastest one that passes its start-up check."),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _help("bfloat16, float16 or float32, for weights and KV cache. auto: the checkpoint's."),
+    ] = "auto"
+    quantize: Annotated[
+        Literal["int8", "int4"] | None,
+        _help("int8 or int4: quantize the weights while loading, unless they are so already."),
     ] = None
-    log_dialogs: Annotated[bool, _help("Keep prompts and replies in the database.")] = False
-    share_cache: Annotated[bool, _help("Let one key's requests use another's cached prompts.")] = (
-        False
-    )
-    upstreams: Annotated[
-        tuple[Url, ...], _help("Servers to pass the model's requests to, separated by commas.")
-    ] = ()
-    upstream_api_key: Annotated[Text | None, _help("The bearer key for those servers.")] = None
-    upstream_timeout: Annotated[
-        Seconds, _help("Seconds of silence from an upstream server before a request gets 504.")
-    ] = 300
-    register: Annotated[Url | None, _help("A gateway to offer this server's models to.")] = None
-    registration_secret: Annotated[
-        Text | None, _help("Shared by a gateway and the servers that --register with it.")
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("CPU threads per rank. Default: the cores, divided among the ranks."),
     ] = None
-    advertise_url: Annotated[
-        Url | None,
-        _help("Where the gateway reaches this server. Default: the address that it calls from."),
+    eager: Annotated[
+        bool, _help("Run without CUDA graphs. It needs no value; true and false work too.")
+    ] = False
+    draft_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
+        _help("The most tokens that a step may guess from a request's own text; 0 for none."),
+    ] = 47
+
+    max_seq_len: Annotated[
+        Annotated[int, Meta(ge=2, lt=2**31)] | None,
+        _help("The context of one request. Default: what the model and memory allow."),
     ] = None
-    cors_origins: Annotated[
-        tuple[Text, ...],
-        _help("Origins whose web pages may call the server, separated by commas; * for any."),
-    ] = ()
+    max_batch_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("Requests that run at once. Default: 64, or fewer if memory is short."),
+    ] = None
+    kv_cache_tokens: Annotated[
+        Count | None,
+        _help("The size of the KV cache that all requests share. Default: from free memory."),
+    ] = None
+    memory_fraction: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _help(
+            "The share of a GPU's memory that a rank may fill; on a CPU, the KV cache's share of "
+            "the free memory. Default: 0.9 on a GPU, 0.5 on a CPU."
+        ),
+    ] = None
+
     temperature: Annotated[
         Temperature | None,
         _help("For requests that omit it. Default: the model's own, else 0.2."),
@@ -123,55 +136,71 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
         _help("For requests that omit it. Default: a random one each time."),
     ] = None
+
+    host: Annotated[Text, _help("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
+    api_key: Annotated[
+        tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
+    ] = ()
+    cors_origins: Annotated[
+        tuple[Text, ...],
+        _help("Origins whose web pages may call the server, separated by commas; * for any."),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[Text, ...],
+        _help("More host names by which clients may reach the server, separated by commas."),
+    ] = ()
+
     max_gen_len: Annotated[
         Count | None, _help("A cap on the tokens of any reply. Default: the context.")
     ] = None
-    max_seq_len: Annotated[
-        Annotated[int, Meta(ge=2, lt=2**31)] | None,
-        _help("The context of one request. Default: what the model and memory allow."),
+    max_queue: Annotated[
+        Annotated[int, Meta(ge=0, le=8192)] | None,
+        _help("Requests that may wait beyond those running. Default: as many as make 512 in all."),
     ] = None
-    max_batch_size: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("Requests that run at once. Default: 64, or fewer if memory is short."),
-    ] = None
-    kv_cache_tokens: Annotated[
-        Count | None,
-        _help("The size of the KV cache that all requests share. Default: from free memory."),
-    ] = None
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        _help("bfloat16, float16 or float32, for weights and KV cache. auto: the checkpoint's."),
-    ] = "auto"
-    quantize: Annotated[
-        Literal["int8", "int4"] | None,
-        _help("int8 or int4: quantize the weights while loading, unless they are so already."),
-    ] = None
-    backend: Annotated[
-        Literal["auto", "cpu", "cuda", "reference"],
-        _help("cuda, cpu or reference. auto: the fastest one that passes its start-up check."),
-    ] = "auto"
-    eager: Annotated[
-        bool, _help("Run without CUDA graphs. It needs no value; true and false work too.")
-    ] = False
-    memory_fraction: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None,
-        _help(
-            "The share of a GPU's memory that a rank may fill; on a CPU, the KV cache's share of "
-            "the free memory. Default: 0.9 on a GPU, 0.5 on a CPU."
-        ),
-    ] = None
-    draft_tokens: Annotated[
-        Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
-        _help("The most tokens that a step may guess from a request's own text; 0 for none."),
-    ] = 47
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("CPU threads per rank. Default: the cores, divided among the ranks."),
-    ] = None
+    read_timeout: Annotated[
+        Seconds,
+        _help("Seconds for a client to send its request, and that it may leave a reply unread."),
+    ] = 60
     request_timeout: Annotated[
         Seconds | None,
         _help("Seconds after which a request gets 408. Default: no limit."),
     ] = None
+
+    database: Annotated[
+        Text | None,
+        _help("sqlite:///FILE or postgresql://... Turns on personal keys, quotas and usage."),
+    ] = None
+    log_dialogs: Annotated[bool, _help("Keep prompts and replies in the database.")] = False
+    share_cache: Annotated[bool, _help("Let one key's requests use another's cached prompts.")] = (
+        False
+    )
+
+    upstreams: Annotated[
+        tuple[Url, ...], _help("Servers to pass the model's requests to, separated by commas.")
+    ] = ()
+    upstream_api_key: Annotated[Text | None, _help("The bearer key for those servers.")] = None
+    upstream_timeout: Annotated[
+        Seconds, _help("Seconds of silence from an upstream server before a request gets 504.")
+    ] = 300
+    register: Annotated[Url | None, _help("A gateway to offer this server's models to.")] = None
+    registration_secret: Annotated[
+        Text | None, _help("Shared by a gateway and the servers that --register with it.")
+    ] = None
+    advertise_url: Annotated[
+        Url | None,
+        _help("Where the gateway reaches this server. Default: the address that it calls from."),
+    ] = None
+
+    quiet: Annotated[bool, _help("Log no line for each request.")] = False
+    shutdown_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=86_400)],
+        _help("Seconds that running requests get to finish after SIGTERM."),
+    ] = 5
+    max_restarts: Annotated[
+        Annotated[int, Meta(ge=0, lt=2**31)],
+        _help("How many times to start the ranks again after one has died. Default: never."),
+    ] = 0
     collective_timeout: Annotated[
         Seconds, _help("Seconds that a rank waits for the others before the server fails.")
     ] = 60
@@ -203,7 +232,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "tables")
-LISTS = ("aliases", "api_key", "cors_origins", "upstreams")
+TOPICS = {  # of --help, by the flag that each begins with
+    "config": "The model",
+    "ranks": "Hardware and speed",
+    "max_seq_len": "Memory",
+    "temperature": "Sampling",
+    "host": "Network",
+    "max_gen_len": "Limits on requests",
+    "database": "Accounts",
+    "upstreams": "Gateway",
+    "quiet": "Operation",
+}
+LISTS = ("aliases", "allowed_hosts", "api_key", "cors_origins", "upstreams")
 SYNONYMS = (("model", "ckpt_dir"), ("chat_template", "chat_template_file"))
 
 
