@@ -4,3 +4,4 @@ The public surface is the command line and the HTTP routes. Every module here is
 """
 
 __all__: list[str] = []
+__version__ = "0.1.0"

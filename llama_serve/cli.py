@@ -12,11 +12,11 @@ from itertools import pairwise
 import fire
 import msgspec
 
-from llama_serve import launcher, llama_cpp_flags, rank
+from llama_serve import __version__, launcher, llama_cpp_flags, rank, terminal
 from llama_serve.config import read_settings
 from llama_serve.errors import FatalError
 from llama_serve.llama_cpp_flags import is_flag
-from llama_serve.settings import FLAGS, LISTS, Settings, describe_flags
+from llama_serve.settings import FLAGS, LISTS, TOPICS, Settings, describe_flags
 
 log = logging.getLogger("llama_serve")
 
@@ -31,10 +31,10 @@ def main() -> None:
     if {"-h", "--help"} & set(arguments) and command not in ("check", *ACCOUNT_COMMANDS):
         print(usage())
         return
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("llama-serve: %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    if "--version" in arguments:
+        print(f"llama-serve {__version__}")
+        return
+    terminal.start_log()
     try:
         if command == "check":
             from llama_serve import check  # Imports torch.
@@ -45,6 +45,8 @@ def main() -> None:
 
             sys.exit(accounts.main(arguments))
         settings = parse_flags(arguments)
+        if _is_first_process():
+            log.info("version %s is starting", __version__)
         if "LOCAL_RANK" in os.environ:
             rank.run(settings)
         launcher.launch(settings, arguments)
@@ -69,10 +71,14 @@ def parse_flags(arguments: Sequence[str]) -> Settings:
     # Values stay text, or a key such as 1e5 would become a number.
     fire.Fire(fire.decorators.SetParseFn(str)(collect), words)
     settings = read_settings(values)
-    # Every rank reads the flags again, so only the first process to do so speaks.
-    if ignored and os.environ.get("RANK", "0") == "0" and rank.FAILURES_VARIABLE not in os.environ:
+    if ignored and _is_first_process():
         log.info("ignoring llama-server flags with no meaning here: %s", " ".join(ignored))
     return settings
+
+
+def _is_first_process() -> bool:
+    """Every rank reads the flags again, so only the first process to do so speaks."""
+    return os.environ.get("RANK", "0") == "0" and rank.FAILURES_VARIABLE not in os.environ
 
 
 def _parse_variables(text: str) -> object:
@@ -111,12 +117,15 @@ def usage() -> str:
         "       llama-serve keys [--help]         add, list, change and revoke personal keys",
         "       llama-serve usage [--help]        show the tokens that each key has used",
         "       llama-serve dialogs [--help]      export the dialog log as JSON Lines",
+        "       llama-serve --help | --version",
         "",
         "Dashes and underscores are the same. Keep secrets in --config, where ps cannot show them.",
-        "",
+        "Most of llama-server's flags are taken too. A switch needs no value.",
     ]
     defaults = msgspec.structs.asdict(Settings())
     for name, text in describe_flags().items():
+        if name in TOPICS:
+            lines += ["", f"{TOPICS[name]}:"]
         default = f" Default: {defaults[name]}." if defaults[name] else ""
         if also := llama_cpp_flags.RENAMED.get(name):
             default += f" Also: {also}."

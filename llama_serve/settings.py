@@ -91,9 +91,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("CPU threads per rank. Default: the cores, divided among the ranks."),
     ] = None
-    eager: Annotated[
-        bool, _help("Run without CUDA graphs. It needs no value; true and false work too.")
-    ] = False
+    eager: Annotated[bool, _help("Run without CUDA graphs.")] = False
     draft_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
         _help("The most tokens that a step may guess from a request's own text; 0 for none."),
@@ -144,11 +142,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     cors_origins: Annotated[
         tuple[Text, ...],
-        _help("Origins whose web pages may call the server, separated by commas; * for any."),
+        _help("Origins whose web pages may call it, separated by commas; * is a wildcard."),
     ] = ()
     allowed_hosts: Annotated[
         tuple[Text, ...],
-        _help("More host names by which clients may reach the server, separated by commas."),
+        _help(
+            "More host names by which clients may reach it, separated by commas; * is a wildcard."
+        ),
     ] = ()
 
     max_gen_len: Annotated[

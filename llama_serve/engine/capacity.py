@@ -57,27 +57,28 @@ def read_card(device: torch.device) -> Card | None:
     return Card(total, free, torch.cuda.memory_reserved(device))
 
 
-def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> None:
-    """Say what this rank needs, and refuse now what the system would kill us for later."""
+def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> int:
+    """Say and return the bytes that this rank needs. Refuse now what would get it killed later."""
     group = ops.group
     shard, rank = group.shard, group.world_rank
     weights = count_weight_bytes(checkpoint, shard, ops.dtype)
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
     cache = num_tokens * _count_kv_values(checkpoint.config, shard) * ops.dtype.itemsize
     spare = spare_bytes(settings, group, host_fraction=1)
-    group.collect(0)  # No rank takes memory until all have looked.
     if checkpoint.converted and rank == 0:
         log.warning("%s", describe_conversions(checkpoint, ops.dtype))
     layers = layers_of(checkpoint.config, shard)
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.ring else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
     log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
+    group.collect(0)  # No rank takes memory until all have looked.
     if weights + cache > spare:
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
             f"rank {rank} needs {_size(weights)} for its weights{context} but has "
             f"{_size(spare)}{_describe_card(settings, group)}; {WAYS_OUT}"
         )
+    return weights
 
 
 @contextmanager

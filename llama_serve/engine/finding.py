@@ -3,6 +3,7 @@
 Nodes share no files, so each finds its own copy of a decoder. Only rank 0 needs the other kinds.
 """
 
+import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from llama_serve.parallel.plan import count_stage_ranks, split_heads, split_laye
 from llama_serve.settings import Settings
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.locate import locate, open_checkpoint
+
+log = logging.getLogger(__name__)
 
 # If ranks differed in one of these, they would wait for each other or compute nonsense.
 SHARED_FLAGS = (
@@ -78,6 +81,8 @@ def find_decoders(settings: Settings, group: Group, pipe: Pipe[ToEngine] | None)
                 what = f"the model's files, its kind of device or --{', --'.join(SHARED_FLAGS)}"
                 _agree(group, _checksum(sources[-1]), what)
         if pipe and load:
+            if load.kind != "decoder":
+                log.info("loading %s in a process of its own", load.name)
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)

@@ -20,12 +20,14 @@ from llama_serve.engine.grammar import GrammarCompiler
 from llama_serve.engine.lane import Lane
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.slices import gather_slices
 from llama_serve.jobs import Pipe, Ready, ToEngine
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE
-from llama_serve.parallel.watchdog import GRACE_S, Watchdog
+from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.settings import Settings
+from llama_serve.terminal import progress
 from llama_serve.text.folder import read_served_text
 from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 
@@ -40,13 +42,14 @@ class Resident:
 
     source: Source
     model: Decoder
+    weight_bytes: int  # on this rank
     quantization: str | None
     compiler: GrammarCompiler | None  # on rank 0
 
 
 @torch.inference_mode()
-def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, url: str) -> None:
-    """Only rank 0 has a pipe, and the URL of the facade at its other end."""
+def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None) -> None:
+    """Only rank 0 has a pipe, with the facade at its other end."""
     with must_not_stall("meet", settings, watchdog, STALL_HINT):
         world = Group.meet(settings.startup_timeout)
     world.set_timeout(LOADING_TIMEOUT_S)
@@ -55,7 +58,7 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None, u
     with must_not_stall("connect", settings, watchdog, STALL_HINT):
         group = world.divide(device, settings.pipeline, settings.startup_timeout)
     group.set_timeout(LOADING_TIMEOUT_S)
-    _load_and_run(settings, sources, group, watchdog, pipe, url)
+    _load_and_run(settings, sources, group, watchdog, pipe)
     warmup.release_memory()
     group.leave()
 
@@ -66,7 +69,6 @@ def _load_and_run(
     group: Group,
     watchdog: Watchdog,
     pipe: Pipe[ToEngine] | None,
-    url: str,
 ) -> None:
     """When this returns, the device is idle and nothing refers to the graphs."""
     residents = [_load(source, group, watchdog) for source in sources]
@@ -74,24 +76,27 @@ def _load_and_run(
     if "cpu" in backends:  # torch's threads would spin on the cores that this back end's need.
         torch.set_num_threads(1)
     hint = GPU_HINT if "cuda" in backends else STALL_HINT
+    if pipe and residents:
+        log.info("warming up")
     with must_not_stall("warm up", settings, watchdog, hint):
         warm = warmup.warm_up([(r.source.settings, r.model) for r in residents], watchdog.renew)
-        group.collect(0)
+        readies = [_describe(r, limits) for r, (_, limits) in zip(residents, warm, strict=True)]
     group.set_timeout(settings.collective_timeout)
-    watchdog.grace_s = GRACE_S
 
     if pipe:
-        for resident, (_, limits) in zip(residents, warm, strict=True):
-            pipe.send(ready := _describe(resident, limits))
-            _log_ready(resident.source.name, ready, url)
-        if not residents:
-            log.info("serving %s at %s", _list_models(settings), url)
+        for resident, ready in zip(residents, readies, strict=True):
+            if ready.max_seq_len > (trained := ready.trained_seq_len):
+                name = resident.source.name
+                log.warning("--max_seq_len is beyond the %d tokens of %s", trained, name)
+            pipe.send(ready)
+        watchdog.is_serving = True  # Only after the last Ready does the facade expect a Drain.
         engine = Engine(*(_make_lane(runner, limits) for runner, limits in warm))
         compilers = [resident.compiler for resident in residents if resident.compiler]
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
         deadline = partial(deadlines.step_deadline, settings, group, watchdog)
         loops.lead(group, engine, compilers, pipe, lambda: watchdog.stopping, heartbeat_s, deadline)
     else:
+        watchdog.is_serving = True
         loops.follow(group, *(runner for runner, _ in warm))
     group.synchronize()
 
@@ -99,24 +104,28 @@ def _load_and_run(
 def _load(source: Source, group: Group, watchdog: Watchdog) -> Resident:
     settings, checkpoint, compiler = source.settings, source.checkpoint, None
     group = group if count_gpus(settings) else group.on_host()
-    is_on_gpus = group.device.type == "cuda"
+    is_on_gpus, is_first = group.device.type == "cuda", group.world_rank == 0
     if settings.quantize:
         checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[settings.quantize], group.device)
     with blame(settings):
-        if group.world_rank == 0:
+        if is_first:
+            log.info("loading %s", source.name)
             text = read_served_text(source.folder, settings)
             compiler = GrammarCompiler(text, checkpoint.config.vocab_size)
         if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
             deadlines.excuse_compiling(watchdog)
+            if is_first:
+                log.info("trying the GPU's kernels; compiling them, once, may take minutes")
         trial_deadline = must_not_stall("try the GPU's kernels", settings, watchdog, GPU_HINT)
         with trial_deadline if is_on_gpus else nullcontext():
             ops = choose_backend(settings, group, checkpoint)
         torch.cuda.empty_cache()  # of the trial
-        capacity.announce_weights(settings, checkpoint, ops)
+        weight_bytes = capacity.announce_weights(settings, checkpoint, ops)
+        show_layers = partial(progress, what="reading weights")
         with capacity.must_fit(group, "load its weights"):
-            model = Decoder(checkpoint, ops)
+            model = Decoder(checkpoint, ops, show_layers if is_first else iter)
     group.collect(0)  # The next deadline starts once the slowest rank has loaded.
-    return Resident(source, model, checkpoint.quantization, compiler)
+    return Resident(source, model, weight_bytes, checkpoint.quantization, compiler)
 
 
 def _make_lane(runner: Runner, limits: Capacity) -> Lane:
@@ -126,6 +135,7 @@ def _make_lane(runner: Runner, limits: Capacity) -> Lane:
 
 
 def _describe(resident: Resident, limits: Capacity) -> Ready:
+    """Every rank must call it."""
     ops, config = resident.model.ops, resident.model.config
     return Ready(
         backend=ops.name,
@@ -138,20 +148,5 @@ def _describe(resident: Resident, limits: Capacity) -> Ready:
         kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
         quantization=resident.quantization,
         num_stages=ops.group.num_stages,
+        slices=gather_slices(resident.model, resident.weight_bytes, limits.num_blocks),
     )
-
-
-def _log_ready(name: str, ready: Ready, url: str) -> None:
-    if ready.max_seq_len > ready.trained_seq_len:
-        log.warning("--max_seq_len is beyond the %d tokens of %s", ready.trained_seq_len, name)
-    stages = f" in {ready.num_stages} stages" if ready.num_stages > 1 else ""
-    log.info(
-        f"serving {name} at {url}: {ready.num_ranks} rank(s){stages}, {ready.backend} back end, "
-        f"{ready.quantization or ready.dtype}, context {ready.max_seq_len}, "
-        f"{ready.max_batch_size} requests at once, KV cache of {ready.kv_cache_tokens} tokens"
-    )
-
-
-def _list_models(settings: Settings) -> str:
-    names = (model.alias or model.model or model.ckpt_dir for model in settings.models)
-    return ", ".join(filter(None, names)) or "as a gateway"

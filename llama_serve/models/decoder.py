@@ -7,6 +7,7 @@ In a pipeline, a rank holds only its stage's layers, and the first stage the emb
 """
 
 import math
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -69,7 +70,12 @@ class Layer:
 class Decoder:
     inlet: Tensor  # where a later stage finds the hidden states that it starts from
 
-    def __init__(self, checkpoint: Checkpoint, ops: AnyBackend) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ops: AnyBackend,
+        progress: Callable[[range], Iterable[int]] = iter,
+    ) -> None:
         self.config = config = checkpoint.config
         self.ops = ops
         load = Loader(checkpoint, ops)
@@ -82,7 +88,7 @@ class Decoder:
         self.norm = load.norm("model.norm")
         self.frequencies = ops.vector(config.rotary.frequencies(config.head_dim))
         self.layers = []
-        for layer in layers_of(config, load.shard):
+        for layer in progress(layers_of(config, load.shard)):
             self.layers.append(Layer(load.within(f"model.layers.{layer}"), layer))
             checkpoint.unmap()
             return_freed_memory()

@@ -1,5 +1,6 @@
 """Fetches a model from Hugging Face, unless its cache holds one. The client is slow to import."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +10,10 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.gguf_file import parts_of
 from llama_serve.kinds import Module, read_json, read_modules, recognise
 from llama_serve.layout import has_metas_layout, has_plain_weights
+from llama_serve.terminal import is_watched
 from llama_serve.weights.gguf_names import models_among, pick, quant_of
+
+log = logging.getLogger(__name__)
 
 DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
 # What transformers makes a tokenizer of, where there is no tokenizer.json.
@@ -34,6 +38,7 @@ def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> P
             if has_plain_weights(folder) and has_settings and any(folder.glob("tokenizer.*")):
                 return folder
     try:
+        log.info("fetching %s from Hugging Face", repo)
         folder = _snapshot(repo, local_files_only=False)
         if _is_for_transformers(folder):
             _fetch_the_rest(repo, folder, local_files_only=False)
@@ -134,6 +139,7 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
     if not (model := pick(models, quant)):
         offered = ", ".join(sorted({quant_of(model) for model in models}))
         raise FatalError(f"{repo} has no {quant} file; it has {offered}")
+    log.info("fetching %s from Hugging Face", f"{repo}:{model.name}")
     with _asking_for(repo):
         paths = [hf_hub_download(repo, part.as_posix()) for part in parts_of(model)]
     return Path(paths[0])
@@ -141,6 +147,10 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
 
 @contextmanager
 def _asking_for(repo: str) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not is_watched():
+        disable_progress_bars()
     try:
         yield
     except Exception as error:  # The hub's errors come from several libraries.

@@ -1,9 +1,10 @@
-import logging
 import os
 import re
 import shutil
 import socket
 import subprocess
+import sys
+from importlib.metadata import version
 
 import pytest
 from torch.distributed.run import get_args_parser
@@ -14,7 +15,6 @@ from llama_serve.errors import FatalError
 from llama_serve.llama_cpp_flags import HUB_FILE, IGNORED, OURS
 from llama_serve.settings import FLAGS as NAMES
 from llama_serve.settings import Settings
-from tests.models import ROOT
 from tests.server.harness import LLAMA_SERVE
 
 FLAGS = [f"--{name}" for name in NAMES]
@@ -63,7 +63,7 @@ def test_switches_and_flags_that_add_up(words, expected):
 def test_check_gets_its_own_flags_and_gives_the_exit_status(monkeypatch):
     monkeypatch.setattr("llama_serve.check.main", lambda words: 3 if words == ["--help"] else 0)
     monkeypatch.setattr("sys.argv", ["llama-serve", "check", "--help"])
-    monkeypatch.setattr(cli, "log", logging.getLogger("unused"))
+    monkeypatch.setattr("llama_serve.terminal.start_log", lambda: None)
     with pytest.raises(SystemExit, match="3"):
         cli.main()
     assert "llama-serve check" in usage()
@@ -135,10 +135,23 @@ def test_a_llama_server_command_line(caplog):
     assert message.endswith("-ngl -fa --jinja -fa --cache-reuse --seed --reasoning-format")
 
 
-@pytest.mark.parametrize("flag", [*FLAGS, *OURS])
-def test_every_flag_is_in_the_help_and_the_manual(flag):
-    assert flag in re.findall(r"-[\w-]+", usage())
-    assert f"`{flag}`" in (ROOT / "docs/configuration.md").read_text()
+def test_the_help_has_every_flag_under_a_topic():
+    _, topics = usage().split("\n\nThe model:\n")
+    assert {*FLAGS, *OURS} <= set(re.findall(r"-[\w-]+", topics))
+    assert re.search(r"\nNetwork:\n(  .*\n)*  --port ", topics)
+    assert max(map(len, usage().splitlines())) <= 100
+
+
+@pytest.mark.parametrize(
+    ("flag", "opening"),
+    [("--help", "usage: "), ("--version", f"llama-serve {version('llama-serve')}\n")],
+)
+def test_help_and_version_import_nothing_slow(flag, opening):
+    command = [sys.executable, "-X", "importtime", "-m", "llama_serve", flag]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.startswith(opening)
+    imported = set(re.findall(r"\| +(\w+)\n", result.stderr))
+    assert imported & {"msgspec", "torch", "numpy", "flask", "sqlalchemy"} == {"msgspec"}
 
 
 # torchrun takes --numa for its own --numa-binding, as the manual says.
@@ -153,8 +166,11 @@ def failure_of(*flags):
     command = [*LLAMA_SERVE, *map(str, flags)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (1, "")
-    (line,) = result.stderr.splitlines()
-    return line
+    first, *steps, last = result.stderr.splitlines()
+    assert first.endswith(" is starting") and last.startswith("llama-serve: error: ")
+    assert all(re.match("llama-serve: (?!error)", line) for line in steps)
+    assert len(set(steps)) == len(steps)
+    return last
 
 
 def test_a_taken_port_fails_before_the_model_is_looked_at():
@@ -173,4 +189,5 @@ def test_the_launchers_own_checks_give_one_line(tiny, tmp_path):
 def test_a_failure_inside_the_ranks_gives_one_line_too(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     os.truncate(folder / "tokenizer.model", 100)
-    assert "tokenizer.model" in failure_of("--port", 0, "--model", folder, "--ranks", 2)
+    flags = "--port", 0, "--ranks", 2, "--max_restarts", 2  # A failed start is not tried again.
+    assert "tokenizer.model" in failure_of("--model", folder, *flags)

@@ -58,7 +58,8 @@ class Relay:
         try:
             try:
                 last = yield from self._try_upstreams()
-            except BaseException:
+            except BaseException as error:
+                self._meter.break_off(error)
                 with contextlib.suppress(ApiError):  # The first fault says more.
                     self._tally.settle()
                 raise

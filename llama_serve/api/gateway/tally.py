@@ -35,6 +35,7 @@ class Tally:
         self._meter, self._model = meter, model
         self._estimate, self._is_charged = request.estimated_tokens, request.is_charged
         self.restart()
+        model.metrics.watch(self._measures)
 
     def restart(self) -> None:
         """A failed attempt costs the client nothing."""
@@ -75,7 +76,10 @@ class Tally:
 
     def settle(self) -> None:
         if any(self.counts):
-            self._model.metrics.count(self._measures())
+            self._model.metrics.count(measures := self._measures(), self._measures)
+            self._meter.timings.append(measures)
+        else:
+            self._model.metrics.unwatch(self._measures)
         replies = ["".join(self._texts[index]) for index in sorted(self._texts)]
         self._meter.settle(self._model.name, replies)
 

@@ -1,0 +1,96 @@
+"""What every process says on stderr: log lines, and progress bars if a person is watching."""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+MAX_WAITING_LINES = 4096
+FLUSH_S = 0.5
+PREFIX = "llama-serve: "
+
+
+def start_log(never_waits: bool = False) -> None:
+    """With `never_waits`, lines are lost rather than hold up their thread; see `flush_log`."""
+    _fill_closed_streams()
+    handler = _BackgroundHandler() if never_waits else logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    # The facade has no torch, whose loggers bring handlers of their own.
+    logging.getLogger(None if never_waits else "llama_serve").addHandler(handler)
+    logging.getLogger("llama_serve").setLevel(logging.INFO)
+
+
+def flush_log() -> None:
+    """Give the waiting lines a moment to be written."""
+    for handler in logging.getLogger().handlers:
+        handler.flush()
+
+
+def is_watched() -> bool:
+    return os.isatty(2)
+
+
+def progress(steps: range, what: str) -> Iterable[int]:
+    if not is_watched():
+        return steps
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Its thread would outlast the bar,
+    tqdm.set_lock(threading.RLock())  # and its own lock is a semaphore in shared memory.
+    return tqdm(steps, PREFIX + what, leave=False, bar_format="{l_bar}{bar:30}| {remaining} left")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _fill_closed_streams() -> None:
+    """After `2>&-`, the next socket would become descriptor 2, and get what is meant for stderr."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or os.fdopen(1, "w")
+    sys.stderr = sys.stderr or os.fdopen(2, "w")
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """A name that came over the network can neither forge a line nor steer the terminal."""
+        if record.message.isprintable():
+            return PREFIX + record.message
+        return PREFIX + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.message)
+
+
+class _BackgroundHandler(logging.Handler):
+    """A pipe that nobody reads, or a terminal after Ctrl-S, blocks only this handler's thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str] = queue.Queue(MAX_WAITING_LINES)
+        self._num_lost = 0
+        threading.Thread(target=self._write, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        lost = f"{PREFIX}{count(self._num_lost, 'line')} lost: stderr was not being read\n"
+        try:
+            self._lines.put_nowait(f"{lost if self._num_lost else ''}{self.format(record)}\n")
+            self._num_lost = 0
+        except queue.Full:
+            self._num_lost += 1
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + FLUSH_S
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _write(self) -> None:
+        while True:
+            data = self._lines.get().encode(errors="backslashreplace")
+            with suppress(OSError):  # a closed pipe, or a full disk
+                while data:
+                    data = data[os.write(2, data) :]
+            self._lines.task_done()
