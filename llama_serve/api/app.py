@@ -1,6 +1,5 @@
-"""The Flask application, and what stands before every dialect: keys, routing, admission, CORS."""
+"""The Flask application, and what precedes every dialect: origins, keys, places, routing."""
 
-import threading
 from collections.abc import Callable
 
 import flask
@@ -17,18 +16,22 @@ from llama_serve.api import (
     openai,
     openai_models,
     openai_text,
+    page,
+    request_log,
     rerank,
     responses,
 )
+from llama_serve.api.admission import Places
 from llama_serve.api.catalog import Catalog, need_of
-from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
+from llama_serve.api.connection import REFUSAL
+from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error, hide_exception_messages
 from llama_serve.api.keys import Keys
+from llama_serve.api.origins import Origins
 from llama_serve.api.paths import forgiving_paths
 from llama_serve.api.wire import json_response
 from llama_serve.settings import Settings
 
-MAX_BODY_BYTES = 16 * 2**20
-MIN_MAX_REQUESTS = 512
+RETRY_AFTER_S = 1
 _BLUEPRINTS = (
     llama_cpp.routes,
     llama_cpp_info.routes,
@@ -42,6 +45,7 @@ _BLUEPRINTS = (
     embeddings.routes,
     rerank.routes,
     monitoring.routes,
+    page.routes,
     gateway.routes,
 )
 _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
@@ -53,67 +57,61 @@ _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
 
 class Facade:
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.catalog = Catalog(settings.takes_members)
+        self.places = Places(settings, self.catalog)
         self.is_loading = True
-        self.is_closing = False
+        self.is_closing = False  # It admits nothing more. Requests under way go on.
         self._keys = Keys(settings)
-        # Running and queued together. Each holds a thread for as long as it lasts.
-        num_running = sum(model.max_batch_size or 0 for model in settings.local_models)
-        self.max_requests = max(MIN_MAX_REQUESTS, 2 * num_running)
-        self._places = threading.Semaphore(self.max_requests)
-        self._origins = {origin.rstrip("/").lower() for origin in settings.cors_origins}
+        self._origins = Origins(settings)
 
         self.app = app = flask.Flask(__name__, static_folder=None)
-        app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
         app.extensions |= {"catalog": self.catalog, "settings": settings}
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
+        hide_exception_messages(app.name, "waitress")
+        request_log.attach(app, settings)
         app.before_request(self._guard)
-        app.after_request(self._allow_origin)
+        app.after_request(self._origins.add_cors_headers)
+        app.after_request(_say_when_to_retry)
         app.register_error_handler(Exception, _error_response)
-        app.add_url_rule("/", view_func=_heartbeat)
         app.add_url_rule("/health", view_func=_health)
         for blueprint in _BLUEPRINTS:
             app.register_blueprint(blueprint)
 
+    @property
+    def num_requests(self) -> int:
+        """Admitted, and not yet fully answered."""
+        return self.places.num_taken
+
     def _guard(self) -> flask.Response | None:
         """A response from here takes the place of the view's."""
         request = flask.request
+        if refusal := request.environ.get(REFUSAL):
+            raise refusal
         if request.method == "OPTIONS":
             return None
+        is_probe = request.endpoint == _health.__name__
+        if not is_probe:
+            self._origins.check()
+        if request.endpoint in page.OPEN_ENDPOINTS:
+            return None
         # The gateway's own routes ask for the registration secret in place of a key.
-        is_open = request.endpoint == _health.__name__ or request.blueprint == gateway.routes.name
+        is_open = is_probe or request.blueprint == gateway.routes.name
         if not is_open:
             flask.g.meter = meter = self._keys.check()
             _when_sent(meter.close)
-        if self.is_closing:
-            raise EngineGoneError
         if self.is_loading:
             raise ApiError(503, "Loading model")
         if request.method == "POST" and not is_open:
-            self._admit()
+            self.places.take()
+            _when_sent(self.places.give_back)
+        if self.is_closing:  # after the place is taken, so that `num_requests` misses nobody
+            raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
             flask.g.model = model = self.catalog.choose_for_request(need)
             if isinstance(model, gateway.RemoteModel):
                 return model.forward()
         return None
-
-    def _allow_origin(self, response: flask.Response) -> flask.Response:
-        request, headers = flask.request, response.headers
-        if self._origins:
-            response.vary.add("Origin")
-        if request.origin and self._origins & {"*", request.origin}:
-            headers["Access-Control-Allow-Origin"] = request.origin
-            if request.method == "OPTIONS":
-                headers["Access-Control-Allow-Methods"] = "GET, POST"
-                # A "*" here would not cover Authorization.
-                asked = request.headers.get("Access-Control-Request-Headers", "*")
-                headers["Access-Control-Allow-Headers"] = asked
-        return response
-
-    def _admit(self) -> None:
-        if not self._places.acquire(blocking=False):
-            raise ApiError(503, f"The server is overloaded with {self.max_requests} requests")
-        _when_sent(self._places.release)
 
 
 def _when_sent(action: Callable[[], None]) -> None:
@@ -125,9 +123,10 @@ def _when_sent(action: Callable[[], None]) -> None:
         return response
 
 
-def _heartbeat() -> flask.Response:
-    """Ollama's command line asks for this before anything else."""
-    return flask.Response("llama_serve is running\n", mimetype="text/plain")
+def _say_when_to_retry(response: flask.Response) -> flask.Response:
+    if response.status_code in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    return response
 
 
 def _health() -> flask.Response:

@@ -1,14 +1,19 @@
 """The errors that a client can get, in llama-server's shape, which OpenAI's clients read too."""
 
 import logging
+import os
+import traceback
 
 from werkzeug.exceptions import HTTPException
 
 from llama_serve.errors import InputError
 
+INTERNAL_ERROR = "Internal error; see the server's log"
+
 _TYPES = {
     401: "authentication_error",
     402: "insufficient_quota",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     429: "rate_limit_error",
@@ -53,4 +58,27 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.code or 500, error.name)
     logging.getLogger(__name__).error("a request failed", exc_info=error)
-    return ApiError(500, "Internal error; see the server's log")
+    return ApiError(500, INTERNAL_ERROR)
+
+
+def hide_exception_messages(*logger_names: str) -> None:
+    """A message may quote a prompt or a key, so a logged traceback shows only places and types."""
+    for name in (__name__, *logger_names):
+        logging.getLogger(name).addFilter(_hide_messages)
+
+
+def _hide_messages(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    if chain:
+        record.exc_info, record.exc_text = None, "\n".join(map(_trace, reversed(chain)))
+    return True
+
+
+def _trace(error: BaseException) -> str:
+    places = "".join(traceback.format_tb(error.__traceback__))
+    cause = f": {os.strerror(error.errno)}" if isinstance(error, OSError) and error.errno else ""
+    return f"Traceback (most recent call last):\n{places}{type(error).__name__}{cause}"

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 import flask
 import msgspec
 
+from llama_serve.api.connection import IS_BEHIND
 from llama_serve.api.errors import ApiError
 from llama_serve.api.meter import current_meter
 from llama_serve.api.model import ServedModel
@@ -68,11 +69,13 @@ class Generation:
         self.stopping_word = ""
         self.num_cached_tokens = 0
         self.is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._is_behind = flask.request.environ.get(IS_BEHIND, lambda: False)
         self._texts: list[str] = []
         self._first: Output | None = None
         self._elapsed_s = self._ttft_s = 0.0
         self._num_drafted = self._num_accepted = 0
         self._num_told = 0, 0  # the texts and the tokens that Deltas have carried
+        self._num_charged_tokens = 0
         tokenizer = model.text.tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
         self._stops = StopMatcher([*options.stops, *prompt.stops])
@@ -97,20 +100,23 @@ class Generation:
     def take(self, outputs: Sequence[Output]) -> Iterator[Delta]:
         """A Delta for each token, even of one step, since clients count llama-server's events.
 
-        A reader that is several steps behind gets one Delta for them all.
+        Several steps at once make one Delta. A client with much left to read gets none until it
+        has caught up or the reply ends, and its tokens are charged all the same.
         """
         if self._first is None:
             self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
             self.num_cached_tokens = outputs[0].num_cached_tokens
             self._ttft_s = time.monotonic() - self.meter.started_at
             self.meter.add(self.num_charged_prompt_tokens, 0)
+            self.model.metrics.watch(self.timings)
+        is_held = self._is_behind() and not outputs[-1].finish
         for output in outputs:
             self._elapsed_s = output.elapsed_s
             if output.num_drafted:
                 self._num_drafted += output.num_drafted
                 self._num_accepted += output.num_accepted
             for index, token in enumerate(output.tokens):
-                if index and len(outputs) == 1:
+                if index and len(outputs) == 1 and not is_held:
                     yield self._news()
                 self.logprobs += output.logprobs[index : index + 1]
                 self._add_token(token)
@@ -119,12 +125,19 @@ class Generation:
                     return
             if output.finish in ("stop", "length"):
                 self._finish(output.finish)
-        yield self._news()
+        if is_held:
+            self._charge()
+        else:
+            yield self._news()
+
+    def _charge(self) -> None:
+        self.meter.add(0, len(self.tokens) - self._num_charged_tokens)
+        self._num_charged_tokens = len(self.tokens)
 
     def _news(self) -> Delta:
+        self._charge()
         num_texts, num_tokens = self._num_told
         self._num_told = len(self._texts), len(self.tokens)
-        self.meter.add(0, len(self.tokens) - num_tokens)
         text = "".join(self._texts[num_texts:])
         return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
 
@@ -171,7 +184,10 @@ class Generation:
 
     def add_to_metrics(self) -> None:
         if self.has_begun:
-            self.model.metrics.count(self.timings() | {"ttft_ms": 1000 * self._ttft_s})
+            timings = self.timings() | {"ttft_ms": 1000 * self._ttft_s}
+            self.model.metrics.count(timings, self.timings)
+            if self.num_charged_prompt_tokens:
+                self.meter.timings.append(timings)
 
 
 def stream_all(
@@ -216,7 +232,8 @@ def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
     first = generations[0]
     try:
         yield
-    except BaseException:
+    except BaseException as error:
+        first.meter.break_off(error)
         if first.is_abandoned():  # The engine may be well into the prompts, or done with them.
             waiting = (each for each in generations if not each.has_begun)
             first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
@@ -224,6 +241,7 @@ def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
             _settle(generations)
         raise
     finally:
+        first.meter.stop_type = first.stop_type
         for generation in generations:
             generation.add_to_metrics()
 

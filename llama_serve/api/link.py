@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 
 from llama_serve.api.errors import EngineGoneError
-from llama_serve.jobs import Cancel, Job, Occupancy, Output, Outputs, Pipe
+from llama_serve.jobs import Cancel, Drain, Job, Occupancy, Output, Outputs, Pipe
 
 POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
 EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads are streaming
@@ -25,6 +26,7 @@ class EngineLink:
     """To rank 0's engine, which may run several models, or to a side process."""
 
     def __init__(self, pipe: Pipe[Any]) -> None:
+        self.told_to_drain = threading.Event()
         self._pipe = pipe
         self._job_ids = itertools.count()
         # Unbounded, so that no reader can hold up the others. None says that the pipe has closed.
@@ -42,7 +44,8 @@ class EngineLink:
         heard = self._occupancy[model] if self._occupancy else Occupancy()
         num_jobs = self.count_jobs(model)
         num_running = min(heard.num_running, num_jobs)
-        return Occupancy(num_running, num_jobs - num_running, heard.num_kv_tokens)
+        num_waiting = num_jobs - num_running
+        return msgspec.structs.replace(heard, num_running=num_running, num_waiting=num_waiting)
 
     def deliver_outputs(self) -> None:
         """Drain the pipe until it closes, which raises EOFError."""
@@ -66,6 +69,9 @@ class EngineLink:
 
     def _receive(self) -> list[Output]:
         outputs = self._pipe.receive()
+        if isinstance(outputs, Drain):
+            self.told_to_drain.set()
+            return []
         assert isinstance(outputs, Outputs)
         self._occupancy = outputs.occupancy or self._occupancy
         return outputs.items

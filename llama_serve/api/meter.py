@@ -17,6 +17,10 @@ class Meter:
         self.started_at = time.monotonic()
         self.num_prompt_tokens = 0
         self.num_completion_tokens = 0
+        # For the request's line in the log:
+        self.timings: list[dict[str, float]] = []  # of each prompt's first reply
+        self.stop_type: str | None = None
+        self.failure = 0  # the status of what broke the reply off
 
     def admit(self, num_prompt_tokens: int, max_completion_tokens: int | None = None) -> None:
         """Call it before any work, and before headers are sent: it may refuse the request.
@@ -33,6 +37,11 @@ class Meter:
         """Call it while waiting or streaming: it raises if the request must end."""
         if self.timeout_s and time.monotonic() - self.started_at > self.timeout_s:
             raise ApiError(408, f"The request ran past the server's limit of {self.timeout_s:g} s")
+
+    def break_off(self, error: BaseException) -> None:
+        """GeneratorExit, which is no Exception, ends a stream whose client has gone."""
+        unforeseen = 500 if isinstance(error, Exception) else 499
+        self.failure = error.status if isinstance(error, ApiError) else unforeseen
 
     def settle(self, model: str, replies: Sequence[str] = ()) -> None:
         """Make the charge durable, or raise 503. Only the first call counts.

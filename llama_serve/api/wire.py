@@ -13,12 +13,15 @@ from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
 
 MAX_DEPTH = 128
+MAX_CONTAINERS = 500_000
 
 Json = dict[str, Any]
 Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
 _Body = TypeVar("_Body")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[{')
 _JSON_LINES = "application/x-ndjson"
+_TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
 
 
 def read_body() -> Json:
@@ -33,14 +36,29 @@ def read_body() -> Json:
 
 
 def _read_body() -> Json:
+    data = flask.request.get_data()
+    _check_containers(data)
     try:
-        body = _parse(flask.request.get_data())
-    except (ValueError, RecursionError) as error:
+        body = _parse(data)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
         raise InputError(f"the body is not valid JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
     _check_depth(body)
     return {name: value for name, value in body.items() if value is not None}
+
+
+def _check_containers(data: bytes) -> None:
+    """Three bytes make a list, and no other thread runs while millions of them are parsed."""
+    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:  # Those in strings do not count.
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        brackets = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
+        if sum(map(len, brackets.split(b'"')[::2])) > MAX_CONTAINERS:
+            raise InputError(
+                f"the body has too many arrays and objects; the limit is {MAX_CONTAINERS:,}"
+            )
 
 
 def _check_depth(body: Json) -> None:
@@ -51,7 +69,7 @@ def _check_depth(body: Json) -> None:
         level = [value for values in members for value in values if type(value) in (dict, list)]
         if not level:
             return
-    raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
+    raise InputError(_TOO_DEEP)
 
 
 def _parse(data: bytes) -> object:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import queue
+import re
 import socket
 import subprocess
 import sys
@@ -73,7 +74,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
         self.pipe = Pipe(self._socket.dup().detach(), ToEngine)
-        self.settings = Settings(**settings)
+        self.settings = Settings(**{"quiet": True} | settings)
         self.pipe.send(Start(self.settings))
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -87,8 +88,9 @@ class Server:
             own_folder = own.model if own.model and Path(own.model).is_dir() else None
             assert self.load(folder or own_folder, own.alias or "smol") == Loaded()
         for own in self.settings.local_models:
-            max_seq_len = own.max_seq_len or LIMITS.max_seq_len
-            self.pipe.send(msgspec.structs.replace(LIMITS, max_seq_len=max_seq_len))
+            sizes = {name: getattr(own, name) for name in ("max_seq_len", "max_batch_size")}
+            given = {name: size for name, size in sizes.items() if size}
+            self.pipe.send(msgspec.structs.replace(LIMITS, **given))
         wait_until(lambda: self.http.get("/health").status_code == 200)
         return self
 
@@ -98,13 +100,18 @@ class Server:
         self._socket.close()
 
     def stop(self):
+        assert self.read_log() == ""
+
+    def read_log(self):
+        """End the server, and give back what it has printed beside its summary."""
         self.close_pipe()
         self.http.close()
         try:
             printed, _ = self.process.communicate(timeout=PATIENCE_S)
         finally:
             self.process.kill()
-        assert (self.process.returncode, printed.decode()) == (0, "")
+        assert self.process.returncode == 0, printed.decode()
+        return re.sub(r"(?m)^llama-serve: (serving at |  ).*\n", "", printed.decode())
 
     def _serve(self):
         with contextlib.suppress(EOFError), contextlib.closing(self.pipe):
@@ -156,7 +163,8 @@ class Server:
 def configured(folder, toml):
     """The arguments for a Server with this --config."""
     (folder / "team.toml").write_text(toml)
-    return msgspec.structs.asdict(read_settings({"config": str(folder / "team.toml")}))
+    flags = {"config": str(folder / "team.toml"), "quiet": True}
+    return msgspec.structs.asdict(read_settings(flags))
 
 
 def smollm_tokenizer():

@@ -20,6 +20,7 @@ def test_everything_is_503_until_the_ranks_are_ready(new_server):
     assert server.load() == Loaded()
     for response in (server.http.get("/health"), server.post("/completion")):
         assert (response.status_code, response.json()) == (503, {"error": loading})
+        assert response.headers["Retry-After"] == "1"
 
 
 def test_a_bad_tokenizer_is_reported_to_the_engine(new_server, tmp_path):

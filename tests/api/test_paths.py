@@ -78,7 +78,8 @@ def test_a_missing_route_is_worded_in_its_dialect(server):
 def test_the_root_is_a_heartbeat(server):
     assert server.http.head("/").status_code == 200
     response = server.http.get("/")
-    assert (response.status_code, response.text) == (200, "llama_serve is running\n")
+    assert response.status_code == 200
+    assert "<title>llama_serve</title>" in response.text
 
 
 def test_what_is_no_route_is_still_an_error(server):
