@@ -3,6 +3,7 @@
 The engine sends Start, then a Load for each local model, which the facade answers with Loaded or
 Failed, then a Ready for each decoder. From there on the facade sends Job and Cancel, or Failed if
 it cannot go on, and the engine sends one Outputs per step. Either side ends when the pipe closes.
+To stop gently, the engine sends Drain, and closes the pipe when the facade answers Drained.
 
 A side process gets its model's Start and Load from the facade. It answers with Vocabulary and then
 Ready, or with Failed. From there on it speaks as the engine does.
@@ -100,6 +101,7 @@ class Occupancy(msgspec.Struct, frozen=True, array_like=True):
     num_running: int = 0
     num_waiting: int = 0
     num_kv_tokens: int = 0  # in the pages that running jobs hold
+    num_preemptions: int = 0  # since the start
 
 
 class Outputs(Message, frozen=True):
@@ -125,6 +127,14 @@ class Loaded(Message, frozen=True):
 
 class Failed(Message, frozen=True):
     reason: str
+
+
+class Drain(Message, frozen=True):
+    """Admit no more requests, and give those that are running --shutdown_timeout to finish."""
+
+
+class Drained(Message, frozen=True):
+    """Every client has had its last bytes."""
 
 
 class Vocabulary(Message, frozen=True):
@@ -162,10 +172,11 @@ class Ready(Message, frozen=True):
     num_stages: int = 1
     embedding_size: int = 0
     slices: list[Slice] = []  # by rank; a side process has none
+    device: str = ""  # of a side process
 
 
-ToEngine = Job | Cancel | Loaded | Failed
-ToFacade = Start | Load | Ready | Outputs
+ToEngine = Job | Cancel | Loaded | Failed | Drained
+ToFacade = Start | Load | Ready | Outputs | Drain
 ToSide = Start | Load | Job | Cancel
 FromSide = Vocabulary | Ready | Failed | Outputs
 

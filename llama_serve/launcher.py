@@ -1,25 +1,57 @@
-"""Checks what can be checked, then starts the ranks through torchrun's Python API.
+"""Checks what can be checked, then runs the ranks through torchrun's Python API.
 
 torch is imported late here and in rank.py: it takes seconds, and a bad flag should not wait.
 """
 
 import logging
+import math
 import os
 import signal
+import socket
 import sys
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
 
 from llama_serve.errors import FatalError
+from llama_serve.parallel.watchdog import GRACE_S
 from llama_serve.port import listen
-from llama_serve.rank import FAILURES_VARIABLE
+from llama_serve.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
 from llama_serve.settings import Settings
+
+FROZEN_S = 20  # torchrun itself kills a rank that has outlived a failure by 30 s.
+
+log = logging.getLogger(__name__)
 
 
 def launch(settings: Settings, arguments: Sequence[str]) -> None:
-    listen(settings).close()
+    # Until torchrun takes the signal over, there is nothing to finish.
+    previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    try:
+        with _reserved_port(settings) as port:
+            num_ranks = _check(settings)
+            os.environ[PORT_VARIABLE] = str(port)
+            _keep_running(settings, num_ranks, arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
+
+@contextmanager
+def _reserved_port(settings: Settings) -> Iterator[int]:
+    """A socket that is bound but does not listen keeps the system from giving the port away."""
+    with listen(settings) as probe:
+        family, address = probe.family, probe.getsockname()
+    with socket.socket(family) as holder:
+        if not settings.port:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            holder.bind(address)
+        yield address[1]
+
+
+def _check(settings: Settings) -> int:
+    """Returns the number of ranks."""
     from llama_serve.engine.choose import choose_device, count_gpus
     from llama_serve.engine.finding import blame, identify, open_decoder
     from llama_serve.parallel.plan import count_stage_ranks
@@ -35,45 +67,67 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
     choose_device([model for model, _ in decoders], num_ranks - 1)
     for model, load in decoders:
         open_decoder(model, load, num_ranks)
-    with tempfile.TemporaryDirectory(prefix="llama_serve-") as folder:
-        _torchrun(num_ranks, arguments, Path(folder))
+    return num_ranks
 
 
-def _torchrun(num_ranks: int, arguments: Sequence[str], folder: Path) -> None:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) -> None:
+    """torchrun's own restarts would not say why, and would retry what can never start."""
+    from torch.distributed.elastic.multiprocessing import SignalException
+
+    logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
+    # torchrun kills what is left this long after a signal. Only a frozen rank lasts until then.
+    patience_s = math.ceil(settings.shutdown_timeout + GRACE_S + 0.5)
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(patience_s)
+    count, limit = 0, settings.max_restarts
+    with suppress(SignalException):  # We were asked to stop, and the ranks have.
+        while failure := _torchrun(num_ranks, arguments):
+            if count == limit or not (count or failure.may_pass):
+                raise FatalError(failure.reason)
+            count += 1
+            log.critical("error: %s", failure.reason)
+            log.critical("starting the ranks again (%d of %d)", count, limit)
+
+
+def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
+    """One life of the ranks. It makes no file with a name, so not even SIGKILL leaves one."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
-    failures = folder / "failures"
-    failures.touch()
-    os.environ[FAILURES_VARIABLE] = str(failures)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
+    from llama_serve.parallel.store import host_on_loopback
+
+    store = host_on_loopback()  # on any free port, so that servers can run side by side
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
         nproc_per_node=num_ranks,
-        run_id=folder.name,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",  # any free port, so that servers can run side by side
-        rdzv_configs={"is_host": True},
-        local_addr="127.0.0.1",
+        run_id="llama_serve",
+        rdzv_backend="static",
+        rdzv_endpoint=f"{store.host}:{store.port}",
+        rdzv_configs={"rank": 0},
         max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
     )
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun overrides
         config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-    try:
-        elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)
-    except SignalException:
-        pass  # We were asked to stop, and the ranks have.
-    except ChildFailedError as error:
-        # The first rank to fall explains the others. One that was killed had no chance to speak.
-        for rank, failure in error.failures.items():
-            if failure.exitcode < 0 and failure.signal_name() != "SIGTERM":
-                hint = "; was memory short?" if failure.signal_name() == "SIGKILL" else ""
-                raise FatalError(
-                    f"rank {rank} was killed by {failure.signal_name()}{hint}"
-                ) from None
-        raise FatalError(failures.read_text().partition("\n")[0] or "a rank failed") from None
+    with os.fdopen(os.memfd_create("failures"), "rb") as reports:
+        os.environ[FAILURES_VARIABLE] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
+        try:
+            elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)
+        except ChildFailedError as error:
+            return _explain(error.failures, reports.readline())
+    return None
+
+
+def _explain(exits: Mapping[int, Any], first_report: bytes) -> Failure:
+    """The first rank to fall explains the others. One that was killed had no chance to speak."""
+    failed_at = min(each.timestamp for each in exits.values())
+    for rank, each in exits.items():
+        name = each.signal_name()
+        if each.exitcode < 0 and name != "SIGTERM" and each.timestamp < failed_at + FROZEN_S:
+            hint = "; was memory short?" if name == "SIGKILL" else ""
+            return Failure(f"rank {rank} was killed by {name}{hint}", may_pass=True)
+    if first_report:
+        return msgspec.json.decode(first_report, type=Failure)
+    return Failure("a rank failed", may_pass=False)

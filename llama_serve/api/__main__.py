@@ -10,28 +10,29 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 
+from llama_serve import terminal
+from llama_serve.api import closing, summary
 from llama_serve.api.app import Facade
-from llama_serve.api.gateway import RemoteModel, register_with_gateway
+from llama_serve.api.gateway import register_with_gateway
 from llama_serve.api.link import EngineLink
-from llama_serve.api.model import LocalModel
 from llama_serve.api.server import start_server
 from llama_serve.api.startup import load_models, report_failure
 from llama_serve.errors import FatalError, InputError, first_line
-from llama_serve.jobs import Pipe, Start, ToFacade
+from llama_serve.jobs import Drained, Pipe, Start, ToFacade
 
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
-FAREWELL_S = 0.7  # for waiting clients to be told that the engine has gone
 
 
 def main(listen_fd: int, pipe_fd: int) -> None:
-    # torchrun signals whole process groups. Rank 0 leads the shutdown, by closing the pipe.
+    # torchrun signals whole process groups. Rank 0 leads the shutdown, through the pipe.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
-    logging.basicConfig(format="llama-serve: %(message)s")
+    terminal.start_log(never_waits=True)
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
     pipe: Pipe[ToFacade] = Pipe(pipe_fd, ToFacade)
@@ -42,24 +43,30 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         facade = Facade(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
     server = start_server(facade, listener)
+    has_drained = threading.Event()
+
+    def drain() -> None:
+        link.told_to_drain.wait()
+        closing.close(facade, server, settings.shutdown_timeout)
+        has_drained.set()
+        with contextlib.suppress(EOFError):
+            pipe.send(Drained())
+
     try:
         with _failure_goes_to_rank_0(pipe):
             for model in load_models(pipe, link, settings):
                 facade.catalog.add(model)
+            summary.announce(facade.catalog.models, settings, listener)
             facade.is_loading = False
             if settings.register:
                 register_with_gateway(settings, facade.catalog, listener.getsockname()[1])
         gc.freeze()  # All streams wait while the collector walks what is not frozen.
         gc.set_threshold(GC_THRESHOLD)
+        threading.Thread(target=drain, name="drain", daemon=True).start()
         link.deliver_outputs()
     finally:
-        facade.is_closing = True
-        for model in facade.catalog.models:
-            if isinstance(model, LocalModel):
-                model.link.close()
-            elif isinstance(model, RemoteModel):
-                model.close()
-        server.task_dispatcher.shutdown(timeout=FAREWELL_S)  # type: ignore[arg-type]
+        if not has_drained.is_set():
+            closing.close(facade, server)
 
 
 @contextlib.contextmanager
@@ -79,4 +86,5 @@ def _failure_goes_to_rank_0(pipe: Pipe[ToFacade]) -> Iterator[None]:
 if __name__ == "__main__":
     with contextlib.suppress(EOFError):
         main(int(sys.argv[1]), int(sys.argv[2]))
+    terminal.flush_log()
     os._exit(0)  # threads that are stuck on a client must not hold up the exit

@@ -18,14 +18,15 @@ from llama_serve.api.meter import Meter
 from llama_serve.api.wire import encode, read_body
 
 POLL_S = 0.02  # while a request waits to see what the key's others leave of its quota
-RETRY_AFTER_S = 1
 
 log = logging.getLogger(__name__)
 
 
 class NoDatabaseError(ApiError):
     def __init__(self) -> None:
-        super().__init__(503, "The database of keys is locked or failing; see the server's log")
+        super().__init__(
+            503, "The database of keys is locked, full or failing; see the server's log"
+        )
 
 
 class Cashier:
@@ -91,7 +92,6 @@ class _KeyMeter(Meter):
         self._charge.model = flask.g.model.name
         self._body = encode(read_body()).decode() if self._logs_dialog else ""
         if not self._account.enter():
-            flask.after_this_request(_ask_to_retry)
             limit = self._account.max_requests
             raise ApiError(429, f"Too many requests at once: this key may have {limit}")
         self._is_open = True
@@ -144,8 +144,3 @@ class _KeyMeter(Meter):
             self._is_open, self._num_held = False, 0
         if not self._ledger.commit(self._charge):
             raise NoDatabaseError
-
-
-def _ask_to_retry(response: flask.Response) -> flask.Response:
-    response.headers["Retry-After"] = str(RETRY_AFTER_S)
-    return response

@@ -65,6 +65,12 @@ class BlockPool:
         if self._block_of.setdefault(digest, block) == block:
             self._hash_of[block] = digest
 
+    def forget(self, blocks: Sequence[int]) -> None:
+        """Take back the offer of these blocks, which are held."""
+        for block in blocks:
+            if digest := self._hash_of.pop(block, None):
+                del self._block_of[digest]
+
     def _vacate(self) -> int:
         if self._blank:
             return self._blank.pop()

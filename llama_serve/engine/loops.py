@@ -11,7 +11,7 @@ from llama_serve.engine.grammar import GrammarCompiler
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.stages import FirstStage
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Cancel, Failed, Job, Occupancy, Outputs, Pipe, ToEngine
+from llama_serve.jobs import Cancel, Drained, Failed, Job, Occupancy, Outputs, Pipe, ToEngine
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Order, Step
 
@@ -28,7 +28,7 @@ def lead(
     heartbeat_s: float,
     step_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
-    """There is a compiler for each of the engine's lanes."""
+    """Until the facade has drained, or `should_stop`. There is a compiler for each lane."""
     gc.freeze()  # A full collection would walk all of torch's objects, for many steps' time.
     last_sent_at = time.monotonic()
     reported = _occupancy(engine, compilers)
@@ -36,7 +36,8 @@ def lead(
         if not engine.is_busy:
             is_compiling = any(compiler.is_busy for compiler in compilers)
             pipe.poll(COMPILING_POLL_S if is_compiling else min(IDLE_POLL_S, heartbeat_s))
-        _take_jobs(engine, compilers, pipe)
+        if not _take_jobs(engine, compilers, pipe):
+            break
         outputs = []
         if engine.is_busy:
             with step_deadline():
@@ -54,7 +55,8 @@ def lead(
     group.send(Order.STOP)
 
 
-def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]) -> None:
+def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]) -> bool:
+    """Whether more may come."""
     while pipe.poll():
         match pipe.receive():
             case Job() as job if job.grammar:
@@ -67,9 +69,12 @@ def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[
                     compiler.remove(job_id)
             case Failed(reason=reason):
                 raise FatalError(reason)
+            case Drained():
+                return False
     for compiler in compilers:
         for job, matcher in compiler.take_finished():
             engine.add(job, matcher)
+    return True
 
 
 def _occupancy(engine: Engine, compilers: Sequence[GrammarCompiler]) -> list[Occupancy]:

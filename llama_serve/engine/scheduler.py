@@ -4,6 +4,7 @@ There are no phases. Each request has tokens that are known and tokens that are 
 step spends a budget on closing the gap, oldest request first. What is left may go to drafts.
 """
 
+import copy
 import time
 from array import array
 from collections import deque
@@ -42,6 +43,7 @@ class Scheduler:
         self.requests: dict[int, Request] = {}  # by job id
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
+        self.num_preemptions = 0
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:
         self.requests[job.id] = request = Request(job, matcher)
@@ -63,8 +65,8 @@ class Scheduler:
         return sum(gap for gap in gaps if gap > 1) + sum(request.num_tokens for request in coming)
 
     def occupancy(self, num_coming: int = 0) -> Occupancy:
-        num_waiting = len(self.waiting) + num_coming
-        return Occupancy(len(self.running), num_waiting, self.blocks.num_held * BLOCK_SIZE)
+        num_waiting, num_tokens = len(self.waiting) + num_coming, self.blocks.num_held * BLOCK_SIZE
+        return Occupancy(len(self.running), num_waiting, num_tokens, self.num_preemptions)
 
     def schedule(self, token_budget: int, max_streams: int | None = None) -> Plan | None:
         """With `max_streams`, plan a micro-batch, which needs no token from a step in flight."""
@@ -120,9 +122,12 @@ class Scheduler:
         starts = [row for row, (_, guesses) in enumerate(plan.sampled) if not guesses]
         for start, stop in pairwise([*starts, len(plan.sampled)]):
             request, draft = plan.sampled[stop - 1]
-            if self.requests.get(request.job.id) is request:
-                scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
-                outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
+            if self.requests.get(request.job.id) is not request:
+                continue
+            if tokens[start] < 0 and self._start_over(request):
+                continue
+            scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
+            outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
         return outputs
 
     def _hold_back(self, max_streams: int) -> set[Request]:
@@ -137,13 +142,14 @@ class Scheduler:
             return False  # It was preempted, and its last step is still to be settled.
         # The cache keeps no logits, so tokens whose logits are wanted are always computed.
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
-        num_reusable = first_wanted // BLOCK_SIZE if request.job.cache_prompt else 0
+        num_reusable = first_wanted // BLOCK_SIZE if request.may_borrow else 0
         cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
         blocks = self.blocks.acquire(count_blocks(request.num_tokens) - len(cached), cached)
         if blocks is None:
             return False
         request.block_table = array("i", blocks)
         request.num_published_blocks = len(cached)
+        request.has_borrowed = bool(cached)
         request.num_computed_tokens = len(cached) * BLOCK_SIZE
         if request.started_at is None:
             request.started_at = time.perf_counter()
@@ -160,6 +166,7 @@ class Scheduler:
             newest = self.running.pop()
             self._release(newest)
             self.waiting.appendleft(newest)
+            self.num_preemptions += 1
             if newest is request:
                 return False
         return True
@@ -202,6 +209,23 @@ class Scheduler:
             draft = request.matcher.trim(draft)
         self._grow(request, len(draft))
         return draft
+
+    def _start_over(self, request: Request) -> bool:
+        """For a request with no token to choose. Whether it gets another try, without the cache.
+
+        A NaN spreads back over its step's earlier tokens, as a weight of zero does not cancel it.
+        So none of these blocks can be trusted, and the fault may be that of whoever wrote them.
+        """
+        if request.matcher and request.matcher.error:
+            return False
+        self.blocks.forget(request.block_table)
+        if not request.has_borrowed:
+            return False
+        self.remove(request.job.id)
+        self.requests[request.job.id] = again = copy.copy(request)  # unknown to steps in flight
+        again.may_borrow, again.num_in_flight = False, 0
+        self.waiting.appendleft(again)
+        return True
 
     def _settle(
         self,
@@ -251,10 +275,10 @@ class Scheduler:
 
 
 def append_token(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
-    if request.job.max_tokens == 0:
-        return "length"
     if token < 0:
         return "error"
+    if request.job.max_tokens == 0:
+        return "length"
     request.tokens.append(token)
     if request.reads_history:
         request.reply_counts[token] += 1

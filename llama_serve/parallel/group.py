@@ -22,6 +22,7 @@ from llama_serve.parallel.contact import contact
 from llama_serve.parallel.plan import Shard, count_stage_ranks
 from llama_serve.parallel.ring import SPARE_DEPTH, DirectRing, Ring, try_out
 from llama_serve.parallel.step import Order, Step, decode, encode, encoded_size
+from llama_serve.parallel.store import open_store
 from llama_serve.parallel.wire import Sends
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
@@ -66,8 +67,14 @@ class Group:
         """Find the other ranks that torchrun has started. Until `divide`, they only `collect`."""
         if (size := int(os.environ["WORLD_SIZE"])) == 1:
             return cls(HOST)
-        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
-        return cls(HOST, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        rank, num_local_ranks = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if num_local_ranks == size:  # Nobody on the network has any business with the ranks.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        timeout = timedelta(seconds=timeout_s)
+        store = open_store(timeout)
+        dist.init_process_group("gloo", timeout=timeout, world_size=size, rank=rank, store=store)
+        return cls(HOST, rank, size, num_local_ranks)
 
     def divide(
         self, device: torch.device, num_stages: int, timeout_s: float, backend: str | None = None

@@ -1,5 +1,6 @@
 """A thread that ends this rank when its main thread cannot, being stuck in native code."""
 
+import math
 import os
 import select
 import signal
@@ -10,23 +11,29 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-GRACE_S = 5.0  # for rank 0 to lead an orderly shutdown
+# torchrun passes a second Ctrl-C on as SIGTERM. The same signal twice means nothing: systemd
+# signals both torchrun and the ranks.
+IMPATIENCE = bytes([signal.SIGINT, signal.SIGTERM])
+GRACE_S = 4.0  # once requests have had their time, for rank 0 to lead an orderly shutdown
 POLL_S = 0.2
 
 
 class Watchdog:
-    """Turns a stop signal, or torchrun's death, into `stopping`, and enforces deadlines.
+    """Acts on stop signals and on torchrun's death, and enforces deadlines.
 
     `end(None)` must exit quietly, and `end(reason)` as a failure.
     """
 
-    def __init__(self, end: Callable[[str | None], NoReturn]) -> None:
-        self.stopping = False
-        self.grace_s = 0.0  # Until it serves, a rank has nothing to finish.
+    def __init__(self, end: Callable[[str | None], NoReturn], drain_s: float = 0) -> None:
+        self.is_serving = False  # Until then, a rank has nothing to finish.
+        self.drain: Callable[[], None] = lambda: None  # begins a gentle stop
+        self.stopping = False  # at once, with no more time for requests
         self._end = end
+        self._drain_s = drain_s
         self._deadline: tuple[float, str] | None = None  # seconds allowed, and the reason
         self._started_at = 0.0
         self._parent = os.getppid()
+        self._heard = b""  # the signals' numbers
         # Python runs handlers on the main thread only, but writes to this pipe from any.
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -48,12 +55,23 @@ class Watchdog:
         self._started_at = time.monotonic()
 
     def _watch(self) -> NoReturn:
-        while (
-            os.getppid() == self._parent and not select.select([self._signals], [], [], POLL_S)[0]
-        ):
+        self._wait(math.inf, until=lambda: bool(self._heard) or self._must_hurry())
+        if not self.is_serving:
+            self._end(None)
+        if not self._must_hurry():
+            threading.Thread(target=self.drain, daemon=True).start()  # It may block.
+        self._wait(self._drain_s, until=self._must_hurry)
+        self.stopping = self._must_hurry()
+        time.sleep(GRACE_S)
+        self._end("told to stop, but rank 0 did not lead a shutdown in time")
+
+    def _must_hurry(self) -> bool:
+        return os.getppid() != self._parent or IMPATIENCE in self._heard
+
+    def _wait(self, timeout_s: float, until: Callable[[], bool]) -> None:
+        ends_at = time.monotonic() + timeout_s
+        while not until() and time.monotonic() < ends_at:
+            if select.select([self._signals], [], [], POLL_S)[0]:
+                self._heard += os.read(self._signals, 64)
             if (deadline := self._deadline) and time.monotonic() - self._started_at > deadline[0]:
                 self._end(deadline[1])
-        self.stopping = True
-        time.sleep(self.grace_s)
-        reason = f"told to stop, but rank 0 did not lead a shutdown within {self.grace_s:g} s"
-        self._end(reason if self.grace_s else None)

@@ -1,6 +1,5 @@
 """The side process's life: `python -m llama_serve.side PIPE_FD`, started by the facade."""
 
-import logging
 import os
 import select
 import signal
@@ -10,6 +9,7 @@ import warnings
 from contextlib import suppress
 from typing import NoReturn
 
+from llama_serve import terminal
 from llama_serve.errors import FatalError
 from llama_serve.jobs import Failed, Load, Pipe, Start, ToSide
 
@@ -23,11 +23,7 @@ def main(pipe_fd: int) -> None:
     os.environ["TRANSFORMERS_VERBOSITY"] = "critical"
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     warnings.simplefilter("ignore")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("llama-serve: %(message)s"))
-    log = logging.getLogger("llama_serve")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    terminal.start_log()
 
     pipe: Pipe[ToSide] = Pipe(pipe_fd, ToSide)
     start, load = pipe.receive(), pipe.receive()

@@ -1,7 +1,6 @@
 """Loads the model, then answers jobs as the engine does. While there are none, it blocks."""
 
 import gc
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -14,8 +13,6 @@ from llama_serve.side.encoder import Encoder
 from llama_serve.side.loading import ModelFolder, explained
 from llama_serve.side.writer import Writer
 from llama_serve.text.folder import read_side_text
-
-log = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
@@ -63,10 +60,7 @@ def start(load: Load, settings: Settings, send: Callable[[Message], None]) -> En
         max_batch_size=worker.max_batch_size,
         kv_cache_tokens=0 if files.is_encoder else worker.max_batch_size * max_seq_len,
         embedding_size=worker.width if isinstance(worker, Encoder) else 0,
-    )
-    log.info(
-        f"{load.name} ({load.kind}) runs through transformers, unsplit: {model.device}, "
-        f"{ready.dtype}{' and not quantized' if settings.quantize else ''}, context {max_seq_len}"
+        device=str(model.device),
     )
     send(ready)
     return worker

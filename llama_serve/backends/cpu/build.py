@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,6 +22,7 @@ FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-math-errno -fPIC -fvisibility=hi
 # For AMD's Zen, GCC splits some multiply-adds, and rounding would then follow a tile's height.
 FLAGS += " --param=avoid-fma-max-bits=0"
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def build(dtype: torch.dtype) -> Path:
@@ -39,20 +41,39 @@ def build(dtype: torch.dtype) -> Path:
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llama_serve"
     library = cache / "kernels" / f"{key}.so"
-    if not library.exists():
+    if not _is_whole(library):
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not _is_whole(library):
                 log.info("compiling the CPU kernels for this processor, once")
-                unfinished = library.with_suffix(".part")
-                _compile([*command, "-shared", str(SOURCES / "library.cpp"), "-o", str(unfinished)])
-                unfinished.replace(library)
+                _write(library, [*command, "-shared", str(SOURCES / "library.cpp")])
     return library
 
 
-def _compile(command: list[str]) -> str:
+def _write(library: Path, command: list[str]) -> None:
+    """A build that is killed leaves its files in one folder, which the next one clears."""
+    scratch = library.with_suffix(".tmp")
+    scratch.mkdir(exist_ok=True)
+    unfinished = scratch / f"{os.getpid()}.so"  # A killed rank's compiler may still be running.
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        _compile([*command, "-o", str(unfinished)], TMPDIR=str(scratch))
+        code = unfinished.read_bytes()
+        unfinished.write_bytes(code + hashlib.sha256(code).digest())  # The loader ignores a tail.
+        unfinished.replace(library)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_whole(library: Path) -> bool:
+    """After a power cut it may not be, and loading it would then end in SIGBUS."""
+    data = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(data[:-DIGEST_BYTES]).digest() == data[-DIGEST_BYTES:]
+
+
+def _compile(command: list[str], **variables: str) -> str:
+    env = os.environ | variables
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env)
     except OSError:
         raise FatalError(f"no C++ compiler {command[0]!r}; install g++, or set CXX") from None
     if result.returncode:

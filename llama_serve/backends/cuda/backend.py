@@ -9,6 +9,7 @@ from torch import Tensor
 from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
 from llama_serve.backends.cuda import layout, product, rowwise, sample
 from llama_serve.backends.cuda.attention import MAX_HEAD_DIM, attend
+from llama_serve.backends.cuda.cache import distrust_cache
 from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.cuda.layout import Batch, Shape
 from llama_serve.backends.cuda.rotary import rotate_and_cache
@@ -27,6 +28,7 @@ class CudaBackend(Backend[Matrix, Batch]):
     def __init__(self, group: Group, dtype: torch.dtype, graph_tokens: int = 0) -> None:
         """Steps of up to `graph_tokens` tokens replay as graphs, unless they have long tiles."""
         super().__init__(group, dtype)
+        distrust_cache()
         self.buckets = layout.list_buckets(graph_tokens)
         self._num_programs = PROGRAMS_PER_PROCESSOR * _count_processors(self.device, dtype)
 
