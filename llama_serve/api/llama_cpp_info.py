@@ -13,6 +13,7 @@ from llama_serve.api.options import check_token_ids, read_request
 from llama_serve.api.vectors import EncoderModel
 from llama_serve.api.wire import json_response, read_body, validate
 from llama_serve.errors import InputError
+from llama_serve.limits import MAX_SPELLED_TOKENS, check_limit
 from llama_serve.text.encoder import EncoderText
 from llama_serve.text.tokenizer import Tokenizer
 
@@ -94,6 +95,7 @@ def tokenize() -> flask.Response:
     tokens, tokenizer = _encode(model, request), _tokenizer_of(model)
     if not request.with_pieces:
         return json_response({"tokens": tokens})
+    check_limit("content", len(tokens), "tokens with_pieces", MAX_SPELLED_TOKENS)
     pieces = [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in tokens]
     return json_response({"tokens": pieces})
 
@@ -129,6 +131,7 @@ class _DetokenizeRequest(msgspec.Struct):
 @needs("any")
 def detokenize() -> flask.Response:
     model, request = flask.g.model, validate(read_body(), _DetokenizeRequest)
+    check_limit("tokens", len(request.tokens), "tokens", MAX_SPELLED_TOKENS)
     check_token_ids(model, request.tokens, "tokens")
     return json_response({"content": _tokenizer_of(model).decode(request.tokens)})
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from prometheus_client import Histogram
 
@@ -17,6 +17,9 @@ SUMMED = (
 )
 BUCKETS_S = [step * 10.0**power / 1000 for power in range(5) for step in (1, 2, 5)]  # 1 ms to 50 s
 
+Timings = Mapping[str, float]  # The keys are llama-server's, and `ttft_ms`.
+Progress = Callable[[], Timings]  # of a reply under way; any thread may call it
+
 
 class Metrics:
     def __init__(self) -> None:
@@ -25,11 +28,22 @@ class Metrics:
         )
         self.time_per_token = _histogram("time_per_token", "A reply's mean time between tokens")
         self._sums: defaultdict[str, float] = defaultdict(int)
+        self._under_way: set[Progress] = set()
         self._lock = threading.Lock()
 
-    def count(self, timings: Mapping[str, float]) -> None:
-        """Once for each reply, however it ended. The keys are llama-server's, and `ttft_ms`."""
+    def watch(self, progress: Progress) -> None:
+        """Let `live_sums` look at a reply until it is counted."""
         with self._lock:
+            self._under_way.add(progress)
+
+    def unwatch(self, progress: Progress) -> None:
+        with self._lock:
+            self._under_way.discard(progress)
+
+    def count(self, timings: Timings, watched: Progress | None = None) -> None:
+        """Once for each reply, however it ended."""
+        with self._lock:
+            self._under_way.discard(watched)
             self._sums["replies"] += 1
             for key in SUMMED:
                 self._sums[key] += timings.get(key, 0)
@@ -41,6 +55,15 @@ class Metrics:
     def sums(self) -> defaultdict[str, float]:
         with self._lock:
             return self._sums.copy()
+
+    def live_sums(self) -> defaultdict[str, float]:
+        """With the replies under way. Whoever asks does the adding, and not their threads."""
+        with self._lock:
+            sums, under_way = self._sums.copy(), list(self._under_way)
+        for timings in (progress() for progress in under_way):
+            for key in SUMMED:
+                sums[key] += timings.get(key, 0)
+        return sums
 
 
 def _histogram(name: str, meaning: str) -> Histogram:

@@ -1,6 +1,6 @@
 """/metrics for Prometheus, under llama-server's names where it has them, and totals in JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import flask
 from prometheus_client import Metric, generate_latest
@@ -36,14 +36,13 @@ def prometheus() -> flask.Response:
 
 @routes.get("/v1/metrics")
 def totals() -> flask.Response:
-    models = {model.name: _totals(model) for model in current_catalog().models}
+    models = {m.name: totals_of(m, m.metrics.sums()) for m in current_catalog().models}
     names = ("replies", "prompt_tokens", "cached_tokens", "completion_tokens", "total_tokens")
     overall = {name: sum(model[name] for model in models.values()) for name in names}
     return json_response(overall | {"models": models})
 
 
-def _totals(model: Model) -> dict[str, float]:
-    sums = model.metrics.sums()
+def totals_of(model: Model, sums: Mapping[str, float]) -> dict[str, float]:
     num_prompt_tokens = sums["prompt_n"] + sums["cache_n"]
     totals = {
         "replies": sums["replies"],
@@ -55,7 +54,7 @@ def _totals(model: Model) -> dict[str, float]:
     if isinstance(model, LocalModel):
         now = model.link.occupancy(model.index)
         totals |= {"running": now.num_running, "queued": now.num_waiting}
-        totals |= {"kv_cache_tokens": now.num_kv_tokens}
+        totals |= {"kv_cache_tokens": now.num_kv_tokens, "preemptions": now.num_preemptions}
     return totals
 
 
@@ -93,6 +92,7 @@ def _families(model: Model) -> Iterator[Metric]:
         now = model.link.occupancy(model.index)
         yield Gauge("llamacpp:requests_processing", "In the batch", now.num_running)
         yield Gauge("llamacpp:requests_deferred", "In the queue", now.num_waiting)
+        yield Counter("llama_serve:preemptions", "For lack of KV cache", now.num_preemptions)
         if capacity := model.limits.kv_cache_tokens:
             used = now.num_kv_tokens
             yield Gauge("llamacpp:kv_cache_tokens", "Held by running requests", used)

@@ -27,6 +27,7 @@ def test_counters_sum_the_replies_of_every_dialect(server):
     after = scrape(server)
     assert {name: after[name] - before[name] for name in after if "_total" in name} == {
         "replies_total": 2,
+        "preemptions_total": 0,
         "prompt_tokens_total": 4,
         "prompt_tokens_cached_total": 2,
         "prompt_seconds_total": pytest.approx(0.5),
@@ -66,12 +67,14 @@ def test_gauges_follow_the_jobs_and_a_cancelled_reply_counts(server):
     before, server.script = scrape(server), None
     connection = server.begin("/completion", n=70, stream=True)
     first = Output(server.next_job().id, [10], 0, 0.1)
-    server.pipe.send(Outputs([first], [Occupancy(64, 2, 1024)]))  # four jobs are still on their way
+    server.pipe.send(Outputs([first], [Occupancy(64, 2, 1024, 5)]))  # four jobs are on their way
     response = connection.getresponse()
     wait_until(lambda: scrape(server)["requests_processing"])
     during = scrape(server)
     assert (during["requests_processing"], during["requests_deferred"]) == (64, 6)
     assert (during["kv_cache_tokens"], during["kv_cache_usage_ratio"]) == (1024, 0.25)
+    totals = server.http.get("/v1/metrics").json()["models"]["smol"]
+    assert during["preemptions_total"] == totals["preemptions"] == 5
     response.close()
     connection.close()
     wait_until(lambda: scrape(server)["requests_processing"] == 0)

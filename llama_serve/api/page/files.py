@@ -1,0 +1,39 @@
+"""The page's static files, and the headers that keep a browser to them."""
+
+from pathlib import Path
+
+import flask
+from werkzeug.exceptions import NotFound
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+# A request chooses among these, and never spells a path.
+_FILES = {
+    path.name: path
+    for path in Path(__file__).with_name("static").iterdir()
+    if path.suffix in _TYPES
+}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",  # the icon
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # The browser refuses to parse a string as HTML.
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new
+}
+
+
+def file(name: str = "index.html") -> flask.Response:
+    if not (path := _FILES.get(name)):
+        raise NotFound
+    response = flask.Response(path.read_bytes(), headers=_HEADERS, mimetype=_TYPES[path.suffix])
+    response.add_etag()
+    response.make_conditional(flask.request)
+    return response

@@ -1,0 +1,79 @@
+// The prompt inspector: what a pasted prompt is recognised as, and what the model then sees.
+
+import { button, byId, choicesOf, el } from "./dom.js";
+import { EXAMPLES } from "./examples.js";
+import { explain, request } from "./server.js";
+import { count, dotted, whole } from "./units.js";
+
+const TYPING_MS = 300;
+const MAX_PIECES = 5000; // More elements than this would make the page crawl.
+
+const [input, modelMenu, output] = ["prompt", "inspector-model", "inspection"].map(byId);
+const setModels = choicesOf(modelMenu);
+
+let latest = null; // the AbortController of the last request
+let timer;
+
+export function update({ models }) {
+  const able = models.filter(({ role, local }) => local && (role === "chat" || role === "infill"));
+  const choices = able.map(({ name }) => [name, name]);
+  setModels(able.length === 1 ? choices : [["The server's choice", ""], ...choices]);
+}
+
+async function inspect() {
+  latest?.abort();
+  if (!input.value) return output.replaceChildren();
+  const { signal } = (latest = new AbortController());
+  const body = { model: modelMenu.value, prompt: input.value };
+  try {
+    const result = await (await request("page/inspect", { body, signal })).json();
+    output.replaceChildren(recognised(result), seen(result));
+  } catch (error) {
+    if (!signal.aborted) output.replaceChildren(el("p.error", explain(error)));
+  }
+}
+
+function recognised({ format, messages, infill }) {
+  const heading = el("h3", "Recognised as ", el("span.tag", format));
+  if (!messages && !infill) {
+    return el("section.reading", heading, el("p.hint", "Plain text, which runs as written."));
+  }
+  const parts = messages?.map(({ role, content }) => [role, content]) ?? [
+    ...infill.extra.map(([name, text]) => [name || "other file", text]),
+    ["prefix", infill.prefix],
+    ["suffix", infill.suffix],
+  ];
+  const row = ([name, text]) => [el("dt", name), el("dd", text)];
+  return el("section.reading", heading, el("dl", ...parts.slice(0, MAX_PIECES).flatMap(row)));
+}
+
+function seen({ model, pieces, num_tokens, max_seq_len }) {
+  const nodes = pieces
+    .slice(0, MAX_PIECES)
+    .map(({ text, id }) =>
+      id === undefined ? text : Object.assign(el("mark", text), { title: `Control token ${id}` }),
+    );
+  return el(
+    "section.seen",
+    el("h3", "The model sees ", el("span.tag", count(num_tokens, "token"))),
+    el("pre", ...nodes),
+    el("p.hint", dotted(model, pieces.length > MAX_PIECES && "only the start is shown")),
+    num_tokens >= max_seq_len &&
+      el("p.error", `That leaves no room for a reply in a context of ${whole(max_seq_len)}.`),
+  );
+}
+
+for (const [label, prompt] of Object.entries(EXAMPLES)) {
+  const choose = () => {
+    input.value = prompt;
+    inspect();
+  };
+  byId("examples").append(button(label, choose));
+}
+
+modelMenu.addEventListener("change", inspect);
+
+input.addEventListener("input", () => {
+  clearTimeout(timer);
+  timer = setTimeout(inspect, TYPING_MS);
+});

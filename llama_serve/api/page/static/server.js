@@ -1,0 +1,52 @@
+// Requests to the server. Paths are relative, so the page works under a proxy's prefix.
+
+const KEY_ITEM = "llama_serve.key";
+
+export const address = new URL(".", location.href).href.replace(/\/$/, "");
+
+export const getKey = () => sessionStorage.getItem(KEY_ITEM) ?? "";
+export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** What to tell the user. Any error but a Refusal is the network's. */
+export const explain = (error) =>
+  error instanceof Refusal ? error.message : "The connection to the server was lost.";
+
+/** A GET, or with a `body` a POST. Any status but success is thrown. */
+export async function request(path, { body, signal } = {}) {
+  // A header holds bytes. This one leaves Authorization to a proxy that has its own log-in.
+  const key = String.fromCharCode(...new TextEncoder().encode(getKey()));
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    headers: { ...(key && { "X-Api-Key": key }), "Content-Type": "application/json" },
+    body: body && JSON.stringify(body),
+    signal,
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null); // A proxy's errors are not JSON.
+  throw new Refusal(response.status, reply?.error?.message ?? `HTTP status ${response.status}`);
+}
+
+/** The objects of an event stream, up to its [DONE]. */
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Refusal(event.error.code, event.error.message);
+      yield event;
+    }
+  }
+  throw new Error("the stream broke off");
+}

@@ -1,0 +1,65 @@
+"""One scripted facade with three kinds of model serves most of the page's tests."""
+
+import json
+import queue
+
+import msgspec
+import pytest
+
+from llama_serve.jobs import Loaded, Slice
+from tests.api.harness import END, LIMITS, Server, configured, smollm_tokenizer, wait_until
+from tests.page.names import HOST, MARKUP
+
+MIB = 2**20
+SLICES = [
+    Slice(0, 0, "cuda:0", (0, 30), (3, 6), 140 * MIB, 1536 * MIB),
+    Slice(1, 0, "cuda:1", (0, 30), (4, 4), 130 * MIB, 512 * MIB),
+]
+
+
+@pytest.fixture(scope="session")
+def encode():
+    tokenizer = smollm_tokenizer()
+    return lambda text: tokenizer.encode(text).ids
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    server = Server()
+    try:
+        yield server.start()
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="session")
+def team(tmp_path_factory, upstream):
+    toml = f"""
+        allowed_hosts = ["{HOST}"]
+        quiet = true
+        [models.{json.dumps(MARKUP)}]
+        model = "smol"
+        [models.code]
+        model = "smol"
+        role = "infill"
+        [models.far]
+        upstreams = ["{upstream.url}"]
+    """
+    server = Server(**configured(tmp_path_factory.mktemp("team"), toml))
+    try:
+        assert server.load(name=MARKUP) == server.load(name="code") == Loaded()
+        server.pipe.send(msgspec.structs.replace(LIMITS, slices=SLICES))
+        server.pipe.send(LIMITS)  # with no slices, as from a side process
+        wait_until(lambda: server.http.get("/health").status_code == 200)
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def server(team, encode):
+    # The pipe keeps order: once this request is answered, the last test's messages have arrived.
+    team.script = [*encode("The quick brown fox"), END]
+    team.post("/completion").raise_for_status()
+    team.jobs, team.cancels = queue.Queue(), queue.Queue()
+    return team
