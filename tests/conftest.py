@@ -1,14 +1,66 @@
+import gc
 import os
 
 import pytest
 import torch
 
 from llama_serve.weights.locate import locate
-from tests import models
+from tests import forks, models
 
 torch.set_num_threads(1)  # The models are tiny, and servers under test need the cores.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which any test may cause.
+
+# The groups that take longest. They start first, so that short ones fill the end of the run.
+LONGEST = [
+    "smollm-server",
+    "cuda/test_compile",
+    "server/test_life_cycle",
+    "backends/test_cpu",
+    "engine/test_against_transformers",
+]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """A server takes most of a GPU's memory, so two cannot share one."""
+    return 0 if torch.cuda.is_available() else 2
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay, and the collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would report each frozen object as a leak.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):
+        return (yield)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    yield
+    places = {group: place for place, group in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+
+
+def group_of(item):
+    """One worker runs a whole group: a file, or the files that share a costly server."""
+    folder = item.path.parent.name
+    if folder in ("accounts", "gateway"):
+        return folder
+    if folder == "server" and "server" in item.fixturenames:
+        return "smollm-server"
+    return f"{folder}/{item.path.stem}"
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +83,8 @@ def smollm():
 @pytest.fixture(scope="session")
 def meta(tmp_path_factory):
     """Two-shard checkpoints that fairscale's layers wrote, each beside what they computed."""
+    from tests.weights.fairscale_llama import write_releases  # fairscale is slow to import.
+
     root = tmp_path_factory.mktemp("meta")
-    models.torchrun(2, "tests.weights.fairscale_llama", root)
+    forks.on_ranks(2, write_releases, root)
     return root

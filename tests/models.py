@@ -1,6 +1,5 @@
 """Tiny random models of every family, and what transformers computes with them."""
 
-import subprocess
 import sys
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from tests.text.folders import sentencepiece_model
 
 ROOT = Path(__file__).parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORKING = [sys.executable, str(ROOT / "tests/forking_launcher.py")]  # in place of `python -m`
 
 # No size is a multiple of a vector's width or of a rank count, unless it has to be.
 SHAPE = {
@@ -91,13 +91,15 @@ def oracle_greedy(folder, prompt, count):
     return tokens
 
 
-def torchrun_command(num_ranks, module, *options):
+def torchrun_command(num_ranks, module, *options, forks=False):
     options = options or ["--standalone"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *options]
-    return [*launcher, "--nproc_per_node", str(num_ranks), "-m", module]
-
-
-def torchrun(num_ranks, module, *arguments):
-    command = [*torchrun_command(num_ranks, module), *map(str, arguments)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
-    assert result.returncode == 0, result.stderr
+    python = FORKING if forks else [sys.executable, "-m"]
+    return [
+        *python,
+        "torch.distributed.run",
+        *options,
+        "--nproc_per_node",
+        str(num_ranks),
+        "-m",
+        module,
+    ]

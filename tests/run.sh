@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
-# Set up .venv if needed, then lint, type-check and test. Arguments go to pytest.
+# Set up .venv if needed, then lint, type-check and test. Arguments go to pytest; -n 0 runs the
+# tests one at a time.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 source scripts/venv.sh
-ensure_venv tests -e '.[dev]'
+# The tests start hundreds of processes, which need bytecode, but only of the modules they import.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=0 ensure_venv tests -e '.[dev]'
 export PATH=$PWD/.venv/bin:$PATH
 ruff check .
 ruff format --check .
-mypy
 lint-imports
-exec pytest "$@"
+mypy & # A first run takes minutes.
+pytest -n auto --dist loadgroup --no-loadscope-reorder "$@"
+wait $! || { echo "mypy has failed; its report is above" >&2 && exit 1; }

@@ -2,18 +2,12 @@
 
 The function gets a dtype and works on "meta" tensors, in a process without the interpreter.
 Triton's own JIT sees each launch, so it specialises the arguments just as it would in service.
-
-usage: compiler.py MODULE FUNCTION CAPABILITY:DTYPE...
 """
 
-import importlib
-import json
-import os
 import re
 import subprocess
-import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,9 +15,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests import forks
+
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program
 EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in SHARED_BYTES]
-NUM_PROCESSES = 2
 
 variants = {}  # every kernel compiled for the present target, by its hash
 
@@ -33,23 +28,7 @@ def check_compiles(launch, targets=EVERY_TARGET):
 
     `launch` is a module's top-level function. Gives what `_describe` says of every variant.
     """
-
-    def compile_share(share):
-        name = Path(launch.__code__.co_filename).stem
-        command = [sys.executable, "-m", __name__, f"tests.cuda.{name}", launch.__name__]
-        result = subprocess.run(
-            command + [f"{card}:{dtype}" for card, dtype in share],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout.splitlines()[-1])
-
-    shares = [targets[first::NUM_PROCESSES] for first in range(min(NUM_PROCESSES, len(targets)))]
-    with ThreadPoolExecutor() as pool:
-        kernels = [kernel for share in pool.map(compile_share, shares) for kernel in share]
+    kernels = _compiler().submit(_compile, launch, targets).result()
     assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)
     too_large = [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]]
     assert not too_large, "\n".join(map(str, too_large))
@@ -90,19 +69,18 @@ def _describe(kernel):
     }
 
 
+@cache
+def _compiler():
+    return forks.helper(TRITON_INTERPRET=0)
+
+
 @torch.inference_mode()
-def main(module, function, *targets):
+def _compile(launch, targets):
     triton.JITFunction.__getitem__ = _compile_only
-    launch = getattr(importlib.import_module(module), function)
     kernels = []
-    for card, dtype in (target.split(":") for target in targets):
-        _pretend(int(card))
+    for card, dtype in targets:
+        _pretend(card)
         variants.clear()
         launch(getattr(torch, dtype))
-        kernels += [{"card": int(card), "dtype": dtype} | _describe(k) for k in variants.values()]
-    print(json.dumps(kernels))
-
-
-if __name__ == "__main__":
-    # Under its own name, so that a `launch` which imports `variants` sees the same dict.
-    importlib.import_module(__spec__.name).main(*sys.argv[1:])
+        kernels += [{"card": card, "dtype": dtype} | _describe(k) for k in variants.values()]
+    return kernels

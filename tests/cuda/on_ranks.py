@@ -1,10 +1,6 @@
-"""Generates with a tiny model through the real engine, on one rank or under torchrun.
-
-usage: on_ranks.py RESULTS_FILE
-"""
+"""Generates with a tiny model through the real engine, on one rank or on several."""
 
 import os
-import sys
 
 import torch
 
@@ -43,18 +39,12 @@ def generate(ops):
 
 
 @torch.inference_mode()
-def main(results_file):
-    torch.set_num_threads(1)
+def generate_together():
     num_gpus, rank = torch.cuda.device_count(), int(os.environ["LOCAL_RANK"])
     device = torch.device("cuda", rank % num_gpus) if HAS_GPU else torch.device("cpu")
     # Ranks that share a GPU must use gloo, which a graph cannot hold.
     group = Group.join(device, 300, "gloo" if num_gpus == 1 else None)
     sizes = [0] if num_gpus == 1 else [0, 8]
     results = [generate(CudaBackend(group, torch.float32, size)) for size in sizes]
-    if rank == 0:
-        torch.save(results, results_file)
     group.leave()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return results

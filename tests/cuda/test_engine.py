@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from llama_serve.backends.cuda.backend import CudaBackend
-from tests import models
+from tests import forks
 from tests.cuda.device import ALONE
-from tests.cuda.on_ranks import generate
+from tests.cuda.on_ranks import generate, generate_together
 from tests.engine import drive
 
 
@@ -21,9 +21,8 @@ def test_on_one_rank(graph_tokens):
     assert_like_reference(generate(CudaBackend(ALONE, torch.float32, graph_tokens)))
 
 
-def test_on_two_ranks_with_graphs_and_without(tmp_path):
-    models.torchrun(2, "tests.cuda.on_ranks", tmp_path / "results")
-    results = torch.load(tmp_path / "results")
+def test_on_two_ranks_with_graphs_and_without():
+    results = forks.on_ranks(2, generate_together)
     assert results
     for result in results:
         assert_like_reference(result)

@@ -1,11 +1,6 @@
-"""Run under torchrun: puts each model through every situation, and saves what rank 0 saw.
-
-usage: on_ranks.py RESULTS_FILE FOLDER...
-"""
+"""Run on every rank: puts each model through every situation, and returns what it saw."""
 
 import random
-import sys
-from pathlib import Path
 
 import torch
 
@@ -38,22 +33,16 @@ def run_situation(model, options):
 
 
 @torch.inference_mode()
-def main(results_file, *folders):
-    torch.set_num_threads(1)
+def run_models(folders):
     group = Group.join(torch.device("cpu"), timeout_s=300)
     results = {}
     for folder in folders:
         for backend in drive.BACKENDS:
-            model = drive.load(Path(folder), backend, torch.float32, group)
+            model = drive.load(folder, backend, torch.float32, group)
             # A real model is slow over gloo, and the scheduler treats all models alike.
             situations = list(SITUATIONS) if model.config.num_layers < 8 else ["together"]
             runs = {name: run_situation(model, SITUATIONS[name]) for name in situations}
-            model = drive.load(Path(folder), backend, torch.bfloat16, group)
+            model = drive.load(folder, backend, torch.bfloat16, group)
             results[folder, backend] = runs, drive.all_logits(model, TEXT)
-    if group.rank == 0:
-        torch.save(results, results_file)
     group.leave()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return results

@@ -1,12 +1,7 @@
-"""Run under torchrun: mixed traffic for two models through a pipeline, on each back end.
-
-usage: on_stages.py RESULTS_FILE NUM_STAGES FOLDER
-"""
+"""Run on every rank: mixed traffic for two models through a pipeline, on each back end."""
 
 import dataclasses
 import random
-import sys
-from pathlib import Path
 
 import torch
 
@@ -83,25 +78,19 @@ def serve(engine, folder):
 
 
 @torch.inference_mode()
-def main(results_file, num_stages, folder):
-    torch.set_num_threads(1)
+def run_stages(num_stages, folder):
     wire.BUFFER_WORDS = 2000  # so that prompts overflow it
-    group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=int(num_stages))
+    group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
     # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
     direct = group.with_direct_ring()
     beside = dataclasses.replace(direct, device=torch.device("cuda")).on_host()
     results = {}
     for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
-        engine = make_engine(Path(folder), backend, groups, num_blocks=8)
+        engine = make_engine(folder, backend, groups, num_blocks=8)
         if group.world_rank:
             follow(group, *(lane.runner for lane in engine.lanes))
         else:
-            results[backend] = serve(engine, Path(folder))
+            results[backend] = serve(engine, folder)
             group.send(Order.STOP)
-    if results:
-        torch.save(results, results_file)
     group.leave()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return results

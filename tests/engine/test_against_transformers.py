@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import models
+from tests import forks, models
 from tests.engine.drive import BACKENDS
-from tests.engine.on_ranks import NUM_TOKENS, PROMPTS, TEXT
+from tests.engine.on_ranks import NUM_TOKENS, PROMPTS, TEXT, run_models
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
@@ -19,14 +19,12 @@ def folders(families, smollm):
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3, 4], ids="{} ranks".format)
-def results(request, folders, tmp_path_factory):
-    file = tmp_path_factory.mktemp("ranks") / "results.pt"
-    models.torchrun(request.param, "tests.engine.on_ranks", file, *folders.values())
-    return torch.load(file)
+def results(request, folders):
+    return forks.on_ranks(request.param, run_models, [*folders.values()])
 
 
 def test_fp32_logits_and_greedy_tokens(results, folders, name, backend):
-    runs, _ = results[str(folders[name]), backend]
+    runs, _ = results[folders[name], backend]
     assert runs
     for situation, replies in runs.items():
         for prompt, (tokens, logits) in zip(PROMPTS * 2, replies, strict=True):
@@ -41,5 +39,5 @@ def test_bf16_is_as_close_to_fp32_as_transformers_own(results, folders, name, ba
     def error(logits):
         return (logits.log_softmax(dim=1) - exact).abs().mean().item()
 
-    _, ours = results[str(folders[name]), backend]
+    _, ours = results[folders[name], backend]
     assert error(ours) <= error(models.oracle_logits(folders[name], tuple(TEXT), torch.bfloat16))

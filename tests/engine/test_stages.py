@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import models
+from tests import forks, models
 from tests.engine import drive
-from tests.engine.on_stages import CROWD, DRAFTED, make_engine, serve
+from tests.engine.on_stages import CROWD, DRAFTED, make_engine, run_stages, serve
 
 
 def joined(outputs, field):
@@ -29,9 +29,8 @@ def expected(folder):
 
 
 @pytest.mark.parametrize(("num_ranks", "num_stages"), [(3, 3), (4, 2)])
-def test_fp32_tokens_and_logprobs_are_one_ranks(expected, folder, tmp_path, num_ranks, num_stages):
-    models.torchrun(num_ranks, "tests.engine.on_stages", tmp_path / "results", num_stages, folder)
-    results = torch.load(tmp_path / "results", weights_only=False)
+def test_fp32_tokens_and_logprobs_are_one_ranks(expected, folder, num_ranks, num_stages):
+    results = forks.on_ranks(num_ranks, run_stages, num_stages, folder)
     assert sorted(results) == sorted(drive.BACKENDS)
     for outputs, num_preempted in results.values():
         for job in [*CROWD, *DRAFTED]:

@@ -1,11 +1,9 @@
-"""Run under torchrun: a Llama on fairscale's layers, which saves itself as Meta's are saved.
+"""Run on every rank: a Llama on fairscale's layers, which saves itself as Meta's are saved.
 
 It shares no code with the server. Beside each checkpoint it leaves what it computed.
 """
 
 import json
-import sys
-from pathlib import Path
 
 import torch
 from fairscale.nn.model_parallel import initialize_model_parallel, layers
@@ -103,9 +101,9 @@ def write(folder, embedding):
         (folder / "tokenizer.model").write_bytes(sentencepiece_model())
 
 
-if __name__ == "__main__":
+def write_releases(root):
     torch.distributed.init_process_group("gloo")
     initialize_model_parallel(torch.distributed.get_world_size())
-    write(Path(sys.argv[1]) / "llama2", layers.ParallelEmbedding)
-    write(Path(sys.argv[1]) / "llama3", layers.VocabParallelEmbedding)
+    write(root / "llama2", layers.ParallelEmbedding)
+    write(root / "llama3", layers.VocabParallelEmbedding)
     torch.distributed.destroy_process_group()

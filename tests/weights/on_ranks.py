@@ -1,10 +1,4 @@
-"""Run under torchrun: saves the fp32 logits of GGUF files, and of folders under --quantize int4.
-
-usage: on_ranks.py RESULTS_FILE MODEL...
-"""
-
-import sys
-from pathlib import Path
+"""The fp32 logits of GGUF files, and of folders under --quantize int4, on one rank or several."""
 
 import torch
 
@@ -22,13 +16,11 @@ def compute(paths, group=drive.ALONE):
         ops = drive.make_backend(backend, torch.float32, group)
         return drive.all_logits(Decoder(checkpoint, ops), TEXT)
 
-    return {(str(p), name): logits(Path(p), name) for p in paths for name in drive.BACKENDS}
+    return {(str(p), name): logits(p, name) for p in paths for name in drive.BACKENDS}
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def compute_together(paths):
     group = Group.join(torch.device("cpu"), timeout_s=300)
-    results = compute(sys.argv[2:], group)
-    if group.rank == 0:
-        torch.save(results, sys.argv[1])
+    results = compute(paths, group)
     group.leave()
+    return results

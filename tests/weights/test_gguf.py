@@ -15,7 +15,7 @@ from llama_serve.quantized import FORMATS, Quantized
 from llama_serve.settings import Settings
 from llama_serve.weights.gguf_blocks import can_decode, decode
 from llama_serve.weights.locate import locate, open_checkpoint
-from tests import models
+from tests import forks, models
 from tests.engine import drive
 from tests.engine.on_ranks import TEXT
 from tests.weights import on_ranks
@@ -39,12 +39,10 @@ def alone(paths):
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
-def results(request, paths, alone, tmp_path_factory):
+def results(request, paths, alone):
     if request.param == 1:
         return alone
-    file = tmp_path_factory.mktemp("ranks") / "results.pt"
-    models.torchrun(request.param, "tests.weights.on_ranks", file, *paths)
-    return torch.load(file)
+    return forks.on_ranks(request.param, on_ranks.compute_together, paths)
 
 
 def assert_like_transformers(logits, file):
