@@ -19,6 +19,7 @@ DEFAULTS = Sampling()
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from llama_serve.api.chat import Chat, image_placeholder
-from llama_serve.api.options import Options, Stop
+from llama_serve.api.options import Options, Stops
 from llama_serve.api.wire import Json
 from llama_serve.errors import InputError
+from llama_serve.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.text.messages import Message, Tool, ToolCall
 
 # Claude Code starts with this line. It differs in every request, which would defeat the prefix
@@ -63,7 +64,7 @@ class _Block(Struct):
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | Annotated[list[_Block], MESSAGES_LIMIT]
 
     def to_messages(self, is_last: bool, field: str) -> Iterator[Message]:
         """Each tool result becomes a message, ahead of whatever else the user says."""
@@ -133,10 +134,10 @@ class _ContextManagement(Struct):
 
 
 class MessagesRequest(Options, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], Meta(min_length=1), MESSAGES_LIMIT]
     system: str | list[_Block] = ""
-    stop_sequences: Annotated[list[Stop], Meta(max_length=256)] = []
-    tools: list[_Tool] = []
+    stop_sequences: Stops = []
+    tools: Annotated[list[_Tool], TOOLS_LIMIT] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from llama_serve.api.errors import ContextOverflowError
 from llama_serve.api.generation import Generation
 from llama_serve.api.model import ServedModel
-from llama_serve.api.options import Extras, Options
+from llama_serve.api.options import Extras, Options, check_context
 from llama_serve.errors import InputError
 from llama_serve.jobs import Sampling
+from llama_serve.limits import MAX_NAME_CHARS, check_limit
 from llama_serve.text.messages import END_THINK, THINK, Message, Tool, ToolCall, open_turn
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.reply import (
@@ -38,7 +38,7 @@ __all__ = [
     "image_placeholder",
 ]
 
-_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]{1,256}')  # every syntax can write it as it is
+_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]+')  # every syntax can write it as it is
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,7 @@ class Chat:
 
     def plan(self, model: ServedModel) -> _Plan:
         tools, prompt = self._callable_tools(), self.prompt(model)
-        if len(prompt.tokens) >= model.limits.max_seq_len:  # before grammars are built in vain
-            raise ContextOverflowError(len(prompt.tokens), model.limits.max_seq_len)
+        check_context(model, prompt.tokens)  # before grammars are built in vain
         if self.grammar:
             if tools or self.schema is not None:
                 raise InputError("grammar: it rules the whole reply, so send no tools or schema")
@@ -105,6 +104,7 @@ class Chat:
     def _callable_tools(self) -> dict[str, Tool]:
         tools = {} if self.tool_choice == "none" else {tool.name: tool for tool in self.tools}
         for name in tools:
+            check_limit("tools", len(name), "characters in a name", MAX_NAME_CHARS)
             if not _TOOL_NAME.fullmatch(name):
                 raise InputError(f"tools: {name[:80]!r} is no name; use letters, digits, _ and -")
         if self.forced_tool is not None:

@@ -20,12 +20,10 @@ from llama_serve.api.vectors import (
 )
 from llama_serve.api.wire import encode, json_response, read_body, validate
 from llama_serve.errors import InputError
+from llama_serve.limits import MAX_EMBEDDING_NUMBERS, MAX_INPUTS
 from llama_serve.settings import Count
 from llama_serve.text.encoder import Input
 
-# Some clients send a whole corpus at once. What bounds a request is the memory for its reply.
-MAX_INPUTS = 32_768
-MAX_NUMBERS = 2048 * 4096  # OpenAI's largest batch, of a wide model's vectors
 UNSCALED, MAX_INT16, EUCLIDEAN = -1, 0, 2  # as embd_normalize; any other number is a p-norm
 _FOREIGN_IDS = (
     "token ids must be this model's own, control tokens included. LangChain sends tiktoken's "
@@ -166,7 +164,7 @@ def _read_inputs(
 
 
 def _check_count(model: EncoderModel, field: str, count: int) -> None:
-    most = min(MAX_NUMBERS // model.limits.embedding_size, MAX_INPUTS)
+    most = min(MAX_EMBEDDING_NUMBERS // model.limits.embedding_size, MAX_INPUTS)
     if not 1 <= count <= most:
         raise InputError(f"{field}: a batch holds from 1 to {most} inputs")
 

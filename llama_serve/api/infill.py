@@ -3,14 +3,17 @@
 Editors send more text than may fit and cannot shorten it on request, so this route trims.
 """
 
+from typing import Annotated
+
 import flask
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from llama_serve.api.catalog import needs
 from llama_serve.api.errors import ApiError
 from llama_serve.api.llama_cpp import CompletionOptions, respond
 from llama_serve.api.model import current_model
 from llama_serve.api.options import read_request
+from llama_serve.limits import MAX_TEXT_PARTS
 from llama_serve.text.infill import NoInfillMarkers
 
 MAX_REPLY_SHARE = 1 / 4  # of the context, that trimming keeps free
@@ -26,7 +29,7 @@ class _Chunk(Struct):
 class _InfillRequest(CompletionOptions, kw_only=True):
     input_prefix: str
     input_suffix: str
-    input_extra: tuple[_Chunk, ...] = ()
+    input_extra: Annotated[list[_Chunk], Meta(max_length=MAX_TEXT_PARTS)] = []
     prompt: str = ""  # the cursor's line, up to the cursor
 
     def max_prompt_tokens(self, max_seq_len: int) -> int:

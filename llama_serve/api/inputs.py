@@ -8,17 +8,24 @@ from msgspec import Meta, Struct
 
 from llama_serve.api.generation import Cutoff, Generation
 from llama_serve.api.model import ServedModel
-from llama_serve.api.options import MAX_REPLIES, Extras, Options, check_token_ids
+from llama_serve.api.options import Extras, Options, check_context, check_token_ids
 from llama_serve.errors import InputError
 from llama_serve.jobs import Sampling
+from llama_serve.limits import (
+    MAX_CHOICES,
+    MAX_COPIED_ITEMS,
+    MAX_REPLIES,
+    MAX_TEXT_PARTS,
+    MAX_TOKEN_IDS,
+    check_limit,
+)
 from llama_serve.text.grammar import ANY_OBJECT, from_gbnf, from_json_schema
 from llama_serve.text.prompts import Prompt
+from llama_serve.text.tokenizer import check_length
 
-MAX_TEXT_PARTS = 4096  # each is a call to the tokenizer
-
-OnePrompt = str | list[int | str]
-Prompts = str | list[int | OnePrompt]
-NumChoices = Annotated[int, Meta(ge=1, le=MAX_REPLIES)]
+OnePrompt = str | Annotated[list[int | str], Meta(max_length=MAX_TOKEN_IDS)]
+Prompts = str | Annotated[list[int | OnePrompt], Meta(max_length=MAX_TOKEN_IDS)]
+NumChoices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 Schema = dict[str, Any]
 
 
@@ -30,6 +37,7 @@ def split_prompts(given: Prompts) -> list[OnePrompt]:
     if len(batch) == len(given):
         if not 1 <= len(batch) <= MAX_REPLIES:
             raise InputError(f"prompt: a batch holds from 1 to {MAX_REPLIES} prompts")
+        _check_texts([part for item in batch if isinstance(item, list) for part in item], "prompt")
         return batch
     parts = [item for item in given if not isinstance(item, list)]
     if len(parts) < len(given):
@@ -40,8 +48,12 @@ def split_prompts(given: Prompts) -> list[OnePrompt]:
 def build_prompt(model: ServedModel, given: OnePrompt, raw: bool) -> Prompt:
     prompts = model.text.prompts
     if isinstance(given, str):
-        return prompts.from_raw_text(given) if raw else prompts.from_text(given)
-    return prompts.from_tokens(encode_parts(model, given, "prompt"))
+        prompt = prompts.from_raw_text(given) if raw else prompts.from_text(given)
+        check_context(model, prompt.tokens)  # before the rest of a batch is tokenized in vain
+        return prompt
+    tokens = encode_parts(model, given, "prompt")
+    check_context(model, tokens)
+    return prompts.from_tokens(tokens)
 
 
 def encode_parts(
@@ -52,16 +64,21 @@ def encode_parts(
     parse_markers: bool = True,
 ) -> list[int]:
     tokenizer = model.text.tokenizer
-    if sum(isinstance(part, str) for part in parts) > MAX_TEXT_PARTS:
-        raise InputError(f"{field}: it may mix at most {MAX_TEXT_PARTS} texts with its ids")
+    _check_texts(parts, field)
+    check_token_ids(model, [part for part in parts if isinstance(part, int)], field)
     tokens: list[int] = []
     for part in parts:
         if isinstance(part, int):
-            check_token_ids(model, [part], field)
             tokens.append(part)
         else:
             tokens += tokenizer.encode(part) if parse_markers else tokenizer.encode_unparsed(part)
     return tokenizer.with_bos(tokens) if add_bos and parts and isinstance(parts[0], str) else tokens
+
+
+def _check_texts(parts: Sequence[int | str], field: str) -> None:
+    texts = [part for part in parts if isinstance(part, str)]
+    check_limit(field, len(texts), "texts among the ids", MAX_TEXT_PARTS)
+    check_length(*texts, field=field)
 
 
 class _NamedSchema(Struct, frozen=True):
@@ -94,9 +111,8 @@ class TextOptions(Options, kw_only=True):
         cutoff: Callable[[], Cutoff | None] = lambda: None,
     ) -> list[Generation]:
         """All of the first prompt's choices, then the next one's."""
-        if len(prompts) * self.num_choices > MAX_REPLIES:
-            raise InputError(f"n: one request gets at most {MAX_REPLIES} replies, over all prompts")
         grammar = self._grammar()
+        self.check_replies(prompts, grammar)
         choices = [
             msgspec.structs.replace(extras, grammar=grammar, choice=choice)
             for choice in range(self.num_choices)
@@ -106,6 +122,13 @@ class TextOptions(Options, kw_only=True):
             for prompt in prompts
             for choice in choices
         ]
+
+    def check_replies(self, prompts: Sequence[Prompt], grammar: str) -> None:
+        check_limit("n", len(prompts) * self.num_choices, "replies over all prompts", MAX_REPLIES)
+        shared = len(grammar) + len(msgspec.json.encode([self.stop, self.logit_bias, self.grammar]))
+        num_items = self.num_choices * sum(len(prompt.tokens) + shared for prompt in prompts)
+        things = "prompt tokens and bytes of stop, logit_bias and grammar over all replies"
+        check_limit("prompt, n", num_items, things, MAX_COPIED_ITEMS)
 
     def schemas(self) -> dict[str, Schema]:
         """The schema that the reply must fit, if there is one, under the name of its field."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import flask
 import msgspec
@@ -16,6 +16,7 @@ from llama_serve.api.options import Extras, NumTopLogprobs, Window, read_request
 from llama_serve.api.stages import STAGES, listed_stages
 from llama_serve.api.wire import Json, event_response, json_response
 from llama_serve.jobs import Sampling
+from llama_serve.limits import Names
 from llama_serve.text.prompts import Prompt
 from llama_serve.text.tokenizer import Tokenizer
 
@@ -40,7 +41,7 @@ routes = flask.Blueprint("llama_cpp", __name__)
 class CompletionOptions(TextOptions, kw_only=True):
     n_probs: NumTopLogprobs = 0
     logprobs: NumTopLogprobs | bool = 0  # OpenAI's name for it
-    response_fields: Annotated[tuple[str, ...], msgspec.Meta(max_length=256)] = ()
+    response_fields: Names = []
     timings_per_token: bool = False
     n_indent: Window = 0
     t_max_predict_ms: Window = 0

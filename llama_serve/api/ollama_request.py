@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from llama_serve.api.chat import Chat, image_placeholder
-from llama_serve.api.options import Options
+from llama_serve.api.options import NumTopLogprobs, Options, TokenLimit
 from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, validate
 from llama_serve.errors import InputError
+from llama_serve.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.text.grammar import ANY_OBJECT
 from llama_serve.text.messages import Message, Tool, ToolCall
 
@@ -20,7 +21,7 @@ from llama_serve.text.messages import Message, Tool, ToolCall
 class _Options(Options, kw_only=True):
     """Those that say how to load a model, such as num_ctx, were settled by the server's flags."""
 
-    num_predict: Annotated[int, Meta(ge=-2)] | None = None
+    num_predict: TokenLimit | None = None
 
 
 class _Holder(Struct):
@@ -34,7 +35,7 @@ class _Request(Struct, kw_only=True):
     think: bool | str | None = None  # or a level, such as "high"
     keep_alive: float | str | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    top_logprobs: NumTopLogprobs = 0
 
     @property
     def schema(self) -> Json | None:
@@ -84,14 +85,14 @@ class _Message(Struct):
     content: str | None = None
     thinking: str | None = None
     images: list[object] | None = None
-    tool_calls: list[_Wrapper] | None = None
+    tool_calls: Annotated[list[_Wrapper], MESSAGES_LIMIT] | None = None
     tool_call_id: str | None = None
     tool_name: str | None = None
 
 
 class ChatRequest(_Request, kw_only=True):
-    messages: list[_Message] = []
-    tools: list[_Wrapper] = []
+    messages: Annotated[list[_Message], MESSAGES_LIMIT] = []
+    tools: Annotated[list[_Wrapper], TOOLS_LIMIT] = []
 
     def to_chat(self) -> Chat:
         tools = [

@@ -30,6 +30,7 @@ def chat_completions() -> flask.Response:
     model, request = current_model(), read_request(ChatRequest)
     chat = request.to_chat()
     plan = chat.plan(model)
+    request.check_replies([plan.prompt], plan.grammar)
     replies = [
         ChatGeneration(model, chat, request, DEFAULTS, choice, plan)
         for choice in range(request.num_choices)

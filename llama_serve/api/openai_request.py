@@ -11,6 +11,7 @@ from llama_serve.api.inputs import Schema, TextOptions
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import NumTopLogprobs
 from llama_serve.errors import InputError
+from llama_serve.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.text.grammar import from_gbnf, from_json_schema
 from llama_serve.text.messages import Message, Tool, ToolCall
 from llama_serve.text.prompts import Prompt
@@ -61,7 +62,7 @@ class _Message(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: object = None  # vLLM's and OpenRouter's name for it
-    tool_calls: list[_Call] | None = None
+    tool_calls: Annotated[list[_Call], MESSAGES_LIMIT] | None = None
     tool_call_id: str | None = None
     function_call: _Invocation | None = None
 
@@ -95,7 +96,7 @@ class _Tool(Struct):
 
 
 class _AllowedTools(Struct):
-    tools: list[_Tool]
+    tools: Annotated[list[_Tool], TOOLS_LIMIT]
     mode: Literal["auto", "required"] = "auto"
 
 
@@ -104,14 +105,14 @@ class _ToolChoice(_Tool):
 
 
 class ChatRequest(TextOptions, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], Meta(min_length=1), MESSAGES_LIMIT]
     stream_options: StreamOptions = StreamOptions()
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], TOOLS_LIMIT] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    functions: list[_Function] = []
+    functions: Annotated[list[_Function], TOOLS_LIMIT] = []
     function_call: Literal["auto", "none"] | _Function = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None

@@ -4,6 +4,8 @@ The engine trusts a Job, so every bound is enforced here.
 """
 
 import math
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -16,18 +18,31 @@ from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.jobs import Job, Sampling
+from llama_serve.limits import (
+    MAX_BIAS_TEXT_CHARS,
+    MAX_BIAS_TEXTS,
+    MAX_BIASES,
+    MAX_STOP_CHARS,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+    check_limit,
+)
 from llama_serve.settings import Fraction, Penalty, RepeatPenalty, Temperature, TopK
+from llama_serve.text.tokenizer import Tokenizer
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows; it is greedy in all but name
 MAX_BIAS = 1e6
-MAX_REPLIES = 128  # per request: prompts times choices
 
 TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
 Window = Annotated[int, Meta(ge=-1, lt=2**31)]
-NumTopLogprobs = Annotated[int, Meta(ge=0, le=100)]
-Stop = Annotated[str, Meta(max_length=1024)]
-Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
+NumTopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+_Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
+_BiasText = Annotated[str, Meta(max_length=MAX_BIAS_TEXT_CHARS)]
+_BiasObject = Annotated[dict[_BiasText, _Bias], Meta(max_length=MAX_BIASES)]
+_BiasPairs = Annotated[list[tuple[int | _BiasText, _Bias]], Meta(max_length=MAX_BIASES)]
 
 
 class Options(Struct, kw_only=True):
@@ -39,9 +54,9 @@ class Options(Struct, kw_only=True):
     n_predict: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=256)] = []
+    stop: Stop | Stops = []
     ignore_eos: bool = False
-    logit_bias: dict[str, Bias] | list[tuple[int | str, Bias]] = []
+    logit_bias: _BiasObject | _BiasPairs = []
     repeat_penalty: RepeatPenalty | None = None
     repetition_penalty: RepeatPenalty | None = None  # vLLM's name for it
     repeat_last_n: Window | None = None
@@ -93,8 +108,7 @@ def make_job(
     limits, markers = model.limits, model.text.tokenizer.markers
     if not prompt:
         raise InputError("prompt: it is empty")
-    if len(prompt) >= limits.max_seq_len:
-        raise ContextOverflowError(len(prompt), limits.max_seq_len)
+    check_context(model, prompt)
     check_token_ids(model, prompt, "prompt")
 
     room = limits.max_seq_len - len(prompt)
@@ -130,7 +144,12 @@ def make_job(
     )
 
 
-def check_token_ids(model: LocalModel, tokens: list[int], field: str) -> None:
+def check_context(model: ServedModel, prompt: list[int]) -> None:
+    if len(prompt) >= model.limits.max_seq_len:
+        raise ContextOverflowError(len(prompt), model.limits.max_seq_len)
+
+
+def check_token_ids(model: LocalModel, tokens: Collection[int], field: str) -> None:
     size = model.limits.vocab_size
     for token in tokens:
         if not 0 <= token < size:
@@ -164,18 +183,24 @@ def _logit_bias(model: ServedModel, options: Options) -> dict[int, float]:
     given, vocab_size = options.logit_bias, model.limits.vocab_size
     # A JSON object's keys are strings even when they stand for ids.
     pairs = [(_id_or_text(key), given[key]) for key in given] if isinstance(given, dict) else given
+    check_limit("logit_bias", sum(type(key) is str for key, _ in pairs), "texts", MAX_BIAS_TEXTS)
     biases: dict[int, float] = {}
     for key, bias in pairs:
         if bias is True:
             raise InputError("logit_bias: a bias is a number, or false to ban the token")
-        tokens = [key] if isinstance(key, int) else model.text.tokenizer.encode(key)
-        check_token_ids(model, tokens, "logit_bias")
+        tokens = [key] if isinstance(key, int) else _encode(model.text.tokenizer, key)
         biases |= dict.fromkeys(tokens, -math.inf if bias is False or bias < -MAX_BIAS else bias)
+    check_token_ids(model, biases, "logit_bias")
     if options.ignore_eos:
         biases |= {token: -math.inf for token in model.text.end_ids if token < vocab_size}
     if sum(bias == -math.inf for bias in biases.values()) == vocab_size:
         raise InputError("logit_bias: it bans every token")
     return biases
+
+
+@lru_cache(MAX_BIAS_TEXTS)  # Each of a request's replies asks for the same.
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text)
 
 
 def _id_or_text(key: str) -> int | str:

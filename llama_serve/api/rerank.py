@@ -10,8 +10,7 @@ from llama_serve.api.catalog import needs
 from llama_serve.api.vectors import check_inputs, compute, count_tokens, current_encoder
 from llama_serve.api.wire import Json, json_response, read_body, validate
 from llama_serve.errors import InputError
-
-MAX_DOCUMENTS = 2048
+from llama_serve.limits import MAX_DOCUMENTS
 
 routes = flask.Blueprint("rerank", __name__)
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from llama_serve.api.responses_tools import ToolSpec, flat_name, flatten
 from llama_serve.api.unsupported import refuse_unsupported
 from llama_serve.api.wire import Json, validate
 from llama_serve.errors import InputError
+from llama_serve.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.text.grammar import ANY_OBJECT
 from llama_serve.text.messages import Message, ToolCall, join
 
@@ -111,10 +112,10 @@ class _Reasoning(Struct, frozen=True):
 
 
 class ResponsesRequest(Options, kw_only=True):
-    input: str | list[_Item]
+    input: str | Annotated[list[_Item], MESSAGES_LIMIT]
     instructions: str = ""
     max_output_tokens: TokenLimit | None = None
-    tools: list[ToolSpec] = []
+    tools: Annotated[list[ToolSpec], TOOLS_LIMIT] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()

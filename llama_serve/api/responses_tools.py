@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from llama_serve.api.wire import Json
 from llama_serve.errors import InputError
+from llama_serve.limits import MAX_TOOLS, Name, check_limit
 from llama_serve.text.grammar import ANY_OBJECT
 from llama_serve.text.messages import Tool
 
@@ -24,7 +25,7 @@ class _Syntax(Struct):
 
 class ToolSpec(Struct):
     type: str
-    name: str = ""
+    name: Name = ""
     namespace: str | None = None  # set by `flatten`
     description: str | None = None
     parameters: Json | None = None
@@ -53,6 +54,7 @@ def flatten(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
     """The tools that the model may call, by the names under which it sees them."""
     flat: dict[str, ToolSpec] = {}
     for spec in specs:
+        check_limit("tools", len(flat) + len(spec.tools), "tools", MAX_TOOLS)
         members = [replace(member, namespace=spec.name) for member in spec.tools]
         for tool in members if spec.type == "namespace" else [spec]:
             if tool.type in ("function", "custom"):

@@ -3,8 +3,9 @@
 import msgspec
 
 from llama_serve.jobs import Sampling
+from llama_serve.limits import Name, Names
 
-Samplers = list[str] | str  # names, or one letter for each
+Samplers = Names | Name  # names, or one letter for each
 
 # llama-server's infill stage drops unlikely tokens. Editors count on it and send no temperature.
 INFILL_MIN_P = 0.2

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from llama_serve.text.template import Message
+from llama_serve.limits import MAX_MESSAGES, check_limit
+from llama_serve.text.messages import Message
 from llama_serve.text.tokenizer import any_of
 
 START = "start"  # the role before the first turn
@@ -95,6 +96,7 @@ class ChatFormat:
         is_closed = self._end_marker and prompt.rstrip().endswith(self._end_marker)
         if role != "assistant" or len(openers) < 2 or is_closed:
             return []
+        check_limit("prompt", len(openers), "turns", MAX_MESSAGES)
         openers.append(("", len(prompt), len(prompt)))
         return [
             Turn(prompt[start:end], Message(role, prompt[end:next_start]))

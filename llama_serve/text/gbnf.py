@@ -16,7 +16,7 @@ _WORD = re.compile(
     | "(?P<literal>(?:[^"\\]|\\.)*+)"
     | \[(?P<set>(?:[^\]\\]|\\.)*+)\]
     | (?P<marker><[^<>\s]+>)
-    | (?P<sign>[()|*+?.] | \{\s*\d+\s*(?:,\s*\d*\s*)?\})""",
+    | (?P<sign>[()|*+?.] | \{\s*\d+\s*(?:,\s*+\d*\s*)?\})""",
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = re.compile(r"\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\U[\da-fA-F]{8}|\\?.", re.DOTALL)

@@ -11,13 +11,14 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher
 
 from llama_serve.errors import InputError
+from llama_serve.limits import MAX_GRAMMAR_CHARS, check_limit
 from llama_serve.text.gbnf import gbnf_to_lark
 
 ANY_OBJECT = {"type": "object"}
-MAX_GRAMMAR_CHARS = 1_000_000
 SMALL_GRAMMAR_CHARS = 4000  # too few to nest deeply
 CHECK_TIMEOUT_S = 20
 
@@ -36,11 +37,12 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def from_json_schema(schema: Mapping[str, Any], field: str) -> str:
+    check_size(len(msgspec.json.encode(schema)), field)  # before it is walked
     return from_lark(f"start: {json_rule(schema)}", field)
 
 
 def from_gbnf(text: str, field: str) -> str:
-    _check_size(text, field)
+    check_size(len(text), field)
     try:
         return from_lark(gbnf_to_lark(text), field)
     except ValueError as error:
@@ -49,7 +51,7 @@ def from_gbnf(text: str, field: str) -> str:
 
 def from_lark(text: str, field: str) -> str:
     """A control token is written `<[id]>`."""
-    _check_size(text, field)
+    check_size(len(text), field)
     grammar = LLMatcher.grammar_from_lark(text)
     if problem := _find_problem(grammar).partition("\n")[0][:300]:
         if "coerce_one_of" in problem:
@@ -58,9 +60,8 @@ def from_lark(text: str, field: str) -> str:
     return grammar
 
 
-def _check_size(text: str, field: str) -> None:
-    if len(text) > MAX_GRAMMAR_CHARS:
-        raise InputError(f"{field}: it has {len(text)} characters; at most {MAX_GRAMMAR_CHARS} fit")
+def check_size(num_chars: int, field: str) -> None:
+    check_limit(field, num_chars, "characters to enforce", MAX_GRAMMAR_CHARS)
 
 
 @lru_cache(maxsize=128)  # Agents send the same tools with every request.

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from llama_serve.errors import InputError
+from llama_serve.limits import MAX_TEXT_PARTS, check_limit
 from llama_serve.text.infill_formats import CODE_LLAMA, FORMATS, Infill, InfillFormat
-from llama_serve.text.tokenizer import Tokenizer
+from llama_serve.text.tokenizer import Tokenizer, check_length
 
 SNIPPET_SEPARATOR = "\n\n--- snippet ---\n\n"  # for a model with no marker between files
 PREFIX_SHARE = 3 / 4  # of the room, when prefix and suffix are both too long
@@ -34,6 +35,8 @@ class Infiller:
     def encode(self, infill: Infill, max_tokens: int = sys.maxsize) -> list[int]:
         """The text nearest to the gap gets the room first, and other files get what is left."""
         row, tokenizer = self.format, self.tokenizer
+        check_limit("prompt", len(infill.extra), "other files", MAX_TEXT_PARTS)
+        check_length(infill.prefix, infill.suffix, *chain.from_iterable(infill.extra))
         # Meta and Mistral give the prefix sentencepiece's leading space, and the suffix none.
         space = " " if tokenizer.adds_space and infill.prefix else ""
         prefix = tokenizer.encode_fragment(space + infill.prefix)

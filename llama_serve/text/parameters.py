@@ -12,7 +12,9 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
-_MAX_BRANCHES = 256  # references can form a cycle
+# References can form a cycle.
+_MAX_HOPS = 16
+_MAX_BRANCHES = 256
 _STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these
 _TYPE_NAMES = {
@@ -47,7 +49,7 @@ class Parameter:
 
 def resolve(schema: object, root: Schema) -> Schema:
     """Follow local references. What is not a schema, or leads nowhere, says nothing."""
-    for _ in range(_MAX_BRANCHES):
+    for _ in range(_MAX_HOPS):
         if not isinstance(schema, Mapping):
             break
         if not isinstance(reference := schema.get("$ref"), str):
@@ -82,18 +84,18 @@ def parameter(root: Schema, name: str) -> Parameter:
 
 def _branches(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a value may fit. None at all if there are too many to tell."""
-    branches, waiting = [], [schema]
-    for _ in range(_MAX_BRANCHES):
+    branches, waiting, num_met = [], [schema], 0
+    while waiting:
         branch = resolve(waiting.pop(), root)
         options = branch.get("anyOf") or branch.get("oneOf")
-        if isinstance(options, list) and len(options) < _MAX_BRANCHES:
+        if options and isinstance(options, list) and len(options) < _MAX_BRANCHES:
+            if (num_met := num_met + len(options)) >= _MAX_BRANCHES:
+                return []
             shared = {key: branch[key] for key in branch.keys() & {"type", *_STRING_RULES}}
             waiting += [{**shared, **resolve(option, root)} for option in options]
         else:
             branches.append(branch)
-        if not waiting:
-            return branches
-    return []
+    return branches
 
 
 def _listed(schema: Schema) -> list[Any]:

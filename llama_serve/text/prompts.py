@@ -42,6 +42,7 @@ class PromptBuilder:
         return Prompt(tokens, self.tokenizer.decode(tokens))
 
     def from_raw_text(self, text: str) -> Prompt:
+        check_length(text)
         # Code Llama's markers are written with spaces that belong to them, not to the text.
         is_code_llama = self.infiller is not None and self.infiller.format is CODE_LLAMA
         if is_code_llama and (infill := CODE_LLAMA.parse(text)):
@@ -103,7 +104,7 @@ class PromptBuilder:
             return Prompt(tokens, self.tokenizer.decode(tokens), format_name)
         tokenizer = self.tokenizer
         text = infill.prefix or "\n"  # at the top of a file, the model still needs a token
-        tokens = tokenizer.encode(tokenizer.quote(text))
+        tokens = tokenizer.encode_unparsed(text)
         if len(tokens) > (room := max(max_tokens - len(tokenizer.with_bos([])), 1)):
             tokens = tokens[-room:]
             text = tokenizer.decode(tokens)

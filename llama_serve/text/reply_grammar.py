@@ -4,14 +4,13 @@ import json
 from collections.abc import Mapping
 
 from llama_serve.errors import InputError
-from llama_serve.text.grammar import ANY_OBJECT, from_json_schema, from_lark, json_rule
+from llama_serve.text.grammar import ANY_OBJECT, check_size, from_json_schema, from_lark, json_rule
 from llama_serve.text.messages import END_THINK, THINK, Tool
 from llama_serve.text.parameters import Schema, parameter, properties, resolve
 from llama_serve.text.reply import ReplyForm
 from llama_serve.text.tokenizer import any_of
 from llama_serve.text.tool_syntax import END_PARAMETER, PARAMETER
 
-_MAX_GRAMMAR_CHARS = 2**24
 _ANY_TEXT = "/(?s:.*)/"
 _JSON_TYPES = {"array", "boolean", "integer", "null", "number", "object", "string"}
 # Keywords that tie an object's members together, which rules for one member each cannot follow.
@@ -44,14 +43,10 @@ class _Builder:
         form = self._form
         answers = self._answers_with_calls() if form.tools else []
         if form.schema is not None and not form.needs_call:
+            from_json_schema(form.schema, "the reply's schema")  # so that the tools get no blame
             answers.append(self._rule(json_rule(form.schema)))
         lark = "\n".join([f"start: {self._thought()} ({' | '.join(answers)})", *self._rules])
-        try:
-            return from_lark(lark, "tools")
-        except InputError:
-            if form.schema is not None:
-                from_json_schema(form.schema, "the reply's schema")  # it may be the one at fault
-            raise
+        return from_lark(lark, "tools")
 
     def _thought(self) -> str:
         if self._form.thought == "none":
@@ -117,7 +112,7 @@ class _Builder:
         expected, closer = parameter(root, name), f"\n{END_PARAMETER}\n"
         if expected.choices:
             words = ("null" if choice is None else choice for choice in expected.choices)
-            return f"({' | '.join(_string(word + closer) for word in words)})"
+            return self._rule(" | ".join(_string(word + closer) for word in words))
         if expected.is_text:
             return self._free_value()
         extra = resolve(root, root).get("additionalProperties")
@@ -145,8 +140,7 @@ class _Builder:
 
     def _rule(self, body: str, options: str = "") -> str:
         self._num_chars += len(body)
-        if self._num_chars > _MAX_GRAMMAR_CHARS:
-            raise InputError("tools: their schemas are too large to enforce")
+        check_size(self._num_chars, "tools")  # as it grows: references can repeat a large schema
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name

@@ -1,35 +1,37 @@
 """Stop strings: finds the first in a stream of text, and lets no part of it through."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
-
-from llama_serve.text.tokenizer import any_of
 
 
 class StopMatcher:
     def __init__(self, stops: Iterable[str]) -> None:
         self.found: str | None = None
-        self._stops = [stop for stop in stops if stop]
-        self._pattern = any_of(self._stops)
+        self._stops = sorted(filter(None, stops))
         self._initials = {stop[0] for stop in self._stops}
         self._held = ""  # the start of a stop string, or so it may turn out
 
     def add(self, text: str) -> str:
         """The text that is now safe to show. Once `found` is set, add no more."""
-        if not self._stops:
+        if not self._held and self._initials.isdisjoint(text):
             return text
-        text, self._held = self._held + text, ""
-        if match := self._pattern.search(text):
-            self.found = match[0]
-            return text[: match.start()]
-        for start, character in enumerate(text):
-            if character in self._initials:
-                rest = text[start:]
-                if any(stop.startswith(rest) for stop in self._stops):
-                    self._held = rest
-                    return text[:start]
-        return text
+        text, num_searched = self._held + text, len(self._held)
+        # What was held has no whole stop string, so one can only end in the new text.
+        places = ((text.find(s, max(num_searched + 1 - len(s), 0)), s) for s in self._stops)
+        if found := [(at, -len(stop), stop) for at, stop in places if at >= 0]:
+            at, _, self.found = min(found)  # the first, and of those the longest
+            self._held = ""
+            return text[:at]
+        starts = (at for at, character in enumerate(text) if character in self._initials)
+        at = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
+        self._held = text[at:]
+        return text[:at]
 
     def flush(self) -> str:
         """What was held back for a stop string that never came."""
         text, self._held = self._held, ""
         return text
+
+    def _begins_a_stop(self, text: str) -> bool:
+        place = bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)

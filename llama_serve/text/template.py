@@ -5,18 +5,20 @@ What a template can do, such as tools or a late system message, is found out by 
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from importlib.resources import files
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llama_serve.errors import InputError, first_line
+from llama_serve.limits import MAX_MESSAGES, MAX_TEXT_CHARS, MAX_TOOLS, check_limit
 from llama_serve.settings import SERVERS_VARIABLES
 from llama_serve.text.messages import (
     END_THINK,
@@ -87,6 +89,7 @@ class ChatTemplate:
             return self._for_tools.render(messages, quote, tools, variables)
         if taken := SERVERS_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
+        _check_size(messages, tools, variables)
         messages = [quote_message(message, quote) for message in messages]
         history = messages[:-1] if messages[-1].is_open else messages
         definitions = quote_json(list(map(_definition, tools)), quote)
@@ -159,7 +162,9 @@ class ChatTemplate:
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         turns = [_turn(message, names) for message in messages]
         try:
-            return self._template.render({**defaults, **context, "messages": turns})
+            return _join(self._template.generate({**defaults, **context, "messages": turns}))
+        except InputError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = first_line(error)
             raise InputError(f"the model's chat template refuses the messages: {reason}") from None
@@ -168,6 +173,27 @@ class ChatTemplate:
 def close_thought(text: str) -> str:
     """End the thought in which a prompt stops, so that the model answers at once."""
     return f"{text}\n{END_THINK}\n\n"
+
+
+def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: object) -> None:
+    calls = [call for message in messages for call in message.tool_calls]
+    check_limit("messages", len(messages) + len(calls), "messages and tool calls", MAX_MESSAGES)
+    num_chars = sum(len(message.content) for message in messages)
+    num_chars += sum(len(call.arguments) for call in calls)
+    check_limit("messages", num_chars, "characters", MAX_TEXT_CHARS)
+    check_limit("tools", len(tools), "tools", MAX_TOOLS)
+    for field, value in (("tools", tools), ("chat_template_kwargs", variables)):
+        check_limit(field, len(msgspec.json.encode(value)), "bytes of JSON", MAX_TEXT_CHARS)
+
+
+def _join(pieces: Iterable[str]) -> str:
+    """A template can make much of little, as when it repeats a variable in every turn."""
+    taken, num_chars = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (num_chars := num_chars + len(piece)) > MAX_TEXT_CHARS:
+            raise InputError(f"messages: as a prompt, they are over {MAX_TEXT_CHARS} characters")
+    return "".join(taken)
 
 
 def _definition(tool: Tool) -> dict[str, Any]:
@@ -212,9 +238,11 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # Indenting multiplies the size of what is nested deeply.
+    return _join(encoder.iterencode(value)) if indent else encoder.encode(value)
 
 
 def _raise_exception(message: str) -> NoReturn:

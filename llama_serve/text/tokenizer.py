@@ -10,20 +10,20 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from os.path import commonprefix
 
-from llama_serve.errors import InputError
+from llama_serve.limits import MAX_TEXT_CHARS, check_limit
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
 
 # Encoding takes some 250 bytes of memory per character, so long texts take turns.
 LONG_TEXT_CHARS = 50_000
-MAX_TEXT_CHARS = 4_000_000
 _ONE_LONG_TEXT = threading.Lock()
 
 
-def check_length(text: str) -> None:
-    if len(text) > MAX_TEXT_CHARS:
-        raise InputError(f"prompt: {len(text)} characters, but the limit is {MAX_TEXT_CHARS}")
+def check_length(*texts: str, field: str = "prompt") -> None:
+    check_limit(field, sum(map(len, texts)), "characters", MAX_TEXT_CHARS)
 
 
 def room_for(text: str) -> AbstractContextManager[object]:
@@ -42,8 +42,17 @@ def unquote(text: str) -> str:
 
 def any_of(literals: Iterable[str]) -> re.Pattern[str]:
     """Match the longest of these strings, as group 1. With no strings, match nothing."""
-    longest_first = sorted(literals, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    ordered = sorted(set(literals))
+    return re.compile(f"({_as_tree(ordered) if ordered else '(?!)'})")
+
+
+def _as_tree(ordered: list[str]) -> str:
+    """A shared start is compared once. Vocabularies have thousands of markers that begin alike."""
+    start = commonprefix(ordered)  # noqa: RUF071
+    rests = [text[len(start) :] for text in ordered]
+    branches = [_as_tree([*run]) for initial, run in groupby(rests, lambda r: r[:1]) if initial]
+    optional = "?" if "" in rests else ""
+    return re.escape(start) + (f"(?:{'|'.join(branches)}){optional}" if branches else "")
 
 
 class Tokenizer(ABC):
@@ -104,6 +113,7 @@ class Tokenizer(ABC):
 
     def encode_unparsed(self, text: str) -> list[int]:
         """As llama.cpp's `"parse_special": false`."""
+        check_length(text)
         return self.encode(self.quote(text))
 
     def with_bos(self, tokens: list[int]) -> list[int]:

@@ -7,13 +7,14 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.text.folder import read_model_text
 from llama_serve.text.formats import parse_chat
 from llama_serve.text.infill_formats import parse_infill
 from llama_serve.text.template import Message, builtin_template
+from tests.fuzz.effort import effort
 from tests.text import folders
 
 LINES = (Path(__file__).parent / "cases" / "prompt_formats.jsonl").read_text().splitlines()
@@ -94,7 +95,7 @@ contents = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=60, derandomize=True, deadline=None)
+@effort(60)
 @given(data=st.data())
 def test_any_conversation_parses_back(name, data):
     roles = ["user"]
@@ -155,6 +156,7 @@ texts = st.text("ab \n[]/<>|s", min_size=1).map(str.strip).filter(bool)
 def test_canonical_prompts_parse_back(request, name):
     template = request.getfixturevalue(name).prompts.template
 
+    @effort(100)
     @given(system=texts, turns=st.lists(texts, min_size=1, max_size=5).filter(lambda t: len(t) % 2))
     def check(system, turns):
         messages = [Message("system", system)]

@@ -6,7 +6,7 @@
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.engine.grammar import _Spellings
@@ -15,6 +15,7 @@ from llama_serve.text import tool_syntax
 from llama_serve.text.folder import GenerationConfig, read_model_text
 from llama_serve.text.gguf_splitters import SPLITTERS
 from llama_serve.text.messages import Message, Tool
+from tests.fuzz.effort import effort
 from tests.text import coders, folders, gguf_files
 from tests.text.tool_models import FAMILIES
 
@@ -80,7 +81,7 @@ def spelled(vocabulary, tokens):
 _PLAIN = st.text(st.characters(min_codepoint=32, max_codepoint=0xD7FF, exclude_characters="<▁"))
 
 
-@settings(deadline=None)
+@effort(100)
 @given(st.lists(_PLAIN | st.sampled_from([*folders.TEXTS, *folders.CORPUS[:400]])).map("\n".join))
 def test_ids_equal_those_of_the_libraries(twins, text):
     for tokenizer, reference in twins:

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.text.folder import read_model_text
 from llama_serve.text.infill import NoInfillMarkers
 from llama_serve.text.infill_formats import parse_infill
+from tests.fuzz.effort import effort
 from tests.text import coders, folders
 
 LINES = (Path(__file__).parent / "cases" / "fim_formats.jsonl").read_text().splitlines()
@@ -20,7 +21,6 @@ FIRST_CASES = {case["format"]: case for case in reversed(CASES)}
 GAPS = [(case["prefix"], case["suffix"]) for case in CASES if case["format"] == "mercury"]
 GAPS += [("  indented", "word"), (" ", " "), ("x", ""), ("", "")]
 
-quick = settings(max_examples=40, derandomize=True, deadline=None)
 code = st.text(st.sampled_from("ab (<|>[]`#\n\t\ré🦙"), max_size=20)
 
 
@@ -38,7 +38,7 @@ def test_every_case_parses_back():
 
 
 @pytest.mark.parametrize("name", FIRST_CASES)
-@quick
+@effort(40)
 @given(prefix=code, suffix=code)
 def test_any_gap_parses_back(name, prefix, suffix):
     """Continue's own output is the mould: only its two texts are exchanged."""
@@ -170,7 +170,7 @@ def test_trimming_keeps_what_is_nearest_to_the_gap(models):
 
 
 @pytest.mark.parametrize("name", ["codellama", "qwen", "codestral"])
-@quick
+@effort(40)
 @given(prefix=code, suffix=code, texts=st.lists(code, max_size=3), limit=st.integers(4, 120))
 def test_a_prompt_is_trimmed_to_its_limit_and_only_if_it_must_be(
     models, name, prefix, suffix, texts, limit

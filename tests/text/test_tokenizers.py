@@ -4,11 +4,12 @@ import pytest
 import sentencepiece
 import tiktoken
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from llama_serve.text.detokenizer import Detokenizer
+from tests.fuzz.effort import effort
 from tests.text import folders
 from tests.text.folders import TEXTS
 
@@ -63,7 +64,7 @@ def test_text_survives_whole_and_token_by_token(any_model, text):
     assert "".join(stream(tokenizer, tokens, tokenizer.adds_space)) == text
 
 
-@settings(deadline=None)
+@effort(100)
 @given(st.lists(st.integers(17, 400) | st.integers(17, 49151)))
 def test_any_tokens_decode_as_tokenizers_decodes_them(smollm, smollm_reference, tokens):
     assert "".join(stream(smollm.tokenizer, tokens)) == smollm_reference.decode(tokens)

@@ -17,10 +17,15 @@ _LAST_TYPES = (
 
 def split_frames(pieces: Iterable[bytes], end: bytes) -> Iterator[list[bytes]]:
     """For each piece of a stream, the frames that it completes, without their `end`."""
-    rest = b""
+    held, edge = bytearray(), b""  # Only the edge, which may be part of an `end`, is read again.
     for piece in pieces:
-        *frames, rest = (rest + piece).replace(b"\r\n", b"\n").split(end)
+        *frames, rest = (edge + piece).replace(b"\r", b"").split(end)
+        if frames:
+            frames[0], held = bytes(held) + frames[0], bytearray()
+        held += rest[: -len(end)]
+        edge = rest[-len(end) :]
         yield frames
+    rest = bytes(held) + edge
     if parse_frame(rest)[1] or is_done(rest):  # whole, though nothing closed it
         yield [rest.rstrip()]
 

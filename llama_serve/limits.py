@@ -1,0 +1,51 @@
+"""How much one request's fields may hold, in every dialect. docs/limits.md lists these numbers.
+
+Each is well above what real clients send. Below them, time and memory grow linearly.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from llama_serve.errors import InputError
+
+# Prompts
+MAX_TEXT_CHARS = 4_000_000
+MAX_TOKEN_IDS = 2_000_000
+MAX_SPELLED_TOKENS = 262_144  # by /detokenize, or one by one in a reply
+MAX_TEXT_PARTS = 4096  # mixed with ids, or other files beside a gap: each is tokenized on its own
+
+# Conversations
+MAX_MESSAGES = 16_384  # A tool call in one counts as another.
+MAX_TOOLS = 1024
+MAX_NAME_CHARS = 256
+
+# Replies
+MAX_CHOICES = 128
+MAX_REPLIES = 1024  # prompts times choices
+MAX_COPIED_ITEMS = 8_000_000  # Each reply has its own copy of its prompt and of the options.
+
+# Options
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_BIASES = 65_536
+MAX_BIAS_TEXTS = 1024
+MAX_BIAS_TEXT_CHARS = 1024
+MAX_GRAMMAR_CHARS = 1_000_000  # or a JSON schema's
+MAX_TOP_LOGPROBS = 100
+MAX_NAMES = 256  # in `samplers` or `response_fields`
+
+# Embeddings and reranking. Some clients send a whole corpus, so the reply's memory is the bound.
+MAX_INPUTS = 32_768
+MAX_EMBEDDING_NUMBERS = 2048 * 4096  # OpenAI's largest batch, of a wide model's vectors
+MAX_DOCUMENTS = 2048
+
+# For the dialects' structs, so that what is too long is refused before it is read.
+MESSAGES_LIMIT, TOOLS_LIMIT = Meta(max_length=MAX_MESSAGES), Meta(max_length=MAX_TOOLS)
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Names = Annotated[list[Name], Meta(max_length=MAX_NAMES)]
+
+
+def check_limit(field: str, count: int, things: str, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{field}: {count} {things}, but the limit is {limit}")
