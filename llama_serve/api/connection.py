@@ -125,7 +125,7 @@ class Connection(HTTPChannel):
 
     def handle_close(self) -> None:
         """After a refusal, go on reading: a client that is still sending would see only a reset."""
-        if self.is_refused and self.will_close and not self._lingers_since:
+        if self.is_refused and self.connected and self.will_close and not self._lingers_since:
             self._lingers_since, self.will_close, self.request = time.time(), False, None
             with contextlib.suppress(OSError):
                 cast(socket.socket, self.socket).shutdown(socket.SHUT_WR)
