@@ -41,7 +41,9 @@ def progress(steps: range, what: str) -> Iterable[int]:
 
     tqdm.monitor_interval = 0  # Its thread would outlast the bar,
     tqdm.set_lock(threading.RLock())  # and its own lock is a semaphore in shared memory.
-    return tqdm(steps, PREFIX + what, leave=False, bar_format="{l_bar}{bar:30}| {remaining} left")
+    form = "{l_bar}{bar}| {remaining} left"
+    # With a size of its own, since tqdm draws nothing on a terminal that reports none.
+    return tqdm(steps, PREFIX + what, leave=False, bar_format=form, ncols=72, nrows=24)
 
 
 def count(number: int, noun: str) -> str:
