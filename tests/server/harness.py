@@ -1,6 +1,7 @@
 """Whole servers as real processes, on loopback."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -17,6 +18,8 @@ from tests import models
 
 LLAMA_SERVE = [str(Path(sys.executable).with_name("llama-serve"))]
 ENDLESS = {"prompt": [5, 6], "ignore_eos": True, "stream": True}
+# With --max_batch_size 1 these take turns, for far longer than a stop gives them.
+MARATHON = ENDLESS | {"prompt": [[5, 6]] * 16}
 
 
 def torchrun(num_ranks, *options):
@@ -30,9 +33,10 @@ def free_port():
 
 def wait_until(condition, timeout_s):
     deadline = time.monotonic() + timeout_s
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
         time.sleep(0.05)
+    return result
 
 
 def is_alive(process):
@@ -41,18 +45,30 @@ def is_alive(process):
     return False
 
 
+def listening(*processes):
+    """The address of every socket on which one of them listens."""
+    sockets = [each for process in processes for each in process.net_connections()]
+    return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+
+
 class Server:
-    def __init__(self, command, *flags, env=None):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+    def __init__(self, command, *flags, env=None, port=None):
+        self.port = free_port() if port is None else port
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._temp = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._shared_memory = set()
+        env = (env or os.environ) | {"TMPDIR": self._temp.name}
         command = [*command, *map(str, flags), "--port", str(self.port)]
         self.process = psutil.Popen(
             command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, env=env
         )
         self.family = []
         self.statuses = []  # of /health, while starting
+        if not self.port:
+            found = wait_until(lambda: re.search(r"serving at .*:(\d+)", self.log), 240)
+            self.port = int(found[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
 
     def __enter__(self):
         return self
@@ -67,6 +83,7 @@ class Server:
         self.http.close()
         print(self.log)
         self._log.close()
+        self._temp.cleanup()
 
     @property
     def log(self):
@@ -86,12 +103,26 @@ class Server:
         self.family = self.process.children(recursive=True)
         self.ranks = sorted(self.process.children(), key=lambda rank: rank.environ()["RANK"])
         (self.facade,) = self.ranks[0].children()
+        for process in [self.process, *self.family]:
+            files = [*process.memory_maps(), *process.open_files()]
+            self._shared_memory |= {each.path for each in files if "/dev/shm/" in each.path}
         return self
 
+    def wait_restarted(self):
+        """Until new processes have taken the place of all the old ones."""
+        wait_until(lambda: not any(map(is_alive, self.family)), 60)
+        return self.wait_ready()
+
     def wait_gone(self, timeout_s=10):
-        """The launcher's exit status, once no process is left."""
+        """The launcher's exit status, once no process is left. No file may be left either."""
         wait_until(lambda: not any(map(is_alive, self.family)), timeout_s)
-        return self.process.wait(timeout_s)
+        status = self.process.wait(timeout_s)
+        assert [path for path in self._shared_memory if Path(path).exists()] == []
+        left = [path.name for path in Path(self._temp.name).iterdir()]
+        if "torch.distributed.run" in self.process.args:  # It has a folder for logs of its own.
+            left = [name for name in left if not name.startswith("torchelastic_")]
+        assert left == []
+        return status
 
     def complete(self, **fields):
         body = {"temperature": 0, "return_tokens": True} | fields
@@ -115,11 +146,17 @@ class Server:
         time.sleep(seconds)
         return [(now - then) / seconds for then, now in zip(before, used(), strict=True)]
 
+    def signal_all(self, number):
+        """As systemd does."""
+        for process in [self.process, *self.family]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def errors(self):
         return re.findall(r"llama-serve: error: (.*)", self.log)
 
 
 @contextmanager
-def serving(command, *flags):
-    with Server(command, *flags) as server:
+def serving(command, *flags, **options):
+    with Server(command, *flags, **options) as server:
         yield server.wait_ready()

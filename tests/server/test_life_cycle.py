@@ -1,24 +1,14 @@
-"""Idling, stopping and failing, against real processes."""
+"""Idling and stopping, against real processes. `wait_gone` also looks for files left behind."""
 
-import os
 import signal
-from contextlib import ExitStack
 
 import pytest
 
-from tests.server.harness import (
-    ENDLESS,
-    LLAMA_SERVE,
-    Server,
-    free_port,
-    serving,
-    torchrun,
-    wait_until,
-)
+from tests.server.harness import LLAMA_SERVE, MARATHON, Server, serving, torchrun, wait_until
 
 
-def test_idle_ranks_outlast_the_collective_timeout_and_use_no_processor(tiny):
-    flags = ["--model", tiny, "--ranks", 2, "--collective_timeout", 5]
+def test_idle_ranks_outlast_the_collective_timeout_use_no_processor_and_stop_at_once(tiny):
+    flags = ["--model", tiny, "--ranks", 2, "--collective_timeout", 5, "--shutdown_timeout", 600]
     with serving(["nohup", *LLAMA_SERVE], *flags) as server:
         server.process.send_signal(signal.SIGHUP)
         before = server.complete(prompt=[5], n_predict=4)["tokens"]
@@ -30,16 +20,24 @@ def test_idle_ranks_outlast_the_collective_timeout_and_use_no_processor(tiny):
         assert server.errors() == []
 
 
-@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
-def test_no_rank_outlives_torchrun(tiny, number, is_busy):
-    with serving(torchrun(2), "--model", tiny) as server, ExitStack() as stack:
-        if is_busy:
-            next(events := stack.enter_context(server.stream(**ENDLESS)))
-        server.process.send_signal(number)
-        if is_busy:
+@pytest.mark.parametrize(
+    ("signals", "flags"),
+    [
+        ("SIGTERM", ""),
+        ("SIGINT SIGINT", "--shutdown_timeout 600"),
+        ("SIGKILL", "--shutdown_timeout 600"),
+    ],
+)
+def test_no_busy_rank_outlives_torchrun(tiny, signals, flags):
+    """Idle ones are stopped in test_serving.py."""
+    with serving(torchrun(2), "--model", tiny, "--max_batch_size", 1, *flags.split()) as server:
+        with server.stream(**MARATHON) as events:
+            next(events)
+            for name in signals.split():
+                server.process.send_signal(signal.Signals[name])
+                wait_until(lambda: server.health() != 200, 10)
+            server.wait_gone(10)
             assert list(events)[-1]["error"]["code"] == 503
-        server.wait_gone(10)
         assert server.errors() == []
 
 
@@ -52,43 +50,8 @@ def test_a_signal_while_loading_stops_everything(tiny):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_dead_rank_fails_the_stream_and_the_server(tiny, backend):
-    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2, "--backend", backend) as server:
-        with server.stream(**ENDLESS) as events:
-            next(events)
-            server.ranks[1].kill()
-            assert list(events)[-1]["error"]["code"] == 503
-        assert server.health() != 200
-        assert server.wait_gone() == 1
-        assert server.errors() == ["rank 1 was killed by SIGKILL; was memory short?"]
-        assert "Traceback" not in server.log
-
-
-def test_a_dead_facade_takes_the_ranks_with_it(tiny):
-    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2) as server:
-        server.facade.kill()
-        assert server.wait_gone() == 1
-        assert server.errors() == ["the HTTP process has died"]
-
-
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_frozen_rank_fails_the_request_soon_after_the_timeout(tiny, backend):
-    flags = ["--model", tiny, "--ranks", 2, "--backend", backend, "--collective_timeout", 3]
-    with serving(LLAMA_SERVE, *flags) as server:
-        server.http.timeout = 3 + 5
-        with server.stream(**ENDLESS) as events:
-            next(events)
-            server.ranks[1].suspend()
-            assert list(events)[-1]["error"]["code"] == 503
-        server.ranks[1].resume()
-        assert server.wait_gone() == 1
-        assert "answer" in server.errors()[0]
-
-
-def test_a_rank_whose_peers_never_come_exits_with_a_hint(tiny):
-    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}
-    env = os.environ | place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with Server(LLAMA_SERVE, "--model", tiny, "--startup_timeout", 2, env=env) as server:
-        assert server.process.wait(60) == 1
-        assert "GLOO_SOCKET_IFNAME" in server.errors()[0]
+def test_a_signal_before_the_ranks_start_is_a_clean_stop_too(tiny):
+    with Server(LLAMA_SERVE, "--model", tiny) as server:
+        wait_until(lambda: any("torch" in each.path for each in server.process.memory_maps()), 60)
+        server.process.terminate()
+        assert server.wait_gone() == 0

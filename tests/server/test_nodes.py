@@ -93,7 +93,7 @@ def one_ranks_tokens(tiny):
 @pytest.mark.parametrize("ranks_per_node", [1, 2])
 def test_two_stages_give_one_ranks_tokens(hosts, tiny, one_ranks_tokens, ranks_per_node):
     with two_nodes(hosts, ranks_per_node, "--model", tiny) as (first, second):
-        assert f"{2 * ranks_per_node} rank(s) in 2 stages" in first.log
+        assert f"{2 * ranks_per_node} ranks in 2 stages" in first.log
         assert answer_all(first) == one_ranks_tokens
         first.process.terminate()
         assert second.wait_gone(30) == 0

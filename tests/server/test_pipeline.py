@@ -28,11 +28,19 @@ def test_two_models_on_unequal_nodes_serve_idle_and_stop(families, tmp_path):
         f"[models.one]\nmodel = '{folders['one']}'\nkv_cache_tokens = 320\n"
         f"[models.other]\nmodel = '{folders['other']}'\nmax_seq_len = 512\n"
     )
-    flags = ["--config", config, "--pipeline", 2, "--collective_timeout", 5]
+    flags = [
+        "--config",
+        config,
+        "--pipeline",
+        2,
+        "--collective_timeout",
+        5,
+        "--shutdown_timeout",
+        0,
+    ]
     first, second = nodes(3, 1)
     with Server(second, *flags) as other, serving(first, *flags) as server:
-        assert "serving one at" in server.log
-        assert "4 rank(s) in 2 stages, cpu back end, float32, context 320" in server.log
+        assert "one    chat: 4 ranks in 2 stages, cpu back end, float32, context 320" in server.log
         assert (server.log.count("through gloo"), other.log.count("through gloo")) == (2, 2)
         assert "rank 3 needs" in other.log
         assert max(server.cpu_shares(6)) < 0.02  # and longer than the timeout

@@ -2,21 +2,23 @@
 
 import json
 import shutil
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 import torch
 
+from llama_serve.parallel.machine import usable_cores
 from tests import models
 from tests.server.harness import (
     ENDLESS,
     LLAMA_SERVE,
     Server,
     free_port,
+    listening,
     serving,
     torchrun,
     wait_until,
@@ -58,18 +60,20 @@ def test_it_says_503_until_ready_and_then_what_it_runs_on(server):
 
 
 def test_only_the_facade_listens_on_the_port(server):
-    def listens(process):
-        sockets = process.net_connections()
-        return any(s.status == psutil.CONN_LISTEN and s.laddr.port == server.port for s in sockets)
-
-    assert [process for process in server.family if listens(process)] == [server.facade]
+    holders = [each for each in server.family if ("127.0.0.1", server.port) in listening(each)]
+    assert holders == [server.facade]
 
 
-def test_each_rank_holds_its_half_of_the_weights_and_no_copy(smollm, tiny):
+def test_torchs_own_ports_are_on_loopback(server):
+    assert all(map(listening, [server.process, *server.ranks]))  # the store, and gloo
+    assert {each.ip for each in listening(server.process, *server.family)} == {"127.0.0.1"}
+
+
+def test_each_rank_takes_its_half_of_the_weights_and_of_the_cores(smollm, tiny):
     """On servers of its own, since the shared one holds other tests' KV. They run side by side."""
-    flags = ["--ranks", 2, "--dtype", "float32"]
+    flags, half = ["--ranks", 2, "--dtype", "float32"], max(usable_cores() // 2, 1)
     with (
-        serving(LLAMA_SERVE, "--model", tiny, *flags) as weightless,
+        serving(LLAMA_SERVE, "--model", tiny, *flags, "--threads", half + 1) as weightless,
         serving(LLAMA_SERVE, "--model", smollm, *flags) as real,
     ):
         for server in (weightless, real):
@@ -79,6 +83,7 @@ def test_each_rank_holds_its_half_of_the_weights_and_no_copy(smollm, tiny):
         fp32_bytes = 2 * (smollm / "model.safetensors").stat().st_size
         for rank, baseline in zip(real.ranks, weightless.ranks, strict=True):
             assert 0.45 < (rank.memory_info().rss - baseline.memory_info().rss) / fp32_bytes < 0.6
+        assert weightless.ranks[1].num_threads() == real.ranks[1].num_threads() + 1
 
 
 def test_a_seed_gives_the_same_text_alone_and_in_traffic(server):
@@ -89,6 +94,21 @@ def test_a_seed_gives_the_same_text_alone_and_in_traffic(server):
     with ThreadPoolExecutor(6) as pool:
         texts = [result["content"] for result in pool.map(reply, [-1, -1, 5, -1, -1, 6])]
     assert [text == alone for text in texts] == [False, False, True, False, False, False]
+
+
+def test_the_prefix_cache_changes_no_answer(server):
+    def ask(prompt, **fields):
+        reply = server.complete(prompt=prompt, n_predict=3, **fields)
+        return reply["tokens"], reply["timings"]["cache_n"]
+
+    a, b = [*range(1000, 1048)], [*range(2000, 2048)]
+    warm = [ask(a), ask(a), ask(a[:32])]
+    with server.stream(**ENDLESS | {"prompt": b}) as events:
+        next(events)
+    warm.append(ask(b))
+    cold = {tuple(prompt): ask(prompt, cache_prompt=False)[0] for prompt in (a, a[:32], b)}
+    expected = [(a, 0), (a, 32), (a[:32], 16), (b, 32)]
+    assert warm == [(cold[tuple(prompt)], num_cached) for prompt, num_cached in expected]
 
 
 @pytest.mark.parametrize(
@@ -117,8 +137,10 @@ def test_dropped_clients_free_every_rank(server, stream):
     wait_until(lambda: max(server.cpu_shares(0.5)) < 0.1, timeout_s=5)
 
 
-@pytest.mark.parametrize("num_ranks", [1, 2, 3, 4])
-def test_metas_command_line_gives_fairscales_tokens(meta, num_ranks):
+@pytest.mark.parametrize(
+    ("num_ranks", "stop"), [(1, "SIGTERM"), (2, "SIGINT"), (3, "SIGTERM"), (4, "SIGKILL")]
+)
+def test_metas_command_line_gives_fairscales_tokens_and_no_rank_outlives_it(meta, num_ranks, stop):
     folder = meta / "llama2"
     flags = f"--ckpt_dir {folder}/ --tokenizer_path {folder}/tokenizer.model"
     flags += " --max_seq_len 512 --max_batch_size 4"
@@ -127,6 +149,12 @@ def test_metas_command_line_gives_fairscales_tokens(meta, num_ranks):
         assert reply["tokens"] == torch.load(folder / "expected.pt")["greedy"]
         full = server.complete(prompt=[5] * 500, ignore_eos=True)
         assert (full["tokens_predicted"], full["stop_type"]) == (12, "limit")
+        refusal = server.http.post("/completion", json={"prompt": [5] * 600, "stream": True})
+        error = refusal.json()["error"]
+        assert (refusal.status_code, error["n_prompt_tokens"], error["n_ctx"]) == (400, 600, 512)
+        server.process.send_signal(signal.Signals[stop])
+        server.wait_gone(10)
+        assert server.errors() == []
 
 
 def test_two_machines_talk_over_gloo_and_a_step_may_outgrow_a_packet(tiny):
@@ -141,9 +169,15 @@ def test_two_machines_talk_over_gloo_and_a_step_may_outgrow_a_packet(tiny):
         assert other.health() is None
 
 
-def test_a_seed_flag_serves_requests_that_bring_none(tiny):
-    with serving(LLAMA_SERVE, "-m", tiny, "-s", 3, "--temp", 2, "-a", "mine", "-n", 9) as server:
+def test_llama_servers_flags_pass_torchrun_and_give_a_seed_and_a_template(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% broken")
+    flags = "-s 3 --temp 2 -a mine -n 9 --log-verbose --chat-template chatml"
+    with serving(torchrun(1), "-m", folder, *flags.split()) as server:
         replies = [server.complete(prompt=[5], temperature=None, seed=s) for s in (None, 3, 4)]
+        body = {"messages": [{"role": "user", "content": "Hi"}]}
+        prompt = server.http.post("/apply-template", json=body).json()["prompt"]
+    assert prompt.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     assert replies[0]["tokens"] == replies[1]["tokens"] != replies[2]["tokens"]
     assert (replies[0]["model"], replies[0]["tokens_predicted"]) == ("mine", 9)
 
@@ -159,12 +193,3 @@ def test_a_seed_flag_serves_requests_that_bring_none(tiny):
 def test_a_grammar_with_no_way_out_is_the_callers_fault(server, fields):
     body = {"prompt": "Hi", "n_predict": 4} | fields
     assert server.http.post("/completion", json=body).status_code == 400
-
-
-def test_a_template_flag_stands_in_for_a_broken_template(tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text("{% broken")
-    with serving(LLAMA_SERVE, "--model", folder, "--chat-template", "chatml") as server:
-        body = {"messages": [{"role": "user", "content": "Hi"}]}
-        prompt = server.http.post("/apply-template", json=body).json()["prompt"]
-    assert prompt.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")

@@ -1,6 +1,7 @@
 """A team's whole server from one file: two decoders, two encoders, an upstream and keys."""
 
 import json
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,13 +13,14 @@ from sentence_transformers import SentenceTransformer
 from tests import models
 from tests.accounts.team import run
 from tests.api import harness as scripted
-from tests.server.harness import LLAMA_SERVE, serving
+from tests.server.harness import LLAMA_SERVE, serving, wait_until
 from tests.side import tiny
 
 TEAM = """\ufeffdatabase = "sqlite:///team.db"
 dtype = "float32"
 temperature = 0
 max_seq_len = 128
+shutdown_timeout = 600
 [models.chat]
 model = "chat"
 aliases = ["gpt-4o", "claude-*"]
@@ -50,7 +52,39 @@ def upstream():
         server.stop()
 
 
-def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
+def stop_while_busy(server, upstream):
+    """A request for each sort of model is held up until every process has had its SIGTERM."""
+
+    def count_jobs():
+        gauges = server.http.get("/v1/metrics").json()["models"].values()
+        return sum(each.get("running", 0) + each.get("queued", 0) for each in gauges)
+
+    script, upstream.script = upstream.script, None
+    upstream.next_job()  # an earlier request's
+    held = [server.ranks[1], *server.facade.children()]
+    for process in held:
+        process.suspend()
+    with ThreadPoolExecutor() as pool:
+        stream = {"prompt": PROMPT, "n_predict": 8, "stream": True}
+        local, remote, side = (
+            pool.submit(server.http.post, "/completion", json=stream | {"model": "chat"}),
+            pool.submit(server.http.post, "/completion", json=stream | {"model": "big"}),
+            pool.submit(server.http.post, "/v1/embeddings", json={"input": "A fox"}),
+        )
+        upstream.emit(job := upstream.next_job(), script[:1])
+        wait_until(lambda: count_jobs() == 2, 20)
+        server.signal_all(signal.SIGTERM)
+        wait_until(lambda: server.health() == 503, 10)
+        assert server.http.post("/completion", json=stream).status_code == 503
+        for process in held:
+            process.resume()
+        local.result(), side.result()
+        upstream.emit(job, script[1:], "stop")
+    assert (server.wait_gone(), server.errors()) == (0, [])
+    return local.result(), remote.result(), side.result()
+
+
+def test_one_endpoint_serves_every_model_and_lets_each_finish(families, upstream, tmp_path):
     chat, code, config = families["llama2"], families["qwen3"], tmp_path / "team.toml"
     (tmp_path / "chat").symlink_to(chat)
     (tmp_path / "code").symlink_to(code)
@@ -111,9 +145,19 @@ def test_one_endpoint_serves_every_model(families, upstream, tmp_path):
         assert post("/v1/embeddings", input="A fox")["error"]["code"] == 402
         assert post("/rerank", query="A fox", documents=["A dog"])["error"]["code"] == 402
 
-        server.process.terminate()
-        assert (server.wait_gone(), server.errors()) == (0, [])
+        bob = run("keys", "add", "bob", "--config", config).strip()
+        server.http.headers["Authorization"] = f"Bearer {bob}"
+        local, remote, side = stop_while_busy(server, upstream)
+        assert [t for each in scripted.events(local.content) for t in each["tokens"]] == expected[0]
+        assert scripted.text_of(remote) == "From afar"
+        assert np.dot(side.json()["data"][0]["embedding"], item.embedding) > 0.9999
 
+    usage = json.loads(run("usage", "bob", "--json", "--config", config))
+    assert {row["model"]: row["total_tokens"] for row in usage} == {
+        "chat": len(PROMPT) + len(expected[0]),
+        "embed": len(ids),
+        "big": len(PROMPT) + reply.usage.completion_tokens,
+    }
     usage = json.loads(run("usage", "ann", "--json", "--config", config))
     assert {row["model"]: row["total_tokens"] for row in usage} == {
         "chat": 2 * (len(PROMPT) + len(expected[0])),
