@@ -134,7 +134,7 @@ def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, serve
 
 
 def test_the_inspector_reads_its_examples_and_pasted_markup(browser, server):
-    with visit(browser, f"{server.url}/#inspector") as page:
+    with visit(browser, f"{server.url}/#inspector", viewport={"width": 900, "height": 400}) as page:
         found = page.locator(".reading .tag")
         for example, format_name, parts in [
             ("Llama 2 chat", "llama2", ["system", "user", "assistant", "user", "assistant"]),
@@ -148,6 +148,7 @@ def test_the_inspector_reads_its_examples_and_pasted_markup(browser, server):
             assert page.locator(".reading dt").all_text_contents() == parts
         assert page.locator("mark").all_text_contents().count("<|im_end|>") == 2
         assert page.locator(".seen pre").text_content().count("<|im_end|>") == 3
+        assert page.locator("#prompt").bounding_box()["height"] > 100  # not squeezed by the result
 
         prompt = f"### Instruction:\n{MARKUP}\n\n### Response:\n"
         page.locator("#prompt").fill(prompt)

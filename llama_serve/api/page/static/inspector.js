@@ -3,7 +3,7 @@
 import { button, byId, choicesOf, el } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { explain, request } from "./server.js";
-import { count, dotted, whole } from "./units.js";
+import { count, whole } from "./units.js";
 
 const TYPING_MS = 300;
 const MAX_PIECES = 5000; // More elements than this would make the page crawl.
@@ -48,6 +48,7 @@ function recognised({ format, messages, infill }) {
 }
 
 function seen({ model, pieces, num_tokens, max_seq_len }) {
+  const isCut = pieces.length > MAX_PIECES;
   const nodes = pieces
     .slice(0, MAX_PIECES)
     .map(({ text, id }) =>
@@ -57,7 +58,7 @@ function seen({ model, pieces, num_tokens, max_seq_len }) {
     "section.seen",
     el("h3", "The model sees ", el("span.tag", count(num_tokens, "token"))),
     el("pre", ...nodes),
-    el("p.hint", dotted(model, pieces.length > MAX_PIECES && "only the start is shown")),
+    el("p.hint", `${model} ${isCut ? "sees more than is shown" : "goes on from the caret"}.`),
     num_tokens >= max_seq_len &&
       el("p.error", `That leaves no room for a reply in a context of ${whole(max_seq_len)}.`),
   );

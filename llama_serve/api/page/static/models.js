@@ -29,8 +29,8 @@ function elsewhere({ up, all }) {
   return el(up ? "p.hint" : "p.error", text);
 }
 
-function here({ slices, kv_cache_tokens, num_stages }, numHeld) {
-  if (!slices.length) return [el("p.hint", "In a side process")];
+function here({ slices, kv_cache_tokens, num_stages, device }, numHeld) {
+  if (!slices.length) return [el("p.hint", dotted("In a side process", device))];
   const largest = Math.max(...slices.map((slice) => slice.weight_bytes + slice.kv_bytes));
   const part = (kind, numBytes) => {
     const node = el(`span.${kind}`);

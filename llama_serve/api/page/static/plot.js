@@ -3,6 +3,8 @@
 import { el } from "./dom.js";
 import { whole } from "./units.js";
 
+const HEADROOM = 1.1;
+
 function svg(tag, attributes) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -13,8 +15,10 @@ export class Plot {
   #figure = el("span.figure", "–");
   #top = el("span.top");
   #areas;
+  #unit;
 
-  constructor(name, title, seriesNames) {
+  constructor(name, title, seriesNames, unit = "") {
+    this.#unit = unit;
     this.#areas = seriesNames.map((_, index) => svg("path", { class: `series-${index}` }));
     const chart = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", role: "img" });
     chart.ariaLabel = `${title} over the last minute`;
@@ -29,11 +33,11 @@ export class Plot {
     const height = ({ values }, depth) => values.slice(0, depth).reduce((a, b) => a + b);
     const peak = Math.max(...points.map((point) => height(point)));
     this.#areas.forEach((area, index) => {
-      const y = (point) => 1 - height(point, index + 1) / (peak || 1);
+      const y = (point) => 1 - height(point, index + 1) / (HEADROOM * peak || 1);
       const steps = points.map((point) => `V${y(point)}H${point.x}`);
       area.setAttribute("d", `M${points[0].x} 1${steps.join("")}V1Z`);
     });
     this.#figure.replaceChildren(...figure);
-    this.#top.textContent = peak ? `peak ${whole(peak)}` : "";
+    this.#top.textContent = peak ? `peak ${whole(peak)} ${this.#unit}` : "";
   }
 }

@@ -9,7 +9,7 @@ const SPEED_S = 3; // The figure for tokens/s is a mean over this long.
 
 const speed = new Plot("speed", "Tokens/s", ["generated"]);
 const queue = new Plot("queue", "Queue", ["running", "waiting"]);
-const cache = new Plot("cache", "Cache hits", ["cached", "computed prompt tokens"]);
+const cache = new Plot("cache", "Cache hits", ["cached", "computed"], "tokens");
 byId("plots").append(speed.node, queue.node, cache.node);
 
 let samples = [];

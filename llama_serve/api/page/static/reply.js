@@ -4,6 +4,8 @@ import { el } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
 import { count, dotted, rate, whole } from "./units.js";
 
+const MIN_TIMED_S = 0.5; // Over less, a burst of tokens would pass for the speed.
+
 export class Reply {
   content = "";
   #reasoning = "";
@@ -60,7 +62,8 @@ export class Reply {
     const { usage, timings } = this.#totals;
     const numTokens = usage?.completion_tokens ?? this.#numPieces;
     const seconds = (this.#lastAt - this.#firstAt) / 1000;
-    const speed = timings?.predicted_per_second ?? (seconds && (numTokens - 1) / seconds);
+    const measured = seconds > MIN_TIMED_S && (numTokens - 1) / seconds;
+    const speed = timings?.predicted_per_second ?? measured;
     const numCached = usage?.prompt_tokens_details?.cached_tokens;
     return dotted(
       numTokens && count(numTokens, "token"),
