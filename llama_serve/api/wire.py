@@ -13,13 +13,14 @@ from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
 
 MAX_DEPTH = 128
-MAX_CONTAINERS = 500_000
+MAX_NODES = 500_000  # arrays, objects and keys
 
 Json = dict[str, Any]
 Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
 _Body = TypeVar("_Body")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[{')
+_NODE_MARKS = b"[{:"
+_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"' + _NODE_MARKS)
 _JSON_LINES = "application/x-ndjson"
 _TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
 
@@ -37,7 +38,7 @@ def read_body() -> Json:
 
 def _read_body() -> Json:
     data = flask.request.get_data()
-    _check_containers(data)
+    _check_nodes(data)
     try:
         body = _parse(data)
     except RecursionError:
@@ -50,15 +51,17 @@ def _read_body() -> Json:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _check_containers(data: bytes) -> None:
+def _check_nodes(data: bytes) -> None:
     """Three bytes make a list, and no other thread runs while millions of them are parsed."""
-    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:  # Those in strings do not count.
-        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-        brackets = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
-        if sum(map(len, brackets.split(b'"')[::2])) > MAX_CONTAINERS:
-            raise InputError(
-                f"the body has too many arrays and objects; the limit is {MAX_CONTAINERS:,}"
-            )
+    if sum(map(data.count, _NODE_MARKS)) <= MAX_NODES:
+        return
+    # Marks in strings do not count. Without escapes, every other quote opens a string.
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
+    if sum(map(len, marks.split(b'"')[::2])) > MAX_NODES:
+        raise InputError(
+            f"the body has too many arrays, objects and keys; the limit is {MAX_NODES}"
+        )
 
 
 def _check_depth(body: Json) -> None:

@@ -111,11 +111,12 @@ def test_json_has_a_limit_on_its_depth(server, depth):
     assert "the limit is 128 levels" in nested(depth).json()["error"]["message"]
 
 
-def test_json_has_a_limit_on_its_arrays_and_objects(server):
-    texts = ["\\", '"' + "[{" * 500_000, ""]
-    assert server.post("/completion", x=[*texts, *[[]] * 499_998]).status_code == 200
-    response = server.post("/completion", x=[*texts, *[{}] * 499_999])
-    assert "the limit is 500,000" in response.json()["error"]["message"]
+def test_json_has_a_limit_on_its_arrays_objects_and_keys(server):
+    # The body itself, `prompt`, `x` and its array make four.
+    full = ["\\", '"' + "[{:" * 500_000, "", *[[], {"a": 0}] * 166_665, []]
+    assert server.post("/completion", x=full).status_code == 200
+    response = server.post("/completion", x=full, one_more=0)
+    assert "the limit is 500000" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(
