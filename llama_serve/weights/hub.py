@@ -1,5 +1,6 @@
 """Fetches a model from Hugging Face, unless its cache holds one. The client is slow to import."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -109,6 +110,8 @@ def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -
             ignore_patterns=None if patterns else ["*/*"],
             local_files_only=local_files_only,
         )
+    if not local_files_only:
+        gc.collect()  # The client leaves its bars open, in a cycle, to be drawn again at exit.
     return Path(folder)
 
 
