@@ -176,7 +176,8 @@ def test_recipes_work_and_copy_over_plain_http_under_a_prefix(browser, server):
         codex = tomllib.loads(recipe("Codex CLI"))
         assert codex["model"] == MARKUP
         assert codex["model_providers"][codex["model_provider"]]["base_url"] == f"{address}/v1"
-        assert f"ANTHROPIC_MODEL={MARKUP}" in shlex.split(recipe("Claude Code"))
+        exports = set(shlex.split(recipe("Claude Code")))
+        assert {f"ANTHROPIC_MODEL={MARKUP}", f"ANTHROPIC_DEFAULT_SONNET_MODEL={MARKUP}"} <= exports
         assert shlex.split(recipe("aider"))[-1] == f"openai/{MARKUP}"
         assert "'model_fim': 'code'" in recipe("llama.vim")
         exec(recipe("OpenAI SDK").replace(HOST, "127.0.0.1"), names := {})

@@ -2,6 +2,7 @@
 
 import pytest
 
+from llama_serve.limits import MAX_SPELLED_TOKENS
 from tests.api.harness import END, wait_until
 from tests.page.names import MARKUP
 
@@ -65,11 +66,20 @@ def test_the_inspector_shows_the_job_that_completion_sends(server, prompt):
     assert [piece["id"] for piece in seen["pieces"] if "id" in piece] == controls
 
 
+def test_the_inspector_shows_a_prompt_that_overflows_the_context(server):
+    prompt = "[INST] " + "fox " * 300 + "[/INST]"
+    seen = server.post("/page/inspect", prompt=prompt).json()
+    refusal = server.post("/completion", prompt=prompt).json()["error"]
+    assert seen["format"] == "llama2"
+    assert seen["num_tokens"] == refusal["n_prompt_tokens"] > seen["max_seq_len"]
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({}, "prompt"),
         ({"prompt": [1]}, "prompt"),
+        ({"prompt": "1" * (MAX_SPELLED_TOKENS + 1)}, f"the limit is {MAX_SPELLED_TOKENS}"),
         ({"prompt": "", "model": "far"}, "another server"),
     ],
 )

@@ -6,7 +6,6 @@ import flask
 import msgspec
 
 from llama_serve.api.catalog import current_catalog
-from llama_serve.api.inputs import build_prompt
 from llama_serve.api.model import ServedModel
 from llama_serve.api.wire import Json, json_response, read_body, validate
 from llama_serve.errors import InputError
@@ -26,7 +25,7 @@ def inspect() -> flask.Response:
     if not isinstance(model, ServedModel):
         raise InputError(f"model: {model.name} runs on another server, which builds its prompts")
     text = validate(read_body(), _InspectRequest).prompt
-    prompt = build_prompt(model, text, raw=False)
+    prompt = model.text.prompts.from_text(text)  # One that overflows the context is shown too.
     check_limit("prompt", len(prompt.tokens), "tokens", MAX_SPELLED_TOKENS)
     return json_response(
         {

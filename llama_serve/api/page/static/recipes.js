@@ -54,7 +54,10 @@ export const RECIPES = {
       `export ANTHROPIC_BASE_URL=${shell(address)}`,
       `export ANTHROPIC_AUTH_TOKEN=${key ?? "none"}`,
       `export ANTHROPIC_MODEL=${shell(chat)}`,
-      `export ANTHROPIC_DEFAULT_HAIKU_MODEL=${shell(chat)}`,
+      // Subagents and background tasks ask for these, and among several models a name must match.
+      ["OPUS", "SONNET", "HAIKU"].map(
+        (tier) => `export ANTHROPIC_DEFAULT_${tier}_MODEL=${shell(chat)}`,
+      ),
       "claude",
     ),
   }),
