@@ -24,12 +24,13 @@ class Ours:
     num_ranks: int
     num_threads: int  # per rank
     flags: str = ""
+    dtype: str = "bfloat16"
 
     def __str__(self) -> str:
         return f"--ranks {self.num_ranks} --threads {self.num_threads} {self.flags}".strip()
 
     def command(self) -> list[str]:
-        flags = f"--backend cpu --dtype bfloat16 {self}"
+        flags = f"--backend cpu --dtype {self.dtype} {self}"
         model = ["--model", self.model] if self.model else []
         return [sys.executable, "-m", "llama_serve", *model, *flags.split()]
 
