@@ -170,7 +170,17 @@ def _read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) -
     make_settings(values, prefix)
     if _is_path(values.get("chat_template", ""), folder or Path()):
         values["chat_template_file"] = values.pop("chat_template")
+    _refuse_unknown_homes(values, prefix)
     return values | _paths_in(folder, values) if folder else values
+
+
+def _refuse_unknown_homes(values: Values, prefix: str) -> None:
+    keys = ["config", "ckpt_dir", "tokenizer_path", "chat_template_file", "database"]
+    for key in keys if values.get("upstreams") else [*keys, "model"]:
+        try:
+            Path(values.get(key, "").removeprefix("sqlite:///")).expanduser()
+        except (RuntimeError, ValueError):
+            raise FatalError(f"bad {prefix}{key}: the name after its ~ is no user's") from None
 
 
 def _split(text: str) -> list[str]:
