@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 LONGEST = [
     "smollm-server",
     "cuda/test_compile",
-    "server/test_life_cycle",
+    "server/test_deaths",
     "backends/test_cpu",
     "engine/test_against_transformers",
 ]

@@ -5,12 +5,13 @@ An import of torch takes seconds, and a fork takes none. tests/server has the re
 
 import multiprocessing
 import os
-import socket
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+
+from tests.ports import free_port
 
 # None of these may import Triton, which reads TRITON_INTERPRET when it is imported.
 multiprocessing.set_forkserver_preload([__name__, "fairscale", "tests.engine.drive"])
@@ -18,9 +19,7 @@ multiprocessing.set_forkserver_preload([__name__, "fairscale", "tests.engine.dri
 
 def on_ranks(num_ranks, function, *arguments):
     """What rank 0 returns, when every rank calls `function` in torchrun's environment."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     place |= {"WORLD_SIZE": num_ranks, "LOCAL_WORLD_SIZE": num_ranks}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "result")

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 
 from tests.api.harness import wait_until
-from tests.server.harness import free_port
+from tests.ports import free_port
 
 PASSWORD = "open-sesame"
 # PostgreSQL refuses to run as root.

@@ -9,7 +9,7 @@ import pytest
 
 from llama_serve.errors import FatalError
 from tests.accounts.team import run
-from tests.server.harness import LLAMA_SERVE
+from tests.server.harness import INSTALLED
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def listed(*flags):
 
 def test_add_prints_the_key_alone_and_imports_no_torch():
     done = subprocess.run(
-        [*LLAMA_SERVE, "keys", "add", "ann", "--quota", "1000", "--key", "-"],
+        [*INSTALLED, "keys", "add", "ann", "--quota", "1000", "--key", "-"],
         input=b"\xef\xbb\xbfan old key\r\n",
         capture_output=True,
         env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},

@@ -9,6 +9,7 @@ import torch
 
 from llama_serve.backends.base import AttentionSpec
 from llama_serve.backends.cpu.backend import CpuBackend
+from llama_serve.backends.cpu.build import NATIVE
 from llama_serve.engine.runner import Runner
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
@@ -18,23 +19,27 @@ from llama_serve.weights.rotary import Rotary
 from llama_serve.weights.synthetic import RandomCheckpoint
 from tests.engine import drive
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+CPU = Path("/proc/cpuinfo").read_text()
+NATIVE_BITS = 512 if "avx512f" in CPU else 256 if "avx2" in CPU else 128
 VNNI = "-march=x86-64-v4 -mavx512vnni"
 PRETEND = f"-march=x86-64-v3 -O1 -include {Path(__file__).with_name('pretend_avx512.h')}"
-BUILDS = {  # what the processor must have, the vectors' bits, the flags, the dtypes
+# A build takes a quarter of a minute, so these are just enough to take every branch in vec.h and
+# dot.h. Each has what the processor needs for it, the vectors' bits, the flags and the dtypes.
+BUILDS = {
+    "native": ("", NATIVE_BITS, NATIVE, [torch.float32, torch.float16]),
     "zen4": ("avx512_bf16", 512, f"{VNNI} -mavx512bf16 -msse4a", [torch.bfloat16]),
     "avx512-vnni": ("avx512_vnni", 512, VNNI, [torch.bfloat16]),
-    "avx512": ("avx512vl", 512, "-march=x86-64-v4", DTYPES),
+    "avx512": ("avx512vl", 512, "-march=x86-64-v4", [torch.bfloat16]),
     "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
     "pretend-avx512-vnni": ("avx2", 512, PRETEND, [torch.bfloat16]),
-    "avx2": ("avx2", 256, "-march=x86-64-v3", DTYPES),
-    "portable": ("", 128, "", DTYPES),
+    "avx2": ("avx2", 256, "-march=x86-64-v3", [torch.bfloat16, torch.float16]),
+    "portable": ("", 128, "", [torch.float32, torch.float16]),
 }
 RUNNABLE = [
     pytest.param((bits, flags, dtype), id=f"{name}-{dtype}")
     for name, (needed, bits, flags, dtypes) in BUILDS.items()
     for dtype in dtypes
-    if needed in Path("/proc/cpuinfo").read_text()
+    if needed in CPU
 ]
 
 

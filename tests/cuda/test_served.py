@@ -19,7 +19,8 @@ from llama_serve.parallel.group import Group
 from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
 from tests.cuda.device import ALONE
-from tests.server.harness import LLAMA_SERVE, Server, serving
+from tests.models import FORKING
+from tests.server.harness import Server, serving
 
 REQUESTS = [
     {"prompt": [*range(5, 65)], "n_predict": 3},
@@ -30,7 +31,8 @@ REQUESTS = [
 def test_two_ranks_give_the_reference_servers_tokens(families):
     def serve(backend, num_ranks):
         flags = ["--model", families["llama3.2"], "--backend", backend, "--ranks", num_ranks]
-        with serving(LLAMA_SERVE, *flags, "--dtype", "float32") as server:
+        flags += ["--dtype", "float32", "--max_batch_size", 2, "--draft_tokens", 3]  # three graphs
+        with serving([*FORKING, "tests.cuda.interpreter"], *flags) as server:
             assert server.http.get("/props").json()["backend"] == backend
             replies = [server.complete(**request, ignore_eos=True) for request in REQUESTS]
             server.process.terminate()

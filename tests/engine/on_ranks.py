@@ -1,6 +1,7 @@
 """Run on every rank: puts each model through every situation, and returns what it saw."""
 
 import random
+from itertools import cycle
 
 import torch
 
@@ -36,11 +37,15 @@ def run_situation(model, options):
 def run_models(folders):
     group = Group.join(torch.device("cpu"), timeout_s=300)
     results = {}
-    for folder in folders:
+    for folder, turn in zip(folders, cycle(SITUATIONS)):
         for backend in drive.BACKENDS:
             model = drive.load(folder, backend, torch.float32, group)
-            # A real model is slow over gloo, and the scheduler treats all models alike.
-            situations = list(SITUATIONS) if model.config.num_layers < 8 else ["together"]
+            situations = list(SITUATIONS)
+            # A real model is slow, and so is gloo. The scheduler treats all models alike.
+            if model.config.num_layers >= 8:
+                situations = ["together"]
+            elif backend == "reference" and group.size > 1:
+                situations = [turn]
             runs = {name: run_situation(model, SITUATIONS[name]) for name in situations}
             model = drive.load(folder, backend, torch.bfloat16, group)
             results[folder, backend] = runs, drive.all_logits(model, TEXT)

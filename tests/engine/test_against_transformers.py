@@ -1,5 +1,7 @@
 """Every family, on every back end and rank count, whatever the batching or the cache holds."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -7,9 +9,12 @@ from tests import forks, models
 from tests.engine.drive import BACKENDS
 from tests.engine.on_ranks import NUM_TOKENS, PROMPTS, TEXT, run_models
 
+CASES = [(name, num_ranks) for name in models.FAMILIES for num_ranks in (1, 2, 3, 4)]
+CASES += [("smollm", 2), ("smollm", 4)]  # Its three KV heads are dealt out unevenly, then copied.
+
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
-    pytest.mark.parametrize("name", [*models.FAMILIES, "smollm"]),
+    pytest.mark.parametrize(("name", "num_ranks"), CASES),
 ]
 
 
@@ -18,9 +23,19 @@ def folders(families, smollm):
     return families | {"smollm": smollm}
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3, 4], ids="{} ranks".format)
-def results(request, folders):
-    return forks.on_ranks(request.param, run_models, [*folders.values()])
+@pytest.fixture(scope="module")
+def run(folders):
+    @cache
+    def run(num_ranks):
+        chosen = [folders[name] for name, count in CASES if count == num_ranks]
+        return forks.on_ranks(num_ranks, run_models, chosen)
+
+    return run
+
+
+@pytest.fixture
+def results(run, num_ranks):
+    return run(num_ranks)
 
 
 def test_fp32_logits_and_greedy_tokens(results, folders, name, backend):

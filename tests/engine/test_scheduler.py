@@ -127,6 +127,7 @@ def test_the_newest_request_is_the_one_preempted():
         scheduler.add(Job(i, [i] * (BLOCK_SIZE if i == 0 else 2), 10))
     scheduler.update(scheduler.schedule(100), [1, 1, 1], {})
     assert [row.request.job.id for row in scheduler.schedule(100).sampled] == [0, 1]
+    assert scheduler.occupancy().num_preemptions == 1
 
 
 def test_blank_blocks_go_first_then_untouched_ones_then_the_least_recently_used():

@@ -29,7 +29,10 @@ class Person(httpx.Client):
         with database.writing() as connection:
             keys.add(connection, self.name, self.key.encode(), quota, None)
         headers = {"Authorization": f"Bearer {self.key}"}
-        super().__init__(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+        # It speaks plain HTTP, and loading certificates would take longer than most tests.
+        super().__init__(
+            base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False, verify=False
+        )
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, http_client=self
         )

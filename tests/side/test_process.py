@@ -45,7 +45,8 @@ def test_a_server_that_is_stopped_does_not_wait_for_the_model_to_load(tmp_path):
     with Server(LLAMA_SERVE, "--model", tmp_path) as server:
         wait_until(has_started, 120)
         server.process.terminate()
-        assert (server.wait_gone(30), server.log) == (0, "")
+        assert (server.wait_gone(30), server.errors()) == (0, [])
+        assert all(line.startswith("llama-serve: ") for line in server.log.splitlines())
 
 
 def test_a_large_batch_is_one_reader_to_the_interpreter(monkeypatch):
