@@ -15,6 +15,7 @@ from llama_serve.errors import FatalError
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")  # as llama-gguf-split names them
 VERSIONS = (2, 3)
+MAX_DIMENSIONS = 8  # ggml has four
 # Types of metadata by their numbers, as `struct` spells them.
 NUMBERS = {
     0: "B",
@@ -139,7 +140,9 @@ class _Parser:
         except ValueError:
             raise FatalError(f"{self._path}: {name} has the unknown type {number}") from None
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[type]
-        if not shape or shape[-1] % block_size:
+        if not 1 <= len(shape) <= MAX_DIMENSIONS:
+            raise FatalError(f"{self._path} is damaged: {name} has {len(shape)} dimensions")
+        if shape[-1] % block_size:
             raise FatalError(f"{self._path} is damaged: {name} is {type.name} {list(shape)}")
         num_bytes = math.prod(shape) // block_size * block_bytes
         return StoredTensor(self._path, self._at + offset, num_bytes, type.name, shape)

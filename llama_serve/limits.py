@@ -5,6 +5,7 @@ Each is well above what real clients send. Below them, time and memory grow line
 
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta
 
 from llama_serve.errors import InputError
@@ -19,6 +20,7 @@ MAX_TEXT_PARTS = 4096  # mixed with ids, or other files beside a gap: each is to
 MAX_MESSAGES = 16_384  # A tool call in one counts as another.
 MAX_TOOLS = 1024
 MAX_NAME_CHARS = 256
+MAX_JSON_BYTES = 4_000_000  # of a field that may hold anything, such as `tools`
 
 # Replies
 MAX_CHOICES = 128
@@ -49,3 +51,7 @@ Names = Annotated[list[Name], Meta(max_length=MAX_NAMES)]
 def check_limit(field: str, count: int, things: str, limit: int) -> None:
     if count > limit:
         raise InputError(f"{field}: {count} {things}, but the limit is {limit}")
+
+
+def check_json_size(field: str, value: object) -> None:
+    check_limit(field, len(msgspec.json.encode(value)), "bytes of JSON", MAX_JSON_BYTES)

@@ -10,7 +10,8 @@ from typing import Literal
 import msgspec
 
 from llama_serve.api.chat import CallStart, ChatGeneration, Ping, Reasoning, Text
-from llama_serve.api.wire import Json
+from llama_serve.api.wire import Json, check_depth
+from llama_serve.errors import InputError
 
 PING_S = 5.0
 
@@ -31,9 +32,11 @@ class Block:
     def arguments(self) -> Json | None:
         """None if the model left them unfinished or malformed."""
         try:
-            return msgspec.json.decode(self.text, type=Json)
-        except (msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.decode(self.text, type=Json)
+            check_depth(arguments)  # or they might be read here, and be too deep to write
+        except (msgspec.DecodeError, RecursionError, InputError):
             return None
+        return arguments
 
 
 Step = tuple[Literal["open", "grow", "close"], Block]  # "grow" has added the last of the pieces

@@ -12,7 +12,6 @@ from llama_serve.api.generation import Generation, run_all, stream_all
 from llama_serve.api.logprobs import logprob_entries
 from llama_serve.api.model import FINGERPRINT, current_model
 from llama_serve.api.openai_request import ChatRequest
-from llama_serve.api.openai_request import StreamOptions as StreamOptions
 from llama_serve.api.options import read_request
 from llama_serve.api.wire import Json, event_response, json_response
 from llama_serve.jobs import Logprobs, Sampling

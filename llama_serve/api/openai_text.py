@@ -10,7 +10,8 @@ from llama_serve.api.catalog import needs
 from llama_serve.api.generation import Delta, Generation, run_all, stream_all
 from llama_serve.api.inputs import OnePrompt, Prompts, TextOptions, build_prompt, split_prompts
 from llama_serve.api.model import ServedModel, current_model
-from llama_serve.api.openai import DEFAULTS, DONE, StreamOptions, envelope, finish_reason, totals
+from llama_serve.api.openai import DEFAULTS, DONE, envelope, finish_reason, totals
+from llama_serve.api.openai_request import StreamOptions
 from llama_serve.api.options import Extras, NumTopLogprobs, read_request
 from llama_serve.api.tgi import TgiRequest
 from llama_serve.api.wire import Json, event_response, json_response, read_body, validate

@@ -16,6 +16,7 @@ from llama_serve.api.responses_request import read_responses_request
 from llama_serve.api.responses_tools import ToolSpec, flatten
 from llama_serve.api.wire import Json, json_response, named_event_response, read_body
 from llama_serve.jobs import Sampling
+from llama_serve.limits import check_json_size
 
 DEFAULTS = Sampling()
 _ECHOED: Json = {  # the request's fields that a response repeats, and their defaults
@@ -88,7 +89,10 @@ class _Response:
         self._tools = tools
         self._output: list[Json] = []  # the finished items
         self._sequence_numbers = itertools.count()
-        self._head = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
+        echoed = {name: body.get(name, default) for name, default in _ECHOED.items()}
+        for name, value in echoed.items():  # A stream repeats them in several events.
+            check_json_size(name, value)
+        self._head = echoed | {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),

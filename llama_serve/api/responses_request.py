@@ -9,10 +9,9 @@ from msgspec import Struct
 
 from llama_serve.api.chat import Chat, allowed_tools, image_placeholder
 from llama_serve.api.openai_request import Verbosity, template_variables
-from llama_serve.api.options import Options, TokenLimit
+from llama_serve.api.options import Options, TokenLimit, read_request
 from llama_serve.api.responses_tools import ToolSpec, flat_name, flatten
-from llama_serve.api.unsupported import refuse_unsupported
-from llama_serve.api.wire import Json, validate
+from llama_serve.api.wire import Json
 from llama_serve.errors import InputError
 from llama_serve.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.text.grammar import ANY_OBJECT
@@ -165,8 +164,7 @@ def read_responses_request(body: Json) -> ResponsesRequest:
         and "message.output_text.logprobs" in include
     ):
         raise InputError("include: for log-probabilities, use /v1/chat/completions")
-    refuse_unsupported(body, honoured=ResponsesRequest.__struct_fields__)
-    return validate(body, ResponsesRequest)
+    return read_request(ResponsesRequest, body)
 
 
 def _as_turns(messages: Iterable[Message]) -> Iterator[Message]:

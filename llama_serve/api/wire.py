@@ -47,7 +47,7 @@ def _read_body() -> Json:
         raise InputError(f"the body is not valid JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
-    _check_depth(body)
+    check_depth(body)
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -64,7 +64,7 @@ def _check_nodes(data: bytes) -> None:
         )
 
 
-def _check_depth(body: Json) -> None:
+def check_depth(body: Json) -> None:
     """So that nothing which walks a request by recursion can run out of stack."""
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):

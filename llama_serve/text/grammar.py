@@ -4,11 +4,7 @@ Each function names `field` in the InputError that it raises for what cannot be 
 """
 
 import json
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -17,18 +13,13 @@ from llguidance import LLMatcher
 from llama_serve.errors import InputError
 from llama_serve.limits import MAX_GRAMMAR_CHARS, check_limit
 from llama_serve.text.gbnf import gbnf_to_lark
+from llama_serve.text.grammar_check import find_problem
 
 ANY_OBJECT = {"type": "object"}
-SMALL_GRAMMAR_CHARS = 4000  # too few to nest deeply
-CHECK_TIMEOUT_S = 20
 
 # Free white space would let a model fill its whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid"
-_CHECK = (
-    "import sys, llguidance as g; print(g.LLMatcher.validate_grammar(sys.stdin.read()), end='')"
-)
-_CHECKERS = threading.Semaphore(2)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -53,7 +44,7 @@ def from_lark(text: str, field: str) -> str:
     """A control token is written `<[id]>`."""
     check_size(len(text), field)
     grammar = LLMatcher.grammar_from_lark(text)
-    if problem := _find_problem(grammar).partition("\n")[0][:300]:
+    if problem := find_problem(grammar).partition("\n")[0][:300]:
         if "coerce_one_of" in problem:
             problem = "the choices of a oneOf may overlap; use anyOf"
         raise InputError(f"{field}: it cannot be enforced: {problem}")
@@ -62,23 +53,6 @@ def from_lark(text: str, field: str) -> str:
 
 def check_size(num_chars: int, field: str) -> None:
     check_limit(field, num_chars, "characters to enforce", MAX_GRAMMAR_CHARS)
-
-
-@lru_cache(maxsize=128)  # Agents send the same tools with every request.
-def _find_problem(grammar: str) -> str:
-    if len(grammar) <= SMALL_GRAMMAR_CHARS:
-        return LLMatcher.validate_grammar(grammar)
-    # llguidance recurses along references, and a long chain of them overflows the stack. That
-    # cannot be caught, so it has to happen in a process that we can do without.
-    command = [sys.executable, "-X", "utf8", "-c", _CHECK]
-    try:
-        with _CHECKERS:
-            result = subprocess.run(
-                command, input=grammar.encode(), capture_output=True, timeout=CHECK_TIMEOUT_S
-            )
-    except subprocess.TimeoutExpired:
-        return f"it takes more than {CHECK_TIMEOUT_S} s to compile"
-    return "it is nested too deeply" if result.returncode else result.stdout.decode()
 
 
 def _without_unknown_formats(node: Any) -> Any:

@@ -8,7 +8,8 @@ from llama_serve.settings import Settings
 from llama_serve.text.formats import Conversation, parse_chat
 from llama_serve.text.infill import Infiller, NoInfillMarkers
 from llama_serve.text.infill_formats import CODE_LLAMA, Infill, parse_infill
-from llama_serve.text.template import ChatTemplate, Message, Tool, open_turn
+from llama_serve.text.messages import Message, Tool, open_turn
+from llama_serve.text.template import ChatTemplate
 from llama_serve.text.tokenizer import Tokenizer, check_length, unquote
 
 

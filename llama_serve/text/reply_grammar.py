@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 
 from llama_serve.errors import InputError
 from llama_serve.text.grammar import ANY_OBJECT, check_size, from_json_schema, from_lark, json_rule
@@ -23,7 +24,16 @@ def reply_grammar(form: ReplyForm, markers: Mapping[str, int]) -> str:
     is_strict = any(tool.strict for tool in form.tools.values())
     if form.schema is None and not form.needs_call and not is_strict:
         return ""
-    return _Builder(form, {tag: markers[tag] for tag in form.tags if tag in markers}).build()
+    control_ids = {tag: markers[tag] for tag in form.tags if tag in markers}
+    try:
+        return _Builder(form, control_ids).build()
+    except InputError:  # Schemas that hold one by one may fail together, or member by member.
+        is_xml = form.syntax.body == "xml"
+        tools = {
+            name: tool if tool.strict else replace(tool, parameters=_loose(tool.parameters, is_xml))
+            for name, tool in form.tools.items()
+        }
+        return _Builder(replace(form, tools=tools), control_ids).build()
 
 
 def _string(text: str) -> str:
@@ -149,10 +159,9 @@ class _Builder:
 def _enforceable(tool: Tool, is_xml: bool = False) -> Schema:
     """The schema to hold arguments to. Only a strict tool fails for one that llguidance lacks."""
     schema = {**tool.parameters, **ANY_OBJECT}
-    members, required = schema.get("properties"), schema.get("required", [])
-    names = [name for name in required if type(name) is str] if type(required) is list else []
+    members = schema.get("properties")
     is_plain = isinstance(members, Mapping) and not schema.keys() & {"$ref", *_JOINT_KEYWORDS}
-    if is_plain and all(name in schema["properties"] for name in names):
+    if is_plain and all(name in schema["properties"] for name in _required(schema)):
         # Left open, the object lets a small model invent members until its tokens run out.
         schema.setdefault("additionalProperties", False)
     try:
@@ -160,10 +169,19 @@ def _enforceable(tool: Tool, is_xml: bool = False) -> Schema:
     except InputError:
         if tool.strict:
             raise
-        types = {name: parameter(schema, name).types for name in properties(schema)}
-        loose = {name: _of_types(kinds, is_xml) for name, kinds in types.items()}
-        return {**ANY_OBJECT, "properties": loose, "required": names}
+        return _loose(schema, is_xml)
     return schema
+
+
+def _loose(schema: Schema, is_xml: bool) -> Schema:
+    """Only the members' names and types, which can always be enforced."""
+    members = {key: _of_types(parameter(schema, key).types, is_xml) for key in properties(schema)}
+    return {**ANY_OBJECT, "properties": members, "required": _required(schema)}
+
+
+def _required(schema: Schema) -> list[str]:
+    listed = schema.get("required")
+    return [name for name in listed if type(name) is str] if type(listed) is list else []
 
 
 def _of_types(names: frozenset[str], is_xml: bool) -> Schema:

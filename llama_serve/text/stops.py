@@ -7,7 +7,7 @@ from collections.abc import Iterable
 class StopMatcher:
     def __init__(self, stops: Iterable[str]) -> None:
         self.found: str | None = None
-        self._stops = sorted(filter(None, stops))
+        self._stops = tuple(sorted(filter(None, stops)))
         self._initials = {stop[0] for stop in self._stops}
         self._held = ""  # the start of a stop string, or so it may turn out
 
@@ -15,13 +15,12 @@ class StopMatcher:
         """The text that is now safe to show. Once `found` is set, add no more."""
         if not self._held and self._initials.isdisjoint(text):
             return text
-        text, num_searched = self._held + text, len(self._held)
+        num_held, text = len(self._held), self.flush() + text
         # What was held has no whole stop string, so one can only end in the new text.
-        places = ((text.find(s, max(num_searched + 1 - len(s), 0)), s) for s in self._stops)
-        if found := [(at, -len(stop), stop) for at, stop in places if at >= 0]:
-            at, _, self.found = min(found)  # the first, and of those the longest
-            self._held = ""
-            return text[:at]
+        if any(text.endswith(self._stops, 0, end + 1) for end in range(num_held, len(text))):
+            found = (stop for stop in self._stops if stop in text)
+            self.found = min(found, key=lambda stop: (text.index(stop), -len(stop)))
+            return text[: text.index(self.found)]
         starts = (at for at, character in enumerate(text) if character in self._initials)
         at = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
         self._held = text[at:]

@@ -11,14 +11,13 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any, NoReturn
 
-import msgspec
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llama_serve.errors import InputError, first_line
-from llama_serve.limits import MAX_MESSAGES, MAX_TEXT_CHARS, MAX_TOOLS, check_limit
+from llama_serve.limits import MAX_MESSAGES, MAX_TEXT_CHARS, MAX_TOOLS, check_json_size, check_limit
 from llama_serve.settings import SERVERS_VARIABLES
 from llama_serve.text.messages import (
     END_THINK,
@@ -33,8 +32,6 @@ from llama_serve.text.messages import (
     system_as_user,
 )
 from llama_serve.text.tool_syntax import HERMES, Syntax, recognise, tools_as_text
-
-__all__ = ["ChatTemplate", "Message", "Tool", "ToolCall", "builtin_template", "open_turn"]
 
 _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
 _EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
@@ -182,8 +179,8 @@ def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: o
     num_chars += sum(len(call.arguments) for call in calls)
     check_limit("messages", num_chars, "characters", MAX_TEXT_CHARS)
     check_limit("tools", len(tools), "tools", MAX_TOOLS)
-    for field, value in (("tools", tools), ("chat_template_kwargs", variables)):
-        check_limit(field, len(msgspec.json.encode(value)), "bytes of JSON", MAX_TEXT_CHARS)
+    check_json_size("tools", tools)
+    check_json_size("chat_template_kwargs", variables)
 
 
 def _join(pieces: Iterable[str]) -> str:

@@ -124,7 +124,7 @@ def test_a_streamed_batch_is_told_apart_by_index(server):
 
 
 def test_one_bad_prompt_or_too_many_replies_fail_the_whole_batch(server):
-    for fields in [{"prompt": ["A", [-1]]}, {"prompt": 65 * ["A"], "n_cmpl": 2}, {"n_cmpl": 0}]:
+    for fields in [{"prompt": ["A", [-1]]}, {"prompt": 513 * ["A"], "n_cmpl": 2}, {"n_cmpl": 0}]:
         assert server.post("/completion", **fields).status_code == 400
     assert server.jobs.empty()
 

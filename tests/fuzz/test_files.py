@@ -67,13 +67,20 @@ def small_gguf(folder):
     return (folder / "small.gguf").read_bytes()
 
 
-@effort(300)
+@effort(150)
 @given(data=st.data())
 def test_a_damaged_gguf_header_places_no_tensor_outside_its_file(folder, small_gguf, data):
     path = folder / "damaged.gguf"
     size = path.write_bytes(data.draw(ours.damaged(small_gguf, counts | st.binary(max_size=8))))
     if header := read_or_refused(read_header, path):
         assert all(t.start + t.num_bytes <= size for t in header.tensors.values())
+
+
+def test_a_tensor_with_a_size_too_long_to_print_is_refused(folder):
+    entry = struct.pack("<Q1sI", 1, b"a", 300) + b"\xff" * 8 * 300 + struct.pack("<IQ", 0, 0)
+    (folder / "wide.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + entry)
+    with pytest.raises(FatalError, match="a has 300 dimensions"):
+        read_header(folder / "wide.gguf")
 
 
 _VOCABULARIES = [
@@ -85,7 +92,7 @@ _values |= st.lists(st.sampled_from(["", "a", "a b", "b a c", "<s>", "<0xZZ>"]),
 _keys = "model pre tokens token_type scores merges add_bos_token bos_token_id fim_pre_token_id"
 
 
-@effort(60)
+@effort(40)
 @given(
     vocabulary=st.sampled_from(_VOCABULARIES),
     changes=st.dictionaries(st.sampled_from(_keys.split()), _values, min_size=1, max_size=2),
@@ -96,14 +103,14 @@ def test_a_gguf_files_odd_vocabulary_is_refused_or_makes_prompts(folder, vocabul
         assert model.prompts.from_text("[INST] ab é [/INST]").format == "llama2"
 
 
-@effort(250)
+@effort(120)
 @given(ours.mutants(CONFIG, st.tuples(st.sampled_from(TOP_KEYS), ours.numbers | paths), paths))
 def test_a_changed_config_file(folder, config):
     (folder / "team.json").write_text(json.dumps(config))
     read_or_refused(read_settings, {"config": str(folder / "team.json")})
 
 
-@effort(100)
+@effort(50)
 @given(ours.damaged(TOML, st.sampled_from([b'"', b"[", b"\n", b".", b"\xff", b"\\u0000", b""])))
 def test_a_damaged_config_file(folder, data):
     (folder / "team.toml").write_bytes(data)

@@ -73,7 +73,7 @@ def test_an_option_passes_at_its_limit_and_not_past_it(rig, limit, options):
         (limits.MAX_TEXT_CHARS, lambda n: saying([USER | {"content": "a" * n}])),
         (limits.MAX_TOOLS, lambda n: {"tools": tools(n)}),
         (limits.MAX_NAME_CHARS, lambda n: {"tools": tools(1, "a" * n)}),
-        (limits.MAX_TEXT_CHARS, lambda n: {"tools": tools(1, schema={"title": "a" * n})}),
+        (limits.MAX_JSON_BYTES, lambda n: {"tools": tools(1, schema={"title": "a" * n})}),
     ],
 )
 def test_a_conversation_past_a_limit(rig, limit, fields):
@@ -128,6 +128,8 @@ def files(count):
         ),
         (CHAT, limits.MAX_COPIED_ITEMS, lambda n: {"n": 100, "stop": ["a" * 1000] * (n // 10**5)}),
         (CHAT, limits.MAX_MESSAGES, calls),
+        (CHAT, limits.MAX_JSON_BYTES, lambda n: {"chat_template_kwargs": {"a": "a" * n}}),
+        ("/v1/responses", limits.MAX_JSON_BYTES, lambda n: {"metadata": {"a": "a" * n}}),
         ("/completion", limits.MAX_NAME_CHARS, lambda n: {"response_fields": ["/" * n]}),
         ("/infill", limits.MAX_TEXT_PARTS, lambda n: {"input_extra": [{"text": ""}] * n}),
         ("/v1/responses", limits.MAX_TOOLS, namespaces),
@@ -171,6 +173,15 @@ def test_nor_can_indenting_a_deep_schema():
     template = ChatTemplate("{{ deep | tojson(indent=4) | length }}", {})
     with pytest.raises(InputError, match="over 4000000 characters"):
         template.render([Message("user", "Hi")], str, variables={"deep": schema})
+
+
+def test_a_call_that_is_nested_deeper_than_a_request_may_be_is_left_out(rig):
+    """Some depth near Python's own limit can be parsed, and then not be encoded."""
+    for depth, num_calls in [(100, 1), (200, 0)]:
+        nested = "[" * depth + "]" * depth
+        rig.reply = f'<tool_call>{{"name": "a0", "arguments": {{"a": {nested}}}}}</tool_call>'
+        reply = rig.send("/api/chat", json={"messages": [USER], "tools": tools(1), "stream": False})
+        assert len(reply.json["message"].get("tool_calls", [])) == num_calls
 
 
 def test_the_manual_gives_every_number():

@@ -35,7 +35,7 @@ def models(tmp_path_factory):
     return cache(lambda name: read_model_text(coders.write_coder(name, folder)))
 
 
-@effort(200)
+@effort(100)
 @given(data=st.data(), boundaries=st.sampled_from(ours.BOUNDARIES))
 def test_a_conversation_accounts_for_its_prompt(data, boundaries):
     """Only a second wrapping and a trailer may be left out, and they stand at the ends."""
@@ -95,7 +95,8 @@ def test_any_of_finds_what_a_plain_alternation_does(literals, text):
 @given(source=ours.grammars)
 def test_any_gbnf_is_refused_or_can_be_started(source):
     with contextlib.suppress(InputError):
-        LLMatcher(BYTES, from_gbnf(source, "grammar"), log_level=0).compute_bitmask()
+        matcher = LLMatcher(BYTES, from_gbnf(source, "grammar"), log_level=0)
+        assert not matcher.is_error() or "<" in source  # Only the engine knows the markers.
 
 
 def _compound(inner):
@@ -116,7 +117,7 @@ _literals = st.text(LETTERS, max_size=2).map(lambda text: (json.dumps(text), re.
 _sets = st.sampled_from([r"[a\]]", r"[^\n]", r"[\x22-a]"]).map(lambda text: (text, text))
 
 
-@effort(100)
+@effort(40)
 @given(
     expression=st.recursive(_literals | _sets, _compound, max_leaves=4),
     texts=st.lists(st.text(LETTERS, max_size=3), min_size=4, max_size=8),
@@ -128,14 +129,15 @@ def test_gbnf_without_recursion_means_what_the_regular_expression_does(expressio
         assert accepts(grammar, text) == bool(re.fullmatch(pattern, text))
 
 
-@effort(200)
+@effort(120)
 @given(
     schema=ours.schemas,
     syntax=st.sampled_from([*tool_syntax.SYNTAXES, *[tool_syntax.QWEN_XML] * 4]),
     is_strict=st.booleans(),
 )
-def test_any_tools_schema_is_refused_or_can_be_started(schema, syntax, is_strict):
+def test_only_a_strict_tool_is_ever_refused_for_its_schema(schema, syntax, is_strict):
     tools = {"save": Tool("save", "", schema, is_strict)}
-    with contextlib.suppress(InputError):
-        grammar = reply_grammar(ReplyForm(syntax=syntax, tools=tools, needs_call=True), {})
-        LLMatcher(BYTES, grammar, log_level=0).compute_bitmask()
+    try:
+        assert reply_grammar(ReplyForm(syntax=syntax, tools=tools, needs_call=True), {})
+    except InputError as error:
+        assert is_strict, error

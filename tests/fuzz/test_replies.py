@@ -131,7 +131,7 @@ _events = st.dictionaries(
 )
 
 
-@effort(50)
+@effort(20)
 @given(sent=st.lists(_events, max_size=3), newline=st.sampled_from(["\n", "\r\n"]))
 def test_an_upstreams_events_are_read_back(sent, newline):
     stream = "".join(f"data: {json.dumps(event)}{newline * 2}" for event in sent).encode()

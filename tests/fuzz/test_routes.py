@@ -6,7 +6,7 @@ from collections import defaultdict
 from urllib.parse import quote
 
 import pytest
-from hypothesis import event, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.api.app import Facade
@@ -89,9 +89,7 @@ def test_a_changed_body_and_any_reply(rig, view):
     @given(path=st.sampled_from(PATHS[view]), body=bodies, reply=ours.replies)
     def run(path, body, reply):
         rig.reply = reply
-        response = rig.send(path, data=json.dumps(body))
-        event(f"status {response.status_code}")  # for --hypothesis-show-statistics
-        check(rig, response)
+        check(rig, rig.send(path, data=json.dumps(body)))
 
     run()
 

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from llama_serve.errors import InputError
 from llama_serve.text.folder import read_model_text
-from llama_serve.text.template import Message
+from llama_serve.text.messages import Message
 from tests.text import folders
 
 SYSTEM = Message("system", " Be brief. \n")

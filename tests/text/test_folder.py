@@ -6,7 +6,7 @@ import pytest
 
 from llama_serve.errors import FatalError
 from llama_serve.text.folder import read_model_text
-from llama_serve.text.template import Message
+from llama_serve.text.messages import Message
 from tests.text.folders import (
     sentencepiece_model,
     sentencepiece_style_json,

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from llama_serve.text.folder import read_model_text
 from llama_serve.text.formats import parse_chat
 from llama_serve.text.infill_formats import parse_infill
-from llama_serve.text.template import Message, builtin_template
+from llama_serve.text.messages import Message
+from llama_serve.text.template import builtin_template
 from tests.fuzz.effort import effort
 from tests.text import folders
 

@@ -7,6 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from llama_serve.errors import InputError
+from llama_serve.text import grammar_check
 from llama_serve.text.grammar import from_gbnf, from_json_schema
 
 BYTES = LLTokenizer("byte")
@@ -50,8 +51,9 @@ def test_gbnf_means_what_the_pattern_does(source, pattern, alphabet):
         ("root ::= [z-a]", "cannot be enforced"),
         ("root ::= " + "(" * 1500 + '"a"' + ")" * 1500, "cannot be enforced"),
         ("#" * 1_000_001, "1000001 characters"),
+        ('root ::= "a"{1,' + " " * 900_000, "unexpected"),  # hours, if the pattern backtracked
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_gbnf_is_refused(source, reason):
     with pytest.raises(InputError, match=reason):
@@ -67,6 +69,21 @@ def test_a_chain_of_references_that_overflows_the_stack_is_only_an_error():
     assert accepts(from_json_schema(chain(150), "schema"), "[[1]]")
     with pytest.raises(InputError, match="nested too deeply"):
         from_json_schema(chain(15_000), "schema")
+
+
+def test_a_tiny_schema_that_overflows_the_stack_is_only_an_error_too():
+    schema = {"type": "integer", "minimum": -(2**64), "exclusiveMaximum": -(2**63)}
+    with pytest.raises(InputError, match="schema: it cannot be enforced"):
+        from_json_schema(schema, "schema")
+    assert accepts(from_json_schema({"type": "integer", "minimum": -64}, "schema"), "-7")
+
+
+def test_a_grammar_that_is_slow_to_compile_is_refused_and_the_next_is_served(monkeypatch):
+    doubling = "".join(f"\nr{i} ::= r{i + 1} r{i + 1}" for i in range(60))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="s to compile"):
+        patch.setattr(grammar_check, "TIMEOUT_S", 0.001)
+        from_gbnf(f'root ::= r0{doubling}\nr60 ::= "ab"', "grammar")
+    assert accepts(from_gbnf('root ::= "next"', "grammar"), "next")
 
 
 def test_an_unknown_format_is_a_remark_and_a_known_one_a_rule():

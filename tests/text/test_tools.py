@@ -288,6 +288,22 @@ def test_a_type_that_json_lacks_is_refused_only_in_a_strict_tool(model, kind):
         model.matcher(replace(form, tools={"f": replace(tool, strict=True)}))
 
 
+def test_an_optional_member_that_nothing_fits_does_not_stop_a_call(model):
+    tool = Tool("f", "", {"properties": {"a": {"anyOf": []}, "b": {"type": "integer"}}})
+    form = replace(model.form, tools={"f": tool}, needs_call=True)
+    assert model.allows(form, model.reply([("f", {"b": 2})]))
+    assert not model.allows(form, model.reply([("f", {"b": "two"})]))
+
+
+def test_a_schema_whose_references_go_round_in_circles_says_nothing_of_types():
+    """Following each circle from each branch would take minutes for every value."""
+    options = [{"$ref": "#/$defs/loop"}] * 250 + [{"$ref": "#/properties/a"}]
+    schema = {"$defs": {"loop": options[0]}, "properties": {"a": {"anyOf": options}}}
+    form = ReplyForm(syntax=tool_syntax.QWEN_XML, tools={"f": Tool("f", "", schema)})
+    text = "<function=f><parameter=a>1</parameter></function>" * 30
+    assert parse(form, text) == ("", "", [("f", {"a": 1})] * 30)
+
+
 def history(text):
     calls = tuple(ToolCall(f"call_{i}", "save", json.dumps({text: [text]})) for i in range(2))
     results = [Message("tool", f"{text} {i}", tool_call_id=f"call_{i}") for i in range(2)]

@@ -1,0 +1,65 @@
+"""Asks llguidance whether a grammar compiles, in a process that we can do without.
+
+Some schemas overflow its stack, which cannot be caught: a long chain of references does, and so
+does a tiny one with a range of integers that ends near -2**63.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+import time
+from functools import lru_cache
+from queue import LifoQueue
+
+TIMEOUT_S = 20
+NUM_PROCESSES = 2  # at most; each starts when it is first needed, and ends when its input closes
+
+_PROGRAM = """
+import json, sys, llguidance
+for line in sys.stdin:
+    print(json.dumps(llguidance.LLMatcher.validate_grammar(json.loads(line))), flush=True)
+"""
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def check(self, grammar: str) -> str:
+        if self._process is None or self._process.poll() is not None:
+            command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            )
+        process, started_at = self._process, time.monotonic()
+        assert process.stdin and process.stdout
+        timer = threading.Timer(TIMEOUT_S, process.kill)
+        timer.start()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(grammar).encode() + b"\n")
+            process.stdin.flush()
+        answer = process.stdout.readline()
+        timer.cancel()
+        if answer:
+            return str(json.loads(answer))
+        process.communicate()
+        if time.monotonic() - started_at >= TIMEOUT_S:
+            return f"it takes more than {TIMEOUT_S} s to compile"
+        return "it is nested too deeply, or its numbers are too large"
+
+
+_IDLE: LifoQueue[_Checker] = LifoQueue()
+for _ in range(NUM_PROCESSES):
+    _IDLE.put(_Checker())
+
+
+@lru_cache(maxsize=128)  # Agents send the same tools with every request.
+def find_problem(grammar: str) -> str:
+    """Empty if there is none."""
+    checker = _IDLE.get()
+    try:
+        return checker.check(grammar)
+    finally:
+        _IDLE.put(checker)
