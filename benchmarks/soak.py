@@ -29,6 +29,7 @@ BURST_SIZE, BURST_PAUSE_S = 40, 20
 BAD_SHARE, DROPPED_SHARE = 0.15, 0.2
 PROBE_PAUSE_S, MAX_PROBE_S = 0.2, 1
 MAX_GROWTH = 0.02  # of any process's memory, from the second quarter of the soak to the last
+MAX_NEW_FILES = 4  # the pipes to two grammar checkers, which start when they are first needed
 SERVER = Ours(
     SMALL,
     num_ranks=2,
@@ -124,7 +125,7 @@ class Soak:
         left = [totals[name] for name in ("running", "queued", "kv_cache_tokens")]
         yield "Left running, queued and in KV pages", left, not any(left)
         num_extra = self._count_descriptors() - self.descriptors_before
-        yield "Open files gained", num_extra, num_extra <= 0
+        yield "Open files gained", num_extra, num_extra <= MAX_NEW_FILES
         # With one page astray this would wait for ever, whatever the counts above say.
         body = {"prompt": list(range(1000, 999 + KV_TOKENS)), "n_predict": 1}
         num_tokens = client.post(self.port, "/completion", body)["tokens_evaluated"] + 1

@@ -30,7 +30,7 @@ echo "The wheel must hold all of llama_serve/, and nothing else"
 "$python" -c "$site" >"$(venv/bin/python -c "$site")/dependencies.pth"
 venv/bin/python -c 'import llama_serve; print(llama_serve.__file__)' | grep -F "$work/venv/"
 
-key=$(venv/bin/llama-serve keys add ann --database keys.db)
+key=$(venv/bin/llama-serve keys add smoke --database keys.db)
 venv/bin/llama-serve --model HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --backend cpu \
   --database keys.db --port 0 2>log &
 server=$!
