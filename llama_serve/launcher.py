@@ -20,6 +20,7 @@ from llama_serve.parallel.watchdog import GRACE_S
 from llama_serve.port import listen
 from llama_serve.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
 from llama_serve.settings import Settings
+from llama_serve.terminal import count
 
 FROZEN_S = 20  # torchrun itself kills a rank that has outlived a failure by 30 s.
 
@@ -74,19 +75,20 @@ def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) 
     """torchrun's own restarts would not say why, and would retry what can never start."""
     from torch.distributed.elastic.multiprocessing import SignalException
 
+    log.info("starting %s", count(num_ranks, "rank"))
     logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
     # torchrun kills what is left this long after a signal. Only a frozen rank lasts until then.
-    patience_s = math.ceil(settings.shutdown_timeout + GRACE_S + 0.5)
+    patience_s = math.ceil(settings.shutdown_timeout + GRACE_S)
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(patience_s)
-    count, limit = 0, settings.max_restarts
+    num_restarts, limit = 0, settings.max_restarts
     with suppress(SignalException):  # We were asked to stop, and the ranks have.
         while failure := _torchrun(num_ranks, arguments):
-            if count == limit or not (count or failure.may_pass):
+            if num_restarts == limit or not (num_restarts or failure.may_pass):
                 raise FatalError(failure.reason)
-            count += 1
+            num_restarts += 1
             log.critical("error: %s", failure.reason)
-            log.critical("starting the ranks again (%d of %d)", count, limit)
+            log.critical("starting the ranks again (%d of %d)", num_restarts, limit)
 
 
 def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:

@@ -42,7 +42,13 @@ class _Request(HTTPRequestParser):
 
     def received(self, data: bytes) -> int:
         self.began_at = self.began_at or time.time()
-        num_used = super().received(data)
+        try:
+            num_used = super().received(data)
+        except OSError as error:  # A large body goes to a temporary file.
+            self.error = ApiError(503, f"The server cannot store so large a body: {error.strerror}")
+            with contextlib.suppress(OSError):
+                self.close()
+            num_used, self.completed, self.body_rcv = len(data), True, None
         if self.completed:  # waitress would ask for a body that it has refused, and wait for it.
             self.expect_continue = False
         return num_used

@@ -20,6 +20,9 @@ def test_requests_are_refused_until_there_is_room_and_no_charge_is_lost(new_serv
     assert refusal.status_code == 503
     assert "full" in refusal.json()["error"]["message"]
     assert ann.charged() == served
+    refusal = server.ask(ann, "/tokenize", content="Hi", padding="x" * 2**21)
+    assert refusal.status_code == 503
+    assert "cannot store" in refusal.json()["error"]["message"]
 
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, room)
     wait_until(lambda: ann.charged() == total([served, (2, 2)]))

@@ -10,7 +10,7 @@ from tests import models
 from tests.damage import POISON, with_nan_embedding
 from tests.engine import drive
 
-STEM = [*range(5, 21)]  # one page
+STEM = [*range(5, 53)]  # three pages: long enough for cuda to mix their tokens with the next
 CLEAN = [*STEM, 7]
 
 
@@ -30,6 +30,7 @@ def model(request, sound, tmp_path_factory):
     return Decoder(open_checkpoint(folder), CudaBackend(ALONE, torch.float32))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_request_that_borrows_spoilt_pages_gets_its_own_answer(model, sound, is_cancelled):
     engine = drive.make_engine(model, overlap=True)

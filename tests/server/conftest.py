@@ -1,12 +1,12 @@
 import pytest
 
 from tests import models
-from tests.server.harness import LLAMA_SERVE, serving
+from tests.server.harness import INSTALLED, serving
 
 
 @pytest.fixture(scope="session")
 def server():
     """The real SmolLM2 on two ranks, shared by every test that leaves it running."""
     flags = f"--model {models.SMOLLM} --ranks 2 --dtype float32 --backend cpu --max-batch-size 4"
-    with serving(LLAMA_SERVE, *flags.split()) as server:
+    with serving(INSTALLED, *flags.split()) as server:
         yield server

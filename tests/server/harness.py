@@ -16,14 +16,15 @@ import psutil
 
 from tests import models
 
-LLAMA_SERVE = [str(Path(sys.executable).with_name("llama-serve"))]
+INSTALLED = [str(Path(sys.executable).with_name("llama-serve"))]
+LLAMA_SERVE = [*models.FORKING, "llama_serve"]  # the same, with ranks that start in half the time
 ENDLESS = {"prompt": [5, 6], "ignore_eos": True, "stream": True}
 # With --max_batch_size 1 these take turns, for far longer than a stop gives them.
 MARATHON = ENDLESS | {"prompt": [[5, 6]] * 16}
 
 
-def torchrun(num_ranks, *options):
-    return models.torchrun_command(num_ranks, "llama_serve", *options)
+def torchrun(num_ranks, *options, forks=True):
+    return models.torchrun_command(num_ranks, "llama_serve", *options, forks=forks)
 
 
 def free_port():
@@ -101,7 +102,9 @@ class Server:
 
         wait_until(is_ready, 240)
         self.family = self.process.children(recursive=True)
-        self.ranks = sorted(self.process.children(), key=lambda rank: rank.environ()["RANK"])
+        self.ranks = sorted(
+            self.process.children(), key=lambda rank: (rank.create_time(), rank.pid)
+        )
         (self.facade,) = self.ranks[0].children()
         for process in [self.process, *self.family]:
             files = [*process.memory_maps(), *process.open_files()]

@@ -54,7 +54,8 @@ def test_the_service_comes_back_on_its_port_until_the_restarts_are_spent(tiny):
 
 
 def test_plain_torchrun_restarts_the_ranks_which_listen_on_loopback(tiny):
-    with serving(torchrun(2, "--standalone", "--max_restarts=1"), "--model", tiny) as server:
+    command = torchrun(2, "--standalone", "--max_restarts=1", forks=False)
+    with serving(command, "--model", tiny) as server:
         before = answer(server)
         kill_in_mid_stream(server, server.ranks[1])
         assert answer(server.wait_restarted()) == before
@@ -62,6 +63,15 @@ def test_plain_torchrun_restarts_the_ranks_which_listen_on_loopback(tiny):
         assert "torchrun has started the ranks again (1 of 1)" in server.log
         assert {each.ip for each in listening(*server.family)} == {"127.0.0.1"}
         assert all(rank.environ()["TORCHELASTIC_RESTART_COUNT"] == "1" for rank in server.ranks)
+
+
+def test_two_nodes_find_each_other_again(tiny):
+    options = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    first, second = (torchrun(1, *options, "--max_restarts=1", f"--node_rank={n}") for n in (0, 1))
+    with Server(second, "--model", tiny) as other, serving(first, "--model", tiny) as server:
+        before = answer(server)
+        kill_in_mid_stream(server, *other.process.children())
+        assert answer(server.wait_restarted()) == before
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -4,7 +4,15 @@ import signal
 
 import pytest
 
-from tests.server.harness import LLAMA_SERVE, MARATHON, Server, serving, torchrun, wait_until
+from tests.server.harness import (
+    INSTALLED,
+    LLAMA_SERVE,
+    MARATHON,
+    Server,
+    serving,
+    torchrun,
+    wait_until,
+)
 
 
 def test_idle_ranks_outlast_the_collective_timeout_use_no_processor_and_stop_at_once(tiny):
@@ -42,7 +50,7 @@ def test_no_busy_rank_outlives_torchrun(tiny, signals, flags):
 
 
 def test_a_signal_while_loading_stops_everything(tiny):
-    with Server(LLAMA_SERVE, "--model", tiny, "--ranks", 2) as server:
+    with Server(INSTALLED, "--model", tiny, "--ranks", 2) as server:
         wait_until(lambda: server.health() == 503, 60)
         server.family = server.process.children(recursive=True)
         server.process.send_signal(signal.SIGINT)
@@ -51,7 +59,7 @@ def test_a_signal_while_loading_stops_everything(tiny):
 
 
 def test_a_signal_before_the_ranks_start_is_a_clean_stop_too(tiny):
-    with Server(LLAMA_SERVE, "--model", tiny) as server:
+    with Server(INSTALLED, "--model", tiny) as server:
         wait_until(lambda: any("torch" in each.path for each in server.process.memory_maps()), 60)
         server.process.terminate()
         assert server.wait_gone() == 0

@@ -144,7 +144,8 @@ def test_metas_command_line_gives_fairscales_tokens_and_no_rank_outlives_it(meta
     folder = meta / "llama2"
     flags = f"--ckpt_dir {folder}/ --tokenizer_path {folder}/tokenizer.model"
     flags += " --max_seq_len 512 --max_batch_size 4"
-    with serving(torchrun(num_ranks, "--nnodes=1"), *flags.split()) as server:
+    command = torchrun(num_ranks, "--nnodes=1", forks=num_ranks != 2)
+    with serving(command, *flags.split()) as server:
         reply = server.complete(prompt=PROMPT, n_predict=16)
         assert reply["tokens"] == torch.load(folder / "expected.pt")["greedy"]
         full = server.complete(prompt=[5] * 500, ignore_eos=True)

@@ -7,7 +7,7 @@ from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
 
-class CheckedCache(FileCacheManager):
+class CheckedCache(FileCacheManager):  # type: ignore[misc]
     """A file counts only if it matches the digest beside it. Otherwise it is compiled again."""
 
     def put(self, data: bytes | str, filename: str, binary: bool = True) -> str:
