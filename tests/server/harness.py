@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import httpx
 import psutil
 
 from tests import models
+from tests.ports import free_port
 
 INSTALLED = [str(Path(sys.executable).with_name("llama-serve"))]
 LLAMA_SERVE = [*models.FORKING, "llama_serve"]  # the same, with ranks that start in half the time
@@ -25,11 +25,6 @@ MARATHON = ENDLESS | {"prompt": [[5, 6]] * 16}
 
 def torchrun(num_ranks, *options, forks=True):
     return models.torchrun_command(num_ranks, "llama_serve", *options, forks=forks)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout_s):
