@@ -11,11 +11,13 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from llama_serve.errors import FatalError
+from llama_serve.parallel.machine import open_nameless_file
 from llama_serve.parallel.watchdog import GRACE_S
 from llama_serve.port import listen
 from llama_serve.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
@@ -93,11 +95,16 @@ def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) 
 
 def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
     """One life of the ranks. It makes no file with a name, so not even SIGKILL leaves one."""
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     from llama_serve.parallel.store import host_on_loopback
+
+    class NoLogs(DefaultLogsSpecs):
+        def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
+            """torchrun would tail /dev/null, in threads that a third Ctrl-C leaves running."""
+            return replace(super().reify(envs), tee_stdouts={}, tee_stderrs={})
 
     store = host_on_loopback()  # on any free port, so that servers can run side by side
     config = LaunchConfig(
@@ -109,11 +116,11 @@ def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
         rdzv_endpoint=f"{store.host}:{store.port}",
         rdzv_configs={"rank": 0},
         max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+        logs_specs=NoLogs(log_dir=os.devnull),
     )
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun overrides
         config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-    with os.fdopen(os.memfd_create("failures"), "rb") as reports:
+    with os.fdopen(open_nameless_file(), "rb") as reports:
         os.environ[FAILURES_VARIABLE] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
         try:
             elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use, in a container too."""
+"""The cores and the memory that this process may really use, in a container too."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+MFD_CLOEXEC = 1
 
 
 def usable_cores() -> int:
@@ -31,6 +32,14 @@ def return_freed_memory() -> None:
     """glibc otherwise keeps the temporaries of loading, which come to a tenth of the weights."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def open_nameless_file() -> int:
+    """In memory. Portable builds of Python lack os.memfd_create (astral-sh/uv#15081)."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"llama_serve", MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _read(path: Path) -> str:

@@ -1,6 +1,8 @@
 """Idling and stopping, against real processes. `wait_gone` also looks for files left behind."""
 
+import os
 import signal
+import time
 
 import pytest
 
@@ -47,6 +49,19 @@ def test_no_busy_rank_outlives_torchrun(tiny, signals, flags):
             server.wait_gone(10)
             assert list(events)[-1]["error"]["code"] == 503
         assert server.errors() == []
+
+
+def test_a_python_without_memfd_serves_and_a_third_ctrl_c_leaves_no_launcher(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\ndel os.memfd_create\n")
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with serving(LLAMA_SERVE, "--model", tiny, "--ranks", 2, "--backend", "cpu", env=env) as server:
+        assert "share no memory" not in server.log
+        server.ranks[1].suspend()  # so that the stop is still going on
+        for _ in range(3):
+            server.process.send_signal(signal.SIGINT)
+            time.sleep(0.5)  # Signals that are pending together count once.
+        server.ranks[1].resume()
+        assert server.wait_gone() == 0
 
 
 def test_a_signal_while_loading_stops_everything(tiny):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.parallel.group import Group
+from llama_serve.parallel.machine import open_nameless_file
 
 REGION_BYTES = 256 << 20
 CACHE_LINE_BYTES = 64
@@ -35,7 +36,7 @@ def map_shared(group: Group, size: int) -> Tensor | None:
 
     The memory has no name, so nothing is left behind however the ranks end.
     """
-    fd = os.memfd_create("llama_serve")
+    fd = open_nameless_file()
     try:
         os.ftruncate(fd, size)
         path = f"/proc/{group.collect_in_stage(os.getpid())[0]}/fd/{group.collect_in_stage(fd)[0]}"
