@@ -52,8 +52,11 @@ def blame(model: Settings) -> Iterator[None]:
 
 def identify(model: Settings) -> Load:
     with blame(model):
-        files = locate(model.model or model.ckpt_dir)
-        kind = recognise(files.folder, model.role)
+        try:
+            files = locate(model.model or model.ckpt_dir)
+            kind = recognise(files.folder, model.role)
+        except OSError as error:  # Even asking whether a path exists can fail.
+            raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
     return Load(model.alias or files.name, str(files.folder), kind)
 
 

@@ -11,6 +11,7 @@ from torch.distributed.run import get_args_parser
 
 from llama_serve import cli
 from llama_serve.cli import parse_flags, usage
+from llama_serve.engine.finding import identify
 from llama_serve.errors import FatalError
 from llama_serve.llama_cpp_flags import HUB_FILE, IGNORED, OURS
 from llama_serve.settings import FLAGS as NAMES
@@ -182,6 +183,12 @@ def test_a_taken_port_fails_before_the_model_is_looked_at():
         assert f"--port {port}: Address already in use" in failure_of(
             "--port", port, "--model", "x"
         )
+
+
+def test_a_model_that_cannot_be_looked_for_is_named():
+    """As in a folder that is closed to us, which root cannot test."""
+    with pytest.raises(FatalError, match=r"^cannot read x+: File name too long"):
+        identify(Settings(model="x" * 300))
 
 
 def test_the_launchers_own_checks_give_one_line(tiny, tmp_path):
