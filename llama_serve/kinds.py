@@ -1,20 +1,17 @@
 """Tells from a model's files what kind it is, and so what runs it: the ranks, or transformers."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from llama_serve.errors import FatalError, first_line
+from llama_serve.errors import FatalError
 from llama_serve.gguf_file import read_opening
 from llama_serve.jobs import Kind
+from llama_serve.json_file import read_json
 from llama_serve.layout import has_metas_layout
 from llama_serve.settings import Role
-
-T = TypeVar("T")
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # that our decoder computes
 # How transformers' classes end, by the head that they put on a model.
@@ -126,14 +123,3 @@ def _read_config(folder: Path) -> _Config:
 
 def read_modules(folder: Path) -> list[Module]:
     return read_json(folder / "modules.json", list[Module], [])
-
-
-def read_json(path: Path, shape: type[T], default: T | None = None) -> T:
-    """`default` stands for a missing file."""
-    if default is not None and not path.exists():
-        return default
-    try:
-        # Python's parser takes a BOM, and the NaN and Infinity that transformers writes.
-        return msgspec.convert(json.loads(path.read_bytes()), shape, str_keys=True)
-    except (OSError, ValueError) as error:
-        raise FatalError(f"cannot read {path}: {first_line(error)}") from None

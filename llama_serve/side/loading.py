@@ -14,7 +14,8 @@ from tokenizers import normalizers
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.jobs import Kind, Vocabulary
-from llama_serve.kinds import read_json, read_modules
+from llama_serve.json_file import read_json
+from llama_serve.kinds import read_modules
 from llama_serve.parallel.machine import usable_cores
 from llama_serve.settings import Count, Settings
 

@@ -10,7 +10,8 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from llama_serve.errors import FatalError
-from llama_serve.kinds import Module, read_json
+from llama_serve.json_file import read_json
+from llama_serve.kinds import Module
 
 # Each mode, with its switch in older files. Those join their modes in this order.
 MODES = {

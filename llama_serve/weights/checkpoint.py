@@ -3,16 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import msgspec
 import torch
 
 from llama_serve.errors import FatalError
 from llama_serve.quantized import FORMATS, Format, Weights
 from llama_serve.weights.config import ModelConfig
-
-T = TypeVar("T")
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -56,13 +53,6 @@ class Checkpoint(ABC):
 def index_of(rows: range | None, columns: range | None) -> tuple[slice, ...]:
     first = slice(None) if rows is None else slice(rows.start, rows.stop)
     return (first,) if columns is None else (first, slice(columns.start, columns.stop))
-
-
-def read_json(path: Path, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=shape)
-    except (OSError, msgspec.DecodeError) as error:
-        raise FatalError(f"cannot read {path}: {error}") from None
 
 
 def check_tensors(folder: Path, config: ModelConfig, found: Mapping[str, tuple[int, ...]]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.gguf_file import parts_of
-from llama_serve.kinds import Module, read_json, read_modules, recognise
+from llama_serve.json_file import read_json
+from llama_serve.kinds import Module, read_modules, recognise
 from llama_serve.layout import has_metas_layout, has_plain_weights
 from llama_serve.terminal import is_watched
 from llama_serve.weights.gguf_names import models_among, pick, quant_of

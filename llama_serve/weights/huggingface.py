@@ -9,14 +9,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.json_file import read_json
 from llama_serve.kinds import FAMILIES
-from llama_serve.weights.checkpoint import (
-    STORED_DTYPES,
-    Checkpoint,
-    check_tensors,
-    index_of,
-    read_json,
-)
+from llama_serve.weights.checkpoint import STORED_DTYPES, Checkpoint, check_tensors, index_of
 from llama_serve.weights.config import EMBEDDING, QKV, ModelConfig, Size
 from llama_serve.weights.rotary import ROPE_TYPES, Rotary
 
