@@ -5,10 +5,14 @@ hundred times as many, new ones each time, and fails an example that takes over 
 """
 
 import os
+from pathlib import Path
 
 from hypothesis import HealthCheck, settings
 
 SCALE = int(os.environ.get("FUZZ", "0"))
+
+# Its caches would go into the working directory.
+os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(Path.home() / ".cache/hypothesis"))
 
 
 def effort(num_examples):
