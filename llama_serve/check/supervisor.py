@@ -103,7 +103,7 @@ class Worker:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "llama_serve.check.worker", str(theirs.fileno())],
-                env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, **meeting},
+                env=os.environ | meeting,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Libraries' chatter stays out of the table.
                 pass_fds=[theirs.fileno()],
