@@ -21,6 +21,7 @@ from benchmarks.drafts import drafts_report
 from benchmarks.gateway import gateway_report
 from benchmarks.lean import lean_report, weights_report
 from benchmarks.limits import measure_limits
+from benchmarks.linear import linear_report
 from benchmarks.perplexity import perplexity_report
 from benchmarks.race import Rules, race
 from benchmarks.results import Results
@@ -41,6 +42,7 @@ SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     "turns": lambda _, rules: turns_report(rules),
     "ceiling": lambda *_: ceiling_report(),
     "gateway": lambda _, rules: gateway_report(rules),
+    "linear": lambda *_: linear_report(),
 }
 CELLS = [*WORKLOADS, *SECTIONS]
 TYPES = [file.type for file in FILES]
