@@ -1,6 +1,5 @@
 """Reads what a model's folder or GGUF file says of text: tokenizer, template, ends, sampling."""
 
-import json
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -8,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from jinja2 import TemplateError
 from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.gguf_file import read_header
 from llama_serve.jobs import Kind
+from llama_serve.json_file import read_json
 from llama_serve.layout import has_metas_layout
 from llama_serve.settings import Fraction, RepeatPenalty, Settings, Temperature, TopK
 from llama_serve.text.gguf_metadata import Vocabulary, read_sampling, read_vocabulary
@@ -317,9 +316,4 @@ _Config = TypeVar("_Config", bound=Struct)
 
 def _read_json(path: Path, kind: type[_Config]) -> _Config:
     """A missing file reads as an empty one."""
-    try:
-        # Python's parser takes the NaN and Infinity that transformers writes.
-        values = json.loads(path.read_bytes()) if path.exists() else {}
-        return msgspec.convert(values, kind, str_keys=True)
-    except (OSError, ValueError) as error:
-        raise FatalError(f"cannot read {path}: {first_line(error)}") from None
+    return read_json(path, kind, kind())
