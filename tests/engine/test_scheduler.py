@@ -33,16 +33,14 @@ class Device:
         self.slots, self.sample = {}, []
 
     def run(self, step):
-        contexts = {}
+        contexts, token_ids, positions = {}, step.token_ids.tolist(), step.positions.tolist()
         for i, (start, stop) in enumerate(pairwise(step.token_starts)):
-            table = step.block_tables[step.table_starts[i] : step.table_starts[i + 1]]
-            slots = [(block, offset) for block in table for offset in range(BLOCK_SIZE)]
+            table = step.block_tables[step.table_starts[i] : step.table_starts[i + 1]].tolist()
+            slots = [slot for b in table for slot in range(b * BLOCK_SIZE, (b + 1) * BLOCK_SIZE)]
             for row in range(start, stop):
-                token = int(step.token_ids[row])
-                self.slots[slots[step.positions[row]]] = (
-                    token if token >= 0 else self.sample[~token]
-                )
-                contexts[row] = slots[: step.positions[row] + 1]
+                token = token_ids[row]
+                self.slots[slots[positions[row]]] = token if token >= 0 else self.sample[~token]
+                contexts[row] = slots[: positions[row] + 1]
         self.sample = [next_token([self.slots[s] for s in contexts[r]]) for r in step.logit_rows]
         return self.sample
 
