@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -11,9 +12,11 @@ import msgspec
 
 from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
+from llama_serve.text.messages import map_strings
 
 MAX_DEPTH = 128
 MAX_NODES = 500_000  # arrays, objects and keys
+MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and no other thread runs beside it.
 
 Json = dict[str, Any]
 Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
@@ -78,11 +81,13 @@ def check_depth(body: Json) -> None:
 def _parse(data: bytes) -> object:
     try:
         return msgspec.json.decode(data)
-    except msgspec.DecodeError:
-        # Python's parser lets NaN through, for validation to name its field. It also takes half
-        # of a surrogate pair, which editors send when they cut text inside an emoji.
-        text = json.dumps(json.loads(data), ensure_ascii=False)
-        return json.loads(_LONE_SURROGATE.sub("\ufffd", text))
+    except msgspec.DecodeError as error:
+        if data.count(b",") > MAX_LENIENT_COMMAS:
+            limit = f"past {MAX_LENIENT_COMMAS} commas it must be strict"
+            raise ValueError(f"{error}; {limit}") from None
+    # Python's parser lets NaN through, for validation to name its field. It also takes half of a
+    # surrogate pair, which editors send when they cut text inside an emoji.
+    return map_strings(json.loads(data), partial(_LONE_SURROGATE.sub, "\ufffd"))
 
 
 def validate(body: Json, kind: type[_Body]) -> _Body:

@@ -59,18 +59,19 @@ def open_turn(messages: Sequence[Message]) -> str:
     return f"{thought}\n{END_THINK}\n\n{last.content}" if last.content else thought
 
 
-def quote_json(value: Any, quote: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value, with each text and key changed."""
     if isinstance(value, Mapping):
-        return {quote(key): quote_json(item, quote) for key, item in value.items()}
+        return {change(key): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [quote_json(item, quote) for item in value]
-    return quote(value) if isinstance(value, str) else value
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def quote_message(message: Message, quote: Callable[[str], str]) -> Message:
     def quote_call(call: ToolCall) -> ToolCall:
         # Parsed first, because JSON can spell a marker with escapes.
-        arguments = json.dumps(quote_json(call.parsed_arguments(), quote), ensure_ascii=False)
+        arguments = json.dumps(map_strings(call.parsed_arguments(), quote), ensure_ascii=False)
         return ToolCall(quote(call.id), quote(call.name), arguments)
 
     return Message(

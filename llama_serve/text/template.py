@@ -26,8 +26,8 @@ from llama_serve.text.messages import (
     Tool,
     ToolCall,
     alternate,
+    map_strings,
     open_turn,
-    quote_json,
     quote_message,
     system_as_user,
 )
@@ -89,8 +89,8 @@ class ChatTemplate:
         _check_size(messages, tools, variables)
         messages = [quote_message(message, quote) for message in messages]
         history = messages[:-1] if messages[-1].is_open else messages
-        definitions = quote_json(list(map(_definition, tools)), quote)
-        context = quote_json(variables or {}, quote)
+        definitions = map_strings(list(map(_definition, tools)), quote)
+        context = map_strings(variables or {}, quote)
         if self._own_syntax:
             history = list(self._own_syntax.fit_history(history))
             context["tools"] = definitions or None
