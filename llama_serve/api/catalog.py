@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from typing import Literal, TypeVar
 
 import flask
@@ -10,6 +9,7 @@ import flask
 from llama_serve.api.errors import ApiError
 from llama_serve.api.model import Model
 from llama_serve.api.paths import NAME_IN_PATH
+from llama_serve.api.wildcards import matches
 from llama_serve.api.wire import Json, read_body
 from llama_serve.errors import InputError
 from llama_serve.settings import Role
@@ -105,9 +105,7 @@ def _aliased(models: Sequence[Model], *names: str) -> Model | None:
 def _answers_to(model: Model, name: str) -> bool:
     """By a wildcard, or by the name of its weights, which several models may share."""
     settings = model.settings
-    patterns = (alias.lower().replace("[", "[[]") for alias in settings.aliases)
-    is_source = name == (settings.model or "").lower()
-    return is_source or any(fnmatchcase(name, pattern) for pattern in patterns)
+    return name == (settings.model or "").lower() or matches(name, settings.aliases)
 
 
 def _is_infill(body: Json) -> bool:

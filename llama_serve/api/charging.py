@@ -13,7 +13,7 @@ from llama_serve.accounts.account import SLACK_TOKENS
 from llama_serve.accounts.charges import Charge, Dialog
 from llama_serve.accounts.database import Database, DatabaseError
 from llama_serve.accounts.ledger import Ledger
-from llama_serve.api.errors import ApiError
+from llama_serve.api.errors import ApiError, ClientGoneError
 from llama_serve.api.meter import Meter
 from llama_serve.api.wire import encode, read_body
 
@@ -82,7 +82,7 @@ class _KeyMeter(Meter):
                 self._num_held = num_needed
                 return
             if flask.request.environ["waitress.client_disconnected"]():
-                raise ApiError(499, "The client closed the connection")
+                raise ClientGoneError
             super().check()
             time.sleep(POLL_S)
 

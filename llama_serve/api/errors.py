@@ -9,6 +9,7 @@ from werkzeug.exceptions import HTTPException
 from llama_serve.errors import InputError
 
 INTERNAL_ERROR = "Internal error; see the server's log"
+CLIENT_GONE = 499  # nginx's status for it, which only the log sees
 
 _TYPES = {
     401: "authentication_error",
@@ -43,6 +44,11 @@ class ContextOverflowError(ApiError):
             n_prompt_tokens=num_prompt_tokens,
             n_ctx=max_seq_len,
         )
+
+
+class ClientGoneError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(CLIENT_GONE, "The client closed the connection")
 
 
 class EngineGoneError(ApiError):

@@ -13,7 +13,7 @@ import flask
 import msgspec
 
 from llama_serve.api.connection import IS_BEHIND
-from llama_serve.api.errors import ApiError
+from llama_serve.api.errors import ApiError, ClientGoneError
 from llama_serve.api.meter import current_meter
 from llama_serve.api.model import ServedModel
 from llama_serve.api.options import Extras, Options, make_job
@@ -202,7 +202,7 @@ def stream_all(
     with _accounted(generations), first.model.link.submit(jobs) as ticket:
         while ticket.unfinished:
             if first.is_abandoned():
-                raise ApiError(499, "The client closed the connection")
+                raise ClientGoneError
             first.meter.check()
             for index, outputs in ticket.take().items():
                 generation = generations[index]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import flask
 
-from llama_serve.api.errors import ApiError
+from llama_serve.api.errors import CLIENT_GONE, ApiError
 
 
 class Meter:
@@ -40,7 +40,7 @@ class Meter:
 
     def break_off(self, error: BaseException) -> None:
         """GeneratorExit, which is no Exception, ends a stream whose client has gone."""
-        unforeseen = 500 if isinstance(error, Exception) else 499
+        unforeseen = 500 if isinstance(error, Exception) else CLIENT_GONE
         self.failure = error.status if isinstance(error, ApiError) else unforeseen
 
     def settle(self, model: str, replies: Sequence[str] = ()) -> None:

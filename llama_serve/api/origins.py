@@ -3,13 +3,12 @@
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 import flask
 
 from llama_serve.api.errors import ApiError
+from llama_serve.api.wildcards import matches
 from llama_serve.settings import Settings
 
 MAX_QUOTE_LENGTH = 256
@@ -40,14 +39,14 @@ class Origins:
         request = flask.request
         name = _name_in(request.headers.get("Host", ""))
         # DNS rebinding: a site that points its own name at this machine is no foreign origin.
-        if self._checks_host and name and not (_is_address(name) or _matches(name, self._names)):
+        if self._checks_host and name and not (_is_address(name) or matches(name, self._names)):
             raise ApiError(
                 403,
                 f"The host name {name[:MAX_QUOTE_LENGTH]} is not known as this server's; if it "
                 "is, add it to --allowed_hosts",
             )
         origin = request.origin
-        if origin and not (_is_own(origin) or _matches(origin, [*self._origins, *_EXTENSIONS])):
+        if origin and not (_is_own(origin) or matches(origin, [*self._origins, *_EXTENSIONS])):
             raise ApiError(
                 403,
                 f"Pages from {origin[:MAX_QUOTE_LENGTH]} may not call this server; to let them, "
@@ -57,7 +56,7 @@ class Origins:
     def add_cors_headers(self, response: flask.Response) -> flask.Response:
         request, headers = flask.request, response.headers
         response.vary.add("Origin")
-        if request.origin and _matches(request.origin, self._origins):
+        if request.origin and matches(request.origin, self._origins):
             headers["Access-Control-Allow-Origin"] = request.origin
             headers["Access-Control-Expose-Headers"] = "Retry-After"
             if request.method == "OPTIONS":
@@ -76,11 +75,6 @@ def _is_own(origin: str) -> bool:
     hosts = headers.get("Host", ""), headers.get("X-Forwarded-Host", "").partition(",")[0]
     schemes = "http", "https"
     return origin.lower() in {f"{scheme}://{host.lower()}" for scheme in schemes for host in hosts}
-
-
-def _matches(text: str, patterns: Iterable[str]) -> bool:
-    """Only * is a wildcard: brackets enclose an IPv6 address."""
-    return any(fnmatchcase(text.lower(), each.lower().replace("[", "[[]")) for each in patterns)
 
 
 def _name_in(host: str) -> str:

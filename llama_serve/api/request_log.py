@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 import flask
 
+from llama_serve.api.errors import CLIENT_GONE
 from llama_serve.api.meter import Meter
 from llama_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/metrics", "/v1/metrics", "/slots")
-DROPPED = 499
 _ENDINGS = {"eos": "end of turn", "word": "stop string", "limit": "token limit"}
 _PLAIN_WORD = re.compile(r"[A-Za-z_.]{0,20}|v\d")
 
@@ -46,9 +46,9 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
     def write() -> None:
         # A stream can lose its client before the generation begins.
         is_unborn = response.is_streamed and not meter.timings and is_abandoned()
-        failure = meter.failure or (DROPPED if is_unborn else status)
+        failure = meter.failure or (CLIENT_GONE if is_unborn else status)
         facts = [*_count(meter), f"{time.monotonic() - started_at:.2f} s in all"]
-        if failure == DROPPED:
+        if failure == CLIENT_GONE:
             facts.append("dropped by the client")
         elif failure != status:
             facts.append(f"broken off with {failure}")

@@ -10,7 +10,7 @@ import flask
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_serve.api.errors import ApiError
+from llama_serve.api.errors import ApiError, ClientGoneError
 from llama_serve.api.meter import current_meter
 from llama_serve.api.model import LocalModel
 from llama_serve.errors import InputError
@@ -90,7 +90,7 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
             with model.link.submit(jobs) as ticket:
                 while ticket.unfinished:
                     if is_abandoned():
-                        raise ApiError(499, "The client closed the connection")
+                        raise ClientGoneError
                     meter.check()
                     for place, (output,) in ticket.take().items():
                         if output.finish == "error":

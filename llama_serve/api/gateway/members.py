@@ -3,7 +3,6 @@
 import logging
 import threading
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,6 +11,7 @@ from llama_serve.api.catalog import Catalog
 from llama_serve.api.gateway.remote import RemoteModel
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.model import LocalModel
+from llama_serve.api.wildcards import matches
 from llama_serve.settings import Count, Role, Seconds, Settings, Text, Url
 
 REGISTER_ROUTE = "/gateway/register"
@@ -110,11 +110,7 @@ class Members:
             raise _RefusedError(_TAKEN)
         settings = Settings(
             alias=offer.name,
-            aliases=tuple(
-                alias
-                for alias in offer.aliases
-                if not any(fnmatchcase(alias.lower(), name.replace("[", "[[]")) for name in taken)
-            ),
+            aliases=tuple(alias for alias in offer.aliases if not matches(alias, taken)),
             max_seq_len=offer.max_seq_len,
             max_gen_len=self._settings.max_gen_len,
             upstream_timeout=self._settings.upstream_timeout,

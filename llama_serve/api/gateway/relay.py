@@ -9,7 +9,7 @@ from functools import partial
 import flask
 from werkzeug.wsgi import ClosingIterator
 
-from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error
+from llama_serve.api.errors import ApiError, ClientGoneError, EngineGoneError, as_api_error
 from llama_serve.api.gateway.outgoing import Outgoing, Shipment
 from llama_serve.api.gateway.peer import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
@@ -130,7 +130,7 @@ class Relay:
             raise UpstreamError(504, upstream, "answers no probe")
         if self._is_abandoned():
             self._count_abandoned(upstream)
-            raise ApiError(499, "The client closed the connection")
+            raise ClientGoneError
         now, counts = time.monotonic(), self._tally.counts
         is_overdue = now - self._heard_at > (timeout_s := self._model.settings.upstream_timeout)
         if is_overdue or now - self._asked_at > ASK_EVERY_S:
