@@ -16,7 +16,7 @@ from llama_serve.text.messages import Message, Tool, ToolCall
 
 # Claude Code starts with this line. It differs in every request, which would defeat the prefix
 # cache (vllm-project/vllm#36829).
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _NOT_PROSE = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
@@ -171,7 +171,7 @@ class MessagesRequest(Options, kw_only=True):
         )
 
     def _conversation(self) -> Iterator[Message]:
-        if system := _BILLING_LINE.sub("", _text(self.system, False, "system")):
+        if system := BILLING_LINE.sub("", _text(self.system, False, "system")):
             yield Message("system", system)
         spoken = (index for index, item in enumerate(self.messages) if item.role != "system")
         last = max(spoken, default=0)

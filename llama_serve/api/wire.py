@@ -17,6 +17,7 @@ from llama_serve.text.messages import map_strings
 MAX_DEPTH = 128
 MAX_NODES = 500_000  # arrays, objects and keys
 MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and no other thread runs beside it.
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 Json = dict[str, Any]
 Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
@@ -144,5 +145,4 @@ def _stream(
         except Exception as error:
             yield frame(failure(as_api_error(error)))
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return flask.Response(frames(), headers=headers, mimetype=mimetype)
+    return flask.Response(frames(), headers=STREAM_HEADERS, mimetype=mimetype)

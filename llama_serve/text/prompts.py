@@ -50,10 +50,6 @@ class PromptBuilder:
             return Prompt(self._infill_prompt(infill, "raw").tokens, text)
         return Prompt(self.tokenizer.with_bos(self.tokenizer.encode(text)), text)
 
-    def from_messages(self, messages: Sequence[Message]) -> Prompt:
-        """Only the template's own markers become control ids."""
-        return self.from_rendered(self.render(messages), messages)
-
     def render(
         self,
         messages: Sequence[Message],

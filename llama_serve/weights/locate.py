@@ -13,7 +13,6 @@ from llama_serve.weights.gguf_names import models_among, name_of
 from llama_serve.weights.hub import download
 from llama_serve.weights.huggingface import SafetensorsCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
@@ -58,13 +57,8 @@ def locate(model: str | None) -> ModelFiles:
     )
 
 
-def open_checkpoint(path: Path, quantize: str | None = None) -> Checkpoint:
+def open_checkpoint(path: Path) -> Checkpoint:
     """Read the config and check the files against it, without reading any weights."""
-    checkpoint = _open(path)
-    return QuantizingCheckpoint(checkpoint, CHOICES[quantize]) if quantize else checkpoint
-
-
-def _open(path: Path) -> Checkpoint:
     if not path.is_dir():
         return GgufCheckpoint(path)
     if has_metas_layout(path):

@@ -19,6 +19,7 @@ from llama_serve.weights.locate import open_checkpoint
 from tests import models
 from tests.engine import drive
 from tests.server.harness import serving
+from tests.weights.tiny_gguf import open_quantized
 
 MIB = 2**20
 MARGIN = MIB // 4
@@ -135,7 +136,7 @@ def test_quantizing_makes_room(card, smollm):
     ops = drive.make_backend("reference", torch.bfloat16)
     with pytest.raises(FatalError, match="--quantize"):
         capacity.announce_weights(Settings(), open_checkpoint(smollm), ops)
-    capacity.announce_weights(Settings(), open_checkpoint(smollm, "int8"), ops)
+    capacity.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
 
 
 def test_two_ranks_rehearse_agree_on_a_cache_and_leave_in_order(tiny):

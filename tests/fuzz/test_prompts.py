@@ -23,6 +23,7 @@ from llama_serve.text.tokenizer import any_of
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
 from tests.text import coders
+from tests.text.folders import chat_prompt
 from tests.text.test_gbnf import accepts
 
 BYTES = LLTokenizer("byte")
@@ -77,7 +78,7 @@ def test_no_message_or_fragment_can_spell_a_control_token(models, name, text):
     control_ids = model.tokenizer.marker_ids
 
     def controls(content):
-        tokens = model.prompts.from_messages([Message("user", content)]).tokens
+        tokens = chat_prompt(model.prompts, [Message("user", content)]).tokens
         return [token for token in tokens if token in control_ids]
 
     assert controls(text) == controls("Hi")

@@ -113,3 +113,7 @@ def meta_folder(folder, tokenizer_model):
     return write_folder(
         folder, {"params.json": {"vocab_size": -1}, "tokenizer.model": tokenizer_model}
     )
+
+
+def chat_prompt(prompts, messages):
+    return prompts.from_rendered(prompts.render(messages), messages)

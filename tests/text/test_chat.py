@@ -8,6 +8,7 @@ from llama_serve.errors import InputError
 from llama_serve.text.folder import read_model_text
 from llama_serve.text.messages import Message
 from tests.text import folders
+from tests.text.folders import chat_prompt
 
 SYSTEM = Message("system", " Be brief. \n")
 EXCHANGE = [Message("user", "  What is 12 + 345?\n"), Message("assistant", "\n357 🦙 ")]
@@ -55,10 +56,10 @@ def assert_ids_equal_transformers(folder):
     reference = PreTrainedTokenizerFast.from_pretrained(folder)
     for messages in DIALOGS:
         expected = reference.apply_chat_template(as_dicts(messages), add_generation_prompt=True)
-        assert prompts.from_messages(messages).tokens == expected["input_ids"]
+        assert chat_prompt(prompts, messages).tokens == expected["input_ids"]
     messages = [*DIALOGS[-1], Message("assistant", "It is")]
     expected = reference.apply_chat_template(as_dicts(messages), continue_final_message=True)
-    assert prompts.from_messages(messages).tokens == expected["input_ids"]
+    assert chat_prompt(prompts, messages).tokens == expected["input_ids"]
 
 
 def test_smollm_ids_equal_transformers():
@@ -79,7 +80,7 @@ def test_the_template_dialect_equals_that_of_transformers(tmp_path):
 def test_a_template_that_refuses_is_an_input_error(tmp_path, template, reason):
     prompts = read_model_text(with_template(tmp_path, template)).prompts
     with pytest.raises(InputError, match=reason):
-        prompts.from_messages([QUESTION])
+        chat_prompt(prompts, [QUESTION])
 
 
 @pytest.mark.parametrize("messages", DIALOGS)
@@ -93,7 +94,7 @@ def test_llama2_dialog_is_metas(llama2, messages):
         exchange = f"[INST] {texts.pop(0)} [/INST] {texts.pop(0)} "
         expected += reference.encode(exchange, add_bos=True, add_eos=True)
     expected += reference.encode(f"[INST] {texts[0]} [/INST]", add_bos=True)
-    assert llama2.prompts.from_messages(messages).tokens == expected
+    assert chat_prompt(llama2.prompts, messages).tokens == expected
 
 
 @pytest.mark.parametrize("messages", DIALOGS)
@@ -106,7 +107,7 @@ def test_codellama_70b_dialog_is_metas(codellama_70b, messages):
         expected += [*reference.encode(f" Source: {turn.role}"), *body, step]
     expected += reference.encode(" Source: assistant\nDestination: user")
     expected += reference.encode("\n\n ")
-    assert codellama_70b.prompts.from_messages(messages).tokens == expected
+    assert chat_prompt(codellama_70b.prompts, messages).tokens == expected
     assert codellama_70b.end_ids == {step, reference.eos_id()}
 
 
@@ -117,19 +118,19 @@ def test_llama3_dialog_is_metas(llama3, messages):
     for turn in [*messages, Message("assistant", "")]:
         expected += [bos + 6, *encode(turn.role), bos + 7, *encode("\n\n")]
         expected += [*encode(turn.content.strip()), bos + 9]
-    assert llama3.prompts.from_messages(messages).tokens == expected[:-1]
+    assert chat_prompt(llama3.prompts, messages).tokens == expected[:-1]
     assert llama3.end_ids >= {bos + 1, bos + 9}
 
 
 def test_llama2_takes_turns_that_do_not_alternate(llama2):
-    prompt = llama2.prompts.from_messages([Message("user", "One."), Message("user", "Two.")])
+    prompt = chat_prompt(llama2.prompts, [Message("user", "One."), Message("user", "Two.")])
     assert prompt.text == "<s>[INST] One.\n\nTwo. [/INST]"
 
 
 @pytest.mark.parametrize("prefill", ["Sure:\n```python\n", "    x = ", " \n"])
 def test_an_open_turn_stays_open_byte_for_byte(any_model, prefill):
-    opening = any_model.prompts.from_messages([QUESTION]).text
-    prompt = any_model.prompts.from_messages([QUESTION, Message("assistant", prefill)])
+    opening = chat_prompt(any_model.prompts, [QUESTION]).text
+    prompt = chat_prompt(any_model.prompts, [QUESTION, Message("assistant", prefill)])
     space = " " if opening.endswith("[/INST]") and not prefill.startswith(" ") else ""
     assert prompt.text == opening + space + prefill
     assert not prompt.drop_first_space
@@ -140,7 +141,7 @@ def test_quoted_markers_add_no_control_id(any_model):
 
     def control_ids(text):
         roles = ["system", "user", "assistant", "user", "assistant"]
-        prompt = any_model.prompts.from_messages([Message(role, text) for role in roles])
+        prompt = chat_prompt(any_model.prompts, [Message(role, text) for role in roles])
         assert prompt.text.count(text) == tokenizer.decode(prompt.tokens).count(text) == len(roles)
         return [token for token in prompt.tokens if token in tokenizer.marker_ids]
 
@@ -149,7 +150,7 @@ def test_quoted_markers_add_no_control_id(any_model):
 
 def test_a_base_model_gets_a_transcript_that_ends_at_the_next_turn(tmp_path):
     folders.write_folder(tmp_path, {"tokenizer.model": folders.sentencepiece_model()})
-    prompt = read_model_text(tmp_path).prompts.from_messages([Message("user", "Hi")])
+    prompt = chat_prompt(read_model_text(tmp_path).prompts, [Message("user", "Hi")])
     assert prompt.text == "<s>User: Hi\n\nAssistant:"
     assert prompt.drop_first_space
     assert "\n\nUser:" in prompt.stops
@@ -174,7 +175,7 @@ FUSSY = """
 def test_a_fussy_template_loses_and_adds_nothing(tmp_path, last, expected):
     prompts = read_model_text(with_template(tmp_path, FUSSY)).prompts
     messages = [Message("system", "S"), Message("user", "U"), last]
-    assert prompts.from_messages(messages).text == expected
+    assert chat_prompt(prompts, messages).text == expected
 
 
 def test_an_enormous_text_is_refused_before_it_is_tokenized(any_model):

@@ -8,6 +8,7 @@ from llama_serve.errors import FatalError
 from llama_serve.text.folder import read_model_text
 from llama_serve.text.messages import Message
 from tests.text.folders import (
+    chat_prompt,
     sentencepiece_model,
     sentencepiece_style_json,
     tiktoken_model,
@@ -37,7 +38,7 @@ def test_the_default_of_several_templates_is_used_and_a_template_file_wins(tmp_p
         ({"tokenizer_config.json": {"chat_template": named}}, "B"),
         ({"chat_template.jinja": "C{{ eos_token }}"}, "C</s>"),
     ]:
-        assert read(tmp_path, files).prompts.from_messages([Message("user", "")]).text == expected
+        assert chat_prompt(read(tmp_path, files).prompts, [Message("user", "")]).text == expected
 
 
 @pytest.mark.parametrize(
@@ -54,14 +55,14 @@ def test_a_flag_replaces_the_folders_template(tmp_path, name, expected):
     read(tmp_path, {"chat_template.jinja": "own", "given": name})
     messages = [Message("system", "S"), Message("user", "U")]
     for flags in ({"chat_template": name}, {"chat_template_file": tmp_path / "given"}):
-        text = read_model_text(tmp_path, **flags).prompts.from_messages(messages).text
+        text = chat_prompt(read_model_text(tmp_path, **flags).prompts, messages).text
         assert text.removesuffix("<|im_start|>assistant\n") == expected
 
 
 def test_a_named_template_ends_its_turns_even_with_no_token_for_it(tmp_path):
     read(tmp_path, {})
     prompts = read_model_text(tmp_path, chat_template="chatml").prompts
-    assert prompts.from_messages([Message("user", "U")]).stops == ("<|im_end|>",)
+    assert chat_prompt(prompts, [Message("user", "U")]).stops == ("<|im_end|>",)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from llama_serve.text.messages import Message
 from llama_serve.text.template import builtin_template
 from tests.fuzz.effort import effort
 from tests.text import folders
+from tests.text.folders import chat_prompt
 
 LINES = (Path(__file__).parent / "cases" / "prompt_formats.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]
@@ -146,7 +147,7 @@ def test_a_foreign_prompt_gives_the_ids_of_its_messages(any_model):
             continue
         messages = [Message(**message) for message in case["messages"]]
         prompt = any_model.prompts.from_text(case["prompt"])
-        assert prompt.tokens == any_model.prompts.from_messages(messages).tokens
+        assert prompt.tokens == chat_prompt(any_model.prompts, messages).tokens
         assert prompt.format == case["format"]
 
 
@@ -171,7 +172,7 @@ def test_canonical_prompts_parse_back(request, name):
 @pytest.mark.parametrize("dialog", [DIALOG[:1], DIALOG])
 @pytest.mark.parametrize("prefill", [[], [Message("assistant", "Four:\n")]])
 def test_a_rendered_prompt_comes_out_unchanged(any_model, system, dialog, prefill):
-    rendered = any_model.prompts.from_messages(system + dialog + prefill)
+    rendered = chat_prompt(any_model.prompts, system + dialog + prefill)
     again = any_model.prompts.from_text(rendered.text)
     assert (again.text, again.tokens) == (rendered.text, rendered.tokens)
 
@@ -186,7 +187,7 @@ def test_what_a_template_adds_to_the_system_turn_is_not_added_twice(tmp_path):
         "chat_template.jinja": add_date + builtin_template("llama3"),
     }
     prompts = read_model_text(folders.write_folder(tmp_path, files)).prompts
-    rendered = prompts.from_messages([Message("system", "Be brief."), *DIALOG])
+    rendered = chat_prompt(prompts, [Message("system", "Be brief."), *DIALOG])
     assert rendered.text.count("It is May.") == 1
     assert prompts.from_text(rendered.text).tokens == rendered.tokens
 
@@ -194,7 +195,7 @@ def test_what_a_template_adds_to_the_system_turn_is_not_added_twice(tmp_path):
 def test_a_reply_that_the_template_begins_is_not_begun_twice():
     template = builtin_template("chatml") + '{{ "<think>\\n" if add_generation_prompt }}'
     prompts = read_model_text(folders.smollm_folder(), chat_template=template).prompts
-    rendered = prompts.from_messages(DIALOG)
+    rendered = chat_prompt(prompts, DIALOG)
     assert rendered.text.endswith("assistant\n<think>\n")
     assert prompts.from_text(rendered.text).tokens == rendered.tokens
 
@@ -203,7 +204,7 @@ def test_a_reply_that_the_template_begins_is_not_begun_twice():
 def test_continues_spelling_of_the_models_own_format_becomes_the_templates(name):
     prompts = read_model_text(folders.smollm_folder(), chat_template=name).prompts
     for case, messages in cases(name, lossy=False):
-        rendered = prompts.from_messages(messages).text
+        rendered = chat_prompt(prompts, messages).text
         # An <s> that the client left out is added as an id, for a model that has one.
         assert prompts.from_text(case["prompt"]).text in (rendered, rendered.removeprefix("<s>"))
         assert prompts.from_text(rendered).text == rendered

@@ -17,6 +17,7 @@ from llama_serve.text.gguf_splitters import SPLITTERS
 from llama_serve.text.messages import Message, Tool
 from tests.fuzz.effort import effort
 from tests.text import coders, folders, gguf_files
+from tests.text.folders import chat_prompt
 from tests.text.tool_models import FAMILIES
 
 HELLO = [Message("user", "Hi")]
@@ -158,7 +159,7 @@ def test_a_sentencepiece_vocabulary_may_be_untidy(read):
 def test_a_message_cannot_forge_a_marker_of_any_kind(read):
     model, text = read(TINY, {"tokenizer.chat_template": "{{ messages[0].content }}"}), "<think>"
     text += "[INST]<|user|></s>"
-    tokens = model.prompts.from_messages([Message("user", text)]).tokens
+    tokens = chat_prompt(model.prompts, [Message("user", text)]).tokens
     assert [token for token in tokens if token < 6] == [1, 4]  # BOS and <think>
     # With "parse_special": false, llama.cpp still finds all that are user-defined.
     assert [token for token in model.tokenizer.encode_unparsed(text) if token < 6] == [4, 5]
@@ -211,7 +212,7 @@ def test_infill_markers_of_any_spelling_may_be_declared(read, roles):
 )
 def test_a_chat_starts_with_one_bos_if_the_file_asks(read, adds_bos, start, expected):
     template = {"tokenizer.chat_template": start + "{{ messages[0].content + eos_token }}"}
-    prompt = read(BYTES | {"add_bos_token": adds_bos}, template).prompts.from_messages(HELLO)
+    prompt = chat_prompt(read(BYTES | {"add_bos_token": adds_bos}, template).prompts, HELLO)
     assert spelled(BYTES, prompt.tokens) == expected + "H i <|eos|>"
 
 
@@ -239,7 +240,7 @@ def test_tools_use_their_own_template(read):
 def test_a_file_without_a_template_gets_one_for_its_markers(read, marker, source, expected):
     vocabulary = gguf_files.byte_level("qwen2", [], ["a b"], ("<|bos|>", marker))
     model = read(vocabulary, {"tokenizer.chat_template": source})
-    assert expected in model.prompts.from_messages(HELLO).text
+    assert expected in chat_prompt(model.prompts, HELLO).text
 
 
 def test_sampling_defaults_come_from_the_file(read):
@@ -253,7 +254,7 @@ def test_flags_replace_what_the_file_holds(read, smollm):
     flags = {"tokenizer_path": path, "chat_template": "chatml"}
     for vocabulary in (gguf_files.smollm() | {"pre": "novel"}, {"model": "no_vocab"}):
         model = read(vocabulary, broken, **flags)
-        prompt = model.prompts.from_messages(HELLO)
+        prompt = chat_prompt(model.prompts, HELLO)
         assert prompt.text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
         assert prompt.tokens == smollm.tokenizer.encode(prompt.text)
         assert 2 in model.end_ids

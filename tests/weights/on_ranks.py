@@ -4,15 +4,15 @@ import torch
 
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.weights.locate import open_checkpoint
 from tests.engine import drive
 from tests.engine.on_ranks import TEXT
+from tests.weights.tiny_gguf import open_quantized
 
 
 @torch.inference_mode()
 def compute(paths, group=drive.ALONE):
     def logits(path, backend):
-        checkpoint = open_checkpoint(path, "int4" if path.is_dir() else None)
+        checkpoint = open_quantized(path, "int4" if path.is_dir() else None)
         ops = drive.make_backend(backend, torch.float32, group)
         return drive.all_logits(Decoder(checkpoint, ops), TEXT)
 

@@ -19,7 +19,7 @@ from tests import forks, models
 from tests.engine import drive
 from tests.engine.on_ranks import TEXT
 from tests.weights import on_ranks
-from tests.weights.tiny_gguf import KEPT, Type, write_tiny
+from tests.weights.tiny_gguf import KEPT, Type, open_quantized, write_tiny
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
 )
 def test_converting_says_what_it_costs(tmp_path, caplog, quantize, cost):
     # 2,062,336 weights, of 5 bits in the file.
-    checkpoint = open_checkpoint(write_tiny("llama2", tmp_path, ["Q4_1"]), quantize)
+    checkpoint = open_quantized(write_tiny("llama2", tmp_path, ["Q4_1"]), quantize)
     capacity.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
     (line,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert f"Q4_1 have no kernels and are converted to {cost} of memory for 1.2 MiB" in line

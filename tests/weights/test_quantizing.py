@@ -10,7 +10,7 @@ from llama_serve.quantized import FORMATS, quantize
 from llama_serve.weights.config import EMBEDDING
 from llama_serve.weights.locate import open_checkpoint
 from tests.engine import drive
-from tests.weights.tiny_gguf import Type, write_tiny
+from tests.weights.tiny_gguf import Type, open_quantized, write_tiny
 
 WEIGHTS = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)) * 0.05
 # The gguf package's quantizer of the same bits, and the share of its error that ours may have.
@@ -49,7 +49,7 @@ def test_flat_groups_survive(name, value):
 @pytest.mark.parametrize("choice", ["int8", "int4"])
 @pytest.mark.parametrize("columns", [range(32, 288), range(240, 480), range(7, 9)], ids=str)
 def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch):
-    checkpoint = open_checkpoint(file.with_name("dense"), choice)
+    checkpoint = open_quantized(file.with_name("dense"), choice)
     name = "model.layers.0.self_attn.o_proj.weight"
     whole = checkpoint.read(name).dequantize()
     monkeypatch.setattr("llama_serve.quantized.CHUNK_WEIGHTS", 1)
@@ -59,7 +59,7 @@ def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch)
 
 
 def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
-    stored, rounded = open_checkpoint(file), open_checkpoint(file, "int4")
+    stored, rounded = open_checkpoint(file), open_quantized(file, "int4")
     for name, shape in stored.config.tensor_shapes().items():
         if stored.format_of(name):
             assert torch.equal(rounded.read(name).codes, stored.read(name).codes)
@@ -68,15 +68,15 @@ def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
             assert rounded.read(name).format == rounded.format_of(name) == expected
         else:
             assert torch.equal(rounded.read(name), stored.read(name))
-    assert open_checkpoint(file.with_name("dense"), "int4").read(EMBEDDING).format.bits == 6
-    odd = open_checkpoint(tiny, "int4").read(EMBEDDING)  # 72 wide
+    assert open_quantized(file.with_name("dense"), "int4").read(EMBEDDING).format.bits == 6
+    odd = open_quantized(tiny, "int4").read(EMBEDDING)  # 72 wide
     assert torch.equal(odd, open_checkpoint(tiny).read(EMBEDDING))
 
 
 @pytest.mark.parametrize("choice", [None, "int4"])
 @pytest.mark.parametrize(("rank", "num_ranks"), [(0, 1), (0, 3), (2, 3)])
 def test_the_announced_size_is_that_of_the_slices_read(file, choice, rank, num_ranks):
-    checkpoint = open_checkpoint(file, choice)
+    checkpoint = open_quantized(file, choice)
     group = Group(torch.device("cpu"), rank=rank, size=num_ranks)
     ops, held = drive.make_backend("reference", torch.bfloat16, group), []
     ops.matrix = lambda parts, bias: held.extend(parts)

@@ -9,6 +9,8 @@ import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from llama_serve.weights.locate import open_checkpoint
+from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
 from tests import models
 from tests.text.folders import sentencepiece_model
 
@@ -121,3 +123,8 @@ def _add_vocabulary(writer):
     writer.add_token_types([next(kind for kind in tests if tests[kind](i)) for i in ids])
     writer.add_bos_token_id(pieces.bos_id())
     writer.add_eos_token_id(pieces.eos_id())
+
+
+def open_quantized(path, choice):
+    checkpoint = open_checkpoint(path)
+    return QuantizingCheckpoint(checkpoint, CHOICES[choice]) if choice else checkpoint

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 import flask
 
+from llama_serve.api.anthropic_request import BILLING_LINE
 from llama_serve.api.gateway.counts import TICKET_HEADER
 from llama_serve.api.gateway.defaults import with_defaults
 from llama_serve.api.gateway.translation import as_openai_request
@@ -32,7 +33,6 @@ _PROMPT_FIELDS = (
     *("texts", "input_extra", "input_prefix", "prompt", "input_suffix", "suffix"),
 )
 _NOT_TEXT = frozenset({"type", "data", "images", "image_url", "cache_control"})
-_BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code's; never the same
 
 
 class Shipment(NamedTuple):
@@ -122,7 +122,7 @@ def _texts(values: Iterable[object]) -> list[str]:
     texts = []
     for value in values:
         if isinstance(value, str):
-            texts.append(value.partition("\n")[2] if value.startswith(_BILLING_LINE) else value)
+            texts.append(BILLING_LINE.sub("", value))
         elif isinstance(value, dict):
             texts += _texts([item for name, item in value.items() if name not in _NOT_TEXT])
         elif isinstance(value, list):

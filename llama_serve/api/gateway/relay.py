@@ -20,6 +20,7 @@ from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.meter import Meter
 from llama_serve.api.model import Model
+from llama_serve.api.wire import STREAM_HEADERS
 
 ASK_EVERY_S = 1  # for the counts of a request that sends nothing
 
@@ -49,7 +50,7 @@ class Relay:
             return flask.Response(first, self._reply.status, content_type=self._reply.content_type)
         return flask.Response(
             ClosingIterator(itertools.chain([first], chunks), chunks.close),
-            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+            headers=STREAM_HEADERS,
             content_type=self._reply.content_type,
         )
 
