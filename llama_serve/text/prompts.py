@@ -60,7 +60,7 @@ class PromptBuilder:
         return self.template.render(messages, self.tokenizer.quote, tools, variables)
 
     def from_rendered(self, text: str, messages: Sequence[Message]) -> Prompt:
-        """`text` is what the template made of `messages`, still quoted."""
+        """`text` is what the template made of `messages`. Only its own markers become ids."""
         return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
 
     def from_infill(

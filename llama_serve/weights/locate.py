@@ -48,10 +48,11 @@ def locate(model: str | None) -> ModelFiles:
         raise FatalError(f"{model} is missing")
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
         repo, quant = match.groups()
-        return ModelFiles(model, download(repo, None if quant == "latest" else quant, _open))
+        quant = None if quant == "latest" else quant
+        return ModelFiles(model, download(repo, quant, open_checkpoint))
     for pattern, owner in OWNERS.items():
         if re.fullmatch(pattern, model):
-            return ModelFiles(model, download(f"{owner}/{model}", None, _open))
+            return ModelFiles(model, download(f"{owner}/{model}", None, open_checkpoint))
     raise FatalError(
         f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id (owner/name)"
     )
