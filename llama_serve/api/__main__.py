@@ -4,6 +4,7 @@ The main thread reads the pipe, from Start until it closes; waitress serves in o
 """
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -25,6 +26,7 @@ from llama_serve.errors import FatalError, InputError, first_line
 from llama_serve.jobs import Drained, Pipe, Start, ToFacade
 
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def main(listen_fd: int, pipe_fd: int) -> None:
@@ -32,6 +34,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
+    _share_one_heap()
     terminal.start_log(never_waits=True)
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
@@ -67,6 +70,12 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     finally:
         if not has_drained.is_set():
             closing.close(facade, server)
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads eight heaps a core, and each keeps what its longest prompt needed."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 
 from llama_serve.jobs import Failed, Loaded
@@ -33,6 +34,15 @@ def test_a_bad_tokenizer_is_reported_to_the_engine(new_server, tmp_path):
 def test_the_facade_imports_neither_torch_nor_transformers():
     code = "import sys, llama_serve.api.__main__; print({'torch', 'transformers'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_threads_do_not_each_keep_what_a_long_prompt_needed(new_server):
+    server = new_server().start()
+    sizes = []
+    for _ in range(16):  # waitress's threads take requests in turn.
+        assert server.post("/completion", prompt="far too long " * 8000).status_code == 400
+        sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+    assert max(sizes) - max(sizes[:3]) < 20 * 2**20, sizes
 
 
 def test_signals_are_left_to_rank_0(server):
