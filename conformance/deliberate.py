@@ -66,6 +66,8 @@ DELIBERATE = [
         "metrics",
         _added(r"llamacpp:kv_cache_\w+ llama_serve:\w+")
         + "|"
+        + _added(r"llamacpp:prompt_tokens_cached_total llamacpp:spec_decode_num_\w+_tokens_total")
+        + "|"
         + _lacking(r"llamacpp:(n_\w+|\w+_num_drafts_total)"),
     ),
     Deliberate("Speculation", "(native|text|chat).*", _added("draft_n draft_n_accepted")),
