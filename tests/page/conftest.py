@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from llama_serve.jobs import Loaded, Slice
-from tests.api.harness import END, LIMITS, Server, configured, smollm_tokenizer, wait_until
+from tests.api.conftest import encode as encode
+from tests.api.harness import END, LIMITS, Server, configured, wait_until
 from tests.page.names import HOST, MARKUP
 
 MIB = 2**20
@@ -15,12 +16,6 @@ SLICES = [
     Slice(0, 0, "cuda:0", (0, 30), (3, 6), 140 * MIB, 1536 * MIB),
     Slice(1, 0, "cuda:1", (0, 30), (4, 4), 130 * MIB, 512 * MIB),
 ]
-
-
-@pytest.fixture(scope="session")
-def encode():
-    tokenizer = smollm_tokenizer()
-    return lambda text: tokenizer.encode(text).ids
 
 
 @pytest.fixture(scope="session")
