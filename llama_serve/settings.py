@@ -217,6 +217,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.model or self.ckpt_dir or self.upstreams)
 
     @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.database)
+
+    @property
     def takes_members(self) -> bool:
         """Whether other servers may --register with this one."""
         return bool(self.registration_secret) and not self.register

@@ -18,7 +18,7 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._api_keys = [key.encode() for key in settings.api_key]
-        if settings.register and (settings.api_key or settings.database):
+        if settings.register and settings.needs_key:
             self._api_keys.append(GATEWAY_KEY.encode())
         # A gateway passes salts on, so they must not help anyone to guess a key.
         self._pepper = secrets.token_bytes(SALT_BYTES)

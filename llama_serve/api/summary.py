@@ -22,7 +22,7 @@ def announce(models: Sequence[Model], settings: Settings, listener: socket.socke
     if settings.takes_members:
         log.info("  and the models of servers that register")
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    if not (is_local or settings.api_key or settings.database):
+    if not (is_local or settings.needs_key):
         log.warning(
             "WARNING: anyone who can reach this port may use the server; set --api_key or "
             "--database, or listen on --host 127.0.0.1"

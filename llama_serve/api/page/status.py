@@ -18,7 +18,7 @@ def status() -> flask.Response:
     response = json_response(
         {
             "time_s": time.time(),  # Rates are by this clock, so the network cannot distort them.
-            "needs_key": bool(settings.api_key or settings.database),
+            "needs_key": settings.needs_key,
             "models": [_describe(model) for model in current_catalog().models],
         }
     )
