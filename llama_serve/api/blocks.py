@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from llama_serve.api.chat import CallStart, ChatGeneration, Ping, Reasoning, Text
-from llama_serve.api.wire import Json, check_depth
+from llama_serve.api.wire import Json, check_shape
 from llama_serve.errors import InputError
 
 PING_S = 5.0
@@ -32,11 +32,10 @@ class Block:
     def arguments(self) -> Json | None:
         """None if the model left them unfinished or malformed."""
         try:
-            arguments = msgspec.json.decode(self.text, type=Json)
-            check_depth(arguments)  # or they might be read here, and be too deep to write
-        except (msgspec.DecodeError, RecursionError, InputError):
+            check_shape(self.text.encode())  # or they might be read here, and be too deep to write
+            return msgspec.json.decode(self.text, type=Json)
+        except (msgspec.DecodeError, InputError):
             return None
-        return arguments
 
 
 Step = tuple[Literal["open", "grow", "close"], Block]  # "grow" has added the last of the pieces

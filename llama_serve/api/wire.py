@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import accumulate, chain, islice
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from llama_serve.api.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
 from llama_serve.text.messages import map_strings
 
-MAX_DEPTH = 128
+MAX_DEPTH = 128  # so that nothing which walks a request by recursion can run out of stack
 MAX_NODES = 500_000  # arrays, objects and keys
 MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and no other thread runs beside it.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -24,9 +25,9 @@ Failure = Callable[[ApiError], Json]  # words the last event of a stream that br
 _Body = TypeVar("_Body")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _NODE_MARKS = b"[{:"
-_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"' + _NODE_MARKS)
+_DEPTH_STEPS = {ord("["): 1, ord("{"): 1, ord(":"): 0, ord("}"): -1, ord("]"): -1}
+_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in (*b'"', *_DEPTH_STEPS))
 _JSON_LINES = "application/x-ndjson"
-_TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
 
 
 def read_body() -> Json:
@@ -41,42 +42,46 @@ def read_body() -> Json:
 
 
 def _read_body() -> Json:
-    data = flask.request.get_data()
-    _check_nodes(data)
+    data = _as_utf8(flask.request.get_data())
+    check_shape(data)
     try:
         body = _parse(data)
-    except RecursionError:
-        raise InputError(_TOO_DEEP) from None
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
-    check_depth(body)
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _check_nodes(data: bytes) -> None:
-    """Three bytes make a list, and no other thread runs while millions of them are parsed."""
-    if sum(map(data.count, _NODE_MARKS)) <= MAX_NODES:
+def _as_utf8(data: bytes) -> bytes:
+    """Windows PowerShell writes its files in UTF-16."""
+    encoding = json.detect_encoding(data)
+    return data if encoding.startswith("utf-8") else data.decode(encoding, "replace").encode()
+
+
+def check_shape(data: bytes) -> None:
+    """Refuse JSON, in UTF-8, that would do harm merely by being parsed.
+
+    Three bytes make a list, and no other thread runs while millions of them are parsed. Parsers
+    recurse, and a thread keeps for life all the stack that it has ever touched.
+    """
+    if sum(map(data.count, _NODE_MARKS)) <= MAX_DEPTH:
         return
-    # Marks in strings do not count. Without escapes, every other quote opens a string.
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
-    if sum(map(len, marks.split(b'"')[::2])) > MAX_NODES:
+    # A parser stops at an end that closes nothing, so a longer outline has too many nodes.
+    outline = bytes(islice(_marks_outside_strings(data), 2 * MAX_NODES + 1))
+    if sum(map(outline.count, _NODE_MARKS)) > MAX_NODES:
         raise InputError(
             f"the body has too many arrays, objects and keys; the limit is {MAX_NODES}"
         )
+    if max(accumulate(map(_DEPTH_STEPS.__getitem__, outline), initial=0)) > MAX_DEPTH:
+        raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
 
 
-def check_depth(body: Json) -> None:
-    """So that nothing which walks a request by recursion can run out of stack."""
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        members = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [value for values in members for value in values if type(value) in (dict, list)]
-        if not level:
-            return
-    raise InputError(_TOO_DEEP)
+def _marks_outside_strings(data: bytes) -> Iterator[int]:
+    """Without escapes, every other quote opens a string."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
+    return chain.from_iterable(marks.split(b'"')[::2])
 
 
 def _parse(data: bytes) -> object:
@@ -88,7 +93,8 @@ def _parse(data: bytes) -> object:
             raise ValueError(f"{error}; {limit}") from None
     # Python's parser lets NaN through, for validation to name its field. It also takes half of a
     # surrogate pair, which editors send when they cut text inside an emoji.
-    return map_strings(json.loads(data), partial(_LONE_SURROGATE.sub, "\ufffd"))
+    text = data.decode("utf-8-sig", "surrogatepass")
+    return map_strings(json.loads(text), partial(_LONE_SURROGATE.sub, "\ufffd"))
 
 
 def validate(body: Json, kind: type[_Body]) -> _Body:
