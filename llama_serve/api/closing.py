@@ -20,10 +20,10 @@ def close(facade: Facade, server: Server, timeout_s: float = 0) -> None:
     """A request that outlasts `timeout_s` gets 503, or its dialect's error event."""
 
     def is_sending() -> bool:
-        return any(each.total_outbufs_len for each in [*server.active_channels.values()])
+        return any(each.total_outbufs_len for each in server.connections())
 
     def is_answering() -> bool:
-        return any(each.requests for each in [*server.active_channels.values()])
+        return any(each.requests for each in server.connections())
 
     facade.is_closing = True
     if timeout_s and facade.num_requests:

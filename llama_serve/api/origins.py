@@ -31,7 +31,7 @@ class Origins:
         names = (socket.gethostname(), settings.host, advertised, *settings.allowed_hosts)
         self._names = [*_PRIVATE_NAMES, *map(_name_in, names)]
         # A page that gets past the name still lacks the key, and a network's names are not known.
-        is_unguarded = not settings.needs_key and _is_loopback(settings.host)
+        is_unguarded = not settings.needs_key and is_loopback(settings.host)
         self._checks_host = is_unguarded or bool(settings.allowed_hosts)
 
     def check(self) -> None:
@@ -89,6 +89,6 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = socket.getaddrinfo(host.strip("[]"), None)[0][4][0]
     return ipaddress.ip_address(address).is_loopback

@@ -61,7 +61,7 @@ class Server(TcpWSGIServer):
             wasyncore.loop(SWEEP_S, use_poll=True, map=self._map, count=1)  # type: ignore[attr-defined]
             if time.monotonic() >= sweep_at:
                 sweep_at, now = time.monotonic() + SWEEP_S, time.time()
-                for connection in self._connections():
+                for connection in self.connections():
                     connection.check_time(now, self._read_timeout_s)
             if len(self.active_channels) > self._max_connections:
                 self._make_room()
@@ -79,16 +79,17 @@ class Server(TcpWSGIServer):
     def _make_room(self) -> None:
         """The longest idle give way to the newest. If there are too few, those are turned away."""
         now, limit = time.time(), self._max_connections
-        idle = [each for each in self._connections() if each.idle_s(now) > GRACE_S]
+        idle = [each for each in self.connections() if each.idle_s(now) > GRACE_S]
         idle.sort(key=lambda each: each.last_activity)
         for connection in idle[: len(self.active_channels) - limit]:
             connection.drop()
-        for connection in self._connections()[limit:]:
+        for connection in self.connections()[limit:]:
             connection.crowding = ApiError(
                 503, f"The server is overloaded with {limit} connections; try again"
             )
 
-    def _connections(self) -> list[Connection]:
+    def connections(self) -> list[Connection]:
+        """A copy, which any thread may walk while they come and go."""
         return [*self.active_channels.values()]
 
 

@@ -1,12 +1,12 @@
 """What the server says once it is ready: where it listens, and a line for each model."""
 
-import ipaddress
 import logging
 import socket
 from collections.abc import Sequence
 
 from llama_serve.api.gateway import RemoteModel
 from llama_serve.api.model import LocalModel, Model
+from llama_serve.api.origins import is_loopback
 from llama_serve.port import url_of
 from llama_serve.settings import Settings
 from llama_serve.terminal import count, flush_log
@@ -21,8 +21,7 @@ def announce(models: Sequence[Model], settings: Settings, listener: socket.socke
         log.info("  %-*s  %s: %s", width, model.name, model.role, _describe(model))
     if settings.takes_members:
         log.info("  and the models of servers that register")
-    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    if not (is_local or settings.needs_key):
+    if not (is_loopback(listener.getsockname()[0]) or settings.needs_key):
         log.warning(
             "WARNING: anyone who can reach this port may use the server; set --api_key or "
             "--database, or listen on --host 127.0.0.1"
