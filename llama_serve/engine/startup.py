@@ -94,7 +94,7 @@ def _load_and_run(
         compilers = [resident.compiler for resident in residents if resident.compiler]
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
         deadline = partial(deadlines.step_deadline, settings, group, watchdog)
-        loops.lead(group, engine, compilers, pipe, lambda: watchdog.stopping, heartbeat_s, deadline)
+        loops.lead(group, engine, compilers, pipe, lambda: watchdog.hurried, heartbeat_s, deadline)
     else:
         watchdog.is_serving = True
         loops.follow(group, *(runner for runner, _ in warm))

@@ -27,7 +27,7 @@ class Watchdog:
     def __init__(self, end: Callable[[str | None], NoReturn], drain_s: float = 0) -> None:
         self.is_serving = False  # Until then, a rank has nothing to finish.
         self.drain: Callable[[], None] = lambda: None  # begins a gentle stop
-        self.stopping = False  # at once, with no more time for requests
+        self.hurried = False  # to stop at once, with no more time for requests
         self._end = end
         self._drain_s = drain_s
         self._deadline: tuple[float, str] | None = None  # seconds allowed, and the reason
@@ -61,7 +61,7 @@ class Watchdog:
         if not self._must_hurry():
             threading.Thread(target=self.drain, daemon=True).start()  # It may block.
         self._wait(self._drain_s, until=self._must_hurry)
-        self.stopping = self._must_hurry()
+        self.hurried = self._must_hurry()
         time.sleep(GRACE_S)
         self._end("told to stop, but rank 0 did not lead a shutdown in time")
 
