@@ -8,6 +8,7 @@ import pytest
 
 from llama_serve.jobs import Loaded, Slice
 from tests.api.conftest import encode as encode
+from tests.api.conftest import shared_server as shared_server
 from tests.api.harness import END, LIMITS, Server, configured, wait_until
 from tests.page.names import HOST, MARKUP
 
@@ -19,16 +20,7 @@ SLICES = [
 
 
 @pytest.fixture(scope="session")
-def upstream():
-    server = Server()
-    try:
-        yield server.start()
-    finally:
-        server.stop()
-
-
-@pytest.fixture(scope="session")
-def team(tmp_path_factory, upstream):
+def team(tmp_path_factory, shared_server):
     toml = f"""
         allowed_hosts = ["{HOST}"]
         quiet = true
@@ -38,7 +30,7 @@ def team(tmp_path_factory, upstream):
         model = "smol"
         role = "infill"
         [models.far]
-        upstreams = ["{upstream.url}"]
+        upstreams = ["{shared_server.url}"]
     """
     server = Server(**configured(tmp_path_factory.mktemp("team"), toml))
     try:

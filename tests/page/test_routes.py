@@ -23,8 +23,8 @@ def test_only_the_pages_own_files_are_served(server):
 
 
 @pytest.mark.parametrize("name", [MARKUP, "far"])
-def test_a_reply_counts_while_it_runs_and_only_once(server, upstream, name):
-    engine = upstream if name == "far" else server
+def test_a_reply_counts_while_it_runs_and_only_once(server, shared_server, name):
+    engine = shared_server if name == "far" else server
     before, engine.script = totals(server, name), None
 
     def growth(field):
@@ -42,8 +42,8 @@ def test_a_reply_counts_while_it_runs_and_only_once(server, upstream, name):
     assert [growth(f"{kind}_tokens") for kind in ("prompt", "cached", "completion")] == [3, 2, 3]
 
 
-def test_the_status_keeps_upstreams_addresses_to_itself(server, upstream):
-    assert upstream.url.removeprefix("http://") not in server.http.get("/page/status").text
+def test_the_status_keeps_upstreams_addresses_to_itself(server, shared_server):
+    assert shared_server.url.removeprefix("http://") not in server.http.get("/page/status").text
 
 
 @pytest.mark.parametrize(
