@@ -12,6 +12,7 @@ from waitress.server import TcpWSGIServer
 from llama_serve.api.app import Facade
 from llama_serve.api.connection import GRACE_S, MAX_BODY_BYTES, MAX_HEADER_BYTES, Connection
 from llama_serve.api.errors import ApiError
+from llama_serve.api.threads import Threads
 
 SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
 MIN_CONNECTIONS = 1024
@@ -34,7 +35,6 @@ class Server(TcpWSGIServer):
         wanted = max(MIN_CONNECTIONS, 4 * facade.places.most)
         self._max_connections = _allow_files(FILES_PER_CONNECTION * wanted) // FILES_PER_CONNECTION
         adjustments: dict[str, Any] = {
-            "threads": facade.places.most + SPARE_THREADS,
             # Those beyond our limit are let in to be told so. Beyond this one they must wait.
             "connection_limit": self._max_connections * 5 // 4,
             "backlog": wanted,
@@ -50,8 +50,14 @@ class Server(TcpWSGIServer):
             "ident": "llama_serve",
         }
         address: Any = (listener.family, listener.type, listener.proto, listener.getsockname())
+        threads: Any = Threads(facade.places.most + SPARE_THREADS)
         super().__init__(
-            facade.app, _sock=listener, sockinfo=address, bind_socket=False, **adjustments
+            facade.app,
+            _sock=listener,
+            dispatcher=threads,
+            sockinfo=address,
+            bind_socket=False,
+            **adjustments,
         )
 
     def run(self) -> None:

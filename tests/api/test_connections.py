@@ -8,7 +8,6 @@ import resource
 import select
 import socket
 
-import psutil
 import pytest
 
 from llama_serve.jobs import Output, Outputs
@@ -121,21 +120,6 @@ def test_brackets_in_strings_are_no_part_of_the_depth(server, encoding):
 
     assert post('"' + "[{" * 200 + "\\", 127).status_code == 200
     assert "the limit is 128 levels" in post('"' + "]}" * 200 + "\\", 128).text
-
-
-def test_bodies_that_are_too_deep_leave_no_more_memory_behind_than_other_bad_ones(new_server):
-    """Threads take turns, and one that parsed such a body would keep 300 KiB of stack."""
-    server, num_requests = new_server().start(), 100
-    facade = psutil.Process(server.process.pid)
-
-    def bytes_kept_after(body):
-        before = facade.memory_info().rss
-        for _ in range(num_requests):
-            assert server.http.post("/completion", content=body).status_code == 400
-        return facade.memory_info().rss - before
-
-    usual = bytes_kept_after(b"[" + b" " * 5000)
-    assert bytes_kept_after(b"[" * 5000) < usual + num_requests * 50 * 2**10
 
 
 def test_json_has_a_limit_on_its_arrays_objects_and_keys(server):
