@@ -2,6 +2,7 @@
 
 import { button, byId, choicesOf, el } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
+import { writesText } from "./roles.js";
 import { explain, request } from "./server.js";
 import { count, whole } from "./units.js";
 
@@ -15,7 +16,7 @@ let latest = null; // the AbortController of the last request
 let timer;
 
 export function update({ models }) {
-  const able = models.filter(({ role, local }) => local && (role === "chat" || role === "infill"));
+  const able = models.filter((model) => model.local && writesText(model));
   const choices = able.map(({ name }) => [name, name]);
   setModels(able.length === 1 ? choices : [["The server's choice", ""], ...choices]);
 }

@@ -2,6 +2,7 @@
 
 import { byId, el } from "./dom.js";
 import { Plot } from "./plot.js";
+import { writesText } from "./roles.js";
 import { rate, whole } from "./units.js";
 
 const WINDOW_S = 60;
@@ -26,7 +27,7 @@ export function update(status) {
 
 function measure(now, before) {
   const old = new Map(before.models.map((model) => [model.name, model.totals]));
-  const writers = now.models.filter(({ role }) => role === "chat" || role === "infill");
+  const writers = now.models.filter(writesText);
   const change = ({ name, totals }, field) => totals[field] - (old.get(name) ?? totals)[field];
   // A gateway's estimate for a reply under way may be corrected downwards.
   const growth = (field) => sum(writers, (model) => Math.max(change(model, field), 0));

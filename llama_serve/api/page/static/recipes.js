@@ -1,7 +1,10 @@
 // How to point each client at this server. A recipe gives a note, a title and the text to copy.
 // Names are quoted for the language at hand: on a gateway, other servers choose them.
 
+import { writesText } from "./roles.js";
+
 const MAX_REPLY_TOKENS = 4096; // Continue's default, which it takes out of the context
+const AGENT_NOTE = "It needs a model that calls tools, and a long context.";
 
 const quoted = JSON.stringify; // good for YAML, TOML and Python too
 const shell = (text) => (/^[\w:./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
@@ -48,7 +51,7 @@ export const RECIPES = {
   }),
 
   "Claude Code": ({ address, chat, key }) => ({
-    note: "It needs a model that calls tools, and a long context.",
+    note: AGENT_NOTE,
     title: "shell",
     text: lines(
       `export ANTHROPIC_BASE_URL=${shell(address)}`,
@@ -63,7 +66,7 @@ export const RECIPES = {
   }),
 
   "Codex CLI": ({ address, chat, key }) => ({
-    note: "It needs a model that calls tools, and a long context.",
+    note: AGENT_NOTE,
     title: "~/.codex/config.toml",
     text: lines(
       `model = ${quoted(chat)}`,
@@ -124,6 +127,6 @@ function continueModel({ name, role, can_infill, max_seq_len }, address, key) {
     `    apiBase: ${quoted(`${address}/v1`)}`,
     `    apiKey: ${key ?? "none"}`,
     `    roles: [${roles[role]}]`,
-    ...(max_seq_len && (role === "chat" || role === "infill") ? limits : []),
+    ...(max_seq_len && writesText({ role }) ? limits : []),
   ];
 }

@@ -1,0 +1,3 @@
+// What a model's role lets it do.
+
+export const writesText = ({ role }) => role === "chat" || role === "infill";
