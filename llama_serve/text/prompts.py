@@ -20,6 +20,8 @@ class Prompt:
     format: str = "raw"
     drop_first_space: bool = False  # the reply's first space, if any, only parts it from the prompt
     stops: tuple[str, ...] = ()
+    # What a text was recognised as:
+    reading: Infill | Conversation | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class PromptBuilder:
         check_length(text)
         if found := parse_infill(text):  # first, since the code around a gap may hold anything
             name, infill = found
-            return self._infill_prompt(infill, f"infill:{name}")
+            return replace(self._infill_prompt(infill, f"infill:{name}"), reading=infill)
         conversation = parse_chat(text)
         if conversation is None:
             return self.from_raw_text(text)
@@ -91,7 +93,8 @@ class PromptBuilder:
             text, tokens = as_written, self.tokenizer.with_bos(self.tokenizer.encode(as_written))
         else:
             tokens = self.tokenizer.encode(text)
-        return self._chat_prompt(tokens, text, conversation.format, messages)
+        prompt = self._chat_prompt(tokens, text, conversation.format, messages)
+        return replace(prompt, reading=conversation)
 
     def _infill_prompt(
         self, infill: Infill, format_name: str, max_tokens: int = sys.maxsize

@@ -10,8 +10,8 @@ from llama_serve.api.model import ServedModel
 from llama_serve.api.wire import Json, json_response, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.limits import MAX_SPELLED_TOKENS, check_limit
-from llama_serve.text.formats import parse_chat
-from llama_serve.text.infill_formats import parse_infill
+from llama_serve.text.formats import Conversation
+from llama_serve.text.infill_formats import Infill
 from llama_serve.text.tokenizer import Tokenizer
 
 
@@ -31,7 +31,7 @@ def inspect() -> flask.Response:
         {
             "model": model.name,
             "format": prompt.format,
-            **({} if prompt.format == "raw" else _reading(text)),
+            **_describe(prompt.reading),
             "pieces": _pieces(model.text.tokenizer, prompt.tokens),
             "num_tokens": len(prompt.tokens),
             "max_seq_len": model.max_seq_len,
@@ -39,13 +39,12 @@ def inspect() -> flask.Response:
     )
 
 
-def _reading(text: str) -> Json:
-    """What the parsers found in a text that has been recognised."""
-    if found := parse_infill(text):
-        return {"infill": found[1]}
-    conversation = parse_chat(text)
-    assert conversation
-    messages = (turn.message for turn in conversation.turns)
+def _describe(reading: Infill | Conversation | None) -> Json:
+    if reading is None:
+        return {}
+    if isinstance(reading, Infill):
+        return {"infill": reading}
+    messages = (turn.message for turn in reading.turns)
     return {"messages": [{"role": each.role, "content": each.content} for each in messages]}
 
 
