@@ -203,9 +203,8 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
     int64_t count = tiles.back().first_piece + tiles.back().num_chunks();
     reserve(pieces, count);
     pool->run(count, [&](int64_t piece) {
-      auto q = std::partition_point(tiles.begin(), tiles.end(),
-                                    [&](auto& q) { return q.first_piece <= piece; }) -
-               1;
+      auto has_begun = [&](auto& q) { return q.first_piece <= piece; };
+      auto q = std::partition_point(tiles.begin(), tiles.end(), has_begun) - 1;
       compute(*q, piece - q->first_piece, pieces[piece]);
     });
   }

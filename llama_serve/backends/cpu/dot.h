@@ -66,8 +66,8 @@ INLINE Ints add_pairs(Shorts pairs) {
 
 template <int BITS, int QUADS>
 INLINE Ints add_dot(Ints sums, const Bits* codes, const int8_t* x) {
-  constexpr int RUN =
-      std::min(QUADS, (1 << (15 - BITS)) / X_LIMIT);  // quads that 16 bits can add up
+  // As many quads as 16 bits can add up.
+  constexpr int RUN = std::min(QUADS, (1 << (15 - BITS)) / X_LIMIT);
   UNROLLED for (int first = 0; first < QUADS; first += RUN) {
     Shorts pairs = {};
     UNROLLED for (int q = first; q < first + RUN; q++) pairs +=

@@ -63,6 +63,6 @@ EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows, Pool*
 // Never freed: its threads live as long as the process. Any build of this library may use it.
 EXPORT Pool* make_pool(int64_t size) { return new Pool(size); }
 
-EXPORT const int64_t vector_bits = VECTOR_BITS, panel_size = PANEL, strip_size = INPUT_UNIT,
+EXPORT const int64_t vector_bits = VECTOR_BITS, panel_size = PANEL, input_unit = INPUT_UNIT,
                      max_head_dim = MAX_HEAD_DIM, mailbox_bytes = sizeof(Mailbox),
                      rounds_to_bf16 = COUPLED;

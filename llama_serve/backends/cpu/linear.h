@@ -44,7 +44,7 @@ inline void embed(int64_t rows, const Batch* batch, const Matrix* matrix, int64_
 constexpr int64_t ROW_BYTES = PANEL * sizeof(Weight);  // of a panel
 
 struct Product {
-  const float* x;  // tile after tile, as pack_row lays them out
+  const float* x;  // tile after tile, as pack_inputs lays them out
   const Weight* weights;
   const float* bias;
   float* y;

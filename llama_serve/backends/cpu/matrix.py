@@ -52,7 +52,7 @@ class Packer:
         return Matrix(runs, parts[0].shape[1], start)
 
     def _allocate(self, format: Format | None, inputs: int, outputs: int) -> Tensor:
-        count = self._library.padded(inputs, "strip_size")
+        count = self._library.padded(inputs, "input_unit")
         count *= self._library.padded(outputs, "panel_size")
         return self._arena.take(
             int(count * (format.bytes_per_weight if format else self._dtype.itemsize))

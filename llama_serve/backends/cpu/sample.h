@@ -46,8 +46,8 @@ INLINE float uniform_noise(uint32_t key, uint32_t token) {
   return std::min((float(bits ^ bits >> 16) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
 
-constexpr int SHEAF =
-    64;  // neighbouring tokens, which are passed over together if all are unlikely
+// Neighbouring tokens, which are passed over together if all are unlikely.
+constexpr int SHEAF = 64;
 
 // A logit below which no token can be chosen, given each sheaf's greatest.
 inline float cutoff(const float* peaks, int64_t count, float peak, const Draw& draw) {

@@ -86,6 +86,7 @@ INLINE Bits load_halves(const void* from) {
 
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const bfloat16* from) { return (Vec)(load_halves(from) << 16); }
+// At 128 bits, infinity and NaN come out as finite values of 65536 or more.
 INLINE Vec load(const float16* from) {
 #if VECTOR_BITS == 512
   return _mm512_cvtph_ps(read<__m256i>(from));
