@@ -7,6 +7,7 @@ import queue
 import socket
 import subprocess
 import uuid
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -125,7 +126,9 @@ def world(tmp_path_factory, nowhere):
             )
         stack.callback(gateway.stop)
         ours.start()
-        yield gateway.ready(), Database(database), ours, a, b
+        yield SimpleNamespace(
+            gateway=gateway.ready(), database=Database(database), ours=ours, foreign=a, other=b
+        )
 
 
 def _certificate(path):
@@ -138,13 +141,18 @@ def _certificate(path):
 
 @pytest.fixture
 def gateway(world):
-    return world[0]
+    return world.gateway
 
 
 @pytest.fixture
 def new_person(world):
     with contextlib.ExitStack() as stack:
-        yield lambda **limits: stack.enter_context(contextlib.closing(Person(*world[:2], **limits)))
+
+        def make(**limits):
+            person = Person(world.gateway, world.database, **limits)
+            return stack.enter_context(contextlib.closing(person))
+
+        yield make
 
 
 @pytest.fixture
@@ -155,7 +163,7 @@ def person(new_person):
 @pytest.fixture
 def ours(world):
     """The llama_serve behind the models "ours" and "ours-hasty"."""
-    server = world[2]
+    server = world.ours
     say(server, "The quick brown fox")
     server.http.headers["Authorization"] = "Bearer inner"
     server.post("/completion").raise_for_status()  # By now the last test's messages have arrived.
@@ -165,15 +173,15 @@ def ours(world):
 
 @pytest.fixture
 def foreign(world):
-    world[3].reset()
-    return world[3]
+    world.foreign.reset()
+    return world.foreign
 
 
 @pytest.fixture
 def other(world):
     """Beside `foreign` in the model "pair", and alone behind "llama.cpp"."""
-    world[4].reset()
-    return world[4]
+    world.other.reset()
+    return world.other
 
 
 @pytest.fixture
