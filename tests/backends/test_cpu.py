@@ -22,6 +22,8 @@ from tests.engine import drive
 CPU = Path("/proc/cpuinfo").read_text()
 NATIVE_BITS = 512 if "avx512f" in CPU else 256 if "avx2" in CPU else 128
 VNNI = "-march=x86-64-v4 -mavx512vnni"
+# Without VNNI, the native build takes the same branches, and other tests need that one anyway.
+AVX512 = "-march=x86-64-v4" if "avx512_vnni" in CPU else NATIVE
 PRETEND = f"-march=x86-64-v3 -O1 -include {Path(__file__).with_name('pretend_avx512.h')}"
 # A build takes a quarter of a minute, so these are just enough to take every branch in vec.h and
 # dot.h. Each has what the processor needs for it, the vectors' bits, the flags and the dtypes.
@@ -29,7 +31,7 @@ BUILDS = {
     "native": ("", NATIVE_BITS, NATIVE, [torch.float32, torch.float16]),
     "zen4": ("avx512_bf16", 512, f"{VNNI} -mavx512bf16 -msse4a", [torch.bfloat16]),
     "avx512-vnni": ("avx512_vnni", 512, VNNI, [torch.bfloat16]),
-    "avx512": ("avx512vl", 512, "-march=x86-64-v4", [torch.bfloat16]),
+    "avx512": ("avx512vl", 512, AVX512, [torch.bfloat16]),
     "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
     "pretend-avx512-vnni": ("avx2", 512, PRETEND, [torch.bfloat16]),
     "avx2": ("avx2", 256, "-march=x86-64-v3", [torch.bfloat16, torch.float16]),
