@@ -19,7 +19,8 @@ ensure_venv() (
     exit 1
   fi
   echo "Installing into $PWD/.venv" >&2
-  [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
+  # The pip that comes with Python 3.11 takes far longer to choose versions than a current one.
+  [[ -x .venv/bin/pip ]] || "$python" -m venv --upgrade-deps .venv >&2
   # torch goes first, or a package that depends on it could pull in another release.
   .venv/bin/python -m pip install "$(grep '^torch==' requirements.txt)" >&2
   .venv/bin/python -m pip install --quiet "$@" >&2
