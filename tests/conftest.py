@@ -15,9 +15,11 @@ if not torch.cuda.is_available():
 LONGEST = [
     "smollm-server",
     "cuda/test_compile",
+    "cuda/test_product",
     "server/test_deaths",
     "backends/test_cpu",
     "engine/test_against_transformers",
+    "side/test_served",
 ]
 
 
@@ -28,10 +30,13 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
     """Imports make millions of objects that stay, and the collector need never walk them."""
     gc.disable()
     try:
+        if os.getenv("PYTEST_XDIST_WORKER") == "gw1" and session.config.args == ["tests"]:
+            # In step, both workers would compile the same bytecode. This one starts at the far end.
+            import sentence_transformers  # noqa: F401
         return (yield)
     finally:
         gc.freeze()

@@ -31,6 +31,8 @@ def popen(self, args, *more, **options):
     if "TORCHELASTIC_RUN_ID" in (options.get("env") or {}):
         for name in PRELOADED:
             importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
         options["preexec_fn"] = partial(be_rank, args[args.index("-m") + 1 :], options["env"])
     REAL_POPEN(self, args, *more, **options)
 
@@ -60,7 +62,6 @@ def forget_the_launcher(env):
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     gc.freeze()  # A finalizer would close a descriptor whose number is in use again.
-    gc.enable()
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Popen returns when one of these closes.
     os.environ.clear()
     os.environ.update(env)
@@ -72,5 +73,6 @@ def forget_the_launcher(env):
 
 if __name__ == "__main__":
     sys.path[0] = ""
+    gc.disable()  # until the first rank, as it would only walk torch's modules again and again
     subprocess.Popen.__init__ = popen
     run_module(*sys.argv[1:])

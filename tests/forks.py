@@ -3,6 +3,7 @@
 An import of torch takes seconds, and a fork takes none. tests/server has the real torchrun.
 """
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -40,11 +41,14 @@ def helper(**variables):
 
 def _be_rank(rank, place, file, function, arguments):
     _set_up(place | {"RANK": rank, "LOCAL_RANK": rank})
+    # Ranks outnumber cores. If gloo's polling thread may preempt, it spins on its victim's lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     result = function(*arguments)
     if rank == 0:
         torch.save(result, file)
 
 
 def _set_up(variables):
+    gc.freeze()  # A collection would walk, and so copy, all that the fork has shared.
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
