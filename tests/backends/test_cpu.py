@@ -192,3 +192,9 @@ def test_the_cache_takes_no_memory_until_it_is_used(backend):
     before = process.memory_info().rss
     cache = ops.cache(AttentionSpec(8, 8, 128, None, None, None), num_blocks=8192)
     assert process.memory_info().rss - before < cache.nbytes / 50
+
+
+def test_a_weight_that_is_not_finite_stays_so(ops):
+    weight = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [60_000]]).to(ops.dtype)
+    y = ops.linear(torch.ones(1, 1), ops.matrix([weight]))
+    torch.testing.assert_close(y, weight.float().T, equal_nan=True)

@@ -86,7 +86,6 @@ INLINE Bits load_halves(const void* from) {
 
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const bfloat16* from) { return (Vec)(load_halves(from) << 16); }
-// At 128 bits, infinity and NaN come out as finite values of 65536 or more.
 INLINE Vec load(const float16* from) {
 #if VECTOR_BITS == 512
   return _mm512_cvtph_ps(read<__m256i>(from));
@@ -94,7 +93,8 @@ INLINE Vec load(const float16* from) {
   return _mm256_cvtph_ps(read<__m128i>(from));
 #else
   Bits bits = load_halves(from);  // The product moves the exponent's bias from 15 to 127.
-  return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+  Bits not_finite = (Bits)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | not_finite) * 0x1p112f;
 #endif
 }
 
