@@ -23,7 +23,7 @@ MIN_SPLITS = 4  # even in a full batch, where one long context would hold up the
 MAX_SPLITS = 64
 MERGED_SPLITS = 16  # at a time
 NO_WINDOW = 1 << 30
-FIELDS = tl.constexpr(TILE_FIELDS)
+TILE_WORDS = tl.constexpr(TILE_FIELDS)
 LEAST = tl.constexpr(-1e30)  # below any score, but finite, so that differences are never NaN
 
 
@@ -123,7 +123,7 @@ def _attend(
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, chunk = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     split, num_splits = tl.program_id(2), tl.num_programs(2)
-    tile = tiles + tl.program_id(1) * FIELDS
+    tile = tiles + tl.program_id(1) * TILE_WORDS
     first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
     position, table = tl.load(tile + 2), tl.load(tile + 3)
     if chunk * ROWS >= num_tokens * GROUP:
@@ -187,7 +187,7 @@ def _merge(
 ) -> None:
     """The mean of the splits' parts, weighted by their denominators. The grid is (heads, tiles)."""
     head, columns = tl.program_id(0), tl.arange(0, COLUMNS)
-    tile = tiles + tl.program_id(1) * FIELDS
+    tile = tiles + tl.program_id(1) * TILE_WORDS
     first_row, num_tokens, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if num_tokens == 0:
         return

@@ -21,7 +21,7 @@ LANES, FIELDS = tl.constexpr(packing.LANES), tl.constexpr(packing.FIELDS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     rows: int
     outputs: int
     num_warps: int
@@ -30,8 +30,8 @@ class Tile(NamedTuple):
 
 
 # With under four warps, Hopper does without its asynchronous products, and a fence around each.
-FEW_ROWS = Tile(rows=16, outputs=64, num_warps=2, num_stages=4, num_programs=512)
-MORE_ROWS = Tile(rows=64, outputs=128, num_warps=8, num_stages=3, num_programs=256)
+FEW_ROWS = Tiling(rows=16, outputs=64, num_warps=2, num_stages=4, num_programs=512)
+MORE_ROWS = Tiling(rows=64, outputs=128, num_warps=8, num_stages=3, num_programs=256)
 
 
 def multiply(x: Tensor, matrix: Matrix) -> Tensor:
@@ -52,9 +52,9 @@ def multiply(x: Tensor, matrix: Matrix) -> Tensor:
 
 def _multiply_packed(x: Tensor, run: Packed, y: Tensor) -> None:
     rows, outputs = y.shape
-    tile = FEW_ROWS if rows <= FEW_ROWS.rows or x.dtype == torch.float32 else MORE_ROWS
-    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
-    share = triton.cdiv(len(run.low), triton.cdiv(tile.num_programs, grid[0] * grid[1]))
+    tiling = FEW_ROWS if rows <= FEW_ROWS.rows or x.dtype == torch.float32 else MORE_ROWS
+    grid = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs)
+    share = triton.cdiv(len(run.low), triton.cdiv(tiling.num_programs, grid[0] * grid[1]))
     splits = triton.cdiv(len(run.low), share)
     out = y if splits == 1 else y.new_empty(splits * rows, outputs, dtype=torch.float32)
     _product[*grid, splits](
@@ -64,10 +64,10 @@ def _multiply_packed(x: Tensor, run: Packed, y: Tensor) -> None:
         rows,
         share,
         **_arguments(run),
-        ROWS=tile.rows,
-        OUTPUTS=tile.outputs,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        ROWS=tiling.rows,
+        OUTPUTS=tiling.outputs,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
         maxnreg=255,  # Left to itself, the assembler spills a little to fit one more program.
     )
     if splits > 1:

@@ -1,7 +1,7 @@
 """The kernels that treat each token alone: residual add with RMS norm, and the gated activation.
 
-Like all our kernels, they take the model's sizes as constants and are not specialised on the
-step's, so that no step can cause a compilation.
+They take the model's sizes as constants and are not specialised on the step's, so that no step can
+cause a compilation.
 """
 
 from functools import cache

@@ -16,7 +16,8 @@ from llama_serve.backends import base
 GROUP = tl.constexpr(64)  # tokens; a top_k beyond the number of groups narrows nothing
 TILE = tl.constexpr(32)  # groups that a program reads at a time
 SPAN = tl.constexpr(2048)  # likewise, candidates
-FIELDS = tl.constexpr(base.DRAW.itemsize // 4)
+SUMMARY_WORDS = tl.constexpr(4)  # for each group: see _summarise
+DRAW_WORDS = tl.constexpr(base.DRAW.itemsize // 4)
 NO_TOKEN = tl.constexpr(base.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
 
@@ -27,7 +28,7 @@ def sample(logits: Tensor, uploaded: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     tiles = triton.cdiv(vocab_size, TILE.value * GROUP.value)
     sizes = {"VOCAB": vocab_size, "GROUPS": triton.next_power_of_2(tiles) * TILE.value}
-    summaries = logits.new_empty(rows, 4, sizes["GROUPS"])
+    summaries = logits.new_empty(rows, SUMMARY_WORDS.value, sizes["GROUPS"])
     lists = uploaded.new_empty(rows, sizes["GROUPS"] + vocab_size)
     tokens = uploaded.new_empty(rows)
     _summarise[rows, tiles](logits, uploaded, summaries, **sizes, num_warps=8)
@@ -47,7 +48,7 @@ def _summarise(
     row = tl.program_id(0).to(tl.int64)
     temperature, _, _, _, key = _draw(draws, row)
     groups = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    summary = summaries + row * 4 * GROUPS + groups
+    summary = summaries + row * SUMMARY_WORDS * GROUPS + groups
     tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)
     values = tl.load(logits + row * VOCAB + tokens, tokens < VOCAB, -INF)
     peaks = tl.max(tl.where(values == values, values, INF), 1)  # A maximum would skip NaN.
@@ -74,7 +75,7 @@ def _choose(
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p, min_p, key = _draw(draws, row)
     logits += row * VOCAB
-    summaries += row * 4 * GROUPS
+    summaries += row * SUMMARY_WORDS * GROUPS
     listed_groups = lists + row * (GROUPS + VOCAB)
     listed_tokens = listed_groups + GROUPS
     groups = tl.arange(0, GROUPS)
@@ -109,16 +110,17 @@ def _choose(
         size = _narrow(
             logits, listed_tokens, listed_groups, num_groups, peak, temperature, floor, VOCAB
         )
+        weights = logits  # which _narrow has overwritten
         if top_k > 0:
-            floor = _floor_of_top(logits, size, top_k, floor)
-            mass = _total(logits, size, floor, COUNT=False)
+            floor = _floor_of_top(weights, size, top_k, floor)
+            mass = _total(weights, size, floor, COUNT=False)
 
         # A token passes top_p if the likelier ones fall short of it. Mostly the first winner does.
-        token, above = _race(logits, listed_tokens, size, tl.maximum(floor, _bits(min_p)), key)
+        token, above = _race(weights, listed_tokens, size, tl.maximum(floor, _bits(min_p)), key)
         if top_p < 1:
             enough = tl.maximum(top_p * mass, 1.0)  # The likeliest token always passes.
-            while _total(logits, size, above, COUNT=False) >= enough:
-                token, above = _race(logits, listed_tokens, size, above, key)
+            while _total(weights, size, above, COUNT=False) >= enough:
+                token, above = _race(weights, listed_tokens, size, above, key)
     tl.store(chosen + row, token)
 
 
@@ -192,7 +194,7 @@ def _race(
 @triton.jit
 def _draw(draws: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
     """The fields of one DRAW."""
-    words = draws + row * FIELDS
+    words = draws + row * DRAW_WORDS
     floats = words.to(tl.pointer_type(tl.float32))
     key = tl.load(words + 4).to(tl.uint32)
     return tl.load(floats), tl.load(words + 1), tl.load(floats + 2), tl.load(floats + 3), key
