@@ -1,6 +1,5 @@
 """Tiny random models of every family, and what transformers computes with them."""
 
-import sys
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from tests.text.folders import sentencepiece_model
 
 ROOT = Path(__file__).parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORKING = [sys.executable, str(ROOT / "tests/forking_launcher.py")]  # in place of `python -m`
 
 # No size is a multiple of a vector's width or of a rank count, unless it has to be.
 SHAPE = {
@@ -89,17 +87,3 @@ def oracle_greedy(folder, prompt, count):
     for _ in range(count):
         tokens.append(oracle_logits(folder, (*prompt, *tokens), last=1).argmax().item())
     return tokens
-
-
-def torchrun_command(num_ranks, module, *options, forks=False):
-    options = options or ["--standalone"]
-    python = FORKING if forks else [sys.executable, "-m"]
-    return [
-        *python,
-        "torch.distributed.run",
-        *options,
-        "--nproc_per_node",
-        str(num_ranks),
-        "-m",
-        module,
-    ]

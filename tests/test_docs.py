@@ -26,7 +26,8 @@ from llama_serve.accounts.arguments import make_parser
 from llama_serve.api.app import Facade
 from llama_serve.settings import FLAGS, Settings
 from tests.models import ROOT
-from tests.server.harness import free_port, serving, wait_until
+from tests.server.harness import free_port, serving
+from tests.waiting import wait_until
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md")), ROOT / "checkpoints/README.md"]

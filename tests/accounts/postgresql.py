@@ -12,8 +12,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.api.harness import wait_until
 from tests.ports import free_port
+from tests.waiting import wait_until
 
 PASSWORD = "open-sesame"
 # PostgreSQL refuses to run as root.

@@ -12,7 +12,8 @@ from collections import Counter
 import psycopg
 
 from llama_serve.accounts.command import main
-from tests.api.harness import END, MESSAGES, PATIENCE_S, Server
+from tests.api.harness import END, MESSAGES, Server
+from tests.waiting import PATIENCE_S
 
 WORDS = [*range(1000, 1007)]  # whole words in SmolLM2's vocabulary
 UNSCRIPTED = 404  # as a seed: the test answers the job itself

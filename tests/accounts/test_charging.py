@@ -13,7 +13,8 @@ import httpx
 import pytest
 
 from tests.accounts.team import ROUTES, WORDS, Person, connect, objects, run, total, usage_of
-from tests.api.harness import END, smollm_tokenizer, wait_until
+from tests.api.harness import END, smollm_tokenizer
+from tests.waiting import wait_until
 
 WITH_USAGE = {"stream_options": {"include_usage": True}}
 REQUESTS = [

@@ -19,8 +19,8 @@ from llama_serve.accounts.migrations import VERSION_TABLE
 from llama_serve.errors import FatalError
 from tests.accounts.postgresql import PASSWORD
 from tests.accounts.team import Person, connect, run
-from tests.api.harness import PATIENCE_S
 from tests.server.harness import free_port
+from tests.waiting import PATIENCE_S
 
 
 def differences_from_the_schema(url):

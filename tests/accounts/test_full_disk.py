@@ -3,7 +3,8 @@
 import resource
 
 from tests.accounts.team import WORDS, Person, objects, total, usage_of
-from tests.api.harness import END, wait_until
+from tests.api.harness import END
+from tests.waiting import wait_until
 
 
 def test_requests_are_refused_until_there_is_room_and_no_charge_is_lost(new_server, tmp_path):

@@ -13,7 +13,8 @@ import pytest
 from llama_serve.jobs import Failed
 from tests.accounts.postgresql import PASSWORD
 from tests.accounts.team import ROUTES, UNSCRIPTED, WORDS, Person, objects, total, usage_of
-from tests.api.harness import END, MESSAGES, PATIENCE_S, wait_until
+from tests.api.harness import END, MESSAGES
+from tests.waiting import PATIENCE_S, wait_until
 
 OVERDRAFT = 512  # as docs/accounts.md promises
 NOBODY = SimpleNamespace(headers={})

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import httpx
@@ -33,8 +32,8 @@ from llama_serve.jobs import (
 )
 from llama_serve.settings import Settings
 from tests.text.folders import smollm_folder
+from tests.waiting import PATIENCE_S, wait_until
 
-PATIENCE_S = 20
 LIMITS = Ready(
     backend="cpu",
     dtype="bfloat16",
@@ -169,13 +168,6 @@ def configured(folder, toml):
 
 def smollm_tokenizer():
     return tokenizers.Tokenizer.from_file(str(smollm_folder() / "tokenizer.json"))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def events(body):

@@ -12,7 +12,7 @@ import pytest
 
 from llama_serve.jobs import Output, Outputs
 from tests.accounts.team import UNSCRIPTED, Person, TeamServer
-from tests.api.harness import PATIENCE_S, wait_until
+from tests.waiting import PATIENCE_S, wait_until
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CONNECTIONS = 1024  # with so few places

@@ -10,7 +10,8 @@ import pytest
 
 from llama_serve.jobs import Drain, Drained
 from tests.accounts.team import ROUTES, WORDS, Person, objects
-from tests.api.harness import END, PATIENCE_S, Server, wait_until
+from tests.api.harness import END, Server
+from tests.waiting import PATIENCE_S, wait_until
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from llama_serve.jobs import Failed, Loaded
-from tests.api.harness import END, PATIENCE_S, ROUTES, events, text_of, wait_until
+from tests.api.harness import END, ROUTES, events, text_of
 from tests.text import folders
+from tests.waiting import PATIENCE_S, wait_until
 
 
 def test_everything_is_503_until_the_ranks_are_ready(new_server):

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from llama_serve.jobs import Logprobs, Output, Outputs, Sampling
-from tests.api.harness import END, MESSAGES, ROUTES, events, wait_until
+from tests.api.harness import END, MESSAGES, ROUTES, events
 from tests.text import folders
+from tests.waiting import wait_until
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):

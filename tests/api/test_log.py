@@ -12,8 +12,9 @@ import pytest
 
 from llama_serve.api.summary import announce
 from llama_serve.settings import Settings
-from tests.api.harness import END, MESSAGES, Server, wait_until
+from tests.api.harness import END, MESSAGES, Server
 from tests.gateway.servers import Node
+from tests.waiting import wait_until
 
 KEY = "sk-0123456789"
 TIMES = r"first token \d+\.\d\d s, 10\.0 tokens/s, \d+\.\d\d s in all"

@@ -11,7 +11,7 @@ import pytest
 from llama_serve.api import wire
 from llama_serve.api.threads import Threads
 from llama_serve.errors import InputError
-from tests.api.harness import PATIENCE_S
+from tests.waiting import PATIENCE_S
 
 
 def test_one_client_does_not_fatten_every_thread(new_server):

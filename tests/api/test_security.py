@@ -11,7 +11,8 @@ import pytest
 from llama_serve.api.app import Facade
 from llama_serve.settings import Settings
 from tests.accounts.team import ROUTES, Person
-from tests.api.harness import END, MESSAGES, PATIENCE_S, Server, smollm_tokenizer
+from tests.api.harness import END, MESSAGES, Server, smollm_tokenizer
+from tests.waiting import PATIENCE_S
 
 FOREIGN = "https://chat.example"
 SECRET = "swordfish"

@@ -19,8 +19,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
 from tests.cuda.device import ALONE
-from tests.models import FORKING
-from tests.server.harness import Server, serving
+from tests.server.harness import FORKING, Server, serving
 
 REQUESTS = [
     {"prompt": [*range(5, 65)], "n_predict": 3},

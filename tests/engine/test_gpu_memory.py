@@ -18,7 +18,7 @@ from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
 from tests import models
 from tests.engine import drive
-from tests.server.harness import serving
+from tests.server.harness import serving, torchrun
 from tests.weights.tiny_gguf import open_quantized
 
 MIB = 2**20
@@ -140,7 +140,7 @@ def test_quantizing_makes_room(card, smollm):
 
 
 def test_two_ranks_rehearse_agree_on_a_cache_and_leave_in_order(tiny):
-    command = models.torchrun_command(2, "tests.engine.on_cards", forks=True)
+    command = torchrun(2, module="tests.engine.on_cards")
     with serving(command, "--model", tiny, "--backend", "reference") as server:
         # Rank 1 has 1 MiB to spare, and a block takes 3 layers * 2 * 3 heads * 12 * 16 * 4 bytes.
         assert f"KV cache of {MIB // 13_824 * 16} tokens" in server.log

@@ -14,7 +14,7 @@ from llama_serve.text.detokenizer import Detokenizer
 from llama_serve.text.folder import read_model_text
 from tests.engine import drive
 from tests.models import ROOT
-from tests.server.harness import wait_until
+from tests.waiting import wait_until
 
 SCHEMAS = json.loads((ROOT / "benchmarks/schemas.json").read_text())
 

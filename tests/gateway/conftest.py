@@ -17,8 +17,8 @@ from llama_serve.accounts import keys, reports
 from llama_serve.accounts.database import Database
 from llama_serve.settings import Settings
 from tests.api.dialects import say
-from tests.api.harness import PATIENCE_S, wait_until
 from tests.gateway.servers import Foreign, Node, Plain
+from tests.waiting import PATIENCE_S, wait_until
 
 
 class Person(httpx.Client):

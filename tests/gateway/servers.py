@@ -7,7 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from tests.api.harness import PATIENCE_S, Server, wait_until
+from tests.api.harness import Server
+from tests.waiting import PATIENCE_S, wait_until
 
 USAGE = {"prompt_tokens": 11, "completion_tokens": 5, "total_tokens": 16}
 WORDS = ["One", " two", " three"]

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.api.harness import MESSAGES, PATIENCE_S, both_ways, events, text_of, wait_until
+from tests.api.harness import MESSAGES, both_ways, events, text_of
 from tests.gateway.servers import USAGE, WORDS, Call
+from tests.waiting import PATIENCE_S, wait_until
 
 TEXT = "".join(WORDS)
 COUNTS = USAGE["prompt_tokens"], USAGE["completion_tokens"]

@@ -5,8 +5,9 @@ import pytest
 from llama_serve.api.gateway.peer import Peer
 from llama_serve.errors import FatalError
 from tests.api.dialects import say
-from tests.api.harness import text_of, wait_until
+from tests.api.harness import text_of
 from tests.gateway.servers import WORDS, Call, Foreign
+from tests.waiting import wait_until
 
 SECRET = "sesame"
 

@@ -10,7 +10,8 @@ import openai
 import pytest
 
 from tests.api.dialects import TOKENIZER, TOO_LONG
-from tests.api.harness import MESSAGES, both_ways, events, wait_until
+from tests.api.harness import MESSAGES, both_ways, events
+from tests.waiting import wait_until
 
 TEXT = "The quick brown fox"
 TOKENS = TOKENIZER.encode(TEXT).ids

@@ -9,8 +9,9 @@ import pytest
 from llama_serve.jobs import Loaded, Slice
 from tests.api.conftest import encode as encode
 from tests.api.conftest import shared_server as shared_server
-from tests.api.harness import END, LIMITS, Server, configured, wait_until
+from tests.api.harness import END, LIMITS, Server, configured
 from tests.page.names import HOST, MARKUP
+from tests.waiting import wait_until
 
 MIB = 2**20
 SLICES = [

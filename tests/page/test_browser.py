@@ -17,8 +17,9 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from llama_serve.jobs import Occupancy, Output, Outputs
-from tests.api.harness import END, PATIENCE_S, Server, smollm_tokenizer
+from tests.api.harness import END, Server, smollm_tokenizer
 from tests.page.names import HOST, MARKUP
+from tests.waiting import PATIENCE_S
 
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--no-proxy-server"),

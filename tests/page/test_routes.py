@@ -3,8 +3,9 @@
 import pytest
 
 from llama_serve.limits import MAX_SPELLED_TOKENS
-from tests.api.harness import END, wait_until
+from tests.api.harness import END
 from tests.page.names import MARKUP
+from tests.waiting import wait_until
 
 
 def totals(server, name):

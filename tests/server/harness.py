@@ -13,26 +13,22 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests import models
+from tests.models import ROOT
 from tests.ports import free_port
+from tests.waiting import wait_until
 
 INSTALLED = [str(Path(sys.executable).with_name("llama-serve"))]
-LLAMA_SERVE = [*models.FORKING, "llama_serve"]  # the same, with ranks that start in half the time
+FORKING = [sys.executable, str(ROOT / "tests/forking_launcher.py")]  # in place of `python -m`
+LLAMA_SERVE = [*FORKING, "llama_serve"]  # the same, with ranks that start in half the time
 ENDLESS = {"prompt": [5, 6], "ignore_eos": True, "stream": True}
 # With --max_batch_size 1 these take turns, for far longer than a stop gives them.
 MARATHON = ENDLESS | {"prompt": [[5, 6]] * 16}
 
 
-def torchrun(num_ranks, *options, forks=True):
-    return models.torchrun_command(num_ranks, "llama_serve", *options, forks=forks)
-
-
-def wait_until(condition, timeout_s):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
-        time.sleep(0.05)
-    return result
+def torchrun(num_ranks, *options, forks=True, module="llama_serve"):
+    python = FORKING if forks else [sys.executable, "-m"]
+    options = [*(options or ["--standalone"]), "--nproc_per_node", str(num_ranks)]
+    return [*python, "torch.distributed.run", *options, "-m", module]
 
 
 def is_alive(process):

@@ -13,8 +13,8 @@ from tests.server.harness import (
     Server,
     serving,
     torchrun,
-    wait_until,
 )
+from tests.waiting import wait_until
 
 
 def test_idle_ranks_outlast_the_collective_timeout_use_no_processor_and_stop_at_once(tiny):

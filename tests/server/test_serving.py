@@ -21,8 +21,8 @@ from tests.server.harness import (
     listening,
     serving,
     torchrun,
-    wait_until,
 )
+from tests.waiting import wait_until
 from tests.weights.fairscale_llama import PROMPT
 
 QUESTION = "What is the capital of France?"

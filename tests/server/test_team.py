@@ -13,8 +13,9 @@ from sentence_transformers import SentenceTransformer
 from tests import models
 from tests.accounts.team import run
 from tests.api import harness as scripted
-from tests.server.harness import LLAMA_SERVE, serving, wait_until
+from tests.server.harness import LLAMA_SERVE, serving
 from tests.side import tiny
+from tests.waiting import wait_until
 
 TEAM = """\ufeffdatabase = "sqlite:///team.db"
 dtype = "float32"

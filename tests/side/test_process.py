@@ -14,7 +14,8 @@ from llama_serve.api.side_process import start_side_model
 from llama_serve.errors import FatalError
 from llama_serve.jobs import FromSide, Job, Load, Outputs, Pipe, Start, ToSide
 from llama_serve.settings import Settings
-from tests.server.harness import LLAMA_SERVE, Server, wait_until
+from tests.server.harness import LLAMA_SERVE, Server
+from tests.waiting import wait_until
 
 
 def test_it_ends_with_the_pipe_even_when_it_is_stuck(tmp_path):

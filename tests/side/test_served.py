@@ -18,9 +18,10 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from llama_serve.weights.locate import locate
-from tests.server.harness import LLAMA_SERVE, is_alive, serving, wait_until
+from tests.server.harness import LLAMA_SERVE, is_alive, serving
 from tests.side import tiny
 from tests.side.tiny import FLAN, MINILM, RERANKER, TEXTS, greedy
+from tests.waiting import wait_until
 
 LONG = "A sentence that goes on and on. " * 100
 QUERY = "How many people live in Berlin?"
