@@ -45,5 +45,5 @@ class Threads:
                     self._idle.append(inbox)
             try:
                 inbox.get().service()
-            except BaseException:  # A panic in the tokenizer's Rust is no Exception.
+            except BaseException:  # No other thread would take this one's place.
                 log.exception("a request failed")

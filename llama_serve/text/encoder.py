@@ -7,7 +7,7 @@ import tokenizers
 
 from llama_serve.errors import InputError
 from llama_serve.jobs import Vocabulary
-from llama_serve.text.tokenizer import room_for
+from llama_serve.text.tokenizer import guarding
 
 
 class Input(NamedTuple):
@@ -32,7 +32,7 @@ class EncoderText:
         self._num_early = sum(pair.type_ids[: pair.sequence_ids.index(1)])
 
     def encode(self, text: str) -> list[int]:
-        with room_for(text):
+        with guarding(text):
             return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: list[int]) -> str:

@@ -8,11 +8,12 @@ markers: quoted text can pass through any template and still be tokenized as it 
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from os.path import commonprefix
 
+from llama_serve.errors import InputError, first_line
 from llama_serve.limits import MAX_TEXT_CHARS, check_limit
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
@@ -26,10 +27,23 @@ def check_length(*texts: str, field: str = "prompt") -> None:
     check_limit(field, sum(map(len, texts)), "characters", MAX_TEXT_CHARS)
 
 
-def room_for(text: str) -> AbstractContextManager[object]:
+@contextmanager
+def guarding(text: str) -> Iterator[None]:
     """To be held while the text is encoded."""
     check_length(text)
-    return _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext()
+    with _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext(), catching_panics():
+        yield
+
+
+@contextmanager
+def catching_panics() -> Iterator[None]:
+    """A panic in a library's Rust is no Exception, so nothing above would answer the client."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Each library makes a class of its own.
+            raise
+        raise InputError(f"the tokenizer failed: {first_line(error)}") from None
 
 
 def shield(found: re.Match[str]) -> str:
@@ -71,7 +85,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Markers become control ids unless they are quoted. No BOS is added."""
-        with room_for(text):
+        with guarding(text):
             return self._encode(text)
 
     def encode_fragment(self, text: str) -> list[int]:

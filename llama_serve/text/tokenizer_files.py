@@ -12,7 +12,7 @@ import tiktoken
 import tokenizers
 
 from llama_serve.errors import FatalError, first_line
-from llama_serve.text.tokenizer import SHIELD, SplittingTokenizer, Tokenizer
+from llama_serve.text.tokenizer import SHIELD, SplittingTokenizer, Tokenizer, catching_panics
 
 # Control tokens that their files often fail to declare as such.
 _CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
@@ -24,7 +24,8 @@ def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
     try:
         data = path.read_bytes()
         if data.startswith(b"{") or path.suffix == ".json":
-            return JsonTokenizer(data)
+            with catching_panics():
+                return JsonTokenizer(data)
         if re.match(rb"[\w+/=]+ 0\r?\n", data):
             return Llama3Tokenizer(data)
         return SentencePieceTokenizer(data, added_tokens)
