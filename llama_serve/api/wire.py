@@ -1,5 +1,6 @@
 """Bytes on the wire: JSON request bodies in, JSON replies and streams of events out."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -54,9 +55,11 @@ def _read_body() -> Json:
 
 
 def _as_utf8(data: bytes) -> bytes:
-    """Windows PowerShell writes its files in UTF-16."""
+    """Windows PowerShell writes its files in UTF-16, or with a byte order mark."""
     encoding = json.detect_encoding(data)
-    return data if encoding.startswith("utf-8") else data.decode(encoding, "replace").encode()
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return data.decode(encoding, "replace").encode()
 
 
 def check_shape(data: bytes) -> None:
@@ -93,7 +96,7 @@ def _parse(data: bytes) -> object:
             raise ValueError(f"{error}; {limit}") from None
     # Python's parser lets NaN through, for validation to name its field. It also takes half of a
     # surrogate pair, which editors send when they cut text inside an emoji.
-    text = data.decode("utf-8-sig", "surrogatepass")
+    text = data.decode("utf-8", "surrogatepass")
     return map_strings(json.loads(text), partial(_LONE_SURROGATE.sub, "\ufffd"))
 
 

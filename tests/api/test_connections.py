@@ -130,10 +130,11 @@ def test_json_has_a_limit_on_its_arrays_objects_and_keys(server):
     assert "the limit is 500000" in response.json()["error"]["message"]
 
 
-def test_only_a_body_with_few_values_is_read_leniently(server):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_only_a_body_with_few_values_is_read_leniently(server, encoding):
     def with_commas(count, last):
         body = b'{"prompt": "Hi", "x": [%b%b]}' % (b"1," * (count - 1), last)
-        return server.http.post("/completion", content=body)
+        return server.http.post("/completion", content=body.decode().encode(encoding))
 
     assert with_commas(100_001, b"1").status_code == 200
     for last in (b"NaN", rb'"\ud83e"'):
