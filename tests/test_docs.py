@@ -26,7 +26,8 @@ from llama_serve.accounts.arguments import make_parser
 from llama_serve.api.app import Facade
 from llama_serve.settings import FLAGS, Settings
 from tests.models import ROOT
-from tests.server.harness import free_port, serving
+from tests.ports import free_port
+from tests.server.harness import serving
 from tests.waiting import wait_until
 
 README = ROOT / "README.md"

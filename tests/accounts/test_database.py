@@ -19,7 +19,7 @@ from llama_serve.accounts.migrations import VERSION_TABLE
 from llama_serve.errors import FatalError
 from tests.accounts.postgresql import PASSWORD
 from tests.accounts.team import Person, connect, run
-from tests.server.harness import free_port
+from tests.ports import free_port
 from tests.waiting import PATIENCE_S
 
 

@@ -10,7 +10,8 @@ from llama_serve.cli import parse_flags
 from llama_serve.errors import FatalError
 from llama_serve.launcher import launch
 from tests import models
-from tests.server.harness import ENDLESS, LLAMA_SERVE, Server, free_port, serving, torchrun
+from tests.ports import free_port
+from tests.server.harness import ENDLESS, LLAMA_SERVE, Server, serving, torchrun
 
 PROMPTS = [[5 + (i * step) % 600 for i in range(40 * step)] for step in (1, 2, 7)]
 
