@@ -58,7 +58,9 @@ def schema_report(rules: Rules) -> Iterator[str]:
 
 
 def _decode_rate(port: int, schema: Any, seed: int) -> float:
-    (reply,) = client.complete_all(port, [client.Request(PROMPT, NUM_TOKENS, seed, schema)])
+    """Without drafts, which guess repetitive JSON well and would hide what the schema costs."""
+    request = client.Request(PROMPT, NUM_TOKENS, seed, schema, {"speculative.n_max": 0})
+    (reply,) = client.complete_all(port, [request])
     if reply.num_tokens != NUM_TOKENS:
         raise BenchmarkError(f"asked for {NUM_TOKENS} tokens, but got {reply.num_tokens}")
     return reply.decode_rate
