@@ -77,7 +77,11 @@ def check_shape(data: bytes) -> None:
             f"the body has too many arrays, objects and keys; the limit is {MAX_NODES}"
         )
     if max(accumulate(map(_DEPTH_STEPS.__getitem__, outline), initial=0)) > MAX_DEPTH:
-        raise InputError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels")
+        # After such a quote, the brackets in strings are the ones that count.
+        raise InputError(
+            "the body is nested too deeply, or a string in it holds a quote that is not escaped; "
+            f"the limit is {MAX_DEPTH} levels"
+        )
 
 
 def _marks_outside_strings(data: bytes) -> Iterator[int]:

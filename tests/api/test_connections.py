@@ -122,6 +122,11 @@ def test_brackets_in_strings_are_no_part_of_the_depth(server, encoding):
     assert "the limit is 128 levels" in post('"' + "]}" * 200 + "\\", 128).text
 
 
+def test_a_stray_quote_that_looks_like_depth_is_named(server):
+    response = server.http.post("/completion", content=b'{"prompt": "a " %b"}' % (b"[" * 200))
+    assert (response.status_code, "a quote that is not escaped" in response.text) == (400, True)
+
+
 def test_json_has_a_limit_on_its_arrays_objects_and_keys(server):
     # The body itself, `prompt`, `x` and its array make four.
     full = ["\\", '"' + "[{:" * 500_000, "", *[[], {"a": 0}] * 166_665, []]
