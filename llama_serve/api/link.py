@@ -61,8 +61,9 @@ class EngineLink:
             if num_behind > CROWD:
                 # Fewer and fuller events leave time for new requests, and a core for the engine.
                 time.sleep(num_behind * EVENT_S)
-                while self._pipe.poll():
-                    outputs += self._receive()
+                with contextlib.suppress(EOFError):  # It comes again, once these are dealt out.
+                    while self._pipe.poll():
+                        outputs += self._receive()
             for output in outputs:
                 if inbox := self._inboxes.get(output.id):
                     inbox.put(output)
@@ -92,8 +93,10 @@ class EngineLink:
         try:
             if self._is_closed:  # checked after the inbox is listed, so `close` cannot miss it
                 raise EOFError
-            for job in jobs:
-                self._pipe.send(job)
+            # Outputs may have come before the pipe closed, so the end is left to `close` to tell.
+            with contextlib.suppress(EOFError):
+                for job in jobs:
+                    self._pipe.send(job)
             yield ticket
         except EOFError:
             raise EngineGoneError from None
