@@ -16,28 +16,28 @@ from torch import Tensor
 from benchmarks.assets import SMALL
 from benchmarks.ceiling import MAX_SEQ_LEN, MAX_STREAMS, STEP_S
 from llama_serve.backends.base import AttentionSpec, Draws, Replay
-from llama_serve.backends.cuda import layout
+from llama_serve.backends.cuda import metadata
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.transfer import Download
-from llama_serve.engine import loops
+from llama_serve.config.settings import Settings
+from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
-from llama_serve.engine.capacity import STEP_TOKENS
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.grammar import GrammarCompiler
-from llama_serve.engine.lane import Lane
+from llama_serve.engine.model_state import Lane
 from llama_serve.engine.runner import HEAD_ROWS, Runner
+from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.jobs import Load, Ready
+from llama_serve.engine.startup.memory import STEP_TOKENS
+from llama_serve.ipc.messages import Load, Ready
+from llama_serve.launch.rank import start_facade
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
-from llama_serve.rank import start_facade
-from llama_serve.settings import Settings
-from llama_serve.text.folder import read_served_text
+from llama_serve.text.load import read_served_text
 from llama_serve.weights.locate import locate, open_checkpoint
 
 NUM_BLOCKS = MAX_STREAMS * MAX_SEQ_LEN // BLOCK_SIZE
-BUCKETS = layout.list_buckets(MAX_STREAMS)
+BUCKETS = metadata.list_buckets(MAX_STREAMS)
 NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
 
 
@@ -79,7 +79,7 @@ class StandIn(ReferenceBackend):
         return lambda *_: hidden
 
     def lay_out(self, step: Step) -> Ints:
-        return layout.lay_out(step, BUCKETS)
+        return metadata.lay_out(step, BUCKETS)
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         """Only the head gets here."""
@@ -117,7 +117,7 @@ def serve(settings: Settings) -> None:
         kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
     )
     pipe.send(ready)
-    loops.lead(runner.group, Engine(lane), [compiler], pipe, lambda: False, heartbeat_s=2.0)
+    loop.lead(runner.group, Engine(lane), [compiler], pipe, lambda: False, heartbeat_s=2.0)
 
 
 if __name__ == "__main__":

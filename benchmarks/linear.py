@@ -17,18 +17,18 @@ from huggingface_hub import hf_hub_download
 from benchmarks.assets import HERE, SMALL
 from benchmarks.report import header, row
 from llama_serve.api.gateway.events import split_frames
-from llama_serve.text.detokenizer import Detokenizer
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.formats import parse_chat
-from llama_serve.text.gbnf import gbnf_to_lark
-from llama_serve.text.infill_formats import parse_infill
-from llama_serve.text.messages import Message, Tool, ToolCall
-from llama_serve.text.prompts import PromptBuilder
-from llama_serve.text.reply import ReplyForm, ReplyParser
-from llama_serve.text.stops import StopMatcher
-from llama_serve.text.template import ChatTemplate, builtin_template
-from llama_serve.text.tokenizer import Tokenizer
-from llama_serve.text.tool_syntax import HERMES, QWEN_XML, Syntax
+from llama_serve.text.chat.foreign_formats import parse_chat
+from llama_serve.text.chat.infill_formats import parse_infill
+from llama_serve.text.chat.messages import Message, Tool, ToolCall
+from llama_serve.text.chat.prompts import PromptBuilder
+from llama_serve.text.chat.template import ChatTemplate, builtin_template
+from llama_serve.text.grammar.gbnf import gbnf_to_lark
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.base import Tokenizer
+from llama_serve.text.tokenizers.detokenizer import Detokenizer
+from llama_serve.text.tokenizers.stops import StopMatcher
+from llama_serve.text.tools.parser import ReplyForm, ReplyParser
+from llama_serve.text.tools.syntax import HERMES, QWEN_XML, Syntax
 
 FACTOR = 10
 NUM_ROUNDS = 3

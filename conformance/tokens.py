@@ -23,10 +23,10 @@ import numpy as np
 
 from benchmarks import assets, client
 from benchmarks.servers import serve
-from llama_serve.gguf_file import read_header
-from llama_serve.text.folder import ModelText, read_model_text
-from llama_serve.text.gguf_splitters import SPLITTERS
-from llama_serve.text.tokenizer_files import BYTE_ALPHABET
+from llama_serve.files.gguf_header import read_header
+from llama_serve.text.load import ModelText, read_model_text
+from llama_serve.text.tokenizers.files import BYTE_ALPHABET
+from llama_serve.text.tokenizers.gguf_splitters import SPLITTERS
 
 WIDTH = 32
 BATCH_SIZE = 50

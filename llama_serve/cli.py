@@ -12,11 +12,13 @@ from itertools import pairwise
 import fire
 import msgspec
 
-from llama_serve import __version__, launcher, llama_cpp_flags, rank, terminal
-from llama_serve.config import read_settings
+from llama_serve import __version__, logs
+from llama_serve.config import llama_cpp_flags
+from llama_serve.config.file import read_settings
+from llama_serve.config.llama_cpp_flags import is_flag
+from llama_serve.config.settings import FLAGS, LISTS, TOPICS, Settings, describe_flags
 from llama_serve.errors import FatalError
-from llama_serve.llama_cpp_flags import is_flag
-from llama_serve.settings import FLAGS, LISTS, TOPICS, Settings, describe_flags
+from llama_serve.launch import launcher, rank
 
 log = logging.getLogger("llama_serve")
 
@@ -34,7 +36,7 @@ def main() -> None:
     if "--version" in arguments:
         print(f"llama-serve {__version__}")
         return
-    terminal.start_log()
+    logs.start_log()
     try:
         if command == "check":
             from llama_serve import check  # Imports torch.

@@ -17,7 +17,7 @@ import sys
 import traceback
 from functools import partial
 
-PRELOADED = ["fairscale", "llama_serve.engine.startup"]
+PRELOADED = ["fairscale", "llama_serve.engine.startup.serve"]
 REAL_POPEN = subprocess.Popen.__init__
 
 

@@ -16,14 +16,14 @@ import torch
 
 from llama_serve import check
 from llama_serve.backends.cpu.backend import CpuBackend
-from llama_serve.check import model, plan, speed, supervisor
+from llama_serve.check import model, speed, suite, supervisor
 from llama_serve.check.rig import Rig, Target
 from llama_serve.check.supervisor import Part
 from llama_serve.check.table import Result
 from llama_serve.errors import FatalError
-from llama_serve.quantized import FORMATS, format_of
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.synthetic import RandomCheckpoint
+from llama_serve.quant.format import FORMATS, format_of
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 
 ROOT = Path(__file__).parents[1]
 CPU = Target("cpu", torch.bfloat16, num_gpus=0, is_quick=True)
@@ -69,10 +69,10 @@ def test_the_cpu_back_end_passes():
 
 def test_the_same_checks_drive_the_cuda_back_end():
     """A few rows, since the whole table takes Triton's interpreter minutes."""
-    target = plan.choose_target("cuda", "auto", is_quick=True)
-    _, kernels, one_rank, *_ = plan.plan(target)
+    target = suite.choose_target("cuda", "auto", is_quick=True)
+    _, kernels, one_rank, *_ = suite.plan(target)
     rig = Rig(target, rank=0)
-    for each in (plan.describe, kernels.checks["add_norm"], one_rank.checks["graphs"]):
+    for each in (suite.describe, kernels.checks["add_norm"], one_rank.checks["graphs"]):
         assert each(rig).status == "ok"
 
 
@@ -135,7 +135,7 @@ def lost_fifth_bit(matrix):
     ],
 )
 def test_a_wrong_kernel_fails_its_row(monkeypatch, method, spoil, names):
-    _, kernels, one_rank, *_ = plan.plan(CPU)
+    _, kernels, one_rank, *_ = suite.plan(CPU)
     checks, rig = {**kernels.checks, **one_rank.checks}, Rig(CPU, rank=0)
     torch.manual_seed(0)
     assert {checks[name](rig).status for name in names} == {"ok"}
@@ -145,7 +145,7 @@ def test_a_wrong_kernel_fails_its_row(monkeypatch, method, spoil, names):
 
 def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
     """Only overlapped steps, as on a GPU, take that path."""
-    eager, rig = plan.plan(CPU)[2].checks["eager"], Rig(CPU, rank=0)
+    eager, rig = suite.plan(CPU)[2].checks["eager"], Rig(CPU, rank=0)
     monkeypatch.setattr(model.Runner, "is_done", lambda runner: False)
     assert eager(rig).status == "ok"
     monkeypatch.setattr(model.Runner, "_fill_in", lambda runner, ids: ids.abs())
@@ -157,7 +157,7 @@ def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
 def with_wrong_rotation(rig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuBackend, "rotation", no_amplitude(CpuBackend.rotation))
-        return plan.plan(rig.target)[1].checks["rotation"](rig)
+        return suite.plan(rig.target)[1].checks["rotation"](rig)
 
 
 def tell_pid(rig):
@@ -175,7 +175,7 @@ def crash(rig):
 def test_faults_fail_their_rows_and_the_exit_status_and_the_rest_runs(monkeypatch, capsys):
     checks = [with_wrong_rotation, stumble, crash, tell_pid]
     parts = [Part("planted", {each.__name__: each for each in checks})]
-    monkeypatch.setattr(plan, "plan", lambda target: parts)
+    monkeypatch.setattr(suite, "plan", lambda target: parts)
     assert check.main(["--backend", "cpu", "--quick"]) == 1
     wrong, stumbled, crashed, last = read_table(capsys.readouterr().out)
     assert wrong[1] == "FAILED"
@@ -218,7 +218,7 @@ def test_time_is_kept_for_later_parts_and_only_a_timing_may_go_without(monkeypat
 
 def test_every_speed_row_runs_at_a_tiny_shape():
     rig = Rig(CPU, rank=0)
-    results = {name: each(rig) for name, each in plan.speed_checks(TINY).items()}
+    results = {name: each(rig) for name, each in suite.speed_checks(TINY).items()}
     assert {result.status for result in results.values()} <= {"ok", "slow"}
     assert re.search(r"% of the bandwidth, aim 75%$", results["decode"].detail)
     assert re.search(r"% of the matrix rate, aim 60%$", results["prefill"].detail)
@@ -261,7 +261,7 @@ def test_the_work_is_that_of_llama_8b():
     ("num_gpus", "link", "has_graphs"), [(1, "sharing one GPU over gloo", False), (8, "NCCL", True)]
 )
 def test_the_plan_for_gpus(num_gpus, link, has_graphs):
-    *_, two_ranks, timings = plan.plan(Target("cuda", torch.bfloat16, num_gpus, is_quick=False))
+    *_, two_ranks, timings = suite.plan(Target("cuda", torch.bfloat16, num_gpus, is_quick=False))
     assert link in two_ranks.title
     assert callable(two_ranks.checks["graphs"]) == has_graphs
     assert bool(two_ranks.checks["all-reduce"].keywords["graph_tokens"]) == has_graphs

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 
 from llama_serve.cli import parse_flags
-from llama_serve.config import SERVER_WIDE
+from llama_serve.config.file import SERVER_WIDE
+from llama_serve.config.settings import FLAGS
 from llama_serve.errors import FatalError
-from llama_serve.settings import FLAGS
 
 TEAM = """\
 database = "sqlite:///team.db"      # turns on personal keys

@@ -21,10 +21,11 @@ import pytest
 from safetensors.torch import load_file
 from torch.distributed.run import get_args_parser
 
-from llama_serve import check, llama_cpp_flags
+from llama_serve import check
 from llama_serve.accounts.arguments import make_parser
 from llama_serve.api.app import Facade
-from llama_serve.settings import FLAGS, Settings
+from llama_serve.config import llama_cpp_flags
+from llama_serve.config.settings import FLAGS, Settings
 from tests.models import ROOT
 from tests.ports import free_port
 from tests.server.harness import serving

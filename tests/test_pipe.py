@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llama_serve.jobs import Cancel, Job, Pipe, ToEngine
+from llama_serve.ipc.messages import Cancel, Job, ToEngine
+from llama_serve.ipc.pipe import Pipe
 
 
 @pytest.fixture

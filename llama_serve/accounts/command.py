@@ -13,7 +13,7 @@ from llama_serve.accounts import keys, reports
 from llama_serve.accounts.arguments import DEFAULT_DATABASE, UNLIMITED, make_parser
 from llama_serve.accounts.database import Database
 from llama_serve.accounts.reports import Row, Selection
-from llama_serve.config import read_settings
+from llama_serve.config.file import read_settings
 from llama_serve.errors import FatalError
 
 _KEY_COLUMNS = ("name", "quota", "used", "max_requests", "created_at", "revoked_at")

@@ -15,15 +15,16 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from llama_serve import terminal
-from llama_serve.api import closing, summary
+from llama_serve import logs
 from llama_serve.api.app import Facade
+from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.gateway import register_with_gateway
-from llama_serve.api.link import EngineLink
-from llama_serve.api.server import start_server
-from llama_serve.api.startup import load_models, report_failure
+from llama_serve.api.http.waitress import start_server
+from llama_serve.api.lifecycle import shutdown, summary
+from llama_serve.api.lifecycle.startup import load_models, report_failure
 from llama_serve.errors import FatalError, InputError, first_line
-from llama_serve.jobs import Drained, Pipe, Start, ToFacade
+from llama_serve.ipc.messages import Drained, Start, ToFacade
+from llama_serve.ipc.pipe import Pipe
 
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
 M_ARENA_MAX = -8  # from glibc's malloc.h
@@ -35,7 +36,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
     _share_one_heap()
-    terminal.start_log(never_waits=True)
+    logs.start_log(never_waits=True)
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
     pipe: Pipe[ToFacade] = Pipe(pipe_fd, ToFacade)
@@ -50,7 +51,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
 
     def drain() -> None:
         link.told_to_drain.wait()
-        closing.close(facade, server, settings.shutdown_timeout)
+        shutdown.close(facade, server, settings.shutdown_timeout)
         has_drained.set()
         with contextlib.suppress(EOFError):
             pipe.send(Drained())
@@ -69,7 +70,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         link.deliver_outputs()
     finally:
         if not has_drained.is_set():
-            closing.close(facade, server)
+            shutdown.close(facade, server)
 
 
 def _share_one_heap() -> None:
@@ -95,5 +96,5 @@ def _failure_goes_to_rank_0(pipe: Pipe[ToFacade]) -> Iterator[None]:
 if __name__ == "__main__":
     with contextlib.suppress(EOFError):
         main(int(sys.argv[1]), int(sys.argv[2]))
-    terminal.flush_log()
+    logs.flush_log()
     os._exit(0)  # threads that are stuck on a client must not hold up the exit

@@ -4,32 +4,33 @@ from collections.abc import Callable
 
 import flask
 
-from llama_serve.api import (
-    anthropic,
-    embeddings,
-    gateway,
-    infill,
-    llama_cpp,
-    llama_cpp_info,
-    monitoring,
-    ollama,
-    openai,
-    openai_models,
-    openai_text,
-    page,
-    request_log,
-    rerank,
-    responses,
+from llama_serve.api import gateway, ui
+from llama_serve.api.core import monitoring
+from llama_serve.api.core.catalog import Catalog, need_of
+from llama_serve.api.dialects import embeddings, rerank
+from llama_serve.api.dialects.anthropic import routes as anthropic
+from llama_serve.api.dialects.llama_cpp import completion as llama_cpp
+from llama_serve.api.dialects.llama_cpp import infill
+from llama_serve.api.dialects.llama_cpp import info as llama_cpp_info
+from llama_serve.api.dialects.ollama import routes as ollama
+from llama_serve.api.dialects.openai import chat as openai
+from llama_serve.api.dialects.openai import completions as openai_text
+from llama_serve.api.dialects.openai import models as openai_models
+from llama_serve.api.dialects.openai import responses
+from llama_serve.api.http import access_log
+from llama_serve.api.http.admission import Places
+from llama_serve.api.http.auth import Keys
+from llama_serve.api.http.body import json_response
+from llama_serve.api.http.connection import REFUSAL
+from llama_serve.api.http.cors import Origins
+from llama_serve.api.http.errors import (
+    ApiError,
+    EngineGoneError,
+    as_api_error,
+    hide_exception_messages,
 )
-from llama_serve.api.admission import Places
-from llama_serve.api.catalog import Catalog, need_of
-from llama_serve.api.connection import REFUSAL
-from llama_serve.api.errors import ApiError, EngineGoneError, as_api_error, hide_exception_messages
-from llama_serve.api.keys import Keys
-from llama_serve.api.origins import Origins
-from llama_serve.api.paths import forgiving_paths
-from llama_serve.api.wire import json_response
-from llama_serve.settings import Settings
+from llama_serve.api.http.routing import forgiving_paths
+from llama_serve.config.settings import Settings
 
 RETRY_AFTER_S = 1
 _BLUEPRINTS = (
@@ -45,7 +46,7 @@ _BLUEPRINTS = (
     embeddings.routes,
     rerank.routes,
     monitoring.routes,
-    page.routes,
+    ui.routes,
     gateway.routes,
 )
 _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
@@ -69,7 +70,7 @@ class Facade:
         app.extensions |= {"catalog": self.catalog, "settings": settings}
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         hide_exception_messages(app.name, "waitress")
-        request_log.attach(app, settings)
+        access_log.attach(app, settings)
         app.before_request(self._guard)
         app.after_request(self._origins.add_cors_headers)
         app.after_request(_say_when_to_retry)
@@ -93,7 +94,7 @@ class Facade:
         is_probe = request.endpoint == _health.__name__
         if not is_probe:
             self._origins.check()
-        if request.endpoint in page.OPEN_ENDPOINTS:
+        if request.endpoint in ui.OPEN_ENDPOINTS:
             return None
         # The gateway's own routes ask for the registration secret in place of a key.
         is_open = is_probe or request.blueprint == gateway.routes.name

@@ -18,7 +18,7 @@ from torch import Tensor
 from llama_serve.backends.transfer import Download
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Ints, Step
-from llama_serve.quantized import Weights
+from llama_serve.quant.format import Weights
 
 Matrix = TypeVar("Matrix")  # weights, in the back end's own layout
 Batch = TypeVar("Batch")  # a Step, in the form that its kernels read

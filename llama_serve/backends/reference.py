@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay
-from llama_serve.backends.matrix import Matrix
+from llama_serve.backends.packed import Matrix
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
-from llama_serve.quantized import Weights
+from llama_serve.quant.format import Weights
 
 QUERY_ROWS = 256  # at a time, which bounds the mask however long the context is
 

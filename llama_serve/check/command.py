@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--quick", action="store_true", help="small sizes, and no 8B model")
     flags = parser.parse_args(arguments)
 
-    from llama_serve.check.plan import choose_target, plan
+    from llama_serve.check.suite import choose_target, plan
     from llama_serve.check.supervisor import run
 
     target = choose_target(flags.backend, flags.dtype, flags.quick)

@@ -9,11 +9,11 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.transfer import Parcel
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.lane import Lane
+from llama_serve.engine.model_state import Lane
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
 

@@ -24,8 +24,8 @@ from llama_serve.check.compare import (
 )
 from llama_serve.check.drive import Forward, capture
 from llama_serve.check.rig import Rig
-from llama_serve.engine.trial import SAMPLINGS
-from llama_serve.quantized import FORMATS, Weights, quantize
+from llama_serve.engine.startup.self_test import SAMPLINGS
+from llama_serve.quant.format import FORMATS, Weights, quantize
 from llama_serve.weights.rotary import Rotary
 
 LIMITS = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 0.04}

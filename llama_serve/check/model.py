@@ -19,19 +19,19 @@ from llama_serve.check.compare import (
 from llama_serve.check.drive import Prompts, capture, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
-from llama_serve.engine.choose import choose_backend
-from llama_serve.engine.loops import follow
+from llama_serve.config.settings import make_settings
+from llama_serve.engine.loop import follow
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.trial import QUANTIZED_TOLERANCE, TOLERANCES
-from llama_serve.engine.warmup import warm_up
+from llama_serve.engine.startup.backend import choose_backend
+from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES
+from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
-from llama_serve.settings import make_settings
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from llama_serve.weights.rotary import Rotary
-from llama_serve.weights.synthetic import RandomCheckpoint
 
 # Two ranks get unequal shares of its heads, FFN columns and vocabulary.
 CONFIG = ModelConfig(

@@ -11,9 +11,9 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.check.table import Result
-from llama_serve.engine.warmup import release_memory
+from llama_serve.engine.startup.warmup import release_memory
+from llama_serve.host import usable_cores
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.machine import usable_cores
 
 T = TypeVar("T")
 

@@ -16,14 +16,14 @@ from torch.nn import functional
 from llama_serve.check.drive import Prompts, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
+from llama_serve.host import available_memory_bytes
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel.machine import available_memory_bytes
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from llama_serve.weights.rotary import Rotary
-from llama_serve.weights.synthetic import RandomCheckpoint
 
 DECODE_AIM = 0.75  # of the bandwidth
 PREFILL_AIM = 0.6  # of the matrix rate

@@ -16,7 +16,7 @@ import torch
 
 from llama_serve.check.rig import Rig, Target
 from llama_serve.check.table import Result
-from llama_serve.engine.choose import explain
+from llama_serve.engine.startup.backend import explain
 from llama_serve.errors import FatalError
 from llama_serve.parallel.watchdog import Watchdog
 

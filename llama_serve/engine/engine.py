@@ -8,10 +8,10 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from llama_serve.engine.grammar import Matcher
-from llama_serve.engine.lane import Lane
+from llama_serve.engine.model_state import Lane
+from llama_serve.engine.sampling.grammar import Matcher
 from llama_serve.engine.scheduler import Plan
-from llama_serve.jobs import Job, Output
+from llama_serve.ipc.messages import Job, Output
 
 
 @dataclass(frozen=True)

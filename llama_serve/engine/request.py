@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_serve.engine.blocks import hash_block
-from llama_serve.engine.drafter import Drafter
-from llama_serve.engine.grammar import Matcher
-from llama_serve.jobs import Job, Logprobs
+from llama_serve.engine.cache.pool import hash_block
+from llama_serve.engine.sampling.grammar import Matcher
+from llama_serve.engine.speculative.ngram import Drafter
+from llama_serve.ipc.messages import Job, Logprobs
 from llama_serve.parallel.step import BLOCK_SIZE
 
 TokenValues = tuple[NDArray[np.int32], NDArray[np.float32]]  # some tokens, and a number for each

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.transfer import Download, Parcel
-from llama_serve.engine.logprobs import Scores
-from llama_serve.engine.sampler import Sampler
+from llama_serve.engine.sampling.logprobs import Scores
+from llama_serve.engine.sampling.sampler import Sampler
 from llama_serve.engine.scheduler import Plan
-from llama_serve.jobs import Logprobs
+from llama_serve.ipc.messages import Logprobs
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Literal
 
-from llama_serve.engine.blocks import BlockPool
-from llama_serve.engine.drafter import break_even_chance
-from llama_serve.engine.grammar import Matcher
+from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.request import Request, Row
-from llama_serve.jobs import Job, Logprobs, Occupancy, Output
+from llama_serve.engine.sampling.grammar import Matcher
+from llama_serve.engine.speculative.ngram import break_even_chance
+from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"

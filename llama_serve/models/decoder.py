@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, AttentionSpec
+from llama_serve.host import return_freed_memory
 from llama_serve.models.loader import Loader, layers_of
-from llama_serve.parallel.machine import return_freed_memory
-from llama_serve.parallel.plan import scale
+from llama_serve.parallel.sharding import scale
 from llama_serve.weights.checkpoint import Checkpoint
 
 

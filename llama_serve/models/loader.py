@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend, Norm
-from llama_serve.parallel.plan import Shard, scale, split_layers
-from llama_serve.quantized import FORMATS, Weights, by_rows, is_aligned
+from llama_serve.parallel.sharding import Shard, scale, split_layers
+from llama_serve.quant.format import FORMATS, Weights, by_rows, is_aligned
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
 

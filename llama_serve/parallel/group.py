@@ -18,12 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llama_serve.parallel.contact import contact
-from llama_serve.parallel.plan import Shard, count_stage_ranks
-from llama_serve.parallel.ring import SPARE_DEPTH, DirectRing, Ring, try_out
+from llama_serve.parallel.peer_errors import contact
+from llama_serve.parallel.pipeline import SPARE_DEPTH, DirectRing, Ring, try_out
+from llama_serve.parallel.point_to_point import Sends
+from llama_serve.parallel.sharding import Shard, count_stage_ranks
 from llama_serve.parallel.step import Order, Step, decode, encode, encoded_size
 from llama_serve.parallel.store import open_store
-from llama_serve.parallel.wire import Sends
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
 HOST = torch.device("cpu")

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 
 from llama_serve.errors import FatalError
-from llama_serve.quantized import FORMATS, Format, Weights
+from llama_serve.quant.format import FORMATS, Format, Weights
 from llama_serve.weights.config import ModelConfig
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Converted(NamedTuple):

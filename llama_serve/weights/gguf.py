@@ -11,11 +11,19 @@ import torch
 from torch import Tensor
 
 from llama_serve.errors import FatalError
-from llama_serve.gguf_file import StoredTensor, read_header
-from llama_serve.quantized import FORMATS, Format, Quantized, Weights, by_rows, enclosing
-from llama_serve.weights.checkpoint import STORED_DTYPES, Checkpoint, Converted, check_tensors
+from llama_serve.files.gguf_header import StoredTensor, read_header
+from llama_serve.quant.format import (
+    FORMATS,
+    STORED_DTYPES,
+    Format,
+    Quantized,
+    Weights,
+    by_rows,
+    enclosing,
+)
+from llama_serve.quant.ggml import block_shape, can_decode, decode
+from llama_serve.weights.checkpoint import Checkpoint, Converted, check_tensors
 from llama_serve.weights.config import EMBEDDING, HEAD, QKV, ModelConfig, Size
-from llama_serve.weights.gguf_blocks import block_shape, can_decode, decode
 from llama_serve.weights.rotary import Positive, Rotary, pairs_to_halves
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.

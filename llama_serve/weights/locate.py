@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_serve.errors import FatalError
-from llama_serve.gguf_file import parts_of
-from llama_serve.layout import has_metas_layout, has_plain_weights
+from llama_serve.files.gguf_header import parts_of
+from llama_serve.files.gguf_names import models_among, name_of
+from llama_serve.files.hub import download
+from llama_serve.files.layout import has_metas_layout, has_plain_weights
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.gguf import GgufCheckpoint
-from llama_serve.weights.gguf_names import models_among, name_of
-from llama_serve.weights.hub import download
-from llama_serve.weights.huggingface import SafetensorsCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
+from llama_serve.weights.safetensors import SafetensorsCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.errors import FatalError, first_line
-from llama_serve.json_file import read_json
+from llama_serve.files.json import read_json
 from llama_serve.weights.checkpoint import FLOAT_DTYPES, Checkpoint, check_tensors, index_of
 from llama_serve.weights.config import ModelConfig, Size
 from llama_serve.weights.rotary import Positive, Rotary, pairs_to_halves

@@ -10,7 +10,7 @@ import ollama
 import openai
 import pytest
 
-from llama_serve.jobs import Failed
+from llama_serve.ipc.messages import Failed
 from tests.accounts.postgresql import PASSWORD
 from tests.accounts.team import ROUTES, UNSCRIPTED, WORDS, Person, objects, total, usage_of
 from tests.api.harness import END, MESSAGES

@@ -17,20 +17,20 @@ import openai
 import pytest
 import tokenizers
 
-from llama_serve.config import read_settings
-from llama_serve.jobs import (
+from llama_serve.config.file import read_settings
+from llama_serve.config.settings import Settings
+from llama_serve.ipc.messages import (
     Cancel,
     Job,
     Load,
     Loaded,
     Output,
     Outputs,
-    Pipe,
     Ready,
     Start,
     ToEngine,
 )
-from llama_serve.settings import Settings
+from llama_serve.ipc.pipe import Pipe
 from tests.text.folders import smollm_folder
 from tests.waiting import PATIENCE_S, wait_until
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from llama_serve.jobs import Logprobs, Output, Outputs
+from llama_serve.ipc.messages import Logprobs, Output, Outputs
 from tests.api.dialects import TOKENIZER
 from tests.api.harness import END, MESSAGES, events
 from tests.text.tool_models import write_family

@@ -10,7 +10,7 @@ import socket
 
 import pytest
 
-from llama_serve.jobs import Output, Outputs
+from llama_serve.ipc.messages import Output, Outputs
 from tests.accounts.team import UNSCRIPTED, Person, TeamServer
 from tests.waiting import PATIENCE_S, wait_until
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from llama_serve.jobs import Logprobs
+from llama_serve.ipc.messages import Logprobs
 from tests.api.dialects import CITY, answered_with, call
 from tests.api.harness import END, MESSAGES, ROUTES, both_ways, events
 

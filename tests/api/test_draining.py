@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from llama_serve.jobs import Drain, Drained
+from llama_serve.ipc.messages import Drain, Drained
 from tests.accounts.team import ROUTES, WORDS, Person, objects
 from tests.api.harness import END, Server
 from tests.waiting import PATIENCE_S, wait_until

@@ -3,7 +3,7 @@
 import pytest
 import sentencepiece
 
-from llama_serve.api.cutoffs import LineCutoff, make_cutoff
+from llama_serve.api.core.cutoffs import LineCutoff, make_cutoff
 from tests.api.harness import LIMITS, Server, text_of
 from tests.text import coders
 

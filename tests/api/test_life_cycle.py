@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from llama_serve.jobs import Failed, Loaded
+from llama_serve.ipc.messages import Failed, Loaded
 from tests.api.harness import END, ROUTES, events, text_of
 from tests.text import folders
 from tests.waiting import PATIENCE_S, wait_until

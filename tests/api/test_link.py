@@ -4,9 +4,10 @@ import socket
 
 import pytest
 
-from llama_serve.api import link as link_module
-from llama_serve.api.errors import EngineGoneError
-from llama_serve.jobs import Job, Output, Outputs, Pipe, ToEngine, ToFacade
+from llama_serve.api.core import engine_client as link_module
+from llama_serve.api.http.errors import EngineGoneError
+from llama_serve.ipc.messages import Job, Output, Outputs, ToEngine, ToFacade
+from llama_serve.ipc.pipe import Pipe
 
 STEPS = [Output(0, [token], 0, 0.1, None) for token in (7, 8, 9)]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llama_serve.jobs import Logprobs, Output, Outputs, Sampling
+from llama_serve.ipc.messages import Logprobs, Output, Outputs, Sampling
 from tests.api.harness import END, MESSAGES, ROUTES, events
 from tests.text import folders
 from tests.waiting import wait_until

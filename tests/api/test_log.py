@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from llama_serve.api.summary import announce
-from llama_serve.settings import Settings
+from llama_serve.api.lifecycle.summary import announce
+from llama_serve.config.settings import Settings
 from tests.api.harness import END, MESSAGES, Server
 from tests.gateway.servers import Node
 from tests.waiting import wait_until
@@ -149,7 +149,7 @@ def test_a_stderr_that_is_unread_or_closed_holds_up_no_request():
 
 
 def python(code, **streams):
-    code = f"import logging, sys\nfrom llama_serve.terminal import *\n{code}"
+    code = f"import logging, sys\nfrom llama_serve.logs import *\n{code}"
     return subprocess.Popen([sys.executable, "-c", code], **streams)
 
 

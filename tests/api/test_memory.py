@@ -8,8 +8,8 @@ import flask
 import psutil
 import pytest
 
-from llama_serve.api import wire
-from llama_serve.api.threads import Threads
+from llama_serve.api.http import body
+from llama_serve.api.http.threads import Threads
 from llama_serve.errors import InputError
 from tests.waiting import PATIENCE_S
 
@@ -30,10 +30,10 @@ def test_one_client_does_not_fatten_every_thread(new_server):
 
 def test_a_body_that_is_too_deep_never_reaches_a_parser(monkeypatch):
     """Its thread would keep the 300 KiB of stack that the parser touches."""
-    monkeypatch.setattr(wire, "_parse", lambda _: pytest.fail("it was parsed"))
+    monkeypatch.setattr(body, "_parse", lambda _: pytest.fail("it was parsed"))
     request = flask.Flask(__name__).test_request_context(data=b"[" * 5000)
     with request, pytest.raises(InputError, match="nested too deeply"):
-        wire.read_body()
+        body.read_body()
 
 
 def test_tasks_beyond_the_threads_wait_in_order_and_outlive_a_failure(caplog):

@@ -5,7 +5,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llama_serve.jobs import Occupancy, Output, Outputs
+from llama_serve.ipc.messages import Occupancy, Output, Outputs
 from tests.api.dialects import answered_with
 from tests.api.harness import END
 from tests.waiting import wait_until

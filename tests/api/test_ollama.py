@@ -5,9 +5,9 @@ import json
 import ollama
 import pytest
 
-from llama_serve.api.ollama_request import ChatRequest
-from llama_serve.api.wire import validate
-from llama_serve.jobs import Logprobs
+from llama_serve.api.dialects.ollama.request import ChatRequest
+from llama_serve.api.http.body import validate
+from llama_serve.ipc.messages import Logprobs
 from tests.api.dialects import (
     CITY,
     THOUGHTFUL,

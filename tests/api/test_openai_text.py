@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llama_serve.jobs import Logprobs, Output, Outputs
+from llama_serve.ipc.messages import Logprobs, Output, Outputs
 from tests.api.harness import END, events, text_of
 from tests.text import folders
 

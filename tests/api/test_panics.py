@@ -3,7 +3,7 @@
 import json
 from contextlib import contextmanager
 
-from llama_serve.jobs import Failed
+from llama_serve.ipc.messages import Failed
 from tests.api.harness import END, Server
 from tests.text import folders
 from tests.waiting import wait_until

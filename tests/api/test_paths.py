@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from llama_serve.api.app import Facade
-from llama_serve.api.paths import find_route
-from llama_serve.settings import Settings
+from llama_serve.api.http.routing import find_route
+from llama_serve.config.settings import Settings
 from tests.api.harness import MESSAGES
 
 URL_MAP = Facade(Settings()).app.url_map

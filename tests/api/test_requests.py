@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from llama_serve.jobs import Sampling
+from llama_serve.ipc.messages import Sampling
 from tests.api.harness import END, LIMITS, ROUTES, text_of
 from tests.text import folders
 

@@ -6,12 +6,12 @@ import ollama
 import openai
 import pytest
 
-from llama_serve.api.catalog import Catalog
-from llama_serve.api.errors import ApiError
-from llama_serve.api.model import Model
+from llama_serve.api.core.catalog import Catalog
+from llama_serve.api.core.model import Model
+from llama_serve.api.http.errors import ApiError
+from llama_serve.config.settings import Settings
 from llama_serve.errors import InputError
-from llama_serve.jobs import Failed, Loaded
-from llama_serve.settings import Settings
+from llama_serve.ipc.messages import Failed, Loaded
 from tests.api.dialects import TOKENIZER, next_prompt, say
 from tests.api.harness import MESSAGES, Server, configured, text_of
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from llama_serve.api.app import Facade
-from llama_serve.settings import Settings
+from llama_serve.config.settings import Settings
 from tests.accounts.team import ROUTES, Person
 from tests.api.harness import END, MESSAGES, Server, smollm_tokenizer
 from tests.waiting import PATIENCE_S

@@ -13,10 +13,10 @@ from llama_serve.backends.cpu.build import NATIVE
 from llama_serve.engine.runner import Runner
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
-from llama_serve.quantized import FORMATS, Quantized
+from llama_serve.quant.format import FORMATS, Quantized
 from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.random import RandomCheckpoint
 from llama_serve.weights.rotary import Rotary
-from llama_serve.weights.synthetic import RandomCheckpoint
 from tests.engine import drive
 
 CPU = Path("/proc/cpuinfo").read_text()

@@ -7,11 +7,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.synthetic import RandomCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 
 
 @pytest.mark.parametrize("device", ["lazy:0", "meta"])  # Each catches what the other misses.

@@ -5,12 +5,12 @@ import os
 import torch
 
 from llama_serve.backends.cuda.backend import CudaBackend
-from llama_serve.engine.loops import follow
-from llama_serve.jobs import Job, Sampling
+from llama_serve.engine.loop import follow
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Order
-from llama_serve.weights.synthetic import RandomCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from tests.cuda.device import HAS_GPU
 from tests.cuda.shapes import config
 from tests.engine import drive

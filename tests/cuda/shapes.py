@@ -5,7 +5,7 @@ import torch
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.quantized import Quantized
+from llama_serve.quant.format import Quantized
 from llama_serve.weights.checkpoint import Checkpoint, index_of
 from llama_serve.weights.config import ModelConfig
 from llama_serve.weights.rotary import Rotary

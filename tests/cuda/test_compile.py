@@ -2,7 +2,7 @@
 
 from llama_serve.engine.runner import Runner
 from llama_serve.parallel.step import Step
-from llama_serve.quantized import FORMATS
+from llama_serve.quant.format import FORMATS
 from tests.cuda import compiler
 from tests.cuda.shapes import SHAPES, hollow_model
 

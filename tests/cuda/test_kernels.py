@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from llama_serve.backends.base import AttentionSpec, Norm
-from llama_serve.backends.cuda import attention, layout
+from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.graphs import Graphs
+from llama_serve.backends.cuda.kernels import attention
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.weights.rotary import Rotary
@@ -108,7 +109,7 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, window, ha
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention_over_a_prompt_of_several_tiles(dtype, window):
     spec = AttentionSpec(3, 1, 12, window, None, None)
-    check_attention(CudaBackend(ALONE, dtype), spec, [(0, layout.LONG_TILE + 3)])
+    check_attention(CudaBackend(ALONE, dtype), spec, [(0, metadata.LONG_TILE + 3)])
 
 
 def test_attention_with_more_query_heads_than_a_program_has_rows(dtype):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from llama_serve.backends.cuda import product
-from llama_serve.backends.matrix import Matrix, Packed
-from llama_serve.quantized import FORMATS, Quantized
+from llama_serve.backends.cuda.kernels import gemm
+from llama_serve.backends.packed import Matrix, Packed
+from llama_serve.quant.format import FORMATS, Quantized
 from tests.cuda.compiler import EVERY_TARGET, check_compiles
 from tests.cuda.device import DEVICE
 
@@ -24,7 +24,7 @@ def check_product(rows, parts, dtype, bias=None):
     )
     x = torch.randn(rows, dense.shape[1]).to(dtype)
     expected = x.double() @ dense.to(dtype).double().T + (0 if bias is None else bias)
-    y = product.multiply(x.to(DEVICE), Matrix.of(parts, bias, DEVICE, dtype))
+    y = gemm.multiply(x.to(DEVICE), Matrix.of(parts, bias, DEVICE, dtype))
     assert y.dtype == dtype
     tolerance = max(torch.finfo(dtype).eps, 2e-6) * dense.shape[1] ** 0.5 * 4
     torch.testing.assert_close(y.cpu().double(), expected, atol=tolerance, rtol=0)
@@ -47,7 +47,7 @@ def test_packing_wastes_nothing(name):
 
 
 @every_format
-@pytest.mark.parametrize("rows", [3, product.MAX_FUSED_ROWS + 1])
+@pytest.mark.parametrize("rows", [3, gemm.MAX_FUSED_ROWS + 1])
 def test_every_format_with_ragged_edges(name, rows, dtype):
     check_product(rows, [quantized(name, 7, 160)], dtype)
 
@@ -63,16 +63,16 @@ def test_several_tiles_of_outputs(rows, outputs):
 
 
 def test_splits_of_several_blocks(monkeypatch):
-    monkeypatch.setattr(product, "FEW_ROWS", product.FEW_ROWS._replace(num_programs=2))
+    monkeypatch.setattr(gemm, "FEW_ROWS", gemm.FEW_ROWS._replace(num_programs=2))
     check_product(2, [quantized("Q6_K", 9, 608)], torch.float32)
 
 
 def test_a_matrix_larger_than_the_scratch(monkeypatch):
-    monkeypatch.setattr(product, "SCRATCH_WEIGHTS", 1)
-    check_product(product.MAX_FUSED_ROWS + 1, [quantized("Q5_K", 300, 32)], torch.float32)
+    monkeypatch.setattr(gemm, "SCRATCH_WEIGHTS", 1)
+    check_product(gemm.MAX_FUSED_ROWS + 1, [quantized("Q5_K", 300, 32)], torch.float32)
 
 
-@pytest.mark.parametrize(("rows", "inputs"), [(2, 64), (2, 160), (product.MAX_FUSED_ROWS + 1, 64)])
+@pytest.mark.parametrize(("rows", "inputs"), [(2, 64), (2, 160), (gemm.MAX_FUSED_ROWS + 1, 64)])
 def test_runs_of_different_formats_share_a_result(rows, inputs, dtype):
     parts = [quantized("Q4_K", 8, inputs), quantized("Q4_K", 3, inputs), torch.randn(5, inputs)]
     check_product(rows, [*parts, quantized("Q6_K", 7, inputs)], dtype, torch.randn(23))
@@ -86,7 +86,7 @@ def launch(dtype, name, outputs, inputs, rows):
     with torch.device("meta"):
         matrix = Matrix.of([quantized(name, outputs, inputs)], None, torch.device("meta"), dtype)
         for count in rows:
-            product.multiply(torch.empty(count, inputs), matrix)
+            gemm.multiply(torch.empty(count, inputs), matrix)
 
 
 def launch_a_step(dtype):

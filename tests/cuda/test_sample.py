@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from llama_serve.backends.base import DRAW, NO_TOKEN
-from llama_serve.backends.cuda.sample import sample
+from llama_serve.backends.cuda.kernels.sample import sample
 from tests.cuda.compiler import SHARED_BYTES, check_compiles
 from tests.cuda.device import DEVICE
 from tests.engine import drive

@@ -11,12 +11,12 @@ from triton.compiler.errors import CompilationError
 
 from llama_serve.backends.cuda import graphs
 from llama_serve.backends.cuda.backend import CudaBackend
-from llama_serve.engine import choose
-from llama_serve.engine.warmup import warm_up
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import backend as choose
+from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.settings import Settings
 from llama_serve.weights.locate import open_checkpoint
 from tests.cuda.device import ALONE
 from tests.server.harness import FORKING, Server, serving

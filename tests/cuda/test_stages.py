@@ -6,17 +6,18 @@ from unittest import mock
 import pytest
 import torch
 
-from llama_serve.backends.cuda import graphs, rowwise
+from llama_serve.backends.cuda import graphs
 from llama_serve.backends.cuda.backend import CudaBackend
+from llama_serve.backends.cuda.kernels import elementwise
 from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.stages import make_runner
-from llama_serve.jobs import Job
+from llama_serve.ipc.messages import Job
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel import ring
+from llama_serve.parallel import pipeline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import decode
-from llama_serve.weights.synthetic import RandomCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from tests.cuda.device import DEVICE
 from tests.cuda.on_ranks import CONFIG
 from tests.cuda.shapes import SHAPES, Hollow
@@ -36,11 +37,11 @@ def make_pipeline(monkeypatch, checkpoint, device, dtype, graph_tokens):
     def post(*arguments):
         return mock.Mock(wait=lambda: receive(*arguments))
 
-    monkeypatch.setattr(ring, "dist", mock.Mock(recv=receive, irecv=post))
+    monkeypatch.setattr(pipeline, "dist", mock.Mock(recv=receive, irecv=post))
     monkeypatch.setattr(Group, "collect", lambda _, value: [value])
     sends = mock.Mock(start=lambda states, _rank, way: sent[way].append(states))
     outbox = mock.Mock(send=steps.append)
-    link = ring.DirectRing(mock.Mock(), outbox, "", "", "onward", "back", sends)
+    link = pipeline.DirectRing(mock.Mock(), outbox, "", "", "onward", "back", sends)
     groups = [Group(device, stage=stage, num_stages=2, ring=link) for stage in (0, 1)]
     decoders = [Decoder(checkpoint, CudaBackend(group, dtype, graph_tokens)) for group in groups]
     stages = [make_runner(model, num_blocks=16, max_tokens=64) for model in decoders]
@@ -60,7 +61,7 @@ def test_two_stages_give_the_reference_back_ends_tokens(monkeypatch):
 @pytest.mark.parametrize("graph_tokens", [0, 4])
 def test_hidden_states_never_touch_a_host(monkeypatch, graph_tokens):
     """The device is "meta", where whatever would wait for a value raises instead."""
-    monkeypatch.setattr(type(rowwise._gated), "__getitem__", lambda kernel, grid: mock.Mock())
+    monkeypatch.setattr(type(elementwise._gated), "__getitem__", lambda kernel, grid: mock.Mock())
     monkeypatch.setattr(graphs.Graphs, "_agrees_with_eager", lambda *_: True)
     checkpoint, meta = Hollow(SHAPES["Gemma-3-4B"], None), torch.device("meta")
     first = make_pipeline(monkeypatch, checkpoint, meta, torch.bfloat16, graph_tokens)

@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llama_serve.backends.base import AttentionSpec
-from llama_serve.backends.cuda import graphs, layout, rowwise
+from llama_serve.backends.cuda import graphs, metadata
 from llama_serve.backends.cuda.backend import CudaBackend
-from llama_serve.backends.cuda.layout import Shape
+from llama_serve.backends.cuda.kernels import elementwise
+from llama_serve.backends.cuda.metadata import Shape
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step
 from tests.cuda.device import ALONE, DEVICE
@@ -47,7 +48,7 @@ class Crossings(TorchDispatchMode):
 def test_a_decode_step_makes_one_copy_each_way_and_never_waits(graph_tokens, monkeypatch):
     """The device is "meta", where whatever would wait for a value raises instead."""
     launch = mock.Mock()
-    monkeypatch.setattr(type(rowwise._gated), "__getitem__", lambda kernel, grid: launch)
+    monkeypatch.setattr(type(elementwise._gated), "__getitem__", lambda kernel, grid: launch)
     monkeypatch.setattr(graphs.Graphs, "_agrees_with_eager", lambda *_: True)
     model = hollow_model("Gemma-3-4B", torch.bfloat16, graph_tokens)
     model.ops.download = mock.Mock()
@@ -72,14 +73,14 @@ def step_of(*lengths, table=range(4)):
 
 
 def test_a_step_gets_the_least_bucket_unless_it_is_too_large_in_some_way(monkeypatch):
-    buckets = layout.list_buckets(60)
+    buckets = metadata.list_buckets(60)
     assert buckets == [1, 2, 4, 8, 16, 32, 48, 60]
     assert Shape.of(step_of(1), buckets) == Shape.bucket(1)
     assert Shape.of(step_of(1, 1, 7), buckets) == Shape.bucket(16)
     assert Shape.of(step_of(48, 12), buckets) == Shape.bucket(60)
     assert Shape.of(step_of(48, 13), buckets) == Shape(61, num_short_tiles=16)
     assert Shape.of(step_of(49, 1), buckets) == Shape(50, num_short_tiles=1, num_long_tiles=1)
-    monkeypatch.setattr(layout, "GRAPH_TABLE_WORDS", 7)
+    monkeypatch.setattr(metadata, "GRAPH_TABLE_WORDS", 7)
     assert Shape.of(step_of(1, 1), buckets) == Shape(2, num_short_tiles=2)
 
 

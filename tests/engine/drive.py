@@ -8,10 +8,10 @@ from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.lane import Lane
+from llama_serve.engine.model_state import Lane
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step

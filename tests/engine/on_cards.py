@@ -4,8 +4,8 @@ import gc
 import os
 
 from llama_serve import cli
-from llama_serve.engine import capacity
 from llama_serve.engine.runner import Runner
+from llama_serve.engine.startup import memory as capacity
 from llama_serve.parallel.group import Group
 
 

@@ -5,7 +5,7 @@ from itertools import cycle
 
 import torch
 
-from llama_serve.engine.loops import follow
+from llama_serve.engine.loop import follow
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Order
 from tests.engine import drive

@@ -7,20 +7,20 @@ import torch
 
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.grammar import GrammarCompiler, Matcher
-from llama_serve.engine.lane import Lane
-from llama_serve.engine.loops import follow
+from llama_serve.engine.loop import follow
+from llama_serve.engine.model_state import Lane
+from llama_serve.engine.pipeline import make_runner
+from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.stages import make_runner
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel import wire
+from llama_serve.parallel import point_to_point
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Order
-from llama_serve.text.folder import read_model_text
+from llama_serve.text.load import read_model_text
 from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.synthetic import RandomCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from tests.engine import drive
 
 TOKENS = random.Random(0).choices(range(3, 700), k=120)
@@ -79,7 +79,7 @@ def serve(engine, folder):
 
 @torch.inference_mode()
 def run_stages(num_stages, folder):
-    wire.BUFFER_WORDS = 2000  # so that prompts overflow it
+    point_to_point.BUFFER_WORDS = 2000  # so that prompts overflow it
     group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
     # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
     direct = group.with_direct_ring()

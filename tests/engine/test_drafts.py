@@ -5,10 +5,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from llama_serve.engine.drafter import ROW_COSTS, Drafter, break_even_chance
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.jobs import Job, Sampling
-from llama_serve.text.folder import read_model_text
+from llama_serve.engine.speculative.ngram import ROW_COSTS, Drafter, break_even_chance
+from llama_serve.ipc.messages import Job, Sampling
+from llama_serve.text.load import read_model_text
 from tests import models
 from tests.engine import drive
 

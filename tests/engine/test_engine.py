@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from llama_serve.jobs import Job, Sampling
+from llama_serve.ipc.messages import Job, Sampling
 from tests import models
 from tests.engine import drive
 

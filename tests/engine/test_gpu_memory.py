@@ -8,13 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llama_serve.backends.reference import ReferenceBackend
-from llama_serve.engine import capacity
+from llama_serve.config.settings import Settings
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.warmup import count_step_tokens, warm_up
+from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup.warmup import count_step_tokens, warm_up
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Job, Sampling
-from llama_serve.settings import Settings
+from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.weights.locate import open_checkpoint
 from tests import models
 from tests.engine import drive

@@ -6,12 +6,12 @@ import re
 import jsonschema
 import pytest
 
-from llama_serve.engine.grammar import GrammarCompiler
+from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.errors import InputError
-from llama_serve.jobs import Job, Sampling
-from llama_serve.text import grammar
-from llama_serve.text.detokenizer import Detokenizer
-from llama_serve.text.folder import read_model_text
+from llama_serve.ipc.messages import Job, Sampling
+from llama_serve.text.grammar import compile as grammar
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.detokenizer import Detokenizer
 from tests.engine import drive
 from tests.models import ROOT
 from tests.waiting import wait_until

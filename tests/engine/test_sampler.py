@@ -7,8 +7,8 @@ import transformers
 
 from llama_serve.backends.transfer import Parcel
 from llama_serve.engine.request import Request, Row
-from llama_serve.engine.sampler import Sampler
-from llama_serve.jobs import Job, Sampling
+from llama_serve.engine.sampling.sampler import Sampler
+from llama_serve.ipc.messages import Job, Sampling
 from tests.engine import drive
 
 LOGITS = torch.randn(37, generator=torch.Generator().manual_seed(0)) * 1.5

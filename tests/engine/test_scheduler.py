@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from llama_serve.engine.blocks import BlockPool
 from llama_serve.engine.budget import MIN_PROMPT_TOKENS, TokenBudget
+from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.jobs import Job
+from llama_serve.ipc.messages import Job
 from llama_serve.parallel.step import BLOCK_SIZE
 
 

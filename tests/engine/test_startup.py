@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from llama_serve.backends.cpu.backend import CpuBackend
-from llama_serve.engine import capacity, choose
-from llama_serve.engine.capacity import Capacity, plan_capacity
-from llama_serve.engine.shares import Claim, count_affordable_blocks
-from llama_serve.engine.trial import compare_with_reference
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import backend as choose
+from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup.cache_shares import Claim, count_affordable_blocks
+from llama_serve.engine.startup.memory import Capacity, plan_capacity
+from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
-from llama_serve.quantized import FORMATS, format_of
-from llama_serve.settings import Settings
+from llama_serve.quant.format import FORMATS, format_of
 from llama_serve.weights.locate import open_checkpoint
 from tests.engine import drive
 

@@ -8,11 +8,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from llama_serve.engine import loops
-from llama_serve.engine.deadlines import step_deadline
+from llama_serve.config.settings import Settings
+from llama_serve.engine import loop
+from llama_serve.parallel.deadlines import step_deadline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.watchdog import Watchdog
-from llama_serve.settings import Settings
 
 
 def end_of_a_stuck_step(group, patience_s):
@@ -22,7 +22,7 @@ def end_of_a_stuck_step(group, patience_s):
     engine = Mock(lanes=[], step=lambda: reasons.append(ends.get(timeout=patience_s)))
     pipe = Mock(poll=lambda: False)
     deadline = partial(step_deadline, Settings(collective_timeout=0.1), group, watchdog)
-    loops.lead(Mock(), engine, [], pipe, lambda: bool(reasons), 1, deadline)
+    loop.lead(Mock(), engine, [], pipe, lambda: bool(reasons), 1, deadline)
     return reasons[0]
 
 

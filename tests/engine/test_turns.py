@@ -9,13 +9,14 @@ from unittest.mock import Mock
 
 import pytest
 
-from llama_serve.engine import loops
+from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.lane import Lane
+from llama_serve.engine.model_state import Lane
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Cancel, Failed, Job, Occupancy, Outputs, Pipe, ToEngine
+from llama_serve.ipc.messages import Cancel, Failed, Job, Occupancy, Outputs, ToEngine
+from llama_serve.ipc.pipe import Pipe
 
 
 class Ranks:
@@ -133,7 +134,7 @@ def lead_through(engine, *rounds):
         return not rounds or rounds.pop(0) is None
 
     compilers = [Mock(num_jobs=0, take_finished=list) for _ in engine.lanes]
-    loops.lead(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
+    loop.lead(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
     return heard
 
 

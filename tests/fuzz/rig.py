@@ -10,23 +10,23 @@ import msgspec
 import tokenizers
 
 from llama_serve.api.app import Facade
-from llama_serve.api.link import EngineLink
-from llama_serve.api.model import ServedModel
-from llama_serve.api.vectors import EncoderModel
-from llama_serve.jobs import (
+from llama_serve.api.core.embedding import EncoderModel
+from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.model import ServedModel
+from llama_serve.config.settings import Settings
+from llama_serve.ipc.messages import (
     Job,
     Logprobs,
     Output,
     Outputs,
-    Pipe,
     Ready,
     ToEngine,
     ToFacade,
     Vocabulary,
 )
-from llama_serve.settings import Settings
-from llama_serve.text.encoder import EncoderText
-from llama_serve.text.folder import read_model_text
+from llama_serve.ipc.pipe import Pipe
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.pairs import EncoderText
 from tests.text import coders
 from tests.text.tool_models import FAMILIES
 

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from hypothesis import strategies as st
 
-from llama_serve.text import formats, infill_formats, tool_syntax
-from llama_serve.text.tokenizer import SHIELD
+from llama_serve.text.chat import foreign_formats, infill_formats
+from llama_serve.text.tokenizers.base import SHIELD
+from llama_serve.text.tools import syntax as tool_syntax
 
 
 def texts_of(fragments, max_size=12):
@@ -22,7 +23,8 @@ def texts_of(fragments, max_size=12):
 ODD = ["a", "word", " ", "\n", "\n\n", "\r\n", "\x00", "\u2028", "é🦙", '"', "\\", "{{", SHIELD]
 MARKERS = ["<s>", "</s>", "<step>", "▁<PRE>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "```"]
 BOUNDARIES = [
-    [text for openers in row._boundaries.values() for text in openers] for row in formats.FORMATS
+    [text for openers in row._boundaries.values() for text in openers]
+    for row in foreign_formats.FORMATS
 ]
 GAPS = [
     [row.opener, row.divider, row.closer, row.bos, row.repository, row.separator, row.preamble]

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.config import TOP_KEYS, read_settings
+from llama_serve.config.file import TOP_KEYS, read_settings
 from llama_serve.errors import FatalError
-from llama_serve.gguf_file import read_header
-from llama_serve.text.folder import read_model_text
+from llama_serve.files.gguf_header import read_header
+from llama_serve.text.load import read_model_text
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
 from tests.text import gguf_files

@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from llama_serve import limits
+from llama_serve.config import limits
 from llama_serve.errors import InputError
-from llama_serve.text.messages import Message
-from llama_serve.text.template import ChatTemplate
+from llama_serve.text.chat.messages import Message
+from llama_serve.text.chat.template import ChatTemplate
 from tests.fuzz.bodies import CALL, USER
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from llama_serve.errors import InputError
-from llama_serve.text import tool_syntax
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.formats import parse_chat
-from llama_serve.text.grammar import from_gbnf
-from llama_serve.text.infill_formats import FORMATS
-from llama_serve.text.messages import Message, Tool
-from llama_serve.text.reply import ReplyForm
-from llama_serve.text.reply_grammar import reply_grammar
-from llama_serve.text.tokenizer import any_of
+from llama_serve.text.chat.foreign_formats import parse_chat
+from llama_serve.text.chat.infill_formats import FORMATS
+from llama_serve.text.chat.messages import Message, Tool
+from llama_serve.text.grammar.compile import from_gbnf
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.base import any_of
+from llama_serve.text.tools import syntax as tool_syntax
+from llama_serve.text.tools.grammar import reply_grammar
+from llama_serve.text.tools.parser import ReplyForm
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
 from tests.text import coders

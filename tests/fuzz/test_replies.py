@@ -7,12 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.api.gateway import events
-from llama_serve.text import tool_syntax
-from llama_serve.text.detokenizer import Detokenizer
-from llama_serve.text.messages import Tool
-from llama_serve.text.reply import CallArguments, CallStart, ReplyForm, ReplyParser, Text, merge
-from llama_serve.text.stops import StopMatcher
-from llama_serve.text.tokenizer_files import Llama3Tokenizer
+from llama_serve.text.chat.messages import Tool
+from llama_serve.text.tokenizers.detokenizer import Detokenizer
+from llama_serve.text.tokenizers.files import Llama3Tokenizer
+from llama_serve.text.tokenizers.stops import StopMatcher
+from llama_serve.text.tools import syntax as tool_syntax
+from llama_serve.text.tools.parser import (
+    CallArguments,
+    CallStart,
+    ReplyForm,
+    ReplyParser,
+    Text,
+    merge,
+)
 from tests.fuzz import strategies as ours
 from tests.fuzz.bodies import SCHEMA
 from tests.fuzz.effort import effort

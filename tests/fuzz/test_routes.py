@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_serve.api.app import Facade
-from llama_serve.api.catalog import need_of
+from llama_serve.api.core.catalog import need_of
 from tests.fuzz import strategies as ours
 from tests.fuzz.bodies import BODIES, REFUSING
 from tests.fuzz.effort import effort

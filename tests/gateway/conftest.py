@@ -15,7 +15,7 @@ import pytest
 
 from llama_serve.accounts import keys, reports
 from llama_serve.accounts.database import Database
-from llama_serve.settings import Settings
+from llama_serve.config.settings import Settings
 from tests.api.dialects import say
 from tests.gateway.servers import Foreign, Node, Plain
 from tests.waiting import PATIENCE_S, wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llama_serve.api.gateway.peer import Peer
+from llama_serve.api.gateway.http_client import Peer
 from llama_serve.errors import FatalError
 from tests.api.dialects import say
 from tests.api.harness import text_of

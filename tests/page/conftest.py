@@ -6,9 +6,7 @@ import queue
 import msgspec
 import pytest
 
-from llama_serve.jobs import Loaded, Slice
-from tests.api.conftest import encode as encode
-from tests.api.conftest import shared_server as shared_server
+from llama_serve.ipc.messages import Loaded, Slice
 from tests.api.harness import END, LIMITS, Server, configured
 from tests.page.names import HOST, MARKUP
 from tests.waiting import wait_until

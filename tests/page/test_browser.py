@@ -16,7 +16,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from llama_serve.jobs import Occupancy, Output, Outputs
+from llama_serve.ipc.messages import Occupancy, Output, Outputs
 from tests.api.harness import END, Server, smollm_tokenizer
 from tests.page.names import HOST, MARKUP
 from tests.waiting import PATIENCE_S

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llama_serve.limits import MAX_SPELLED_TOKENS
+from llama_serve.config.limits import MAX_SPELLED_TOKENS
 from tests.api.harness import END
 from tests.page.names import MARKUP
 from tests.waiting import wait_until

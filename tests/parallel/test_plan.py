@@ -7,7 +7,7 @@ import torch
 from llama_serve.errors import FatalError
 from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel import step
-from llama_serve.parallel.plan import Shard, split, split_heads, split_layers
+from llama_serve.parallel.sharding import Shard, split, split_heads, split_layers
 from llama_serve.weights.locate import open_checkpoint
 
 

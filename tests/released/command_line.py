@@ -31,8 +31,8 @@ def settings_of(words):
 def flag_tables():
     """For record.py alone: llama-server's names for our flags, the flags of llama-server that are
     ignored, and the config keys that a model's table does not take."""
-    from llama_serve.config import SERVER_WIDE
-    from llama_serve.llama_cpp_flags import IGNORED, OURS
+    from llama_serve.config.file import SERVER_WIDE
+    from llama_serve.config.llama_cpp_flags import IGNORED, OURS
 
     return OURS, IGNORED, SERVER_WIDE
 

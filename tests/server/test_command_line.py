@@ -11,11 +11,11 @@ from torch.distributed.run import get_args_parser
 
 from llama_serve import cli
 from llama_serve.cli import parse_flags, usage
-from llama_serve.engine.finding import identify
+from llama_serve.config.llama_cpp_flags import HUB_FILE, IGNORED, OURS
+from llama_serve.config.settings import FLAGS as NAMES
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.discover import identify
 from llama_serve.errors import FatalError
-from llama_serve.llama_cpp_flags import HUB_FILE, IGNORED, OURS
-from llama_serve.settings import FLAGS as NAMES
-from llama_serve.settings import Settings
 from tests.server.harness import LLAMA_SERVE
 
 FLAGS = [f"--{name}" for name in NAMES]
@@ -64,7 +64,7 @@ def test_switches_and_flags_that_add_up(words, expected):
 def test_check_gets_its_own_flags_and_gives_the_exit_status(monkeypatch):
     monkeypatch.setattr("llama_serve.check.main", lambda words: 3 if words == ["--help"] else 0)
     monkeypatch.setattr("sys.argv", ["llama-serve", "check", "--help"])
-    monkeypatch.setattr("llama_serve.terminal.start_log", lambda: None)
+    monkeypatch.setattr("llama_serve.logs.start_log", lambda: None)
     with pytest.raises(SystemExit, match="3"):
         cli.main()
     assert "llama-serve check" in usage()

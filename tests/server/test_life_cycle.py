@@ -6,14 +6,7 @@ import time
 
 import pytest
 
-from tests.server.harness import (
-    INSTALLED,
-    LLAMA_SERVE,
-    MARATHON,
-    Server,
-    serving,
-    torchrun,
-)
+from tests.server.harness import INSTALLED, LLAMA_SERVE, MARATHON, Server, serving, torchrun
 from tests.waiting import wait_until
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from llama_serve.cli import parse_flags
 from llama_serve.errors import FatalError
-from llama_serve.launcher import launch
+from llama_serve.launch.launcher import launch
 from tests import models
 from tests.ports import free_port
 from tests.server.harness import ENDLESS, LLAMA_SERVE, Server, serving, torchrun

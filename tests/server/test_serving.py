@@ -11,7 +11,7 @@ import openai
 import pytest
 import torch
 
-from llama_serve.parallel.machine import usable_cores
+from llama_serve.host import usable_cores
 from tests import models
 from tests.server.harness import (
     ENDLESS,

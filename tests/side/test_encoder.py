@@ -12,9 +12,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from llama_serve.errors import FatalError
-from llama_serve.jobs import Job
-from llama_serve.side.encoder import choose_batch
-from llama_serve.side.pooling import MODES
+from llama_serve.hf_worker.embed import choose_batch
+from llama_serve.hf_worker.pooling import MODES
+from llama_serve.ipc.messages import Job
 from tests.side import tiny
 from tests.side.tiny import TEXTS, Side, edit
 

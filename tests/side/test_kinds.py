@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from llama_serve.errors import FatalError
-from llama_serve.kinds import recognise
+from llama_serve.files.model_kind import recognise
 from llama_serve.weights.locate import ModelFiles, locate
 
 

@@ -9,11 +9,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from llama_serve.api.link import MIN_SWITCH_S, EngineLink
-from llama_serve.api.side_process import start_side_model
+from llama_serve.api.core.engine_client import MIN_SWITCH_S, EngineLink
+from llama_serve.api.core.worker_client import start_side_model
+from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
-from llama_serve.jobs import FromSide, Job, Load, Outputs, Pipe, Start, ToSide
-from llama_serve.settings import Settings
+from llama_serve.ipc.messages import FromSide, Job, Load, Outputs, Start, ToSide
+from llama_serve.ipc.pipe import Pipe
 from tests.server.harness import LLAMA_SERVE, Server
 from tests.waiting import wait_until
 
@@ -22,7 +23,7 @@ def test_it_ends_with_the_pipe_even_when_it_is_stuck(tmp_path):
     os.mkfifo(tmp_path / "config.json")  # Reading it never ends.
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-m", "llama_serve.side", str(theirs.fileno())]
+        command = [sys.executable, "-m", "llama_serve.hf_worker", str(theirs.fileno())]
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     pipe = Pipe(ours.detach(), FromSide)
     pipe.send(Start(Settings()))
@@ -38,7 +39,7 @@ def test_a_server_that_is_stopped_does_not_wait_for_the_model_to_load(tmp_path):
     def has_started():
         server.family = server.process.children(recursive=True)
         with suppress(psutil.NoSuchProcess):
-            return any("llama_serve.side" in process.cmdline() for process in server.family)
+            return any("llama_serve.hf_worker" in process.cmdline() for process in server.family)
 
     (tmp_path / "config.json").write_text('{"model_type": "bert", "architectures": ["BertModel"]}')
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.Transformer"}]')
@@ -53,7 +54,7 @@ def test_a_server_that_is_stopped_does_not_wait_for_the_model_to_load(tmp_path):
 def test_a_large_batch_is_one_reader_to_the_interpreter(monkeypatch):
     intervals, (ours, theirs) = [], socket.socketpair()
     monkeypatch.setattr(sys, "setswitchinterval", intervals.append)
-    monkeypatch.setattr("llama_serve.api.link._READERS_BY_LINK", {})
+    monkeypatch.setattr("llama_serve.api.core.engine_client._READERS_BY_LINK", {})
     link, side = EngineLink(Pipe(ours.detach(), FromSide)), Pipe(theirs.detach(), ToSide)
     with link.submit([Job(0, [5], 0)] * 20), pytest.raises(EOFError):
         side.send(Outputs([]))

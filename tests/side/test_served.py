@@ -278,7 +278,7 @@ def test_one_death_ends_the_server_and_the_others_even_at_work(server):
 
     statuses, body = [], {"query": QUERY, "documents": [LONG] * 200}
     embed, *others = sorted(server.facade.children(), key=lambda side: side.create_time())
-    assert sum("llama_serve.side" in other.cmdline() for other in others) == 3
+    assert sum("llama_serve.hf_worker" in other.cmdline() for other in others) == 3
     (thread := threading.Thread(target=keep_busy)).start()
     wait_until(lambda: metric(server, "requests_processing", "rank"), 30)
     embed.send_signal(signal.SIGKILL)

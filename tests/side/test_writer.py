@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from llama_serve.jobs import Job, Occupancy, Sampling
+from llama_serve.ipc.messages import Job, Occupancy, Sampling
 from tests.side import tiny
 from tests.side.tiny import GPT2_IDS, Side, greedy, tokens_of
 

@@ -9,11 +9,11 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from llama_serve.jobs import Job, Load
-from llama_serve.kinds import recognise
-from llama_serve.settings import Settings
-from llama_serve.side.loop import start
-from llama_serve.text.encoder import EncoderText
+from llama_serve.config.settings import Settings
+from llama_serve.files.model_kind import recognise
+from llama_serve.hf_worker.loop import start
+from llama_serve.ipc.messages import Job, Load
+from llama_serve.text.tokenizers.pairs import EncoderText
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

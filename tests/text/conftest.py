@@ -2,7 +2,7 @@
 
 import pytest
 
-from llama_serve.text.folder import read_model_text
+from llama_serve.text.load import read_model_text
 from tests.text import folders
 
 

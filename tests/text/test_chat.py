@@ -5,8 +5,8 @@ import sentencepiece
 from transformers import PreTrainedTokenizerFast
 
 from llama_serve.errors import InputError
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.messages import Message
+from llama_serve.text.chat.messages import Message
+from llama_serve.text.load import read_model_text
 from tests.text import folders
 from tests.text.folders import chat_prompt
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from llama_serve.errors import FatalError
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.messages import Message
+from llama_serve.text.chat.messages import Message
+from llama_serve.text.load import read_model_text
 from tests.text.folders import (
     chat_prompt,
     sentencepiece_model,

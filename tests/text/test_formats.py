@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.formats import parse_chat
-from llama_serve.text.infill_formats import parse_infill
-from llama_serve.text.messages import Message
-from llama_serve.text.template import builtin_template
+from llama_serve.text.chat.foreign_formats import parse_chat
+from llama_serve.text.chat.infill_formats import parse_infill
+from llama_serve.text.chat.messages import Message
+from llama_serve.text.chat.template import builtin_template
+from llama_serve.text.load import read_model_text
 from tests.fuzz.effort import effort
 from tests.text import folders
 from tests.text.folders import chat_prompt

@@ -7,8 +7,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from llama_serve.errors import InputError
-from llama_serve.text import grammar_check
-from llama_serve.text.grammar import from_gbnf, from_json_schema
+from llama_serve.text.grammar import validate as grammar_check
+from llama_serve.text.grammar.compile import from_gbnf, from_json_schema
 
 BYTES = LLTokenizer("byte")
 

@@ -9,12 +9,12 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.engine.grammar import _Spellings
+from llama_serve.engine.sampling.grammar import _Spellings
 from llama_serve.errors import FatalError
-from llama_serve.text import tool_syntax
-from llama_serve.text.folder import GenerationConfig, read_model_text
-from llama_serve.text.gguf_splitters import SPLITTERS
-from llama_serve.text.messages import Message, Tool
+from llama_serve.text.chat.messages import Message, Tool
+from llama_serve.text.load import GenerationConfig, read_model_text
+from llama_serve.text.tokenizers.gguf_splitters import SPLITTERS
+from llama_serve.text.tools import syntax
 from tests.fuzz.effort import effort
 from tests.text import coders, folders, gguf_files
 from tests.text.folders import chat_prompt
@@ -224,7 +224,7 @@ def test_tools_use_their_own_template(read):
     template, tools = read(BYTES, templates).prompts.template, [Tool("save", "Save.", {})]
     assert template.render(HELLO, str) == "plain"
     assert "[INST]" in template.render(HELLO, str, tools)
-    assert template.tool_syntax != tool_syntax.HERMES
+    assert template.tool_syntax != syntax.HERMES
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.infill import NoInfillMarkers
-from llama_serve.text.infill_formats import parse_infill
+from llama_serve.text.chat.infill import NoInfillMarkers
+from llama_serve.text.chat.infill_formats import parse_infill
+from llama_serve.text.load import read_model_text
 from tests.fuzz.effort import effort
 from tests.text import coders, folders
 

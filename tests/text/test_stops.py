@@ -1,6 +1,6 @@
 """Stop strings. tests/fuzz/test_replies.py tries them on any pieces."""
 
-from llama_serve.text.stops import StopMatcher
+from llama_serve.text.tokenizers.stops import StopMatcher
 
 
 def test_half_a_stop_string_is_held_back_until_it_is_settled():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from llama_serve.text.detokenizer import Detokenizer
+from llama_serve.text.tokenizers.detokenizer import Detokenizer
 from tests.fuzz.effort import effort
 from tests.text import folders
 from tests.text.folders import TEXTS

@@ -11,14 +11,14 @@ import pytest
 from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerFast
 
-from llama_serve.engine.grammar import Matcher, _Spellings
+from llama_serve.engine.sampling.grammar import Matcher, _Spellings
 from llama_serve.errors import InputError
-from llama_serve.text import tool_syntax
-from llama_serve.text.folder import read_model_text
-from llama_serve.text.messages import Message, Tool, ToolCall
-from llama_serve.text.reply import CallStart, Reasoning, ReplyForm, ReplyParser, Text, merge
-from llama_serve.text.reply_grammar import reply_grammar
-from llama_serve.text.tokenizer import unquote
+from llama_serve.text.chat.messages import Message, Tool, ToolCall
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.base import unquote
+from llama_serve.text.tools import syntax as tool_syntax
+from llama_serve.text.tools.grammar import reply_grammar
+from llama_serve.text.tools.parser import CallStart, Reasoning, ReplyForm, ReplyParser, Text, merge
 from tests.text.tool_models import FAMILIES, write_family
 
 PLACE = {

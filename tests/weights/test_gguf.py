@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from llama_serve.engine import capacity
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import memory as capacity
 from llama_serve.errors import FatalError
-from llama_serve.gguf_file import read_header
-from llama_serve.quantized import FORMATS, Quantized
-from llama_serve.settings import Settings
-from llama_serve.weights.gguf_blocks import can_decode, decode
+from llama_serve.files.gguf_header import read_header
+from llama_serve.quant.format import FORMATS, Quantized
+from llama_serve.quant.ggml import can_decode, decode
 from llama_serve.weights.locate import locate, open_checkpoint
 from tests import forks, models
 from tests.engine import drive
@@ -108,7 +108,7 @@ def test_the_header_is_what_the_gguf_package_reads(tmp_path):
 
 @pytest.mark.parametrize("type", KEPT)
 def test_a_slice_stays_quantized_unless_it_cuts_a_group(tmp_path, type, monkeypatch):
-    monkeypatch.setattr("llama_serve.quantized.CHUNK_WEIGHTS", 10_000)
+    monkeypatch.setattr("llama_serve.quant.format.CHUNK_WEIGHTS", 10_000)
     checkpoint = open_checkpoint(write_tiny("llama2", tmp_path, [type]))
     name, rows = "model.layers.1.mlp.down_proj.weight", range(5, 200)
     dense = open_checkpoint(tmp_path / "dense")

@@ -5,8 +5,8 @@ import torch
 from llama_serve.models.decoder import Decoder
 from llama_serve.models.loader import count_weight_bytes
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.plan import Shard
-from llama_serve.quantized import FORMATS, quantize
+from llama_serve.parallel.sharding import Shard
+from llama_serve.quant.format import FORMATS, quantize
 from llama_serve.weights.config import EMBEDDING
 from llama_serve.weights.locate import open_checkpoint
 from tests.engine import drive
@@ -52,7 +52,7 @@ def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch)
     checkpoint = open_quantized(file.with_name("dense"), choice)
     name = "model.layers.0.self_attn.o_proj.weight"
     whole = checkpoint.read(name).dequantize()
-    monkeypatch.setattr("llama_serve.quantized.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("llama_serve.quant.format.CHUNK_WEIGHTS", 1)
     part = checkpoint.read(name, range(3, 200), columns)
     part = part.dequantize() if columns.start == 32 else part
     assert torch.equal(part, whole[3:200, columns.start : columns.stop])

@@ -9,8 +9,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from llama_serve.errors import FatalError
 from llama_serve.weights import locate as locating
-from llama_serve.weights.huggingface import read_config
 from llama_serve.weights.locate import locate, open_checkpoint
+from llama_serve.weights.safetensors import read_config
 from tests import models
 from tests.engine import drive
 from tests.weights.fairscale_llama import PROMPT

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.quantizing import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
 from tests import models
 from tests.text.folders import sentencepiece_model
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import flask
 from werkzeug.wsgi import ClosingIterator
 
-from llama_serve.api.meter import Meter
+from llama_serve.api.core.meter import Meter
 
 TICKET_HEADER = "X-Gateway-Ticket"
 COUNTS_HEADER = "X-Token-Counts"

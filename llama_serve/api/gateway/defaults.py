@@ -1,8 +1,8 @@
 """A remote model's own settings, written into a request in the words of its dialect."""
 
-from llama_serve.api.wire import Json
-from llama_serve.jobs import Sampling
-from llama_serve.settings import Settings
+from llama_serve.api.http.body import Json
+from llama_serve.config.settings import Settings
+from llama_serve.ipc.messages import Sampling
 
 _LIMITS = {  # for each route that generates, what it calls the limit on a reply's tokens
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/messages"), "max_tokens"),

@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
-from llama_serve.api import anthropic, ollama
-from llama_serve.api.errors import ApiError
-from llama_serve.api.wire import Json, encode
+from llama_serve.api.dialects.anthropic import routes as anthropic
+from llama_serve.api.dialects.ollama import routes as ollama
+from llama_serve.api.http.body import Json, encode
+from llama_serve.api.http.errors import ApiError
 
 _LAST_TYPES = (
     *("error", "message_delta", "message_stop"),

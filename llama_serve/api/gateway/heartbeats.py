@@ -6,12 +6,12 @@ import time
 
 import msgspec
 
-from llama_serve.api.catalog import Catalog
-from llama_serve.api.gateway.members import REGISTER_ROUTE, Heartbeat, Offer, Receipt
-from llama_serve.api.gateway.peer import NETWORK_ERRORS, Peer, bearer, describe
+from llama_serve.api.core.catalog import Catalog
+from llama_serve.api.gateway.http_client import NETWORK_ERRORS, Peer, bearer, describe
 from llama_serve.api.gateway.refusals import message_of
-from llama_serve.api.keys import GATEWAY_KEY
-from llama_serve.settings import Settings
+from llama_serve.api.gateway.registration import REGISTER_ROUTE, Heartbeat, Offer, Receipt
+from llama_serve.api.http.auth import GATEWAY_KEY
+from llama_serve.config.settings import Settings
 
 EVERY_S = 2  # The lease outlasts two that are lost.
 TIMEOUT_S = 3

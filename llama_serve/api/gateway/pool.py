@@ -6,8 +6,8 @@ import threading
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 
-from llama_serve.api.errors import ApiError
 from llama_serve.api.gateway.upstream import Upstream
+from llama_serve.api.http.errors import ApiError
 
 # In bytes. They grow by a factor, so that a long prompt has few of them.
 PREFIX_LENGTHS = [round(64 * 2 ** (step / 2)) for step in range(30)]

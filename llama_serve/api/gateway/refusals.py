@@ -1,8 +1,8 @@
 """What it means for the client when an upstream does not answer with a reply."""
 
-from llama_serve.api.errors import ApiError
 from llama_serve.api.gateway.events import parse_json, part
 from llama_serve.api.gateway.upstream import Upstream
+from llama_serve.api.http.errors import ApiError
 
 MAX_QUOTE_LENGTH = 500
 

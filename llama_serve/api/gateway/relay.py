@@ -9,18 +9,18 @@ from functools import partial
 import flask
 from werkzeug.wsgi import ClosingIterator
 
-from llama_serve.api.errors import ApiError, ClientGoneError, EngineGoneError, as_api_error
-from llama_serve.api.gateway.outgoing import Outgoing, Shipment
-from llama_serve.api.gateway.peer import NETWORK_ERRORS, describe
+from llama_serve.api.core.meter import Meter
+from llama_serve.api.core.model import Model
+from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
 from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError
-from llama_serve.api.gateway.reply import Reply
-from llama_serve.api.gateway.tally import Tally
+from llama_serve.api.gateway.request import Outgoing, Shipment
+from llama_serve.api.gateway.response import Reply
 from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
 from llama_serve.api.gateway.upstream import Upstream
-from llama_serve.api.meter import Meter
-from llama_serve.api.model import Model
-from llama_serve.api.wire import STREAM_HEADERS
+from llama_serve.api.gateway.usage import Tally
+from llama_serve.api.http.body import STREAM_HEADERS
+from llama_serve.api.http.errors import ApiError, ClientGoneError, EngineGoneError, as_api_error
 
 ASK_EVERY_S = 1  # for the counts of a request that sends nothing
 

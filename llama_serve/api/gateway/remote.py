@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import flask
 
-from llama_serve.api.errors import ApiError
+from llama_serve.api.core.meter import current_meter
+from llama_serve.api.core.model import Model
 from llama_serve.api.gateway.counts import note_ticket
-from llama_serve.api.gateway.outgoing import Outgoing, read_via
 from llama_serve.api.gateway.pool import Pool
 from llama_serve.api.gateway.relay import Relay
+from llama_serve.api.gateway.request import Outgoing, read_via
 from llama_serve.api.gateway.upstream import Upstream
-from llama_serve.api.meter import current_meter
-from llama_serve.api.model import Model
-from llama_serve.settings import Settings
+from llama_serve.api.http.errors import ApiError
+from llama_serve.config.settings import Settings
 
 UNNAMED = "default"
 

@@ -1,9 +1,9 @@
 """llama-server's /completion as a call of /v1/completions, for upstreams that have only that."""
 
+from llama_serve.api.core.options import RANDOM_SEEDS, Options
+from llama_serve.api.core.unsupported import refuse_unsupported
 from llama_serve.api.gateway.events import choices
-from llama_serve.api.options import RANDOM_SEEDS, Options
-from llama_serve.api.unsupported import refuse_unsupported
-from llama_serve.api.wire import Json, validate
+from llama_serve.api.http.body import Json, validate
 from llama_serve.errors import InputError
 
 TRANSLATED_ROUTES = ("/completion", "/completions")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from llama_serve.api.gateway.counts import COUNTS_HEADER, COUNTS_ROUTE, TICKET_HEADER, parse_counts
-from llama_serve.api.gateway.peer import NETWORK_ERRORS, Peer, bearer, describe
+from llama_serve.api.gateway.http_client import NETWORK_ERRORS, Peer, bearer, describe
 
 PROBE_EVERY_S = 2
 PROBE_TIMEOUT_S = 5

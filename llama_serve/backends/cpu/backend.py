@@ -9,13 +9,13 @@ from torch import Tensor
 
 from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
 from llama_serve.backends.cpu.build import build
-from llama_serve.backends.cpu.matrix import Matrix, Packer
 from llama_serve.backends.cpu.memory import map_shared
-from llama_serve.backends.cpu.program import Argument, Library, Program
+from llama_serve.backends.cpu.packing import Matrix, Packer
+from llama_serve.backends.cpu.replay import Argument, Library, Program
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
-from llama_serve.quantized import Weights
+from llama_serve.quant.format import Weights
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from llama_serve.parallel.step import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).with_name("csrc")
 FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-math-errno -fPIC -fvisibility=hidden -pthread"
 # For AMD's Zen, GCC splits some multiply-adds, and rounding would then follow a tile's height.
 FLAGS += " --param=avoid-fma-max-bits=0"

@@ -7,8 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from llama_serve.host import open_nameless_file
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.machine import open_nameless_file
 
 REGION_BYTES = 256 << 20
 CACHE_LINE_BYTES = 64

@@ -7,17 +7,18 @@ import triton
 from torch import Tensor
 
 from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
-from llama_serve.backends.cuda import layout, product, rowwise, sample
-from llama_serve.backends.cuda.attention import MAX_HEAD_DIM, attend
-from llama_serve.backends.cuda.cache import distrust_cache
+from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.graphs import Graphs
-from llama_serve.backends.cuda.layout import Batch, Shape
-from llama_serve.backends.cuda.rotary import rotate_and_cache
-from llama_serve.backends.matrix import Matrix
+from llama_serve.backends.cuda.kernels import elementwise, gemm, sample
+from llama_serve.backends.cuda.kernels.attention import MAX_HEAD_DIM, attend
+from llama_serve.backends.cuda.kernels.rope import rotate_and_cache
+from llama_serve.backends.cuda.metadata import Batch, Shape
+from llama_serve.backends.cuda.triton_cache import distrust_cache
+from llama_serve.backends.packed import Matrix
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
-from llama_serve.quantized import Weights
+from llama_serve.quant.format import Weights
 
 PROGRAMS_PER_PROCESSOR = 8  # that attention aims for; in a graph, many find nothing to do
 
@@ -29,7 +30,7 @@ class CudaBackend(Backend[Matrix, Batch]):
         """Steps of up to `graph_tokens` tokens replay as graphs, unless they have long tiles."""
         super().__init__(group, dtype)
         distrust_cache()
-        self.buckets = layout.list_buckets(graph_tokens)
+        self.buckets = metadata.list_buckets(graph_tokens)
         self._num_programs = PROGRAMS_PER_PROCESSOR * _count_processors(self.device, dtype)
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
@@ -50,14 +51,14 @@ class CudaBackend(Backend[Matrix, Batch]):
 
     def _compile(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> None:
         """Run padding with both kinds of tile, at each height where a product may change kernel."""
-        tallest = min(max_tokens, product.MAX_FUSED_ROWS + 1)
-        for num_rows in range(1, tallest + 1, product.FEW_ROWS.rows):
+        tallest = min(max_tokens, gemm.MAX_FUSED_ROWS + 1)
+        for num_rows in range(1, tallest + 1, gemm.FEW_ROWS.rows):
             shape = Shape(num_rows, num_short_tiles=1, num_long_tiles=1)
             words = torch.from_numpy(shape.padding(1)).to(self.device)
             forward(shape.batch(words.new_zeros(num_rows), words))
 
     def lay_out(self, step: Step) -> Ints:
-        return layout.lay_out(step, self.buckets)
+        return metadata.lay_out(step, self.buckets)
 
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
@@ -70,10 +71,10 @@ class CudaBackend(Backend[Matrix, Batch]):
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return product.multiply(x, matrix)
+        return gemm.multiply(x, matrix)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return rowwise.add_norm(x, residual, norm, self.dtype)
+        return elementwise.add_norm(x, residual, norm, self.dtype)
 
     def attention(
         self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
@@ -82,7 +83,7 @@ class CudaBackend(Backend[Matrix, Batch]):
         return attend(queries, cache, batch, spec, self._num_programs)
 
     def gated(self, gate_up: Tensor) -> Tensor:
-        return rowwise.gated(gate_up)
+        return elementwise.gated(gate_up)
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         return sample.sample(logits, uploaded)

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llama_serve.backends.cuda.layout import GRAPH_TABLE_WORDS, Batch, Shape, lay_out
+from llama_serve.backends.cuda.metadata import GRAPH_TABLE_WORDS, Batch, Shape, lay_out
 from llama_serve.errors import FatalError, GraphMismatchError, first_line
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step

@@ -1,0 +1,146 @@
+"""The meter of a server with a database: it keeps a key to its limits, and charges it."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import flask
+
+from llama_serve.accounts.account import SLACK_TOKENS
+from llama_serve.accounts.charges import Charge, Dialog
+from llama_serve.accounts.database import Database, DatabaseError
+from llama_serve.accounts.ledger import Ledger
+from llama_serve.api.core.meter import Meter
+from llama_serve.api.http.body import encode, read_body
+from llama_serve.api.http.errors import ApiError, ClientGoneError
+
+POLL_S = 0.02  # while a request waits to see what the key's others leave of its quota
+
+log = logging.getLogger(__name__)
+
+
+class NoDatabaseError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(
+            503, "The database of keys is locked, full or failing; see the server's log"
+        )
+
+
+class Cashier:
+    def __init__(self, database: str, logs_dialogs: bool) -> None:
+        self._ledger = Ledger(Database(database))
+        self._logs_dialogs = logs_dialogs
+
+    def identify(self, secret: bytes) -> int | None:
+        try:
+            return self._ledger.identify(secret)
+        except DatabaseError as error:
+            log.error("cannot check a key: %s", error)
+            raise NoDatabaseError from None
+
+    def meter(self, key_id: int | None, cache_salt: bytes, timeout_s: float | None) -> Meter:
+        """With no `key_id`, it is for an --api_key, which has no limits."""
+        return _KeyMeter(self._ledger, key_id, self._logs_dialogs, cache_salt, timeout_s)
+
+
+class _KeyMeter(Meter):
+    def __init__(
+        self,
+        ledger: Ledger,
+        key_id: int | None,
+        logs_dialog: bool,
+        cache_salt: bytes,
+        timeout_s: float | None,
+    ) -> None:
+        super().__init__(cache_salt, timeout_s)
+        self._ledger = ledger
+        self._account = ledger.account(key_id)
+        rule = flask.request.url_rule
+        self._charge = Charge(key_id, route=rule.rule if rule else "")
+        self._logs_dialog = logs_dialog
+        self._body = ""  # as JSON, if the dialog is logged
+        self._num_asked = self._max_completion_tokens = self._num_held = 0
+        self._is_open = self._is_settled = False
+
+    def admit(self, num_prompt_tokens: int, max_completion_tokens: int | None = None) -> None:
+        self._num_asked += num_prompt_tokens
+        self._max_completion_tokens += (
+            SLACK_TOKENS if max_completion_tokens is None else max_completion_tokens
+        )
+        num_needed = self._num_asked + min(self._max_completion_tokens, SLACK_TOKENS)
+        while True:
+            if not self._account.can_afford(self._num_asked):
+                self._refuse_for_quota()
+            if not self._is_open:
+                self._open()
+            # A request that waits holds nothing, so no two can wait for each other.
+            num_held, self._num_held = self._num_held, 0
+            if self._account.hold(self._num_asked, num_needed, num_held):
+                self._num_held = num_needed
+                return
+            if flask.request.environ["waitress.client_disconnected"]():
+                raise ClientGoneError
+            super().check()
+            time.sleep(POLL_S)
+
+    def _open(self) -> None:
+        if self._ledger.is_failing:
+            raise NoDatabaseError
+        self._charge.model = flask.g.model.name
+        self._body = encode(read_body()).decode() if self._logs_dialog else ""
+        if not self._account.enter():
+            limit = self._account.max_requests
+            raise ApiError(429, f"Too many requests at once: this key may have {limit}")
+        self._is_open = True
+        self._ledger.watch(self._charge)
+
+    def _refuse_for_quota(self) -> NoReturn:
+        quota, num_used = self._account.quota or 0, self._account.num_used
+        if num_used >= quota:
+            raise ApiError(402, f"This key's quota of {quota} tokens is spent")
+        raise ApiError(
+            402,
+            f"This key's quota has {quota - num_used} tokens left, which is too few for a "
+            f"prompt of {self._num_asked}",
+        )
+
+    def add(self, num_prompt_tokens: int, num_completion_tokens: int) -> None:
+        super().add(num_prompt_tokens, num_completion_tokens)
+        num_tokens = num_prompt_tokens + num_completion_tokens
+        num_released = min(max(num_tokens, 0), self._num_held)
+        self._num_held -= num_released
+        self._account.spend(num_tokens, num_released)
+        self._charge.num_prompt_tokens = self.num_prompt_tokens
+        self._charge.num_completion_tokens = self.num_completion_tokens
+
+    def check(self) -> None:
+        super().check()
+        if self._account.is_revoked:
+            raise ApiError(401, "This key has been revoked")
+        if self._account.is_overdrawn(has_hold=self._num_held > 0):
+            raise ApiError(402, f"This key's quota of {self._account.quota} tokens is spent")
+
+    def settle(self, model: str, replies: Sequence[str] = ()) -> None:
+        if self._is_settled:
+            return
+        self._is_settled = True
+        self._charge.model = model
+        if self._body:
+            self._charge.dialog = Dialog(self._body, json.dumps(list(replies)))
+        self._commit()
+
+    def close(self) -> None:
+        if self._is_open:
+            with contextlib.suppress(NoDatabaseError):
+                self._commit()
+
+    def _commit(self) -> None:
+        # The place is given up first, so a client that has its reply may send the next at once.
+        if self._is_open:
+            self._account.leave(self._num_held)
+            self._is_open, self._num_held = False, 0
+        if not self._ledger.commit(self._charge):
+            raise NoDatabaseError

@@ -1,0 +1,204 @@
+"""A conversation and the model's reply to it, in no dialect's words."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from llama_serve.api.core.generation import Generation
+from llama_serve.api.core.model import ServedModel
+from llama_serve.api.core.options import Extras, Options, check_context
+from llama_serve.config.limits import MAX_NAME_CHARS, check_limit
+from llama_serve.errors import InputError
+from llama_serve.ipc.messages import Sampling
+from llama_serve.text.chat.messages import END_THINK, THINK, Message, Tool, ToolCall, open_turn
+from llama_serve.text.chat.prompts import Prompt
+from llama_serve.text.chat.template import close_thought
+from llama_serve.text.tools.grammar import reply_grammar
+from llama_serve.text.tools.parser import (
+    CallArguments,
+    CallStart,
+    Part,
+    Reasoning,
+    ReplyForm,
+    ReplyParser,
+    Text,
+    merge,
+)
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "Chat",
+    "ChatGeneration",
+    "Ping",
+    "Reasoning",
+    "Text",
+    "allowed_tools",
+    "image_placeholder",
+]
+
+_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]+')  # every syntax can write it as it is
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Nothing has come for a while."""
+
+
+class _Plan(NamedTuple):
+    """All that the replies to one chat have in common."""
+
+    prompt: Prompt
+    form: ReplyForm
+    grammar: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    parallel_tool_calls: bool = True
+    schema: Mapping[str, Any] | None = None  # a reply that is not a call must fit it
+    grammar: str = ""  # from text/grammar/compile.py, for the whole reply
+    template_variables: Mapping[str, object] = field(default_factory=dict)
+    num_top_logprobs: int | None = None
+    shows_markers: bool = False  # spell out every control token in the reply
+
+    def prompt(self, model: ServedModel) -> Prompt:
+        if not self.messages:
+            raise InputError("messages: there must be at least one")
+        prompts = model.text.prompts
+        tools = () if self.tool_choice == "none" else self.tools
+        try:
+            text = prompts.render(self.messages, tools, self.template_variables)
+        except RecursionError:
+            raise InputError("messages: a call's arguments are nested too deeply") from None
+        if self.grammar and not open_turn(self.messages) and text.rstrip().endswith(THINK):
+            text = close_thought(text)
+        return prompts.from_rendered(text, self.messages)
+
+    def plan(self, model: ServedModel) -> _Plan:
+        tools, prompt = self._callable_tools(), self.prompt(model)
+        check_context(model, prompt.tokens)  # before grammars are built in vain
+        if self.grammar:
+            if tools or self.schema is not None:
+                raise InputError("grammar: it rules the whole reply, so send no tools or schema")
+            return _Plan(prompt, ReplyForm(thought="none"), self.grammar)
+        template = model.text.prompts.template
+        form = ReplyForm(
+            thought=self._thought(prompt),
+            syntax=template.tool_syntax,
+            tools=tools,
+            needs_call=self.tool_choice == "required" or self.forced_tool is not None,
+            is_parallel=self.parallel_tool_calls and self.forced_tool is None,
+            schema=self.schema,
+        )
+        is_free = form.schema is None and not form.needs_call
+        if form.thought == "possible" and not is_free and not template.can_think:
+            form = replace(form, thought="none")  # or a thought would be a way out of the grammar
+        return _Plan(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
+
+    def _callable_tools(self) -> dict[str, Tool]:
+        tools = {} if self.tool_choice == "none" else {tool.name: tool for tool in self.tools}
+        for name in tools:
+            check_limit("tools", len(name), "characters in a name", MAX_NAME_CHARS)
+            if not _TOOL_NAME.fullmatch(name):
+                raise InputError(f"tools: {name[:80]!r} is no name; use letters, digits, _ and -")
+        if self.forced_tool is not None:
+            if self.forced_tool not in tools:
+                raise InputError(f"tool_choice: no tool is named {self.forced_tool[:80]!r}")
+            return {self.forced_tool: tools[self.forced_tool]}
+        if self.tool_choice == "required" and not tools:
+            raise InputError("tool_choice: it requires a call, but there are no tools")
+        return tools
+
+    def _thought(self, prompt: Prompt) -> Literal["open", "possible", "none"]:
+        if prefill := open_turn(self.messages):
+            return "open" if prefill.startswith(THINK) and END_THINK not in prefill else "none"
+        ending = prompt.text.rstrip()
+        if ending.endswith(THINK):
+            return "open"
+        return "none" if ending.endswith(END_THINK) else "possible"
+
+
+class ChatGeneration:
+    """Making one checks the request. Several choices can share one `plan`."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        chat: Chat,
+        options: Options,
+        defaults: Sampling,
+        choice: int = 0,
+        plan: _Plan | None = None,
+    ) -> None:
+        prompt, form, grammar = plan or chat.plan(model)
+        markers = model.text.tokenizer.markers
+        shown = markers if chat.shows_markers else form.tags
+        extras = Extras(
+            grammar=grammar,
+            num_top_logprobs=chat.num_top_logprobs,
+            shown_markers=frozenset(markers[tag] for tag in shown if tag in markers),
+            choice=choice,
+        )
+        self._parser = ReplyParser(form)
+        self._num_taken = 0
+        self.generation = Generation(model, prompt, options, defaults, extras, self._parser)
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self._parser.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self._parser.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The arguments of a call that was cut off are as far as they got."""
+        parts = merge(self._parser.parts)
+        arguments = {part.index: part.text for part in parts if isinstance(part, CallArguments)}
+        starts = (part for part in parts if isinstance(part, CallStart))
+        return [ToolCall(call.id, call.name, arguments.get(call.index, "")) for call in starts]
+
+    @property
+    def finish(self) -> Literal["stop", "length", "tool_calls"]:
+        parser = self._parser
+        is_out_of_tokens = self.generation.stop_type == "limit" and not parser.is_reached
+        if is_out_of_tokens or parser.num_whole_calls < parser.num_calls:
+            return "length"
+        return "tool_calls" if parser.num_calls else "stop"
+
+    def run(self) -> None:
+        self.generation.run()
+
+    def stream(self, ping_s: float | None = None) -> Iterator[Part | Ping]:
+        """With `ping_s`, a silence that long yields a Ping."""
+        for delta in self.generation.stream(ping_s):
+            yield from self.take_parts()
+            if not any(delta) and not self.generation.stop_type:
+                yield Ping()
+        yield from self.take_parts()
+
+    def take_parts(self) -> list[Part]:
+        """What is new since the last call, for a caller that streams `generation` itself."""
+        parts = self._parser.parts[self._num_taken :]
+        self._num_taken += len(parts)
+        return merge(parts) if len(parts) > 1 else parts
+
+
+def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:
+    if unknown := set(names) - {tool.name for tool in tools}:
+        raise InputError(f"tool_choice: no tool is named {min(unknown)[:80]!r}")
+    return [tool for tool in tools if tool.name in names]
+
+
+def image_placeholder(is_last_message: bool, field: str) -> str:
+    """Agents resend their history for ever, so only a new image is worth an error."""
+    if is_last_message:
+        raise InputError(f"{field}: this model cannot see images; send text only")
+    return "[image omitted]"

@@ -1,0 +1,118 @@
+"""The one path from inputs to vectors, which the embedding and rerank routes share."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import flask
+import numpy as np
+from numpy.typing import NDArray
+
+from llama_serve.api.core.meter import current_meter
+from llama_serve.api.core.model import LocalModel
+from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.errors import InputError
+from llama_serve.ipc.messages import Job
+from llama_serve.text.tokenizers.pairs import EncoderText, Input
+
+log = logging.getLogger(__name__)
+
+TRUNCATED_HEADER = "X-Truncated-Inputs"
+TURN_TOKENS = 8192  # A request queues no more at once, so a query never waits for a whole corpus.
+
+Vectors = NDArray[np.float32]  # [inputs, width]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EncoderModel(LocalModel):
+    """A local model that gives an embedding for a text, or a score for a pair."""
+
+    encoder: EncoderText
+
+
+def current_encoder() -> EncoderModel:
+    model: EncoderModel = flask.g.model
+    return model
+
+
+def count_tokens(inputs: Sequence[Input]) -> int:
+    return sum(len(item.tokens) for item in inputs)
+
+
+def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: bool) -> None:
+    """If some text was cut to fit, the reply and the log say so."""
+    for index, item in enumerate(inputs):
+        if not item.tokens:
+            raise InputError(f"{field}[{index}]: it is empty")
+        length = len(item.tokens) + item.num_dropped
+        if len(item.tokens) > limit or (length > limit and not may_truncate):
+            raise ApiError(
+                400,
+                # Clients recognise an overflow by OpenAI's words, or by Ollama's.
+                f"This model's maximum context length is {limit} tokens, and {field}[{index}] has "
+                f"{length}: the input length exceeds the context length",
+                type="exceed_context_size_error",
+                n_prompt_tokens=length,
+                n_ctx=limit,
+            )
+    if num_cut := sum(item.num_dropped > 0 for item in inputs):
+        _warn_once(current_encoder())
+
+        @flask.after_this_request
+        def tell(response: flask.Response) -> flask.Response:
+            response.headers[TRUNCATED_HEADER] = str(num_cut)
+            return response
+
+
+@cache
+def _warn_once(model: EncoderModel) -> None:
+    log.warning(
+        f"{model.name} reads at most {model.max_seq_len} tokens, and a client's text was cut to "
+        f"fit. From now on only the header {TRUNCATED_HEADER} says so"
+    )
+
+
+def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
+    """What was computed is charged, however the request ends."""
+    # A text may spell a control token that only the tokenizer has. On a GPU that would be fatal.
+    if (token := max(max(item.tokens) for item in inputs)) >= model.limits.vocab_size:
+        raise InputError(f"the input has token {token}, which is not in the model's vocabulary")
+    meter, is_abandoned = current_meter(), flask.request.environ["waitress.client_disconnected"]
+    meter.admit(count_tokens(inputs), max_completion_tokens=0)
+    vectors, num_computed, started_at = [b""] * len(inputs), 0, time.monotonic()
+    try:
+        for turn in _turns(inputs):
+            jobs = [
+                Job(0, inputs[i].tokens, 0, second_segment=inputs[i].second_segment) for i in turn
+            ]
+            with model.link.submit(jobs) as ticket:
+                while ticket.unfinished:
+                    if is_abandoned():
+                        raise ClientGoneError
+                    meter.check()
+                    for place, (output,) in ticket.take().items():
+                        if output.finish == "error":
+                            raise ApiError(500, output.error)
+                        vectors[turn[place]] = output.vector
+                        num_computed += len(jobs[place].prompt)
+                        meter.add(len(jobs[place].prompt), 0)
+    finally:
+        elapsed_ms = 1000 * (time.monotonic() - started_at)
+        model.metrics.count({"prompt_n": num_computed, "prompt_ms": elapsed_ms})
+        meter.settle(model.name)
+    return np.frombuffer(b"".join(vectors), "<f4").reshape(len(inputs), -1)
+
+
+def _turns(inputs: Sequence[Input]) -> Iterator[list[int]]:
+    """Places in `inputs`. Those of like length go together, as they need the least padding."""
+    turn: list[int] = []
+    num_tokens = 0
+    for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index].tokens)):
+        if turn and num_tokens + len(inputs[index].tokens) > TURN_TOKENS:
+            yield turn
+            turn, num_tokens = [], 0
+        turn.append(index)
+        num_tokens += len(inputs[index].tokens)
+    yield turn

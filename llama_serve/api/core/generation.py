@@ -1,0 +1,259 @@
+"""The one path from a prompt to a reply, which every dialect renders in its own shape.
+
+It decodes the engine's tokens, ends the reply at a stop string, and keeps the counts and times,
+which go to the request's meter and to the model's metrics.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import flask
+import msgspec
+
+from llama_serve.api.core.meter import current_meter
+from llama_serve.api.core.model import ServedModel
+from llama_serve.api.core.options import Extras, Options, make_job
+from llama_serve.api.http.connection import IS_BEHIND
+from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.ipc.messages import Logprobs, Output, Sampling
+from llama_serve.text.chat.prompts import Prompt
+from llama_serve.text.tokenizers.detokenizer import Detokenizer
+from llama_serve.text.tokenizers.stops import StopMatcher
+
+
+class Delta(NamedTuple):
+    """What is new in a reply. The text lags behind the tokens while it is held back."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprobs]  # one per token, if they were asked for
+
+
+class Cutoff(Protocol):
+    """Ends a reply early, for a reason other than a stop string."""
+
+    is_reached: bool
+
+    def add(self, text: str) -> str:
+        """Take more of the reply, and give back what is sure to belong to it."""
+
+    def flush(self) -> str: ...
+
+
+class Generation:
+    """Making one checks and admits the request. The engine sees nothing until it is streamed."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        prompt: Prompt,
+        options: Options,
+        defaults: Sampling,
+        extras: Extras = Extras(),  # noqa: B008
+        cutoff: Cutoff | None = None,
+    ) -> None:
+        self.model = model
+        self.prompt = prompt
+        self.options = options
+        self.meter = meter = current_meter()
+        job = make_job(model, prompt.tokens, options, defaults, extras)
+        self.job = msgspec.structs.replace(job, cache_salt=meter.cache_salt)
+        # As in `usage`, a prompt counts once, however many choices follow from it.
+        self.num_charged_prompt_tokens = 0 if extras.choice else len(job.prompt)
+        self.tokens: list[int] = []  # up to and including the one that ended the reply
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # there by the first Delta
+        self.stop_type: Literal["eos", "word", "limit"] | None = None
+        self.stopping_word = ""
+        self.num_cached_tokens = 0
+        self.is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._is_behind = flask.request.environ.get(IS_BEHIND, lambda: False)
+        self._texts: list[str] = []
+        self._first: Output | None = None
+        self._elapsed_s = self._ttft_s = 0.0
+        self._num_drafted = self._num_accepted = 0
+        self._num_told = 0, 0  # the texts and the tokens that Deltas have carried
+        self._num_charged_tokens = 0
+        tokenizer = model.text.tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
+        self._stops = StopMatcher([*options.stops, *prompt.stops])
+        self._cutoff = cutoff
+        meter.admit(self.num_charged_prompt_tokens, job.max_tokens)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._first is not None
+
+    def run(self) -> None:
+        run_all([self])
+
+    def stream(self, ping_s: float | None = None) -> Iterator[Delta]:
+        """With `ping_s`, a silence that long yields an empty Delta."""
+        return (delta for _, delta in stream_all([self], ping_s) if ping_s or any(delta))
+
+    def take(self, outputs: Sequence[Output]) -> Iterator[Delta]:
+        """A Delta for each token, even of one step, since clients count llama-server's events.
+
+        Several steps at once make one Delta. A client with much left to read gets none until it
+        has caught up or the reply ends, and its tokens are charged all the same.
+        """
+        if self._first is None:
+            self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
+            self.num_cached_tokens = outputs[0].num_cached_tokens
+            self._ttft_s = time.monotonic() - self.meter.started_at
+            self.meter.add(self.num_charged_prompt_tokens, 0)
+            self.model.metrics.watch(self.timings)
+        is_held = self._is_behind() and not outputs[-1].finish
+        for output in outputs:
+            self._elapsed_s = output.elapsed_s
+            if output.num_drafted:
+                self._num_drafted += output.num_drafted
+                self._num_accepted += output.num_accepted
+            for index, token in enumerate(output.tokens):
+                if index and len(outputs) == 1 and not is_held:
+                    yield self._news()
+                self.logprobs += output.logprobs[index : index + 1]
+                self._add_token(token)
+                if self.stop_type:
+                    yield self._news()
+                    return
+            if output.finish in ("stop", "length"):
+                self._finish(output.finish)
+        if is_held:
+            self._charge()
+        else:
+            yield self._news()
+
+    def _charge(self) -> None:
+        self.meter.add(0, len(self.tokens) - self._num_charged_tokens)
+        self._num_charged_tokens = len(self.tokens)
+
+    def _news(self) -> Delta:
+        self._charge()
+        num_texts, num_tokens = self._num_told
+        self._num_told = len(self._texts), len(self.tokens)
+        text = "".join(self._texts[num_texts:])
+        return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
+
+    def _add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        if token not in self.job.stop_ids:
+            self._add_text(self._stops.add(self._detokenizer.add(token)))
+        if self._cutoff and self._cutoff.is_reached:
+            self.stop_type = "limit"
+        elif self._stops.found:
+            self._end("word", self._stops.found)
+
+    def _finish(self, finish: str) -> None:
+        self._add_text(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
+        if finish == "length":
+            self._end("limit")
+        elif self.tokens[-1] in self.model.text.end_ids:
+            self._end("eos")
+        else:  # a stop string that names a control token
+            self._end("word", self.model.text.tokenizer.decode(self.tokens[-1:]))
+
+    def _add_text(self, text: str) -> None:
+        self._texts.append(self._cutoff.add(text) if self._cutoff else text)
+
+    def _end(self, stop_type: Literal["eos", "word", "limit"], word: str = "") -> None:
+        self.stop_type, self.stopping_word = stop_type, word
+        if self._cutoff and not self._cutoff.is_reached:
+            self._texts.append(self._cutoff.flush())
+
+    def timings(self) -> dict[str, float]:
+        """In llama-server's terms. The first token comes out of the prompt's time."""
+        assert self._first is not None
+        num_computed = len(self.prompt.tokens) - self.num_cached_tokens
+        num_decoded = max(len(self.tokens) - len(self._first.tokens), 0)
+        drafts = {"draft_n": self._num_drafted, "draft_n_accepted": self._num_accepted}
+        return {
+            "cache_n": self.num_cached_tokens,
+            "prompt_n": num_computed,
+            **_rates("prompt", num_computed, self._first.elapsed_s),
+            "predicted_n": len(self.tokens),
+            **_rates("predicted", num_decoded, self._elapsed_s - self._first.elapsed_s),
+            **(drafts if self._num_drafted else {}),
+        }
+
+    def add_to_metrics(self) -> None:
+        if self.has_begun:
+            timings = self.timings() | {"ttft_ms": 1000 * self._ttft_s}
+            self.model.metrics.count(timings, self.timings)
+            if self.num_charged_prompt_tokens:
+                self.meter.timings.append(timings)
+
+
+def stream_all(
+    generations: Sequence[Generation], ping_s: float | None = None
+) -> Iterator[tuple[int, Delta]]:
+    """Run one request's generations side by side, and yield each one's place with its news.
+
+    A generation has its `stop_type` from its last Delta on, which may be empty.
+    """
+    first, heard_at = generations[0], time.monotonic()
+    jobs = [generation.job for generation in generations]
+    with _accounted(generations), first.model.link.submit(jobs) as ticket:
+        while ticket.unfinished:
+            if first.is_abandoned():
+                raise ClientGoneError
+            first.meter.check()
+            for index, outputs in ticket.take().items():
+                generation = generations[index]
+                for delta in generation.take(outputs):
+                    if generation.stop_type:
+                        ticket.cancel(index)  # free the engine before waiting on the client
+                        if all(each.stop_type for each in generations):
+                            _settle(generations)  # A client with a whole reply has paid for it.
+                    if generation.stop_type or any(delta):
+                        yield index, delta
+                if outputs[-1].finish == "error" and not generation.stop_type:
+                    # A grammar that leads to a dead end is the caller's, and no use retrying.
+                    raise ApiError(400 if generation.job.grammar else 500, outputs[-1].error)
+                heard_at = time.monotonic()
+            if ping_s and time.monotonic() - heard_at > ping_s:
+                yield 0, Delta("", [], [])
+                heard_at = time.monotonic()
+
+
+def run_all(generations: Sequence[Generation]) -> None:
+    for _ in stream_all(generations):
+        pass
+
+
+@contextlib.contextmanager
+def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
+    first = generations[0]
+    try:
+        yield
+    except BaseException as error:
+        first.meter.break_off(error)
+        if first.is_abandoned():  # The engine may be well into the prompts, or done with them.
+            waiting = (each for each in generations if not each.has_begun)
+            first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
+        with contextlib.suppress(ApiError):  # The charge is kept, and the first fault says more.
+            _settle(generations)
+        raise
+    finally:
+        first.meter.stop_type = first.stop_type
+        for generation in generations:
+            generation.add_to_metrics()
+
+
+def _settle(generations: Sequence[Generation]) -> None:
+    first = generations[0]
+    first.meter.settle(first.model.name, [generation.text for generation in generations])
+
+
+def _rates(phase: str, num_tokens: int, seconds: float) -> dict[str, float]:
+    return {
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / num_tokens if num_tokens else 0.0,
+        f"{phase}_per_second": num_tokens / seconds if seconds > 0 else 0.0,
+    }

@@ -1,0 +1,104 @@
+"""Request fields that would change the reply and that a route may be unable to honour.
+
+A route takes one on by declaring it in its request struct. Elsewhere it passes only when it is
+switched off, as clients send many of them. Any other value is refused, never ignored.
+"""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from llama_serve.api.core.sampler_names import Samplers, listed_stages
+from llama_serve.api.http.body import Json, validate
+from llama_serve.errors import InputError
+
+_OFF = (0,)  # False and 0.0 are equal to it
+_ONE = (1,)
+_EMPTY: tuple[object, ...] = ("", [], {})
+
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    # Several replies
+    "n": _ONE,
+    "n_cmpl": _ONE,
+    "best_of": _ONE,
+    # More in the reply
+    "echo": _OFF,
+    "n_probs": _OFF,
+    "top_logprobs": _OFF,
+    "prompt_logprobs": (),
+    "post_sampling_probs": _OFF,
+    "timings_per_token": _OFF,
+    "return_progress": _OFF,
+    "include_stop_str_in_output": _OFF,
+    "response_fields": _EMPTY,
+    "modalities": (["text"],),
+    # Constraints
+    "grammar": _EMPTY,
+    "grammar_lazy": _OFF,
+    "json_schema": ("",),
+    "response_format": ({}, {"type": "text"}),
+    "guided_choice": _EMPTY,
+    "guided_grammar": _EMPTY,
+    "guided_json": _EMPTY,
+    "guided_regex": _EMPTY,
+    "structured_outputs": _EMPTY,
+    "bad_words": _EMPTY,
+    "thinking_budget_tokens": (-1,),
+    "min_tokens": _OFF,
+    "stop_token_ids": _EMPTY,
+    # Tools and templates
+    "tools": _EMPTY,
+    "functions": _EMPTY,
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "chat_template_kwargs": _EMPTY,
+    "add_generation_prompt": (True,),
+    # Infill
+    "suffix": _EMPTY,
+    "input_prefix": _EMPTY,
+    "input_suffix": _EMPTY,
+    "input_extra": _EMPTY,
+    "n_indent": _OFF,
+    "t_max_predict_ms": (0, -1),
+    # Other samplers and inputs
+    "mirostat": _OFF,
+    "dry_multiplier": _OFF,
+    "dynatemp_range": _OFF,
+    "xtc_probability": _OFF,
+    "top_n_sigma": (0, -1),
+    "typical_p": _ONE,
+    "tfs_z": _ONE,
+    "min_keep": (0, 1),
+    "lora": _EMPTY,
+    "image_data": _EMPTY,
+}
+# The stage that reads each of these. They do nothing when `samplers` leaves it out.
+_STAGES = {
+    "adaptive_target": "adaptive_p",
+    "dry_multiplier": "dry",
+    "dynatemp_range": "temperature",
+    "tfs_z": "tfs_z",
+    "top_n_sigma": "top_n_sigma",
+    "typical_p": "typ_p",
+    "xtc_probability": "xtc",
+}
+
+
+def refuse_unsupported(body: Json, honoured: Collection[str] = ()) -> None:
+    samplers = validate(body, _Samplers).samplers
+    skipped = set() if samplers is None else {*_STAGES.values()} - listed_stages(samplers)
+    for name, value in body.items():
+        if not (name in honoured or _is_neutral(name, value) or _STAGES.get(name) in skipped):
+            raise InputError(f"{name}: this route does not support it; leave it out")
+
+
+class _Samplers(Struct):
+    samplers: Samplers | None = None
+
+
+def _is_neutral(name: str, value: object) -> bool:
+    if name == "logprobs":  # 0 still asks for the chosen token's
+        return value is False
+    if name == "adaptive_target":
+        return isinstance(value, int | float) and value < 0
+    return name not in NEUTRAL_VALUES or value in NEUTRAL_VALUES[name]

@@ -1,0 +1,90 @@
+"""Starts the process in which transformers runs a model, and watches over it."""
+
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from llama_serve.api.core.embedding import EncoderModel
+from llama_serve.api.core.engine_client import POLL_S, EngineLink
+from llama_serve.api.core.model import LocalModel, ServedModel
+from llama_serve.config.settings import Settings
+from llama_serve.errors import FatalError
+from llama_serve.ipc.messages import Failed, FromSide, Load, Ready, Start, Vocabulary
+from llama_serve.ipc.pipe import Pipe
+from llama_serve.text.load import read_side_text
+from llama_serve.text.tokenizers.pairs import EncoderText
+
+_Answer = TypeVar("_Answer")
+
+
+def start_side_model(
+    load: Load,
+    settings: Settings,
+    on_death: Callable[[str], None],
+    is_abandoned: Callable[[], bool],  # asked while it loads, which may take minutes
+) -> LocalModel:
+    """Returns once the weights are in memory. The process ends when this one's pipe closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-m", "llama_serve.hf_worker", str(theirs.fileno())]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    pipe: Pipe[FromSide] = Pipe(ours.detach(), FromSide)
+    try:
+        model = _load(pipe, load, settings, is_abandoned)
+    except EOFError:
+        raise FatalError(_cause_of_death(load, process)) from None
+    except BaseException:
+        pipe.close()
+        raise
+
+    def deliver() -> None:
+        with suppress(EOFError):
+            model.link.deliver_outputs()
+        model.link.close()
+        on_death(_cause_of_death(load, process))
+
+    threading.Thread(target=deliver, name=f"outputs of {load.name}", daemon=True).start()
+    return model
+
+
+def _load(
+    pipe: Pipe[FromSide], load: Load, settings: Settings, is_abandoned: Callable[[], bool]
+) -> LocalModel:
+    pipe.send(Start(settings))
+    pipe.send(load)
+    vocabulary = _expect(pipe, Vocabulary, is_abandoned)
+    make: Callable[..., LocalModel]
+    if load.kind in ("embedding", "rerank"):
+        encoder = EncoderText(vocabulary)
+        make = partial(EncoderModel, role=load.kind, encoder=encoder)
+    else:
+        text = read_side_text(Path(load.folder), settings, vocabulary.tokenizer_json, load.kind)
+        make = partial(ServedModel, role=settings.role or "chat", text=text)
+    limits, link = _expect(pipe, Ready, is_abandoned), EngineLink(pipe)
+    return make(name=load.name, settings=settings, folder=load.folder, limits=limits, link=link)
+
+
+def _expect(pipe: Pipe[FromSide], kind: type[_Answer], is_abandoned: Callable[[], bool]) -> _Answer:
+    while not pipe.poll(POLL_S):
+        if is_abandoned():
+            raise FatalError("the server was stopped while a model loaded")
+    answer = pipe.receive()
+    if isinstance(answer, Failed):
+        raise FatalError(answer.reason)
+    assert isinstance(answer, kind)
+    return answer
+
+
+def _cause_of_death(load: Load, process: subprocess.Popen[bytes]) -> str:
+    status = process.wait()
+    if status >= 0:
+        return f"the process that runs {load.name} has ended with status {status}"
+    hint = "; was memory short?" if status == -signal.SIGKILL else ""
+    return f"the process that runs {load.name} was killed by {signal.Signals(-status).name}{hint}"

@@ -1,0 +1,1 @@
+"""The HTTP APIs that the server speaks, each in a folder or module of its own."""

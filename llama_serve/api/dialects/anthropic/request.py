@@ -1,0 +1,194 @@
+"""The body of a request to Anthropic's /v1/messages, and the Chat that it stands for."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from llama_serve.api.core.chat import Chat, image_placeholder
+from llama_serve.api.core.options import Options, Stops
+from llama_serve.api.http.body import Json
+from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
+from llama_serve.errors import InputError
+from llama_serve.text.chat.messages import Message, Tool, ToolCall
+
+# Claude Code starts with this line. It differs in every request, which would defeat the prefix
+# cache (vllm-project/vllm#36829).
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_NOT_PROSE = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+
+class _Source(Struct):
+    type: str
+    data: str = ""
+
+
+class _Block(Struct):
+    """The fields of every type of block in one, so that a type we do not know still parses."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    source: _Source | str | None = None
+    id: str = ""
+    name: str = ""
+    input: object = {}
+    tool_use_id: str = ""
+    tool_name: str = ""
+    content: "str | list[_Block] | Json | None" = None
+    is_error: bool | None = None
+
+    def as_text(self, is_last: bool, field: str) -> str:
+        if self.type == "text":
+            return self.text
+        if self.type == "tool_reference":  # what a search for tools has found
+            return self.tool_name
+        if self.type == "image":
+            return image_placeholder(is_last, field)
+        if isinstance(self.source, _Source) and self.source.type == "text":
+            return self.source.data
+        if self.type == "search_result" and isinstance(self.content, list):
+            return _text(self.content, is_last, field)
+        if is_last:
+            raise InputError(f"{field}: this model cannot read a {self.type} block; send text")
+        return f"[{self.type} omitted]"
+
+    def as_result(self, is_last: bool, field: str) -> Message:
+        content = json.dumps(self.content) if isinstance(self.content, dict) else self.content
+        text = _text(content or "", is_last, field)
+        text = f"Error: {text}" if self.is_error else text
+        return Message("tool", text, tool_call_id=self.tool_use_id)
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | Annotated[list[_Block], MESSAGES_LIMIT]
+
+    def to_messages(self, is_last: bool, field: str) -> Iterator[Message]:
+        """Each tool result becomes a message, ahead of whatever else the user says."""
+        blocks = [_Block("text", self.content)] if isinstance(self.content, str) else self.content
+        prose = [block for block in blocks if block.type not in _NOT_PROSE]
+        results = [block for block in blocks if block.type == "tool_result"]
+        for result in results:
+            # Claude Code adds the user's next words to a message that was refused for its image.
+            yield result.as_result(is_last and not prose, field)
+        if prose or not results:
+            calls = tuple(
+                ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+                for block in blocks
+                if block.type == "tool_use"
+            )
+            reasoning = "".join(block.thinking for block in blocks)
+            yield Message(self.role, _text(prose, is_last, field), calls, reasoning=reasoning)
+
+
+class _Tool(Struct):
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+    input_examples: list[Json] | None = None
+    strict: bool | None = None
+
+    def to_tool(self, field: str) -> Tool:
+        if not self.name or self.input_schema is None:
+            raise InputError(f"{field}: it needs a name and an input_schema; none is built in")
+        examples = [f"\nExample: {json.dumps(example)}" for example in self.input_examples or ()]
+        description = (self.description or "") + "".join(examples)
+        return Tool(self.name, description, self.input_schema, bool(self.strict))
+
+
+class _ToolChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = None
+    display: str | None = None
+
+    @property
+    def is_shown(self) -> bool:
+        return self.type != "disabled" and self.display != "omitted"
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct, frozen=True):
+    format: _Format | None = None
+    effort: str | None = None
+
+
+class _Edit(Struct):
+    type: str
+
+
+class _ContextManagement(Struct):
+    edits: list[_Edit] = []
+
+
+class MessagesRequest(Options, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1), MESSAGES_LIMIT]
+    system: str | list[_Block] = ""
+    stop_sequences: Stops = []
+    tools: Annotated[list[_Tool], TOOLS_LIMIT] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking = _Thinking()
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None  # the earlier place of output_config.format
+    context_management: _ContextManagement | None = None
+    mcp_servers: object = None
+    container: object = None
+    compaction: object = None
+    thread: object = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [*self.stop_sequences, *super().stops]
+
+    def to_chat(self) -> Chat:
+        self._refuse_unsupported()
+        choice, output_format = self.tool_choice, self.output_config.format or self.output_format
+        variables = {
+            "enable_thinking": self.thinking.type != "disabled",
+            "thinking_budget": self.thinking.budget_tokens,
+            "reasoning_effort": self.output_config.effort,
+        }
+        return Chat(
+            list(self._conversation()),
+            [tool.to_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)],
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            forced_tool=choice.name if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            schema=output_format.schema if output_format else None,
+            template_variables={name: v for name, v in variables.items() if v is not None},
+        )
+
+    def _conversation(self) -> Iterator[Message]:
+        if system := BILLING_LINE.sub("", _text(self.system, False, "system")):
+            yield Message("system", system)
+        spoken = (index for index, item in enumerate(self.messages) if item.role != "system")
+        last = max(spoken, default=0)
+        for index, message in enumerate(self.messages):
+            yield from message.to_messages(index == last, f"messages[{index}].content")
+
+    def _refuse_unsupported(self) -> None:
+        for name in ("mcp_servers", "container", "compaction", "thread"):
+            if getattr(self, name):
+                raise InputError(f"{name}: this server does not support it; leave it out")
+        for edit in self.context_management.edits if self.context_management else ():
+            # Claude Code always sends this one. Which thoughts are kept is up to the template.
+            if not edit.type.startswith("clear_thinking"):
+                raise InputError(f"context_management: this server does not support {edit.type}")
+
+
+def _text(content: str | list[_Block], is_last: bool, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.as_text(is_last, field) for block in content)

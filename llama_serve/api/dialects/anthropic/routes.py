@@ -1,0 +1,137 @@
+"""Anthropic's dialect: messages, whole and streamed, and counting their tokens."""
+
+import secrets
+from collections.abc import Iterator
+
+import flask
+
+from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.chat import ChatGeneration, Ping
+from llama_serve.api.core.content_blocks import PING_S, Block, run_blocks, stream_blocks
+from llama_serve.api.core.model import current_model
+from llama_serve.api.core.options import read_request
+from llama_serve.api.dialects.anthropic.request import MessagesRequest
+from llama_serve.api.http.body import Json, json_response, named_event_response
+from llama_serve.api.http.errors import ApiError, ContextOverflowError, as_api_error
+from llama_serve.ipc.messages import Sampling
+
+DEFAULTS = Sampling()
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_DELTAS = {  # a block's kind: the type of its deltas, and the key of their text
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+routes = flask.Blueprint("anthropic", __name__)
+
+
+@routes.post("/v1/messages")
+@needs("chat")
+def messages() -> flask.Response:
+    request = read_request(MessagesRequest)
+    reply = ChatGeneration(current_model(), request.to_chat(), request, DEFAULTS)
+    if request.stream:
+        return named_event_response(_events(reply, request), _error_body)
+    content = [_content(block) for block in run_blocks(reply) if _is_shown(block, request)]
+    return json_response(_message(reply, content) | _ending(reply))
+
+
+@routes.post("/v1/messages/count_tokens")
+@needs("chat")
+def count_tokens() -> flask.Response:
+    chat = read_request(MessagesRequest).to_chat()
+    return json_response({"input_tokens": len(chat.prompt(current_model()).tokens)})
+
+
+@routes.errorhandler(Exception)
+def error_response(error: Exception) -> flask.Response:
+    api_error = as_api_error(error)
+    return json_response(_error_body(api_error), api_error.status)
+
+
+def _error_body(error: ApiError) -> Json:
+    details: Json = error.body["error"]
+    message = str(error)
+    if isinstance(error, ContextOverflowError):  # Claude Code reads both numbers, and compacts
+        counts = f"{details['n_prompt_tokens']} tokens > {details['n_ctx'] - 1} maximum"
+        message = f"prompt is too long: {counts} ({message})"
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _events(reply: ChatGeneration, request: MessagesRequest) -> Iterator[Json]:
+    yield {"type": "message_start", "message": _message(reply, [])}
+    index = 0
+    for step in stream_blocks(reply, PING_S):
+        if isinstance(step, Ping) or not _is_shown(step[1], request):
+            yield {"type": "ping"}
+            continue
+        change, block = step
+        if change == "open":
+            yield {"type": "content_block_start", "index": index, "content_block": _content(block)}
+        elif change == "grow":
+            kind, key = _DELTAS[block.kind]
+            delta = {"type": kind, key: block.pieces[-1]}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        else:
+            yield {"type": "content_block_stop", "index": index}
+            index += 1
+    yield {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)}
+    yield {"type": "message_stop"}
+
+
+def _is_shown(block: Block, request: MessagesRequest) -> bool:
+    """Some models think unasked, and a caller who did not ask takes the first block for text."""
+    return block.kind != "reasoning" or request.thinking.is_shown
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    arguments = block.arguments or {}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _message(reply: ChatGeneration, content: list[Json]) -> Json:
+    return {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": reply.generation.model.name,
+        "content": content,
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(reply),
+    }
+
+
+def _ending(reply: ChatGeneration) -> Json:
+    word = reply.generation.stopping_word  # which may be the template's, not the caller's
+    if reply.finish == "stop" and word and word in reply.generation.options.stops:
+        return {"stop_reason": "stop_sequence", "stop_sequence": word}
+    reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+    return {"stop_reason": reasons[reply.finish], "stop_sequence": None}
+
+
+def _usage(reply: ChatGeneration) -> Json:
+    """The three counts of input add up to the prompt."""
+    generation = reply.generation
+    return {
+        "input_tokens": len(generation.prompt.tokens) - generation.num_cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": generation.num_cached_tokens,
+        "output_tokens": len(generation.tokens),
+    }

@@ -1,0 +1,203 @@
+"""The body of a request to OpenAI's /v1/chat/completions, and the Chat that it asks for."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from llama_serve.api.core.chat import Chat, allowed_tools, image_placeholder
+from llama_serve.api.core.inputs import Schema, TextOptions
+from llama_serve.api.core.model import ServedModel
+from llama_serve.api.core.options import NumTopLogprobs
+from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
+from llama_serve.errors import InputError
+from llama_serve.text.chat.messages import Message, Tool, ToolCall
+from llama_serve.text.chat.prompts import Prompt
+from llama_serve.text.grammar.compile import from_gbnf, from_json_schema
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+Verbosity = Literal["low", "medium", "high"]
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def to_text(self, is_last_message: bool, field: str) -> str:
+        text = {"text": self.text, "refusal": self.refusal}.get(self.type)
+        if text is not None:
+            return text
+        if self.type == "image_url":
+            return image_placeholder(is_last_message, field)
+        if self.type in ("input_audio", "file") and not is_last_message:
+            return "[attachment omitted]"
+        raise InputError(f"{field}: this model takes only parts of type text, with their text")
+
+
+class _Invocation(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+    def to_call(self, id_: str) -> ToolCall:
+        given = self.arguments or {}
+        return ToolCall(id_, self.name, given if isinstance(given, str) else json.dumps(given))
+
+
+class _Call(Struct):
+    function: _Invocation
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: object = None  # vLLM's and OpenRouter's name for it
+    tool_calls: Annotated[list[_Call], MESSAGES_LIMIT] | None = None
+    tool_call_id: str | None = None
+    function_call: _Invocation | None = None
+
+    def text(self, is_last: bool, field: str) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.to_text(is_last, field) for part in self.content)
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise InputError(f"{field}: it is missing")
+        return self.content or self.refusal or ""
+
+
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+    def to_tool(self) -> Tool:
+        parameters = self.parameters or _NO_PARAMETERS
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
+
+
+class _Tool(Struct):
+    type: str = "function"
+    function: _Function | None = None
+
+    def to_tool(self, field: str) -> Tool:
+        if self.type != "function" or self.function is None:
+            raise InputError(f"{field}: this route takes only type function, with its `function`")
+        return self.function.to_tool()
+
+
+class _AllowedTools(Struct):
+    tools: Annotated[list[_Tool], TOOLS_LIMIT]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
+
+
+class ChatRequest(TextOptions, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1), MESSAGES_LIMIT]
+    stream_options: StreamOptions = StreamOptions()
+    logprobs: bool = False
+    top_logprobs: NumTopLogprobs = 0
+    tools: Annotated[list[_Tool], TOOLS_LIMIT] = []
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    functions: Annotated[list[_Function], TOOLS_LIMIT] = []
+    function_call: Literal["auto", "none"] | _Function = "auto"
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    reasoning_format: Literal["auto", "deepseek"] = "auto"  # thoughts are always set apart
+    verbosity: Verbosity | None = None
+    skip_special_tokens: bool = True
+    timings_per_token: bool = False
+    # OpenAI's own services, which are refused.
+    audio: object = None
+    moderation: object = None
+    web_search_options: object = None
+
+    def build_prompt(self, model: ServedModel) -> Prompt:
+        return self.to_chat().prompt(model)
+
+    def to_chat(self) -> Chat:
+        for name in ("audio", "moderation", "web_search_options"):
+            if getattr(self, name) is not None:
+                raise InputError(f"{name}: this server does not support it; leave it out")
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs: it needs logprobs to be true")
+        tools, tool_choice, forced_tool = self._tools()
+        return Chat(
+            list(self._conversation()),
+            tools,
+            tool_choice,
+            forced_tool,
+            parallel_tool_calls=self.parallel_tool_calls and not self.functions,
+            schema=self._schema(),
+            grammar=from_gbnf(self.grammar, "grammar") if self.grammar else "",
+            template_variables=self._template_variables(),
+            num_top_logprobs=self.top_logprobs if self.logprobs else None,
+            shows_markers=not self.skip_special_tokens,
+        )
+
+    def _conversation(self) -> Iterator[Message]:
+        unanswered: Iterator[ToolCall] = iter(())  # for results that name no call, as a function's
+        for index, given in enumerate(self.messages):
+            text = given.text(index == len(self.messages) - 1, f"messages[{index}].content")
+            name = given.name or ""
+            if given.role == "assistant":
+                listed = given.tool_calls or []
+                if given.function_call and not listed:
+                    listed = [_Call(given.function_call)]
+                calls = tuple(
+                    call.function.to_call(call.id or f"call_{index}_{place}")
+                    for place, call in enumerate(listed)
+                )
+                unanswered = iter(calls)
+                thought = given.reasoning if isinstance(given.reasoning, str) else ""
+                yield Message(
+                    "assistant", text, calls, "", given.reasoning_content or thought, name
+                )
+            elif given.role in ("tool", "function"):
+                call = next(unanswered, None)
+                call_id = given.tool_call_id or (call.id if call else "")
+                yield Message("tool", text, tool_call_id=call_id, name=name)
+            else:
+                yield Message("user" if given.role == "user" else "system", text, name=name)
+
+    def _tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
+        if self.tools and self.functions:
+            raise InputError("functions: give either tools or functions")
+        tools = [tool.to_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        tools += [function.to_tool() for function in self.functions]
+        choice = self.tool_choice if self.function_call == "auto" else self.function_call
+        if isinstance(choice, str):
+            return tools, choice, None
+        if isinstance(choice, _Function):
+            return tools, "required", choice.name
+        if choice.allowed_tools is None:
+            return tools, "required", choice.to_tool("tool_choice").name
+        names = {tool.to_tool("tool_choice").name for tool in choice.allowed_tools.tools}
+        return allowed_tools(tools, names), choice.allowed_tools.mode, None
+
+    def _schema(self) -> Schema | None:
+        schemas = self.schemas()
+        for field, schema in schemas.items():
+            from_json_schema(schema, field)  # so that a bad one is named as the caller knows it
+        return next(iter(schemas.values()), None)
+
+    def _template_variables(self) -> dict[str, Any]:
+        return template_variables(self.reasoning_effort, self.verbosity) | self.chat_template_kwargs
+
+
+def template_variables(effort: str | None, verbosity: Verbosity | None) -> dict[str, Any]:
+    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return thinking | ({"verbosity": verbosity} if verbosity else {})

@@ -1,0 +1,180 @@
+"""The body of a request to OpenAI's /v1/responses, and the Chat that it stands for."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from llama_serve.api.core.chat import Chat, allowed_tools, image_placeholder
+from llama_serve.api.core.options import Options, TokenLimit, read_request
+from llama_serve.api.dialects.openai.chat_request import Verbosity, template_variables
+from llama_serve.api.dialects.openai.responses_tools import ToolSpec, flat_name, flatten
+from llama_serve.api.http.body import Json
+from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
+from llama_serve.errors import InputError
+from llama_serve.text.chat.messages import Message, ToolCall, join
+from llama_serve.text.grammar.compile import ANY_OBJECT
+
+_NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
+_UNSUPPORTED = ("context_management", "moderation")
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self, is_last: bool, field: str) -> str:
+        if (text := self.refusal or self.text) is not None:
+            return text
+        if self.type == "input_image":
+            return image_placeholder(is_last, field)
+        if is_last:
+            raise InputError(f"{field}: this model cannot read an {self.type} part; send text")
+        return f"[{self.type} omitted]"
+
+
+class _Item(Struct):
+    """The fields of every type of item in one, so that a type we do not know still parses."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
+    call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    output: str | list[_Part] | Json | None = None
+
+    def to_message(self, is_last: bool, field: str) -> Message | None:
+        match self.type:
+            case "message":
+                if self.role is None or self.content is None:
+                    raise InputError(f"{field}: a message needs a role and content")
+                role = "system" if self.role == "developer" else self.role
+                return Message(role, _text(self.content, is_last, f"{field}.content"))
+            case "reasoning":
+                thought = _text(self.content or self.summary, False, field)
+                return Message("assistant", "", reasoning=thought)
+            case "function_call" | "custom_tool_call":
+                given = {"input": self.input} if self.input is not None else self.arguments
+                name = flat_name(self.namespace, self.name or "")
+                call = ToolCall(self.call_id or "", name, _text(given, False, field) or "{}")
+                return Message("assistant", "", (call,))
+            case "function_call_output" | "custom_tool_call_output":
+                output = _text(self.output, is_last, f"{field}.output")
+                return Message("tool", output, tool_call_id=self.call_id or "")
+        if self.type.endswith(("_call", "_output")):  # the trace of a hosted tool
+            return None
+        raise InputError(f"{field}: this server cannot read an item of type {self.type}")
+
+
+class _ToolName(Struct):
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom", "namespace")
+
+
+class _ToolChoice(Struct):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "required"
+    tools: list[_ToolName] = []
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+
+    def to_schema(self) -> Json | None:
+        if self.type == "json_schema" and self.schema is None:
+            raise InputError("text.format.schema: it is missing")
+        return {"text": None, "json_object": ANY_OBJECT, "json_schema": self.schema}[self.type]
+
+
+class _Text(Struct, frozen=True):
+    format: _Format | None = None
+    verbosity: Verbosity | None = None
+
+
+class _Reasoning(Struct, frozen=True):
+    effort: str | None = None
+
+
+class ResponsesRequest(Options, kw_only=True):
+    input: str | Annotated[list[_Item], MESSAGES_LIMIT]
+    instructions: str = ""
+    max_output_tokens: TokenLimit | None = None
+    tools: Annotated[list[ToolSpec], TOOLS_LIMIT] = []
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+
+    def __post_init__(self) -> None:
+        if self.max_output_tokens is not None:
+            self.max_tokens = self.max_output_tokens
+
+    def to_chat(self) -> Chat:
+        tools = [spec.to_tool() for spec in flatten(self.tools).values()]
+        choice, forced_tool = self.tool_choice, None
+        if isinstance(choice, _ToolChoice) and choice.type == "allowed_tools":
+            listed = (tool for tool in choice.tools if not tool.is_hosted)
+            tools = allowed_tools(tools, {flat_name(tool.namespace, tool.name) for tool in listed})
+        elif isinstance(choice, _ToolChoice):
+            forced_tool = flat_name(choice.namespace, choice.name)
+        return Chat(
+            self._conversation(),
+            tools,
+            tool_choice=choice.mode if isinstance(choice, _ToolChoice) else choice,
+            forced_tool=forced_tool,
+            parallel_tool_calls=self.parallel_tool_calls,
+            schema=self.text.format.to_schema() if self.text.format else None,
+            template_variables=template_variables(self.reasoning.effort, self.text.verbosity),
+        )
+
+    def _conversation(self) -> list[Message]:
+        given = self.input
+        items = [_Item(role="user", content=given)] if isinstance(given, str) else given
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        for index, item in enumerate(items):
+            if message := item.to_message(index == len(items) - 1, f"input[{index}]"):
+                messages.append(message)
+        if not messages:
+            raise InputError("input: it is empty")
+        return list(_as_turns(messages))
+
+
+def read_responses_request(body: Json) -> ResponsesRequest:
+    for name in filter(body.get, _NEEDS_STATE):
+        raise InputError(f"{name}: this server stores nothing; send the whole conversation")
+    for name in filter(body.get, _UNSUPPORTED):
+        raise InputError(f"{name}: this server does not support it; leave it out")
+    if (
+        isinstance(include := body.get("include"), list)
+        and "message.output_text.logprobs" in include
+    ):
+        raise InputError("include: for log-probabilities, use /v1/chat/completions")
+    return read_request(ResponsesRequest, body)
+
+
+def _as_turns(messages: Iterable[Message]) -> Iterator[Message]:
+    """A thought, words and calls are an item each, but to a template they are one turn."""
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        yield from run if role in ("user", "tool") else [join(run)]
+
+
+def _text(content: str | list[_Part] | Json | None, is_last: bool, field: str) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.as_text(is_last, field) for part in content)
+    return json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content or ""

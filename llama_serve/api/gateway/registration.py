@@ -1,0 +1,132 @@
+"""The servers that have registered with this gateway, and the models that they bring."""
+
+import logging
+import threading
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from llama_serve.api.core.catalog import Catalog
+from llama_serve.api.core.model import LocalModel
+from llama_serve.api.gateway.remote import RemoteModel
+from llama_serve.api.gateway.upstream import Upstream
+from llama_serve.api.http.wildcards import matches
+from llama_serve.config.settings import Count, Role, Seconds, Settings, Text, Url
+
+REGISTER_ROUTE = "/gateway/register"
+LEASE_S = 7.0
+_TAKEN = "a model of the gateway's own has this name"
+
+logger = logging.getLogger(__name__)
+
+
+class Offer(Struct, frozen=True):
+    name: Text
+    role: Role = "chat"
+    aliases: tuple[Text, ...] = ()
+    max_seq_len: Count | None = None
+
+
+class Heartbeat(Struct, frozen=True, kw_only=True):
+    """Each says everything, so a gateway that has restarted needs only the next one."""
+
+    models: Annotated[tuple[Offer, ...], Meta(max_length=256)]
+    port: Annotated[int, Meta(ge=1, le=65_535)]  # at the address that it comes from
+    url: Url | None = None  # in place of those
+    api_key: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None = None
+    lease_s: Seconds = LEASE_S  # how long to wait for the next
+
+
+class Receipt(Struct):
+    refusals: list[str] = []
+    unreachable: str = ""  # where the gateway looks for the member in vain, and why
+
+
+@dataclass
+class _Member:
+    heartbeat: Heartbeat
+    places: dict[Offer, tuple[RemoteModel, Upstream]] = field(default_factory=dict)
+    expiry: threading.Timer | None = None
+
+
+class _RefusedError(Exception):
+    pass
+
+
+class Members:
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._settings = catalog, settings
+        self._members: dict[str, _Member] = {}  # by URL
+        self._lock = threading.Lock()
+
+    def hear(self, url: str, heartbeat: Heartbeat) -> Receipt:
+        with self._lock:
+            if url in self._members and self._members[url].heartbeat != heartbeat:
+                self._drop(url, "it has restarted")
+            member = self._members.setdefault(url, _Member(heartbeat))
+            if member.expiry:
+                member.expiry.cancel()
+            member.expiry = threading.Timer(heartbeat.lease_s, self._expire, [url])
+            member.expiry.daemon = True
+            member.expiry.start()
+
+            receipt = Receipt()
+            for offer in heartbeat.models:
+                try:
+                    if offer not in member.places:
+                        member.places[offer] = self._place(url, offer, heartbeat.api_key)
+                except _RefusedError as error:
+                    receipt.refusals.append(f"{offer.name}: {error}")
+            for _, upstream in member.places.values():
+                if upstream.has_failed:
+                    receipt.unreachable = f"{upstream} ({upstream.problem})"
+            return receipt
+
+    def _place(self, url: str, offer: Offer, api_key: str | None) -> tuple[RemoteModel, Upstream]:
+        model = self._catalog.get(offer.name) or self._new_model(offer)
+        if not isinstance(model, RemoteModel):
+            raise _RefusedError(_TAKEN)
+        if model.role != offer.role:
+            raise _RefusedError(f"the gateway's model of this name has the role {model.role}")
+        upstream = Upstream(url, offer.name, api_key)
+        model.pool.add(upstream)
+        upstream.watch()
+        if not self._catalog.get(offer.name):
+            self._catalog.add(model)
+        logger.warning("%s has registered with the model %s", url, offer.name)
+        return model, upstream
+
+    def _new_model(self, offer: Offer) -> RemoteModel:
+        """It takes no name from a configured model. Sampling defaults are left to the members."""
+        taken = {
+            name.lower()
+            for model in self._catalog.models
+            if isinstance(model, LocalModel) or model.settings.upstreams
+            for name in (model.name, model.settings.model or model.name, *model.settings.aliases)
+        }
+        taken |= {f"{name}:latest" for name in taken}  # as Ollama's clients send them
+        if offer.name.lower() in taken:
+            raise _RefusedError(_TAKEN)
+        settings = Settings(
+            alias=offer.name,
+            aliases=tuple(alias for alias in offer.aliases if not matches(alias, taken)),
+            max_seq_len=offer.max_seq_len,
+            max_gen_len=self._settings.max_gen_len,
+            upstream_timeout=self._settings.upstream_timeout,
+        )
+        return RemoteModel(name=offer.name, role=offer.role, settings=settings)
+
+    def _expire(self, url: str) -> None:
+        with self._lock:
+            member = self._members.get(url)
+            if member and member.expiry is threading.current_thread():  # not renewed meanwhile
+                self._drop(url, "its heartbeats have stopped")
+
+    def _drop(self, url: str, reason: str) -> None:
+        for model, upstream in self._members.pop(url).places.values():
+            upstream.drop()
+            model.pool.remove(upstream)
+            if not model.pool.upstreams:
+                self._catalog.remove(model.name)
+        logger.warning("%s is dropped: %s", url, reason)

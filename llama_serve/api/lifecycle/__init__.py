@@ -1,0 +1,1 @@
+"""How the API server starts, announces itself and shuts down."""

@@ -1,0 +1,17 @@
+"""The page at `/`: its files, and the two routes that only it needs."""
+
+import flask
+
+from llama_serve.api.ui.files import file
+from llama_serve.api.ui.inspector import inspect
+from llama_serve.api.ui.status import status
+
+routes = flask.Blueprint("page", __name__)
+routes.get("/")(file)  # Ollama's command line also asks for this, before anything else.
+routes.get("/index.html")(file)  # Unlike "/", it is found under any prefix.
+routes.get("/page/<name>")(file)
+routes.get("/page/status")(status)
+routes.post("/page/inspect")(inspect)
+
+# These need no key and answer while the model loads, so that the page can say how things stand.
+OPEN_ENDPOINTS = {"page.file"}

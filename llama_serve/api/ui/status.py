@@ -1,0 +1,44 @@
+"""All that the page shows of the server, in one reply that it asks for every second."""
+
+import time
+
+import flask
+import msgspec
+
+from llama_serve.api.core.catalog import current_catalog
+from llama_serve.api.core.model import LocalModel, Model, ServedModel
+from llama_serve.api.core.monitoring import totals_of
+from llama_serve.api.gateway import RemoteModel
+from llama_serve.api.http.body import Json, json_response
+from llama_serve.config.settings import Settings
+
+
+def status() -> flask.Response:
+    settings: Settings = flask.current_app.extensions["settings"]
+    response = json_response(
+        {
+            "time_s": time.time(),  # Rates are by this clock, so the network cannot distort them.
+            "needs_key": settings.needs_key,
+            "models": [_describe(model) for model in current_catalog().models],
+        }
+    )
+    response.cache_control.no_store = True
+    return response
+
+
+def _describe(model: Model) -> Json:
+    facts: Json = {
+        "name": model.name,
+        "role": model.role,
+        "max_seq_len": model.max_seq_len,
+        "can_infill": model.role == "infill"
+        or (isinstance(model, ServedModel) and model.text.prompts.can_infill),
+        "totals": totals_of(model, model.metrics.live_sums()),
+    }
+    if isinstance(model, LocalModel):
+        facts["local"] = msgspec.structs.asdict(model.limits)
+    elif isinstance(model, RemoteModel):
+        upstreams = model.pool.upstreams  # Their addresses are the operator's business.
+        facts["upstreams"] = {"all": len(upstreams), "up": len(model.pool.up(tried=()))}
+        facts["totals"] |= {"running": sum(each.num_requests for each in upstreams), "queued": 0}
+    return facts

@@ -1,0 +1,228 @@
+// Paged attention. Both of its products run on the same tiles as a linear layer's.
+#pragma once
+
+#include <cmath>
+
+#include "batch.h"
+#include "elementwise.h"
+#include "threads.h"
+#include "tile.h"
+
+constexpr int PAGE = BLOCK_SIZE;  // tokens
+constexpr int CHUNK = 256;        // keys whose scores are held at once
+constexpr int MAX_HEAD_DIM = 256;
+static_assert(PAGE == STRIP, "a page of values must meet one strip of probabilities");
+
+// One layer's cache is [kv_heads][blocks][keys, values]. A page's keys are [width][PAGE], so that
+// a vector spans tokens. Its values are [PAGE][width], each row in whole panels.
+struct Cache {
+  Element* data;
+  int64_t num_blocks, num_heads, num_kv_heads, head_dim, width;
+
+  Element* keys(int64_t head, int64_t block) const {
+    return data + (head * num_blocks + block) * 2 * PAGE * width;
+  }
+  Element* values(int64_t head, int64_t block) const { return keys(head, block) + PAGE * width; }
+  int64_t qkv_width() const { return (num_heads + 2 * num_kv_heads) * head_dim; }
+};
+
+// Normalises and rotates queries and keys in place, then writes keys and values to their pages.
+inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
+                             const float* rotation, const float* query_norm, const float* key_norm,
+                             double eps, float* qkv) {
+  int64_t dim = cache->head_dim, half = dim / 2;
+  for_each_row(rows, [&](int64_t row) {
+    float* heads = qkv + row * cache->qkv_width();
+    const float *cos = rotation + row * dim, *sin = cos + half;
+    for (int64_t h = 0; h < cache->num_heads + cache->num_kv_heads; h++) {
+      float* x = heads + h * dim;
+      if (auto* norm = h < cache->num_heads ? query_norm : key_norm) rms_norm(x, norm, eps, dim, x);
+      for (int64_t i = 0; i < half; i += LANES) {
+        int64_t n = half - i;
+        Vec left = load(x + i, n), right = load(x + half + i, n);
+        store(x + i, left * load(cos + i, n) - right * load(sin + i, n), n);
+        store(x + half + i, right * load(cos + i, n) + left * load(sin + i, n), n);
+      }
+    }
+    int position = batch->positions[row], slot = position % PAGE;
+    int block = batch->block_table_of_row(row)[position / PAGE];
+    for (int64_t h = 0; h < cache->num_kv_heads; h++) {
+      const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
+      Element *keys = cache->keys(h, block) + slot,
+              *values = cache->values(h, block) + slot * cache->width;
+      for (int i = 0; i < dim; i++) {
+        narrow(keys + i * PAGE, k[i]);
+        narrow(values + i / PANEL * PANEL + place_in_panel(i % PANEL), v[i]);
+      }
+    }
+  });
+}
+
+// A tile of queries that read the same KV head of the same sequence.
+struct Queries {
+  const int32_t* block_table;
+  int kv_head, height;
+  int token[TILE_ROWS], head[TILE_ROWS];
+  int first_key[TILE_ROWS], last_key[TILE_ROWS];  // what each row sees; both ascend
+  int64_t first_piece;                            // Pieces number every tile's chunks in turn.
+
+  int first_chunk() const { return first_key[0] / CHUNK; }
+  int num_chunks() const { return last_key[height - 1] / CHUNK + 1 - first_chunk(); }
+};
+
+// Attention over some of the keys, not yet divided by `sum`. Scores are relative to `peak`.
+struct Partial {
+  float peak[TILE_ROWS], sum[TILE_ROWS];
+  alignas(64) float out[TILE_ROWS * MAX_HEAD_DIM];  // [rows][width]
+
+  void merge(const Partial& other, int rows, int64_t width) {
+    for (int r = 0; r < rows; r++) {
+      float top = std::max(peak[r], other.peak[r]);
+      float ours = std::exp(peak[r] - top), theirs = std::exp(other.peak[r] - top);
+      peak[r] = top;
+      sum[r] = sum[r] * ours + other.sum[r] * theirs;
+      for (int64_t i = r * width; i < (r + 1) * width; i += LANES)
+        store(out + i, load(out + i) * ours + load(other.out + i) * theirs);
+    }
+  }
+};
+
+template <int ROWS>
+void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk,
+                  Partial& result) {
+  int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * PAGE) * (2 * PAGE));
+  int end = std::min((chunk + 1) * CHUNK, q.last_key[ROWS - 1] + 1);
+  int padded_end = round_up(end, PANEL);
+  alignas(64) float scores[CHUNK * ROWS];
+  auto scores_at = [&](int r, int key) {
+    return scores + (unsigned(key - begin) / STRIP * ROWS + r) * STRIP + unsigned(key) % STRIP;
+  };
+  auto block_of = [&](int key) { return q.block_table[unsigned(std::min(key, end - 1)) / PAGE]; };
+  auto keys_at = [&](int key) {
+    return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % PAGE;
+  };
+
+  for (int key = begin; key < end; key += PANEL) {
+    const Element *low = keys_at(key), *high = keys_at(key + LANES);
+    // Pages lie anywhere, so the processor cannot guess what comes next.
+    const Element *next_low = keys_at(key + PANEL), *next_high = keys_at(key + PANEL + LANES);
+    Tile<ROWS> tile;
+    for (int d = 0; d < cache.head_dim; d += STRIP)
+      tile.add_strip(packed + d * ROWS, std::min<int>(STRIP, cache.head_dim - d), [&](int i) {
+        int at = (d + i) * PAGE;
+        if constexpr (ROWS < TILE_ROWS)
+          for (auto* soon :
+               {next_low, next_high, low + PAGE * cache.width, high + PAGE * cache.width})
+            __builtin_prefetch(soon + at, 0, 2);
+        return Pair{load(low + at), load(high + at)};
+      });
+    EACH_ROW(r) {
+      store(scores_at(r, key), tile.low[r]);
+      store(scores_at(r, key + LANES), tile.high[r]);
+    }
+  }
+
+  float scale = 1 / std::sqrt(float(cache.head_dim));
+  for (int r = 0; r < ROWS; r++) {
+    Vec peaks = splat(-1e30f), sums = {};  // finite, since a row may see none of these keys
+    for (int key = begin; key < padded_end; key += LANES) {
+      Ints keys = lane_indices() + key;
+      Vec score = load(scores_at(r, key));
+      if (key < q.first_key[r]) score = keys >= q.first_key[r] ? score : splat(-INFINITY);
+      if (key + LANES > q.last_key[r]) score = keys <= q.last_key[r] ? score : splat(-INFINITY);
+      store(scores_at(r, key), score *= scale);
+      peaks = max(peaks, score);
+    }
+    float peak = result.peak[r] = max_of(peaks);
+    for (int key = begin; key < padded_end; key += LANES) {
+      Vec weight = exp(load(scores_at(r, key)) - peak);
+      store(scores_at(r, key), weight);
+      sums += weight;
+    }
+    result.sum[r] = sum_of(sums);
+  }
+
+  for (int64_t d = 0; d < cache.width; d += PANEL) {
+    Tile<ROWS> tile;
+    for (int key = begin; key < end; key += PAGE) {
+      const Element* values = cache.values(q.kv_head, block_of(key)) + d;
+      tile.add_strip(scores_at(0, key), std::min(PAGE, end - key),
+                     [&](int i) { return load_panel_row(values + i * cache.width); });
+    }
+    EACH_ROW(r) {
+      store(result.out + r * cache.width + d, tile.low[r]);
+      store(result.out + r * cache.width + d + LANES, tile.high[r]);
+    }
+  }
+}
+
+inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
+                         std::vector<Queries>& list) {
+  int group = cache.num_heads / cache.num_kv_heads;
+  int64_t pieces = 0;
+  list.clear();
+  for (int kv_head = 0; kv_head < cache.num_kv_heads; kv_head++)
+    for (int64_t s = 0; s < batch.num_sequences; s++) {
+      Tiling tiles((batch.token_starts[s + 1] - batch.token_starts[s]) * group);
+      for (int64_t t = 0; t < tiles.count; t++) {
+        Queries& q = list.emplace_back();
+        q.block_table = batch.block_tables + batch.table_starts[s];
+        q.kv_head = kv_head;
+        q.height = tiles.height(t);
+        for (int r = 0, row = tiles.start(t); r < q.height; r++, row++) {
+          q.token[r] = batch.token_starts[s] + row / group;
+          q.head[r] = kv_head * group + row % group;
+          q.last_key[r] = batch.positions[q.token[r]];
+          q.first_key[r] = window ? std::max<int64_t>(0, q.last_key[r] + 1 - window) : 0;
+        }
+        q.first_piece = pieces;
+        pieces += q.num_chunks();
+      }
+    }
+}
+
+inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* qkv,
+                   int64_t window, float* y) {
+  static std::vector<Queries> tiles;
+  static std::vector<Partial> pieces;
+  list_queries(*batch, *cache, window, tiles);
+  int64_t dim = cache->head_dim;
+
+  auto compute = [&](const Queries& q, int index, Partial& result) {
+    alignas(64) float packed[TILE_ROWS * MAX_HEAD_DIM];
+    for (int r = 0; r < q.height; r++)
+      pack_row(packed, q.height, r, qkv + q.token[r] * cache->qkv_width() + q.head[r] * dim, dim);
+    with_rows(q.height, [&](auto ROWS) {
+      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, result);
+    });
+  };
+
+  // A few sequences have too few tiles to keep every thread busy: share out their chunks instead.
+  bool by_chunk = pool->size > 1 && int64_t(tiles.size()) < 4 * pool->size;
+  if (by_chunk) {
+    int64_t count = tiles.back().first_piece + tiles.back().num_chunks();
+    reserve(pieces, count);
+    pool->run(count, [&](int64_t piece) {
+      auto has_begun = [&](auto& q) { return q.first_piece <= piece; };
+      auto q = std::partition_point(tiles.begin(), tiles.end(), has_begun) - 1;
+      compute(*q, piece - q->first_piece, pieces[piece]);
+    });
+  }
+  pool->run(tiles.size(), [&](int64_t t) {
+    const Queries& q = tiles[t];
+    Partial scratch[2];
+    auto piece = [&](int index) -> Partial& {
+      if (by_chunk) return pieces[q.first_piece + index];
+      compute(q, index, scratch[index > 0]);
+      return scratch[index > 0];
+    };
+    Partial& total = piece(0);
+    for (int index = 1; index < q.num_chunks(); index++)
+      total.merge(piece(index), q.height, cache->width);
+    for (int r = 0; r < q.height; r++) {
+      float* out = y + (q.token[r] * cache->num_heads + q.head[r]) * dim;
+      float scale = 1 / total.sum[r];
+      for (int64_t i = 0; i < dim; i++) out[i] = total.out[r * cache->width + i] * scale;
+    }
+  });
+}

@@ -1,0 +1,139 @@
+// Products with quantized matrices. A block is unpacked into registers once, and the rows of x
+// stream past it, so one loop serves any number of rows and adds them all up in the same order.
+#pragma once
+
+#include <type_traits>
+
+#include "quant_blocks.h"
+#include "dot.h"
+
+// UNIT inputs of one row of x, rounded to bytes.
+template <class Block>
+struct Rounded {
+  static constexpr int SPAN = UNIT / Block::GROUPS;
+
+  int8_t codes[UNIT];
+  float scale;
+  // For each group, what the sum of x adds to a product: per unit of offset, or for the zero code.
+  std::conditional_t<Block::OFFSETS, float, int32_t> terms[Block::GROUPS];
+
+  INLINE void set(const float* x) {
+    Vec peaks = splat(1e-30f);
+    UNROLLED for (int i = 0; i < UNIT; i += LANES) {
+      Vec v = load(x + i);
+      peaks = max(peaks, max(abs(v), abs(v + swap_lanes(v, 1))));
+    }
+    scale = max_of(peaks) * (1.f / (X_LIMIT - 1));  // Rounding may add 1 to a pair.
+    float inverse = 1 / scale;
+    UNROLLED for (int g = 0; g < Block::GROUPS; g++) {
+      Vec sums = {};
+      UNROLLED for (int i = g * SPAN; i < (g + 1) * SPAN; i += LANES) {
+        Vec shifted = load(x + i) * inverse + ROUNDER;
+        store_low_bytes(codes + i, (Bits)shifted);
+        sums += shifted - ROUNDER;
+      }
+      float sum = sum_of(sums);
+      if (sum != sum) scale = sum, sum = 0;  // NaN must reach the logits, where it is noticed.
+      terms[g] = Block::OFFSETS ? sum * scale : sum * -Block::ZERO;
+    }
+  }
+
+  static INLINE void multiply(const Block& block, const Rounded* x, int rows, Vec* sums) {
+    Bits codes[QUADS];
+    UNROLLED for (int q = 0; q < QUADS; q++) codes[q] = block.quad(q);
+    Vec factors[] = {load(block.factors[0]), load(block.factors[Block::FACTORS - 1])};
+    for (int r = 0; r < rows; r++) {
+      Vec sum = sums[r];
+      if constexpr (Block::OFFSETS) sum += factors[1] * x[r].terms[0];
+      UNROLLED for (int g = 0; g < Block::GROUPS; g++) {
+        Ints dot = {};
+        if constexpr (!Block::OFFSETS) dot += x[r].terms[g];
+        dot = add_dot<Block::BITS, SPAN / 4>(dot, codes + g * SPAN / 4, x[r].codes + g * SPAN);
+        sum += __builtin_convertvector(dot, Vec) * (factors[g] * x[r].scale);
+      }
+      sums[r] = sum;
+    }
+  }
+};
+
+// The same for float32, which promises to round nothing.
+template <class Block>
+struct Exact {
+  float values[UNIT];
+
+  INLINE void set(const float* x) { std::copy_n(x, UNIT, values); }
+
+  static INLINE void multiply(const Block& block, const Exact* x, int rows, Vec* sums) {
+    Vec weights[UNIT];
+    block.dequantize(weights);
+    for (int r = 0; r < rows; r++) {
+      Vec sum = {};
+      UNROLLED for (int i = 0; i < UNIT; i++) sum += weights[i] * x[r].values[i];
+      sums[r] += sum;
+    }
+  }
+};
+
+constexpr int BAND_ROWS = 64;  // share one reading of the weights
+constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4, AHEAD_BYTES = IS_LATE_ZEN ? 8192 : 1024;
+
+template <class Block>
+struct QuantizedProduct {
+  using X = std::conditional_t<std::is_same_v<Element, float>, Exact<Block>, Rounded<Block>>;
+
+  const Block* blocks;
+  const float* bias;
+  int64_t depth, outputs;  // depth: in blocks
+  int64_t pitch;           // of y
+
+  // One band of rows, laid out [depth][rows], times the panels `first`, `first + stride` and so on.
+  // The next task's panels follow these in memory, so each stream reads on where it left off.
+  template <class Rows>
+  NOINLINE void run(const X* x, Rows rows, int64_t first, int64_t stride, float* y) const {
+    Vec sums[STREAMS * BAND_ROWS];
+    int streams = ceil_div(ceil_div(outputs, LANES) - first, stride);
+    auto column = [&](int s) { return (first + s * stride) * LANES; };
+    for (int s = 0; s < streams; s++)
+      std::fill_n(sums + s * rows, +rows,
+                  bias ? load(bias + column(s), outputs - column(s)) : Vec{});
+    for (int64_t k = 0; k < depth; k++)
+      for (int s = 0; s < streams; s++) {
+        const Block* block = blocks + (first + s * stride) * depth + k;
+        UNROLLED for (size_t line = 0; line < sizeof(Block); line += 64)
+            __builtin_prefetch(reinterpret_cast<const char*>(block) + AHEAD_BYTES + line);
+        X::multiply(*block, x + k * rows, rows, sums + s * rows);
+      }
+    for (int s = 0; s < streams; s++)
+      for (int r = 0; r < rows; r++)
+        store(y + r * pitch + column(s), sums[s * rows + r], outputs - column(s));
+  }
+
+  void operator()(int64_t rows, const float* x, float* y) const {
+    static std::vector<X> buffer;
+    X* prepared = reserve(buffer, rows * depth);
+    int64_t bands = ceil_div(rows, BAND_ROWS), tasks = ceil_div(outputs, LANES * STREAMS);
+    int64_t height = ceil_div(rows, bands);
+    auto height_from = [&](int64_t top) { return int(std::min(height, rows - top)); };
+    for_each_row(rows, [&](int64_t row) {
+      int64_t top = row / height * height;
+      for (int64_t k = 0; k < depth; k++)
+        prepared[top * depth + k * height_from(top) + row - top].set(x + (row * depth + k) * UNIT);
+    });
+    pool->run(ceil_div(rows, height) * tasks, [&](int64_t task) {
+      int64_t top = task / tasks * height;
+      if (rows == 1)
+        run(prepared, std::integral_constant<int, 1>{}, task, tasks, y);
+      else
+        run(prepared + top * depth, height_from(top), task % tasks, tasks, y + top * pitch);
+    });
+  }
+};
+
+// As `linear`.
+inline void linear_quantized(int64_t rows, const float* x, const Matrix* matrix, const float* bias,
+                             int64_t column, int64_t pitch, float* y) {
+  with_blocks(*matrix, [&](auto* blocks) {
+    using Product = QuantizedProduct<std::remove_pointer_t<decltype(blocks)>>;
+    Product{blocks, bias, matrix->inputs / UNIT, matrix->outputs, pitch}(rows, x, y + column);
+  });
+}

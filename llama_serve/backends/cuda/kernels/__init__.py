@@ -1,0 +1,1 @@
+"""The Triton kernels, each beside the function that launches it."""

@@ -1,0 +1,210 @@
+"""Paged causal attention with an online softmax, for prompts and decoding alike.
+
+The query heads that share a KV head become extra rows of a tile, so one pass over the keys serves
+them all. Short tiles are too few to fill a GPU: their keys are split among programs, and a second
+kernel merges the parts. A grid never depends on the length of a context, so a graph can replay it.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llama_serve.backends.base import AttentionSpec
+from llama_serve.backends.cuda.metadata import LONG_TILE, SHORT_TILE, TILE_FIELDS, Batch
+from llama_serve.parallel.step import BLOCK_SIZE
+
+MAX_HEAD_DIM = 256
+MIN_SPLITS = 4  # even in a full batch, where one long context would hold up the rest
+MAX_SPLITS = 64
+MERGED_SPLITS = 16  # at a time
+NO_WINDOW = 1 << 30
+TILE_WORDS = tl.constexpr(TILE_FIELDS)
+LEAST = tl.constexpr(-1e30)  # below any score, but finite, so that differences are never NaN
+
+
+class Tiling(NamedTuple):
+    """One program's share. All sizes are powers of two, and at least the 16 that tl.dot needs."""
+
+    rows: int
+    keys: int  # at a time
+    columns: int
+    num_warps: int
+    num_stages: int
+
+
+@cache
+def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
+    """The largest that fits the registers, and the 99 KiB of shared memory of the least card."""
+    rows, columns = (max(triton.next_power_of_2(n), 16) for n in (tokens * group, head_dim))
+    if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
+        return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
+    if columns > 128:
+        return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
+    rows = min(rows, 128)
+    keys = 32 if rows == 128 and group % 16 == 0 else 64  # With such a group, 64 spill on Ampere.
+    # Page numbers and keys each take half of the stages after the first. Small programs hide their
+    # waits by sharing a multiprocessor; a large one must fetch two rounds ahead.
+    return Tiling(rows, keys, columns, 8 if rows > 64 else 4, 5 if rows > 32 else 3)
+
+
+def attend(
+    queries: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec, num_programs: int
+) -> Tensor:
+    """Keys are split to make about `num_programs`. Padding rows of the result stay unwritten."""
+    heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
+    group, window = heads // kv_heads, min(spec.window or NO_WINDOW, NO_WINDOW)
+    out = torch.empty_like(queries)
+
+    def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
+        tiling = choose_tiling(tokens, group, dim, cache.dtype)
+        chunks = -(-tokens * group // tiling.rows)
+        _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
+            *(queries, cache, tiles, batch.block_tables, to, logs, window),
+            *(math.log2(math.e) / math.sqrt(dim), kv_heads, group, dim, BLOCK_SIZE, tokens),
+            *(tiling.rows, tiling.keys, tiling.columns),
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+        )
+        return tiling
+
+    if batch.long_tiles.shape[0]:
+        launch(batch.long_tiles, LONG_TILE, 1, out, None)
+    if num_tiles := batch.short_tiles.shape[0] // TILE_FIELDS:
+        splits = min(max(num_programs // (num_tiles * kv_heads), MIN_SPLITS), MAX_SPLITS)
+        logs = out.new_empty((num_tiles, SHORT_TILE, heads, splits), dtype=torch.float32)
+        parts = logs.new_empty((*logs.shape, dim))
+        tiling = launch(batch.short_tiles, SHORT_TILE, splits, parts, logs)
+        _merge[heads, num_tiles](
+            *(parts, logs, batch.short_tiles, out, window, splits),
+            *(heads, dim, SHORT_TILE, MERGED_SPLITS, tiling.keys, tiling.columns),
+        )
+    return out
+
+
+@triton.jit
+def _deal_keys(
+    position: tl.tensor, num_tokens: tl.tensor, window: int, num_splits: int, KEYS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's first key, the keys in each split, and the splits that get any."""
+    first = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
+    rounds = (position + num_tokens - first + KEYS - 1) // KEYS
+    share = (rounds + num_splits - 1) // num_splits
+    return first, share * KEYS, (rounds + share - 1) // share
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    logs: tl.tensor,
+    window: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The grid is (KV heads * chunks of a tile's rows, tiles, splits).
+
+    With `logs`, `out` takes each split's part, and `logs` the log2 of its softmax's denominator.
+    """
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head, chunk = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    split, num_splits = tl.program_id(2), tl.num_programs(2)
+    tile = tiles + tl.program_id(1) * TILE_WORDS
+    first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
+    position, table = tl.load(tile + 2), tl.load(tile + 3)
+    if chunk * ROWS >= num_tokens * GROUP:
+        return
+    first_key, share, num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)
+    if split >= num_busy:
+        return
+    start = first_key + split * share
+    tokens_so_far = tl.minimum(((chunk + 1) * ROWS - 1) // GROUP + 1, num_tokens)
+    stop = tl.minimum(start + share, position + tokens_so_far)
+
+    rows, columns = chunk * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    inside = (tokens < num_tokens)[:, None] & (columns < DIM)
+    at = (first_row + tokens) * HEADS + heads
+    q = tl.load(queries + at[:, None] * DIM + columns, inside, 0.0)
+
+    best = tl.full([ROWS], LEAST, tl.float32)
+    total = tl.full([ROWS], 1.0, tl.float32)  # The first visible key fades it to nothing.
+    mixed = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    for first in range(start, stop, KEYS):
+        keys = first + tl.arange(0, KEYS)
+        pages = tl.load(tables + table + keys // PAGE, keys < stop, 0).to(tl.int64)
+        lines = (pages * KV_HEADS + kv_head) * (2 * PAGE) + keys % PAGE
+        source = cache + lines[:, None] * DIM + columns
+        # What lies beyond may be NaN, which a weight of zero would not cancel.
+        is_written = (keys < stop)[:, None] & (columns < DIM)
+        k = tl.load(source, is_written, 0.0)
+        v = tl.load(source + PAGE * DIM, is_written, 0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        # Unsigned, a key in the future is further away than any window.
+        distance = ((position + tokens)[:, None] - keys[None, :]).to(tl.uint32)
+        scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        best = new_best
+
+    if logs is not None:
+        at = ((tl.program_id(1) * TOKENS + tokens) * HEADS + heads) * num_splits + split
+        tl.store(logs + at, best + tl.log2(total), tokens < num_tokens)
+    tl.store(out + at[:, None] * DIM + columns, mixed / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["window", "num_splits"])
+def _merge(
+    parts: tl.tensor,
+    logs: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    window: int,
+    num_splits: int,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The mean of the splits' parts, weighted by their denominators. The grid is (heads, tiles)."""
+    head, columns = tl.program_id(0), tl.arange(0, COLUMNS)
+    tile = tiles + tl.program_id(1) * TILE_WORDS
+    first_row, num_tokens, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if num_tokens == 0:
+        return
+    num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)[2]
+    for token in range(num_tokens):
+        best, total = tl.full([], LEAST, tl.float32), tl.full([], 0.0, tl.float32)
+        mixed = tl.full([COLUMNS], 0.0, tl.float32)
+        for first in range(0, num_busy, SPLITS):
+            splits = first + tl.arange(0, SPLITS)
+            at = ((tl.program_id(1) * TOKENS + token) * HEADS + head) * num_splits + splits
+            log = tl.load(logs + at, splits < num_busy, -float("inf"))
+            inside = (splits < num_busy)[:, None] & (columns < DIM)[None, :]
+            part = tl.load(parts + at[:, None] * DIM + columns[None, :], inside, 0.0)
+            new_best = tl.maximum(best, tl.max(log, 0))
+            fade, weights = tl.exp2(best - new_best), tl.exp2(log - new_best)
+            total = total * fade + tl.sum(weights, 0)
+            mixed = mixed * fade + tl.sum(part * weights[:, None], 0)
+            best = new_best
+        target = out + ((first_row + token) * HEADS + head) * DIM + columns
+        tl.store(target, mixed / total, columns < DIM)

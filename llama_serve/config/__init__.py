@@ -1,0 +1,1 @@
+"""Settings, from flags and the config file, and the limits on requests."""

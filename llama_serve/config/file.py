@@ -1,0 +1,231 @@
+"""From the flags and the --config file to Settings: the server's, and each model's own.
+
+There are three layers. The flags lie on the file's top level, and a model's table lies on both.
+"""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from llama_serve.config.settings import FLAGS, LISTS, SYNONYMS, Settings, make_settings
+from llama_serve.errors import FatalError, first_line
+
+Values = dict[str, Any]
+
+# These say which model it is, so a table does not inherit them.
+IDENTITY = ("model", "ckpt_dir", "tokenizer_path", "alias", "aliases", "role", "upstreams")
+SERVER_WIDE = frozenset(
+    """
+    config ranks pipeline host port api_key database log_dialogs share_cache cors_origins register
+    registration_secret advertise_url memory_fraction request_timeout collective_timeout
+    startup_timeout max_restarts shutdown_timeout max_queue read_timeout allowed_hosts quiet
+    """.split()  # noqa: SIM905
+)
+# An upstream has loaded its model already.
+FOR_LOADING = frozenset(
+    """
+    ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
+    threads max_batch_size kv_cache_tokens draft_tokens
+    """.split()  # noqa: SIM905
+)
+TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")
+TABLE_KEYS = (*(name for name in FLAGS if name not in {*SERVER_WIDE, "alias"}), "enabled")
+NEEDS = {"log_dialogs": "database", "register": "registration_secret", "advertise_url": "register"}
+
+_RELATIVE_SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///|(?![\w+]+:))(?!/|~|:memory:|file:)(.+)")
+
+
+def read_settings(flags: Mapping[str, object]) -> Settings:
+    """`flags` are the command line's values, as text, by their names in Settings."""
+    given = _read_layer(flags, "--", None)
+    path = Path(given["config"]).expanduser() if "config" in given else None
+    try:
+        settings = _with_file(given, path) if path else make_settings(given)
+    except FatalError as error:
+        raise FatalError(f"{path}: {error}") from None
+    for name, needed in NEEDS.items():
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise FatalError(f"--{name} needs --{needed}")
+    return settings
+
+
+def _with_file(flags: Values, path: Path) -> Settings:
+    folder = path.absolute().parent
+    top = _known_keys(_read_file(path), TOP_KEYS, "")
+    tables = top.pop("models", {})
+    if not isinstance(tables, dict):
+        raise FatalError("models must hold one table for each model, as in [models.chat]")
+    top = _overlay(_read_layer(top, "", folder), flags)
+    settings = make_settings(top)
+    if not tables:
+        return settings
+
+    if not settings.names_a_model and (strays := [key for key in IDENTITY if key in top]):
+        raise FatalError(f"{strays[0]} belongs to one model; give it in that model's table")
+    models = [settings] if settings.names_a_model else []
+    shared = {key: value for key, value in top.items() if key not in IDENTITY}
+    for name, table in tables.items():
+        if own := _read_table(name, table, folder):
+            models.append(make_settings(_overlay(shared, own)))
+    if not models and not settings.takes_members:
+        raise FatalError("no model is enabled")
+    _refuse_clashes(models)
+    return msgspec.structs.replace(settings, tables=tuple(models))
+
+
+def _read_file(path: Path) -> Values:
+    try:
+        if path.is_fifo():  # The ranks would find it empty, and serve without its keys.
+            raise FatalError("it must be a file and not a pipe, since every rank reads it")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))  # Windows saves a BOM, or UTF-16.
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        values = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+    except OSError as error:
+        raise FatalError(f"cannot read it: {error.strerror}") from None
+    except UnicodeError:
+        raise FatalError("cannot read it; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise FatalError(
+            f"not valid {'JSON' if is_json else 'TOML'}: {first_line(error)}"
+        ) from None
+    if not isinstance(values, dict):
+        raise FatalError("it must hold one JSON object")
+    return values
+
+
+def _unique(pairs: Iterable[tuple[str, object]], prefix: str = "") -> Values:
+    values: Values = {}
+    for key, value in pairs:
+        if key in values:
+            raise FatalError(f"{prefix}{key} is given twice")
+        values[key] = value
+    return values
+
+
+def _read_table(name: str, table: object, folder: Path) -> Values | None:
+    """None if the model is not enabled."""
+    prefix = f"models.{name}."
+    if not isinstance(table, dict):
+        raise FatalError(f'models.{name} must be a table, with a key such as model = "..."')
+    if not name.strip():
+        raise FatalError("a table under models has no name")
+    own = _known_keys(table, TABLE_KEYS, prefix)
+    try:
+        is_enabled = msgspec.convert(own.pop("enabled", True), bool, strict=False)
+    except msgspec.ValidationError:
+        raise FatalError(f"bad {prefix}enabled: it must be true or false") from None
+    own = _read_layer(own, prefix, folder)
+    if not is_enabled:
+        return None
+    if not make_settings(own).names_a_model:
+        raise FatalError(f"models.{name} needs model or upstreams")
+    for key in own:
+        if own.get("upstreams") and key in FOR_LOADING:
+            raise FatalError(
+                f"{prefix}{key} has no effect beside upstreams; set it on those servers"
+            )
+        if key.startswith("upstream_") and not own.get("upstreams"):
+            raise FatalError(f"{prefix}{key} has no effect without upstreams")
+    return own | {"alias": name}
+
+
+def _known_keys(given: Values, known: tuple[str, ...], prefix: str) -> Values:
+    """With underscores for dashes. JSON's null counts as left out."""
+    values = _unique(((key.replace("-", "_"), value) for key, value in given.items()), prefix)
+    for key, value in values.items():
+        if key == "model" and isinstance(value, dict) and not prefix:
+            raise FatalError("model cannot be a table; did you mean models?")
+        if key not in known:
+            raise FatalError(_explain_unknown(key, value, known, prefix))
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _explain_unknown(key: str, value: object, known: tuple[str, ...], prefix: str) -> str:
+    shown = prefix + (key if key.isidentifier() else json.dumps(key))
+    if prefix and key in SERVER_WIDE:
+        hint = "; for the upstream's, use upstream_api_key" if key == "api_key" else ""
+        return f"{shown} is for the whole server; put it at the top, before any table{hint}"
+    if prefix and key == "alias":
+        return f"unknown key {shown}; the table's name is the model's, and aliases gives it more"
+    if nearest := difflib.get_close_matches(key.lower(), {*known, *TOP_KEYS} - {key}, n=1):
+        return f"unknown key {shown}; did you mean {nearest[0]}?"
+    if prefix and isinstance(value, dict):
+        return f'unknown key {shown}; quote a name that has a dot, as in [models."qwen2.5"]'
+    return f"unknown key {shown}; see --help"
+
+
+def _read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) -> Values:
+    """Checked values. Those of a file have their relative paths in its `folder`."""
+    values: Values = {
+        key: _split(value) if key in LISTS and isinstance(value, str) else value
+        for key, value in given.items()
+    }
+    make_settings(values, prefix)
+    if _is_path(values.get("chat_template", ""), folder or Path()):
+        values["chat_template_file"] = values.pop("chat_template")
+    _refuse_unknown_homes(values, prefix)
+    return values | _paths_in(folder, values) if folder else values
+
+
+def _refuse_unknown_homes(values: Values, prefix: str) -> None:
+    keys = ["config", "ckpt_dir", "tokenizer_path", "chat_template_file", "database"]
+    for key in keys if values.get("upstreams") else [*keys, "model"]:
+        try:
+            Path(values.get(key, "").removeprefix("sqlite:///")).expanduser()
+        except (RuntimeError, ValueError):
+            raise FatalError(f"bad {prefix}{key}: the name after its ~ is no user's") from None
+
+
+def _split(text: str) -> list[str]:
+    """a,b or [a, b]"""
+    items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [item.strip().strip("\"'") for item in items.split(",")]
+
+
+def _is_path(template: str, folder: Path) -> bool:
+    """Jinja has braces, and a built-in template's name has no dot or slash."""
+    is_text = not template or "{" in template or "\n" in template
+    return not is_text and bool(re.search(r"[./]", template) or _exists(folder / template))
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # The name is too long for one, or its folder is closed to us.
+        return False
+
+
+def _paths_in(folder: Path, values: Values) -> Values:
+    keys = ["tokenizer_path", "chat_template_file"]
+    if not values.get("upstreams"):  # A model's name is a path only if it looks it, or is there.
+        names = {key: values[key] for key in ("model", "ckpt_dir") if key in values}
+        keys += [key for key, name in names.items() if name[0] == "." or _exists(folder / name)]
+    paths = {key: values[key] for key in keys if key in values}
+    paths = {key: path if path[0] == "~" else str(folder / path) for key, path in paths.items()}
+    if url := _RELATIVE_SQLITE.fullmatch(values.get("database", "")):
+        paths["database"] = f"{url[1]}{folder}/{url[2]}"
+    return paths
+
+
+def _overlay(under: Values, over: Values) -> Values:
+    hidden = {key for pair in SYNONYMS if over.keys() & pair for key in pair}
+    values = {key: value for key, value in under.items() if key not in hidden} | over
+    if variables := under.get("chat_template_kwargs"):
+        values["chat_template_kwargs"] = variables | over.get("chat_template_kwargs", {})
+    return values
+
+
+def _refuse_clashes(models: Iterable[Settings]) -> None:
+    owners: dict[str, Settings] = {}
+    for model in models:
+        for name in filter(None, (model.alias, *model.aliases)):
+            if (owner := owners.setdefault(name.lower(), model)) is not model:
+                one, other = (each.alias or "the top level's" for each in (owner, model))
+                raise FatalError(f"two models have the name or alias {name}: {one} and {other}")

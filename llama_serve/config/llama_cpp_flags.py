@@ -1,0 +1,128 @@
+"""Lets a llama-server command line start this server.
+
+Flags that would change the replies and that we lack, such as --lora, are in neither table, so they
+stay errors.
+"""
+
+import re
+from collections.abc import Sequence
+
+from llama_serve.config.settings import MAX_DRAFT_TOKENS
+from llama_serve.errors import FatalError
+
+RENAMED = {
+    "model": "-m -hf -hfr --hf-repo",
+    "alias": "-a",
+    "max_seq_len": "-c --ctx-size",
+    "max_batch_size": "-np --parallel",
+    "max_gen_len": "-n --predict --n-predict",
+    "threads": "-t",
+    "seed": "-s",
+    "temperature": "--temp",
+}
+OURS = {theirs: ours for ours, names in RENAMED.items() for theirs in names.split()}
+HUB_FILE = ("-hff", "--hf-file")  # It takes the place of QUANT in --model's repo:QUANT.
+AUTOMATIC = ("max_seq_len", "max_batch_size", "max_gen_len", "threads")  # when 0 or negative
+
+# These steer llama.cpp's own placement, batching, caching, speculation and logs.
+_IGNORED = """
+    -ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -mg --main-gpu -dev
+    -ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -fit --fit -fitt --fit-target
+    -fitc --fit-ctx --numa --mlock --mmap --no-mmap -lm --load-mode -nkvo --no-kv-offload -nr
+    --no-repack --no-op-offload --prio --poll -tb --threads-batch --threads-http
+    -fa --flash-attn -b --batch-size -ub --ubatch-size -cb --cont-batching -nocb --no-cont-batching
+    -ctk --cache-type-k -ctv --cache-type-v --cache-reuse --cache-prompt -cram --cache-ram -kvu
+    --kv-unified -no-kvu --no-kv-unified -dt --defrag-thold --swa-full -ctxcp --ctx-checkpoints
+    --keep --context-shift --no-context-shift -sps --slot-prompt-similarity --warmup --no-warmup
+    -md --model-draft --spec-draft-model -hfd --hf-repo-draft --spec-draft-hf -ngld
+    --gpu-layers-draft --spec-draft-ngl --draft-min --draft-n-min --spec-draft-n-min --draft-p-min
+    --spec-draft-p-min --spec-ngram-mod-n-min --spec-ngram-mod-n-match --spec-default
+    -hfrd --n-gpu-layers-draft -devd --device-draft --spec-draft-device -td --threads-draft
+    --spec-draft-threads -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft
+    --spec-draft-type-v --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
+    -kvo --kv-offload --repack --op-offload --no-host -C --cpu-mask -Cr --cpu-range --cpu-strict
+    --prio-batch --poll-batch -bs --backend-sampling --swa-checkpoints --slot-save-path
+    --log-file --log-verbose --no-log-prefix --no-log-timestamps --no-slots --no-mmproj-auto
+    --jinja --no-jinja --slots --props --metrics --webui --no-webui --ui --no-ui --no-mmproj -to
+    --timeout -v --verbose -lv --verbosity --log-verbosity --log-disable --log-colors --log-prefix
+    --log-timestamps --perf --no-perf
+"""
+# These bound a draft. Where they do not give us a value for --draft_tokens, they are ignored too.
+DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
+IGNORED = frozenset(f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split())
+_DEVICE = r"(?:[A-Za-z]+\d+|Metal|BLAS)"  # as llama.cpp names them; none of ours looks like this
+# With values that match, a flag asks for what we do anyway, or steers only llama.cpp.
+NEUTRAL = {
+    "--reasoning-format": "auto|deepseek",
+    "--seed": "-1",
+    "-s": "-1",
+    "--device": rf"none|{_DEVICE}(?:,{_DEVICE})*",
+    "--pooling": "mean|cls|last",  # The model's files say which it was trained with.
+}
+# A reranker is often started with --embedding too.
+ROLES = {
+    "--embedding": "embedding",
+    "--embeddings": "embedding",
+    "--rerank": "rerank",
+    "--reranking": "rerank",
+    "--pooling=rank": "rerank",
+}
+
+
+def is_flag(word: str) -> bool:
+    """Unlike a value such as -1."""
+    return bool(re.match(r"--|-[A-Za-z]", word))
+
+
+def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The arguments in our words, and the flags that were dropped as having no meaning here."""
+    words: list[str] = []
+    ignored: list[tuple[str, str]] = []
+    hub_file, roles = None, set()
+    rest = list(arguments)
+    while rest:
+        word = rest.pop(0)
+        flag, equals, _ = word.replace("_", "-").partition("=")
+        if not is_flag(word) or word == "--":
+            words.append(word)
+            continue
+        has_value = bool(equals or (rest and not is_flag(rest[0])))
+        value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
+        if flag in HUB_FILE:
+            hub_file = value
+        elif role := ROLES.get(f"{flag}={value}" if has_value else flag):
+            roles.add(role)
+        elif flag in IGNORED or (flag in NEUTRAL and re.fullmatch(NEUTRAL[flag], value)):
+            ignored.append((flag, value))
+        elif flag == "--pooling":
+            raise FatalError("bad --pooling: it must be mean, cls, last or rank")
+        elif not (OURS.get(flag) in AUTOMATIC and re.fullmatch(r"0|-\d+", value)):
+            name = f"--{OURS[flag]}" if flag in OURS else word.partition("=")[0]
+            words.append(f"{name}={value}" if has_value else name)
+    if roles:
+        words.append("--role=rerank" if "rerank" in roles else "--role=embedding")
+    if hub_file is not None:
+        words = _name_file(words, hub_file)
+    source, limit = _draft_limit(ignored)
+    if source and not any(re.match(r"--draft[-_]tokens\b", word) for word in words):
+        words.append(f"--draft_tokens={limit}")
+        ignored = [(flag, value) for flag, value in ignored if flag != source]
+    return words, [flag for flag, _ in ignored]
+
+
+def _name_file(words: Sequence[str], file: str) -> list[str]:
+    model = next((word for word in words if word.startswith("--model=")), None)
+    if not (model and file.endswith(".gguf")):
+        raise FatalError("--hf-file needs the name of a .gguf file, and a repository in --hf-repo")
+    named = f"{model.partition(':')[0]}:{file.rpartition('/')[2]}"
+    return [named if word == model else word for word in words]
+
+
+def _draft_limit(flags: Sequence[tuple[str, str]]) -> tuple[str | None, int]:
+    """The flag that bounds a draft, if any, and its bound. Types add up; the last number wins."""
+    if {value for flag, value in flags if flag == "--spec-type"} == {"none"}:
+        return "--spec-type", 0
+    for flag, value in reversed(flags):
+        if flag in DRAFT_LIMITS.split() and re.fullmatch(r"[0-9]{1,10}", value):
+            return flag, min(int(value), MAX_DRAFT_TOKENS)
+    return None, 0

@@ -1,0 +1,1 @@
+"""Accounting for the KV cache. Plain Python: the tensors belong to the back ends."""

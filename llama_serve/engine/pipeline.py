@@ -1,0 +1,82 @@
+"""Runners for the stages of a pipeline, behind the same `submit` and `collect`.
+
+The first stage embeds a step, runs its layers and passes the hidden states on. It is then free for
+other steps, until `collect` takes the rows that the last stage hands back and runs the head.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from llama_serve.backends.transfer import Parcel
+from llama_serve.engine.runner import HEAD_ROWS, Chunk, Runner
+from llama_serve.engine.scheduler import Plan
+from llama_serve.ipc.messages import Logprobs
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.step import Order, Step
+
+
+def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
+    group = model.ops.group
+    kind = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
+    return kind(model, num_blocks, max_tokens)
+
+
+class FirstStage(Runner):
+    def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
+        super().__init__(model, num_blocks, max_tokens)
+        assert self.group.ring
+        self._ring = self.group.ring
+        self._away: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
+        self._plans: deque[tuple[Plan, list[Chunk]]] = deque()
+
+    def follow(self, step: Step) -> None:
+        self._begin(step, Parcel())
+
+    def finish(self) -> None:
+        """A worker's part in `collect`."""
+        for _ in self._returned_logits():
+            pass
+
+    def submit(self, plan: Plan) -> None:
+        self.group.send(plan.step)
+        parcel = Parcel()
+        self._plans.append((plan, self._prepare(plan, parcel)))
+        self._begin(plan.step, parcel)
+
+    def collect(self) -> tuple[list[int], dict[int, Logprobs]]:
+        self.group.send(Order.FINISH)
+        self._sample(*self._plans.popleft(), self._returned_logits())
+        return super().collect()
+
+    def _begin(self, step: Step, parcel: Parcel) -> None:
+        states, _ = self._run_layers(step, parcel)
+        self._ring.pass_on(step, states)
+        rows = states.new_empty(max(len(step.logit_rows), 1), states.shape[1])
+        self._away.append((len(step.logit_rows), self._ring.expect(rows)))
+
+    def _returned_logits(self) -> Iterator[Tensor]:
+        num_rows, arrival = self._away.popleft()
+        rows = arrival()
+        for start in range(0, num_rows, HEAD_ROWS):
+            yield self.model.logits(self.model.normalize(rows[start : start + HEAD_ROWS]))
+
+
+class LaterStage(Runner):
+    def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
+        model.allocate_inlet(max_tokens)
+        super().__init__(model, num_blocks, max_tokens)
+        assert self.group.ring
+        self._ring = self.group.ring
+
+    def follow(self, step: Step) -> None:
+        self._ring.take_states(step, into=self.model.inlet[: len(step.token_ids)])
+        states, wanted = self._run_layers(step, Parcel())
+        if self.group.stage < self.group.num_stages - 1:
+            self._ring.pass_on(step, states)
+        elif len(step.logit_rows):
+            self._ring.hand_back(states.index_select(0, wanted))
+        else:  # The first stage must still learn that the step is over.
+            self._ring.hand_back(torch.zeros_like(states[:1]))

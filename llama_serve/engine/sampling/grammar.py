@@ -1,0 +1,101 @@
+"""Holds replies to their grammars, with llguidance. Compiling happens beside the engine's loop."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from llama_serve.ipc.messages import Job
+from llama_serve.text.load import ModelText
+
+STACK_BYTES = 256 << 20  # far more than the facade had when it found that a grammar compiles
+
+
+class Matcher:
+    """One reply's place in its grammar. After a failure it bans every token."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+        limits = LLParserLimits(verbose_errors=False)
+        self._inner = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        self._inner.compute_bitmask()  # The first mask is the slowest, and warms the others.
+
+    @property
+    def error(self) -> str:
+        reason = self._inner.get_error().partition("\n")[0]
+        return reason and f"the grammar cannot be followed: {reason}"
+
+    def allowed(self, guesses: Sequence[int]) -> NDArray[np.int32]:
+        """A bit for each token that may come next, after some guesses that `trim` has passed."""
+        inner = self._inner
+        if guesses:
+            inner = inner.deep_copy()
+            inner.consume_tokens(list(guesses))
+        return np.frombuffer(inner.compute_bitmask(), np.int32) * np.int32(not inner.is_error())
+
+    def trim(self, draft: list[int]) -> list[int]:
+        """As much of a draft as the grammar allows."""
+        return draft and draft[: self._inner.validate_tokens(draft)]
+
+    def accept(self, token: int) -> None:
+        self._inner.consume_token(token)
+
+
+class GrammarCompiler:
+    """Jobs wait here until their grammars are ready. llguidance lets other threads run."""
+
+    def __init__(self, text: ModelText, vocab_size: int) -> None:
+        # This holds the interpreter's lock throughout, so it cannot wait until streams are running.
+        spellings = _Spellings(text, vocab_size)
+        self._vocabulary = LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
+        threading.stack_size(STACK_BYTES)
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._pending: dict[int, tuple[Job, Future[Matcher]]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._pending)
+
+    def add(self, job: Job) -> None:
+        self._pending[job.id] = job, self._threads.submit(Matcher, self._vocabulary, job.grammar)
+
+    def remove(self, job_id: int) -> None:
+        if entry := self._pending.pop(job_id, None):
+            entry[1].cancel()
+
+    def take_finished(self) -> list[tuple[Job, Matcher]]:
+        done = [job_id for job_id, (_, future) in self._pending.items() if future.done()]
+        return [(job, future.result()) for job, future in map(self._pending.pop, done)]
+
+
+class _Spellings:
+    """A tokenizer, in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, text: ModelText, vocab_size: int) -> None:
+        self._tokenizer = tokenizer = text.tokenizer
+        # llguidance needs an end token, so one more stands ready for a model that has none.
+        self.tokens = [*map(tokenizer.piece, range(vocab_size)), b"<end>"]
+        self.end_ids = sorted(token for token in text.end_ids if token < vocab_size) or [vocab_size]
+        self.eos_token_id = self.end_ids[0]
+        markers = {token for token in tokenizer.marker_ids if token < vocab_size}
+        self.special_token_ids = sorted({*markers, *self.end_ids, vocab_size})
+        self._byte_ids = {p[0]: token for token, p in enumerate(self.tokens) if len(p) == 1}
+        # sentencepiece puts a space before a text, so forced text is encoded behind a line break.
+        self._guard = "\n" if tokenizer.adds_space else ""
+        self._guard_length = len(tokenizer.encode(self._guard))
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens for text that a grammar forces. They must spell it exactly."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(self._guard + tokenizer.quote(text))[self._guard_length :]
+        if b"".join(map(tokenizer.piece, tokens)) == text.encode():
+            return tokens
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]

@@ -1,0 +1,65 @@
+"""Divides the memory for KV caches among the models on one device.
+
+Each gets the same number of bytes, except that flags are honoured first, and what one model cannot
+use goes to the others.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import memory as capacity
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import count_blocks
+
+
+@dataclass(frozen=True)
+class Claim:
+    settings: Settings
+    trained_seq_len: int
+    block_bytes: int  # on this rank
+
+    @property
+    def least_bytes(self) -> int:
+        s = self.settings
+        return count_blocks(s.kv_cache_tokens or s.max_seq_len or 1) * self.block_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        s = self.settings
+        if s.kv_cache_tokens:
+            return self.least_bytes
+        context_bytes = count_blocks(s.max_seq_len or self.trained_seq_len) * self.block_bytes
+        return (s.max_batch_size or capacity.DEFAULT_BATCH_SIZE) * context_bytes
+
+
+def count_affordable_blocks(claims: Sequence[Claim], group: Group) -> list[int]:
+    """Each model's KV blocks, as far as every rank has room beside all that it holds now."""
+    group.collect(0)  # Ranks on one machine must all have loaded before any looks.
+    shares = divide(_count_cache_bytes(claims, group), claims)
+    blocks = [share // claim.block_bytes for share, claim in zip(shares, claims, strict=True)]
+    return [min(group.collect(count)) for count in blocks]
+
+
+def divide(total: int, claims: Sequence[Claim]) -> list[int]:
+    """If the least that they need is too much, the earlier claims are met first."""
+
+    def fill_to(level: int) -> list[int]:
+        return [min(max(level, claim.least_bytes), claim.most_bytes) for claim in claims]
+
+    level = bisect_right(range(total + 1), total, key=lambda level: sum(fill_to(level))) - 1
+    shares: list[int] = []
+    for wanted in fill_to(level):
+        shares.append(min(wanted, total - sum(shares)))
+    return shares
+
+
+def _count_cache_bytes(claims: Sequence[Claim], group: Group) -> int:
+    settings = claims[0].settings  # --memory_fraction is the whole server's.
+    spare = capacity.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
+    if settings.memory_fraction or capacity.read_card(group.device):
+        return spare
+    # On a host, only the caches whose size is given may take more than a part of what is free.
+    given = min(sum(c.least_bytes for c in claims if c.settings.kv_cache_tokens), spare)
+    return given + int((spare - given) * capacity.HOST_MEMORY_FRACTION)

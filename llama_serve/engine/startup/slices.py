@@ -1,0 +1,28 @@
+"""What each rank holds of a model, for the page to show."""
+
+from llama_serve.ipc.messages import Slice
+from llama_serve.models.decoder import Decoder
+from llama_serve.models.loader import layers_of
+
+
+def gather_slices(model: Decoder, weight_bytes: int, num_blocks: int) -> list[Slice]:
+    """Every rank must call it, with the size of its own weights."""
+    group, device = model.ops.group, model.ops.device
+    layers = layers_of(model.config, group.shard)
+    heads = [layer.mixer.spec.num_heads for layer in model.layers]
+    cards = group.collect(device.index or 0)
+    spans = list(zip(group.collect(layers.start), group.collect(layers.stop), strict=True))
+    num_heads = list(zip(group.collect(min(heads)), group.collect(max(heads)), strict=True))
+    weights, caches = group.collect(weight_bytes), group.collect(num_blocks * model.block_bytes())
+    return [
+        Slice(
+            rank=rank,
+            stage=rank // group.size,
+            device=f"cuda:{cards[rank]}" if device.type == "cuda" else device.type,
+            layers=spans[rank],
+            num_heads=num_heads[rank],
+            weight_bytes=weights[rank],
+            kv_bytes=caches[rank],
+        )
+        for rank in range(group.world_size)
+    ]

@@ -1,0 +1,161 @@
+"""From loaded models to runners that have their KV caches and have shown that they work.
+
+On a GPU, what a step borrows is measured: the costliest steps run over small caches, torch keeps
+the memory that they took, and the real caches get what is left.
+"""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine import loop
+from llama_serve.engine.pipeline import make_runner
+from llama_serve.engine.request import Request, Row
+from llama_serve.engine.runner import Runner
+from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup.cache_shares import Claim, count_affordable_blocks
+from llama_serve.engine.startup.discover import blame
+from llama_serve.engine.startup.memory import Capacity
+from llama_serve.errors import GraphMismatchError
+from llama_serve.ipc.messages import Job, Sampling
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Order, Step, count_blocks
+
+log = logging.getLogger(__name__)
+
+REMEDY = f"lower --max_batch_size or --memory_fraction, or {capacity.WAYS_OUT}"
+REHEARSAL_BLOCKS = 8
+COSTLIEST_JOB = Job(
+    id=0,
+    prompt=[0],
+    max_tokens=1,
+    sampling=Sampling(logit_bias={0: 1.0}, repeat_penalty=1.1, top_k=1000, top_p=0.9, min_p=0.01),
+    num_top_logprobs=100,
+)
+
+Models = Sequence[tuple[Settings, Decoder]]
+
+
+def warm_up(
+    models: Models, on_progress: Callable[[], None] = lambda: None
+) -> list[tuple[Runner, Capacity]]:
+    """Every rank must call it. The models on one device share its memory."""
+    warm: dict[Decoder, tuple[Runner, Capacity]] = {}
+    for device in dict.fromkeys(model.ops.device for _, model in models):
+        sharers = [(settings, model) for settings, model in models if model.ops.device == device]
+        if capacity.read_card(device):
+            plans = _plan_after_rehearsal(sharers, on_progress)
+        else:
+            plans = _plan(sharers)
+        # Better to run out of memory now than under a client.
+        for runner, limits in zip(_rehearse(sharers, plans, on_progress), plans, strict=True):
+            warm[runner.model] = runner, limits
+    return [warm[model] for _, model in models]
+
+
+def count_step_tokens(group: Group, limits: Capacity) -> int:
+    sizes = capacity.STEP_TOKENS if group.num_stages == 1 else capacity.PIPELINE_STEP_TOKENS
+    return max(sizes[group.device.type], 2 * limits.max_batch_size)
+
+
+def release_memory() -> None:
+    """Destroy dropped graphs, even those in a cycle, and hand unused memory back to the card."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _plan(models: Models) -> list[Capacity]:
+    claims = [Claim(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models]
+    shares = count_affordable_blocks(claims, models[0][1].ops.group)
+    plans = []
+    for claim, num_blocks in zip(claims, shares, strict=True):
+        with blame(claim.settings):
+            plans.append(capacity.plan_capacity(claim.settings, claim.trained_seq_len, num_blocks))
+    return plans
+
+
+def _plan_after_rehearsal(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
+    release_memory()
+    # The first plan is as if steps took no memory, so the real limits are no higher.
+    small = [replace(p, num_blocks=min(p.num_blocks, REHEARSAL_BLOCKS)) for p in _plan(models)]
+    runners = _rehearse(models, small, on_progress)
+    plans = _plan(models)  # while their graphs are still there
+    runners.clear()
+    for _, model in models:
+        model.allocate_cache(0)
+    release_memory()
+    return plans
+
+
+def _rehearse(
+    models: Models, plans: Sequence[Capacity], on_progress: Callable[[], None]
+) -> list[Runner]:
+    """Every capture comes first: one makes torch give back all that earlier steps have borrowed."""
+    group, runners = models[0][1].ops.group, []
+    for (settings, model), limits in zip(models, plans, strict=True):
+        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+            runners.append(_make_runner(settings, model, limits))
+        on_progress()
+    is_gpu = capacity.read_card(group.device)
+    for (settings, _), runner, limits in zip(models, runners, plans, strict=True):
+        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+            _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
+        on_progress()
+    return runners
+
+
+def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner:
+    """A capture that breaks off leaves CUDA and the other ranks in no known state, so is fatal."""
+    num_blocks, max_tokens = limits.num_blocks, count_step_tokens(model.ops.group, limits)
+    try:
+        return make_runner(model, num_blocks, max_tokens)
+    except GraphMismatchError as error:
+        if settings.backend != "auto":
+            raise
+        log.warning("%s. FALLING BACK to eager steps, which are slower", str(error))
+    from llama_serve.backends.cuda.backend import CudaBackend
+
+    assert isinstance(model.ops, CudaBackend)
+    model.ops.buckets = []
+    model.allocate_cache(0)
+    release_memory()
+    return make_runner(model, num_blocks, max_tokens)
+
+
+def _run(runner: Runner, steps: Sequence[Step]) -> None:
+    """By the path that real steps take, and wait for them."""
+    group = runner.group
+    if group.world_rank == 0:
+        for step in steps:
+            runner.submit(Plan(step, [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows), []))
+        for _ in steps:
+            runner.collect()
+        group.send(Order.STOP)
+    else:
+        loop.follow(group, runner)
+    group.synchronize()
+
+
+def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
+    """The most tokens and logits, then the most streams, each step reaching the full context."""
+    context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits)
+    prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
+    sampled_id = -1 if group.num_stages == 1 else 0  # -1 is filled in by broadcast.
+    return [
+        _step(0, prompts[: limits.max_batch_size], context),
+        _step(sampled_id, [1] * limits.max_batch_size, context),
+        _step(sampled_id, [1], context),
+    ]
+
+
+def _step(token_id: int, lengths: list[int], context: int) -> Step:
+    starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
+    # Every page is page 0, so a cache of any size will do.
+    tables = [[0] * count_blocks(s + n) for s, n in zip(starts, lengths, strict=True)]
+    return Step.of([[token_id] * n for n in lengths], starts, tables, range(sum(lengths)))

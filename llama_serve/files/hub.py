@@ -1,0 +1,164 @@
+"""Fetches a model from Hugging Face, unless its cache holds one. The client is slow to import."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from llama_serve.errors import FatalError, first_line
+from llama_serve.files.gguf_header import parts_of
+from llama_serve.files.gguf_names import models_among, pick, quant_of
+from llama_serve.files.json import read_json
+from llama_serve.files.layout import has_metas_layout, has_plain_weights
+from llama_serve.files.model_kind import Module, read_modules, recognise
+from llama_serve.logs import is_watched
+
+log = logging.getLogger(__name__)
+
+DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
+# What transformers makes a tokenizer of, where there is no tokenizer.json.
+VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
+PICKLED_WEIGHTS = "pytorch_model*.bin"
+
+
+def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
+    """A folder, or a first GGUF file. `check` raises FatalError if a decoder's is not whole."""
+    if quant:
+        return _cached_gguf(repo, quant) or _download_gguf(repo, quant)
+
+    # A whole copy in the cache starts with no network; a part of one is completed.
+    with suppress(FatalError):
+        folder = _snapshot(repo, local_files_only=True)
+        if _is_for_transformers(folder):
+            if _is_whole(repo, folder):
+                return folder
+        else:
+            check(folder)
+            has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
+            if has_plain_weights(folder) and has_settings and any(folder.glob("tokenizer.*")):
+                return folder
+    try:
+        log.info("fetching %s from Hugging Face", repo)
+        folder = _snapshot(repo, local_files_only=False)
+        if _is_for_transformers(folder):
+            _fetch_the_rest(repo, folder, local_files_only=False)
+        has_modules = (folder / "modules.json").exists()  # They may keep all weights in folders.
+        has_weights = has_plain_weights(folder) or any(folder.glob(PICKLED_WEIGHTS))
+        return folder if has_weights or has_modules else _download_gguf(repo, None)
+    except FatalError:
+        if cached := _cached_gguf(repo, None):
+            return cached
+        raise
+
+
+def _is_for_transformers(folder: Path) -> bool:
+    with suppress(FatalError):
+        return recognise(folder, None) != "decoder"
+    return True  # A role may yet make something of it.
+
+
+def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
+    """Modules' folders, and the older forms of whatever the repository lacks in the newer."""
+    modules = read_modules(folder)
+    if wanted := [f"{m.path}/{name}" for m in modules if m.path for name in DOWNLOADS]:
+        _snapshot(repo, local_files_only, wanted)
+    places = _places_of_weights(modules)
+    wanted = [str(p / PICKLED_WEIGHTS) for p in places if not has_plain_weights(folder / p)]
+    if not (folder / places[0] / "tokenizer.json").exists():
+        wanted += [str(places[0] / name) for name in VOCABULARIES]
+    if wanted:
+        _snapshot(repo, local_files_only, wanted)
+
+
+def _is_whole(repo: str, folder: Path) -> bool:
+    """Other programs leave parts in the cache: transformers takes no modules.json, for one."""
+    _fetch_the_rest(repo, folder, local_files_only=True)  # Newer clients know what is missing.
+    if not (modules := read_modules(folder)) and recognise(folder, None) == "embedding":
+        return False
+    places = [folder / place for place in _places_of_weights(modules)]
+    return (
+        all(map(_has_all_weights, places))
+        and all((folder / module.path / "config.json").exists() for module in modules[:2])
+        and (places[0] / "tokenizer.json").exists()
+    )
+
+
+def _places_of_weights(modules: Sequence[Module]) -> list[Path]:
+    """The transformer's comes first."""
+    weighted = [m for m in modules if m.name in ("Transformer", "Dense", "LayerNorm")]
+    return [Path(module.path) for module in weighted] or [Path()]
+
+
+def _has_all_weights(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = read_json(folder / f"{name}.index.json", dict[str, Any], {})
+        shards = {*index.get("weight_map", {}).values()} or {name}
+        if all((folder / shard).exists() for shard in shards):
+            return True
+    return False
+
+
+def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _asking_for(repo):
+        folder = snapshot_download(
+            repo,
+            allow_patterns=list(patterns or DOWNLOADS),
+            # Folders such as original/ and onnx/ hold the same weights in other layouts.
+            ignore_patterns=None if patterns else ["*/*"],
+            local_files_only=local_files_only,
+        )
+    if not local_files_only:
+        gc.collect()  # The client leaves its bars open, in a cycle, to be drawn again at exit.
+    return Path(folder)
+
+
+def _cached_gguf(repo: str, quant: str | None) -> Path | None:
+    """From the latest revision that has all its parts."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    revisions = sorted(cache.glob("snapshots/*"), key=lambda r: r.stat().st_mtime)
+    whole = {
+        model.relative_to(revision): model
+        for revision in revisions
+        for model in models_among(revision.rglob("*.gguf"))
+        if all(part.exists() for part in parts_of(model))
+    }
+    model = pick(sorted(whole), quant)
+    return model and whole[model]
+
+
+def _download_gguf(repo: str, quant: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    with _asking_for(repo):
+        models = models_among(map(Path, list_repo_files(repo)))
+    if not models:
+        wanted = ".gguf" if quant else "model*.safetensors, consolidated.*.pth or .gguf"
+        raise FatalError(f"{repo} has no {wanted} file")
+    if not (model := pick(models, quant)):
+        offered = ", ".join(sorted({quant_of(model) for model in models}))
+        raise FatalError(f"{repo} has no {quant} file; it has {offered}")
+    log.info("fetching %s from Hugging Face", f"{repo}:{model.name}")
+    with _asking_for(repo):
+        paths = [hf_hub_download(repo, part.as_posix()) for part in parts_of(model)]
+    return Path(paths[0])
+
+
+@contextmanager
+def _asking_for(repo: str) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not is_watched():
+        disable_progress_bars()
+    try:
+        yield
+    except Exception as error:  # The hub's errors come from several libraries.
+        raise FatalError(
+            f"{repo} is not a folder, and Hugging Face did not deliver it (a gated model needs "
+            f"HF_TOKEN): {first_line(error)}"
+        ) from None

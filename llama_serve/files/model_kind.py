@@ -1,0 +1,125 @@
+"""Tells from a model's files what kind it is, and so what runs it: the ranks, or transformers."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from llama_serve.config.settings import Role
+from llama_serve.errors import FatalError
+from llama_serve.files.gguf_header import read_opening
+from llama_serve.files.json import read_json
+from llama_serve.files.layout import has_metas_layout
+from llama_serve.ipc.messages import Kind
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # that our decoder computes
+# How transformers' classes end, by the head that they put on a model.
+_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_CLASSIFIER = "ForSequenceClassification"
+_AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
+
+
+class Module(Struct):
+    """An entry of sentence-transformers' modules.json."""
+
+    type: str
+    path: str = ""
+
+    @property
+    def name(self) -> str:
+        """The library moves its classes about. Any other class is the repository's own code."""
+        is_standard = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_standard else self.type
+
+
+class _Config(Struct):
+    model_type: str | None = None
+    architectures: list[str] | None = None
+    is_encoder_decoder: bool = False
+    id2label: dict[str, Any] | None = None
+
+    @property
+    def architecture(self) -> str:
+        return self.architectures[0] if self.architectures else ""
+
+
+def recognise(folder: Path, role: Role | None) -> Kind:
+    """`folder` may be a GGUF file. Files that make no sense are left to the decoder's readers."""
+    if folder.is_file():
+        _refuse_gguf_encoder(folder, role)
+        return "decoder"
+    config = _read_config(folder)
+    if role in ("chat", "infill"):
+        if kind := _writer(config):
+            return kind
+        raise FatalError(f"{folder} is a {config.architecture}, which cannot have the role {role}")
+    names = [module.name for module in read_modules(folder)]
+    if names[1:] or names[:1] not in ([], ["Transformer"]):
+        return _pooled(folder, names, role)
+    if role and not config.model_type:
+        raise FatalError(f"the role {role} needs Hugging Face's layout, which {folder} lacks")
+    if role == "embedding":
+        return "embedding"
+    if config.architecture.endswith(_CLASSIFIER):
+        if (count := len(config.id2label or ())) > 2:
+            raise FatalError(f"{folder} sorts text into {count} classes; a reranker has 1 or 2")
+        return "rerank"
+    if role == "rerank":
+        raise FatalError(
+            f"{folder} is a {config.architecture}, which cannot have the role rerank; that needs "
+            f"a cross-encoder (*{_CLASSIFIER})"
+        )
+    if kind := _writer(config):
+        return kind
+    if config.architecture.endswith(_ENCODERS):
+        return "embedding"
+    raise FatalError(f"{folder} is a {config.architecture}: no text, embedding or rerank model")
+
+
+def _writer(config: _Config) -> Kind | None:
+    if config.architecture.endswith(_CLASSIFIER):
+        return None
+    if config.model_type in (None, *FAMILIES):
+        return "decoder"
+    if config.architecture and not config.architecture.endswith(_WRITERS):
+        return None
+    return "seq2seq" if config.is_encoder_decoder else "causal"
+
+
+def _pooled(folder: Path, names: list[str], role: Role | None) -> Kind:
+    if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]).issubset(_AFTER_POOLING):
+        raise FatalError(
+            f"{folder / 'modules.json'} lists {', '.join(names)}; what runs is Transformer, "
+            f"Pooling, then any of {', '.join(_AFTER_POOLING)}"
+        )
+    saved_as = read_json(folder / "config_sentence_transformers.json", dict[str, Any], {})
+    kind: Kind = "rerank" if saved_as.get("model_type") == "CrossEncoder" else "embedding"
+    if role not in (None, kind):
+        raise FatalError(f"{folder} is a model for {kind}, and cannot have the role {role}")
+    return kind
+
+
+def _refuse_gguf_encoder(path: Path, role: Role | None) -> None:
+    if role is None:
+        metadata = read_opening(path)
+        prefix = metadata.get("general.architecture")
+        is_pooled = metadata.get(f"{prefix}.pooling_type")
+        role = "embedding" if is_pooled or "bert" in str(prefix) else "chat"
+    if role in ("embedding", "rerank"):
+        raise FatalError(
+            f"{path}: embedding and rerank models do not load from GGUF; name the Hugging Face "
+            "model that it was made from"
+        )
+
+
+def _read_config(folder: Path) -> _Config:
+    with suppress(FatalError):
+        if not has_metas_layout(folder):
+            return read_json(folder / "config.json", _Config, _Config())
+    return _Config()
+
+
+def read_modules(folder: Path) -> list[Module]:
+    return read_json(folder / "modules.json", list[Module], [])

@@ -1,0 +1,52 @@
+"""The side process's life: `python -m llama_serve.hf_worker PIPE_FD`, started by the facade."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import warnings
+from contextlib import suppress
+from typing import NoReturn
+
+from llama_serve import logs
+from llama_serve.errors import FatalError
+from llama_serve.ipc.messages import Failed, Load, Start, ToSide
+from llama_serve.ipc.pipe import Pipe
+
+
+def main(pipe_fd: int) -> None:
+    # torchrun signals whole process groups. This one ends after the facade, and in no other way.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_on_hang_up, args=[pipe_fd], daemon=True).start()
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The files are here. A config must fetch nothing more.
+    os.environ["TRANSFORMERS_VERBOSITY"] = "critical"
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    warnings.simplefilter("ignore")
+    logs.start_log()
+
+    pipe: Pipe[ToSide] = Pipe(pipe_fd, ToSide)
+    start, load = pipe.receive(), pipe.receive()
+    assert isinstance(start, Start) and isinstance(load, Load)
+
+    from llama_serve.hf_worker.loop import serve  # Imports transformers, which reads the variables.
+
+    try:
+        serve(pipe, load, start.settings)
+    except FatalError as error:
+        pipe.send(Failed(str(error)))
+
+
+def _exit_on_hang_up(pipe_fd: int) -> NoReturn:
+    """The main thread may be minutes away from its next look at the pipe."""
+    poller = select.poll()
+    poller.register(pipe_fd, select.POLLHUP)
+    poller.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError):
+        main(int(sys.argv[1]))
+    os._exit(0)

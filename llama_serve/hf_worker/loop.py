@@ -1,0 +1,67 @@
+"""Loads the model, then answers jobs as the engine does. While there are none, it blocks."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from llama_serve.config.settings import Settings
+from llama_serve.hf_worker.embed import Encoder
+from llama_serve.hf_worker.generate import Writer
+from llama_serve.hf_worker.loading import ModelFolder, explained
+from llama_serve.ipc.messages import Cancel, Job, Load, Message, Occupancy, Outputs, Ready, ToSide
+from llama_serve.ipc.pipe import Pipe
+from llama_serve.text.load import read_side_text
+
+
+@torch.inference_mode()
+def serve(pipe: Pipe[ToSide], load: Load, settings: Settings) -> NoReturn:
+    worker = start(load, settings, pipe.send)
+    gc.freeze()  # A full collection would walk all of transformers' objects.
+    told = Occupancy()
+    while True:
+        if not worker.is_busy or pipe.poll():
+            match pipe.receive():
+                case Job() as job:
+                    worker.add(job)
+                case Cancel(id=job_id):
+                    worker.remove(job_id)
+            if pipe.poll():
+                continue
+        outputs = worker.step()
+        if (occupancy := worker.occupancy) != told or outputs:
+            pipe.send(Outputs(outputs, [occupancy]))
+            told = occupancy
+
+
+@torch.inference_mode()
+def start(load: Load, settings: Settings, send: Callable[[Message], None]) -> Encoder | Writer:
+    """Making a worker tries the model once, so one that cannot run fails here."""
+    folder = Path(load.folder)
+    worker: Encoder | Writer
+    with explained(folder):
+        files = ModelFolder(folder, load.kind, settings)
+        send(vocabulary := files.vocabulary())  # The facade reads it while the weights load.
+        model = files.load_model()
+        trained_seq_len, max_seq_len = files.count_context(model)
+        if files.is_encoder:
+            worker = Encoder(model, files, settings.max_batch_size)
+        else:
+            text = read_side_text(folder, settings, vocabulary.tokenizer_json, load.kind)
+            worker = Writer(model, text, max_seq_len, settings.max_batch_size)
+    ready = Ready(
+        backend="transformers",
+        dtype=str(model.dtype).removeprefix("torch."),
+        num_ranks=1,
+        vocab_size=worker.vocab_size,
+        max_seq_len=max_seq_len,
+        trained_seq_len=trained_seq_len,
+        max_batch_size=worker.max_batch_size,
+        kv_cache_tokens=0 if files.is_encoder else worker.max_batch_size * max_seq_len,
+        embedding_size=worker.width if isinstance(worker, Encoder) else 0,
+        device=str(model.device),
+    )
+    send(ready)
+    return worker

@@ -1,0 +1,1 @@
+"""How the API server talks to the engine and to transformers workers."""

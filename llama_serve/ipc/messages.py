@@ -1,0 +1,174 @@
+"""All that crosses the pipe between the facade and rank 0's engine.
+
+The engine sends Start, then a Load for each local model, which the facade answers with Loaded or
+Failed, then a Ready for each decoder. From there on the facade sends Job and Cancel, or Failed if
+it cannot go on, and the engine sends one Outputs per step. Either side ends when the pipe closes.
+To stop gently, the engine sends Drain, and closes the pipe when the facade answers Drained.
+
+A side process gets its model's Start and Load from the facade. It answers with Vocabulary and then
+Ready, or with Failed. From there on it speaks as the engine does.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from llama_serve.config.settings import Settings
+
+# A decoder runs on the ranks. Each of the others runs through transformers, in a side process.
+Kind = Literal["decoder", "causal", "seq2seq", "embedding", "rerank"]
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """How to choose tokens. The stages run in the order of these fields; the defaults are off."""
+
+    logit_bias: dict[int, float] = {}  # -inf bans a token
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # repeat_penalty looks this far back, into the prompt too; -1: all
+    frequency_penalty: float = 0.0  # these two count generated tokens only
+    presence_penalty: float = 0.0
+    temperature: float = 1.0  # 0: greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # 0 <= seed < 2**64
+
+
+class Job(Message, frozen=True):
+    """One prompt to continue. The facade has checked it against Ready's limits."""
+
+    id: int
+    prompt: list[int]  # not empty
+    max_tokens: int  # with the prompt, at most max_seq_len; 0 only fills the cache
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+    cache_prompt: bool = True
+    grammar: str = ""  # in llguidance's form, from text/grammar/compile.py
+    num_top_logprobs: int | None = None  # rivals to list for each token; None: no logprobs at all
+    score_prompt: bool = False  # give logprobs for the prompt's tokens too
+    max_draft_tokens: int = 0  # that one step may guess; guesses never change the reply
+    model: int = 0  # which decoder, in the order of their Loads
+    cache_salt: bytes = b""  # Only jobs with the same salt share cached prompts.
+    second_segment: int = 0  # where a reranker's document begins, or a text after its prompt
+
+
+class Cancel(Message, frozen=True):
+    """Drop a job. One that has ended is ignored; Outputs already sent may still arrive."""
+
+    id: int
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own view of one position, before any bias, penalty, grammar or temperature."""
+
+    logprob: float  # of the token that stands there
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+class Output(msgspec.Struct, frozen=True, array_like=True):
+    """What one step added to a job."""
+
+    id: int
+    tokens: list[int]  # on "stop", the last one is the stop id
+    num_cached_tokens: int  # of the prompt
+    elapsed_s: float  # since the job left the queue
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str = ""
+    logprobs: list[Logprobs] = []  # for `tokens`
+    prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
+    num_drafted: int = 0  # guesses that the step tried; all of `tokens` but the last were right
+    vector: bytes = b""  # little-endian fp32: an embedding, or a reranker's one score
+
+    @property
+    def num_accepted(self) -> int:
+        return max(len(self.tokens) - 1, 0)
+
+
+class Occupancy(msgspec.Struct, frozen=True, array_like=True):
+    """How full one model is."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    num_kv_tokens: int = 0  # in the pages that running jobs hold
+    num_preemptions: int = 0  # since the start
+
+
+class Outputs(Message, frozen=True):
+    items: list[Output]
+    occupancy: list[Occupancy] = []  # by model; left out while it is unchanged
+
+
+class Start(Message, frozen=True):
+    settings: Settings
+
+
+class Load(Message, frozen=True):
+    """The model's files are on disk: read its tokenizer and chat template."""
+
+    name: str
+    folder: str
+    kind: Kind = "decoder"
+
+
+class Loaded(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class Drain(Message, frozen=True):
+    """Admit no more requests, and give those that are running --shutdown_timeout to finish."""
+
+
+class Drained(Message, frozen=True):
+    """Every client has had its last bytes."""
+
+
+class Vocabulary(Message, frozen=True):
+    """How transformers would tokenize for a side process's model, so that the facade can."""
+
+    tokenizer_json: str
+    prompts: dict[str, str] = {}  # by name: what to put before a text that is embedded
+    default_prompt: str = ""  # one of those names
+
+
+class Slice(msgspec.Struct, frozen=True):
+    """One rank's part of a model."""
+
+    rank: int
+    stage: int
+    device: str  # such as "cuda:1"
+    layers: tuple[int, int]  # the first, and one past the last
+    num_heads: tuple[int, int]  # the fewest and the most query heads in any of those layers
+    weight_bytes: int
+    kv_bytes: int  # when the cache is full
+
+
+class Ready(Message, frozen=True):
+    """Every rank has warmed up. These are the limits that jobs must keep to."""
+
+    backend: str
+    dtype: str
+    num_ranks: int
+    vocab_size: int  # the model's, which may differ from the tokenizer's
+    max_seq_len: int
+    trained_seq_len: int
+    max_batch_size: int
+    kv_cache_tokens: int
+    quantization: str | None = None  # such as "Q4_K_M"
+    num_stages: int = 1
+    embedding_size: int = 0
+    slices: list[Slice] = []  # by rank; a side process has none
+    device: str = ""  # of a side process
+
+
+ToEngine = Job | Cancel | Loaded | Failed | Drained
+ToFacade = Start | Load | Ready | Outputs | Drain
+ToSide = Start | Load | Job | Cancel
+FromSide = Vocabulary | Ready | Failed | Outputs

@@ -1,0 +1,142 @@
+"""Checks what can be checked, then runs the ranks through torchrun's Python API.
+
+torch is imported late here and in rank.py: it takes seconds, and a bad flag should not wait.
+"""
+
+import logging
+import math
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from llama_serve.config.settings import Settings
+from llama_serve.errors import FatalError
+from llama_serve.host import open_nameless_file
+from llama_serve.ipc.port import listen
+from llama_serve.launch.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
+from llama_serve.logs import count
+from llama_serve.parallel.watchdog import GRACE_S
+
+FROZEN_S = 20  # torchrun itself kills a rank that has outlived a failure by 30 s.
+
+log = logging.getLogger(__name__)
+
+
+def launch(settings: Settings, arguments: Sequence[str]) -> None:
+    # Until torchrun takes the signal over, there is nothing to finish.
+    previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    try:
+        with _reserved_port(settings) as port:
+            num_ranks = _check(settings)
+            os.environ[PORT_VARIABLE] = str(port)
+            _keep_running(settings, num_ranks, arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _reserved_port(settings: Settings) -> Iterator[int]:
+    """A socket that is bound but does not listen keeps the system from giving the port away."""
+    with listen(settings) as probe:
+        family, address = probe.family, probe.getsockname()
+    with socket.socket(family) as holder:
+        if not settings.port:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            holder.bind(address)
+        yield address[1]
+
+
+def _check(settings: Settings) -> int:
+    """Returns the number of ranks."""
+    from llama_serve.engine.startup.backend import choose_device, count_gpus
+    from llama_serve.engine.startup.discover import blame, identify, open_decoder
+    from llama_serve.parallel.sharding import count_stage_ranks
+
+    loads = [(model, identify(model)) for model in settings.local_models]
+    decoders = [(model, load) for model, load in loads if load.kind == "decoder"]
+    num_gpus = 0
+    for model, _ in decoders:
+        with blame(model):
+            num_gpus = max(num_gpus, count_gpus(model))
+    num_ranks = settings.ranks or num_gpus or settings.pipeline
+    count_stage_ranks(num_ranks, settings.pipeline)
+    choose_device([model for model, _ in decoders], num_ranks - 1)
+    for model, load in decoders:
+        open_decoder(model, load, num_ranks)
+    return num_ranks
+
+
+def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) -> None:
+    """torchrun's own restarts would not say why, and would retry what can never start."""
+    from torch.distributed.elastic.multiprocessing import SignalException
+
+    log.info("starting %s", count(num_ranks, "rank"))
+    logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
+    # torchrun kills what is left this long after a signal. Only a frozen rank lasts until then.
+    patience_s = math.ceil(settings.shutdown_timeout + GRACE_S)
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(patience_s)
+    num_restarts, limit = 0, settings.max_restarts
+    with suppress(SignalException):  # We were asked to stop, and the ranks have.
+        while failure := _torchrun(num_ranks, arguments):
+            if num_restarts == limit or not (num_restarts or failure.may_pass):
+                raise FatalError(failure.reason)
+            num_restarts += 1
+            log.critical("error: %s", failure.reason)
+            log.critical("starting the ranks again (%d of %d)", num_restarts, limit)
+
+
+def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
+    """One life of the ranks. It makes no file with a name, so not even SIGKILL leaves one."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    from llama_serve.parallel.store import host_on_loopback
+
+    class NoLogs(DefaultLogsSpecs):
+        def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
+            """torchrun would tail /dev/null, in threads that a third Ctrl-C leaves running."""
+            return replace(super().reify(envs), tee_stdouts={}, tee_stderrs={})
+
+    store = host_on_loopback()  # on any free port, so that servers can run side by side
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=num_ranks,
+        run_id="llama_serve",
+        rdzv_backend="static",
+        rdzv_endpoint=f"{store.host}:{store.port}",
+        rdzv_configs={"rank": 0},
+        max_restarts=0,
+        logs_specs=NoLogs(log_dir=os.devnull),
+    )
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun overrides
+        config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
+    with os.fdopen(open_nameless_file(), "rb") as reports:
+        os.environ[FAILURES_VARIABLE] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
+        try:
+            elastic_launch(config, sys.executable)("-m", "llama_serve", *arguments)
+        except ChildFailedError as error:
+            return _explain(error.failures, reports.readline())
+    return None
+
+
+def _explain(exits: Mapping[int, Any], first_report: bytes) -> Failure:
+    """The first rank to fall explains the others. One that was killed had no chance to speak."""
+    failed_at = min(each.timestamp for each in exits.values())
+    for rank, each in exits.items():
+        name = each.signal_name()
+        if each.exitcode < 0 and name != "SIGTERM" and each.timestamp < failed_at + FROZEN_S:
+            hint = "; was memory short?" if name == "SIGKILL" else ""
+            return Failure(f"rank {rank} was killed by {name}{hint}", may_pass=True)
+    if first_report:
+        return msgspec.json.decode(first_report, type=Failure)
+    return Failure("a rank failed", may_pass=False)

@@ -1,0 +1,49 @@
+"""The waits that would otherwise last for ever, and what to suggest when one runs out."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from llama_serve.config.settings import Settings
+from llama_serve.errors import FatalError, first_line
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.watchdog import Watchdog
+
+STALL_HINT = (
+    "check that every rank was started, MASTER_ADDR, and the interfaces in GLOO_SOCKET_IFNAME and "
+    "NCCL_SOCKET_IFNAME; between GPUs, try NCCL_P2P_DISABLE=1 and NCCL_DEBUG=INFO"
+)
+GPU_HINT = (
+    "try --eager, which runs without CUDA graphs, or --backend reference; between GPUs, also "
+    "NCCL_P2P_DISABLE=1, NCCL_NVLS_ENABLE=0 and NCCL_DEBUG=INFO"
+)
+
+
+@contextmanager
+def must_not_stall(goal: str, settings: Settings, watchdog: Watchdog, hint: str) -> Iterator[None]:
+    timeout_s = settings.startup_timeout
+    failure = f"the ranks did not {goal} within --startup_timeout ({timeout_s:g} s)"
+    try:
+        with watchdog.deadline(timeout_s, f"{failure}; {hint}"):
+            yield
+    except RuntimeError as error:
+        raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {hint}") from None
+
+
+def excuse_compiling(watchdog: Watchdog) -> None:
+    """A first start may compile kernels for minutes. Each one that is done is progress."""
+    with suppress(ImportError, AttributeError):  # The trial reports a missing or old Triton.
+        import triton
+
+        triton.knobs.compilation.listener = lambda **_: watchdog.renew()
+
+
+def step_deadline(
+    settings: Settings, group: Group, watchdog: Watchdog
+) -> AbstractContextManager[None]:
+    """NCCL's own watchdog does not see the collectives in a graph (pytorch/pytorch#103503)."""
+    if group.device.type != "cuda" or group.world_size == 1:
+        return nullcontext()
+    return watchdog.deadline(
+        settings.collective_timeout,
+        f"another rank is not answering: a step outlasted --collective_timeout; {GPU_HINT}",
+    )

@@ -1,0 +1,135 @@
+"""A rank's ties to its counterparts in the stages before and after it.
+
+A step goes from stage to stage with its hidden states, and the last stage hands the wanted rows
+back to the first. Hidden states are fp32 on every back end, so stages round nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llama_serve.parallel.peer_errors import contact
+from llama_serve.parallel.point_to_point import Inbox, Outbox, Sends
+from llama_serve.parallel.step import Ints, Order, Step, decode, encode
+
+SPARE_DEPTH = 2  # messages that may be under way, beyond a step for each stage
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Through the hosts: a step and its hidden states are one gloo message."""
+
+    inbox: Inbox
+    outbox: Outbox
+    before: str  # the neighbours, as errors name them
+    after: str
+
+    @staticmethod
+    def among(ranks: Sequence[int], stage: int) -> "Ring":
+        """`ranks` has one from each stage."""
+        before, after = ((stage + turn) % len(ranks) for turn in (-1, 1))
+        names = (f"rank {ranks[other]}, in stage {other}," for other in (before, after))
+        return Ring(Inbox(ranks[before]), Outbox(ranks[after], len(ranks) + SPARE_DEPTH), *names)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """gloo's sends and receives do not heed a change to their group's."""
+        self.inbox.timeout = self.outbox.sends.timeout = timeout
+
+    def send(self, message: Step | Order) -> None:
+        with contact(self.after):
+            self.outbox.send(encode(message))
+
+    def receive(self) -> Step | Order:
+        with contact(self.before):
+            return decode(self.inbox.receive())
+
+    def pass_on(self, step: Step, states: Tensor) -> None:
+        self.send(replace(step, states=_words(states)))
+
+    def take_states(self, step: Step, into: Tensor) -> None:
+        into.copy_(torch.from_numpy(step.states.view(np.float32)).view(into.shape))
+
+    def hand_back(self, rows: Tensor) -> None:
+        with contact(self.after):
+            self.outbox.send(_words(rows))
+
+    def expect(self, rows: Tensor) -> Callable[[], Tensor]:
+        """The call that fills `rows` with what is handed back. Make those calls in order."""
+        return partial(self._fill, rows)
+
+    def _fill(self, rows: Tensor) -> Tensor:
+        with contact(self.before):
+            words = self.inbox.receive()
+        return rows.copy_(torch.from_numpy(words.view(np.float32)).view(rows.shape))
+
+    def through_hosts(self) -> "Ring":
+        return Ring(self.inbox, self.outbox, self.before, self.after)
+
+
+@dataclass(frozen=True)
+class DirectRing(Ring):
+    """From GPU to GPU: steps still travel on gloo, and hidden states on NCCL. No host waits.
+
+    NCCL runs a pair's transfers in order, whatever their direction. With two stages the next
+    step's states would hold up the last one's rows, so the way back has a group of its own.
+    """
+
+    onward: dist.ProcessGroup
+    back: dist.ProcessGroup
+    sends: Sends
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        self.onward.set_timeout(timeout)
+        self.back.set_timeout(timeout)
+
+    def pass_on(self, step: Step, states: Tensor) -> None:
+        self.send(replace(step, states=step.states[:0]))
+        with contact(self.after):
+            # A graph's next replay writes over its result.
+            self.sends.start(states.clone(), self.outbox.rank, self.onward)
+
+    def take_states(self, step: Step, into: Tensor) -> None:
+        with contact(self.before):
+            dist.recv(into, self.inbox.rank, self.onward)
+
+    def hand_back(self, rows: Tensor) -> None:
+        with contact(self.after):
+            self.sends.start(rows, self.outbox.rank, self.back)
+
+    def expect(self, rows: Tensor) -> Callable[[], Tensor]:
+        # Posted now, so that no transfer ever depends on what this rank does later.
+        with contact(self.before):
+            return partial(self._await, dist.irecv(rows, self.inbox.rank, self.back), rows)
+
+    def _await(self, posted: Any, rows: Tensor) -> Tensor:
+        with contact(self.before):
+            posted.wait()
+        return rows
+
+
+def try_out(ring: Ring, stage: int, num_stages: int, device: torch.device) -> None:
+    """Go round once, since NCCL connects on first use."""
+    states = torch.zeros(1, 1, device=device)
+    if stage == 0:
+        ring.pass_on(Step.of([[0]], [0], [[0]], []), states)
+        ring.expect(states)().item()
+        return
+    step = ring.receive()
+    assert isinstance(step, Step)
+    ring.take_states(step, states)
+    if stage < num_stages - 1:
+        ring.pass_on(step, states)
+    else:
+        ring.hand_back(states)
+
+
+def _words(states: Tensor) -> Ints:
+    return states.cpu().numpy().reshape(-1).view(np.int32)

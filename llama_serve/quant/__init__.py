@@ -1,0 +1,1 @@
+"""Quantized weights: their one in-memory form, and the file formats that decode to it."""

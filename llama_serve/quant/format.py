@@ -1,0 +1,136 @@
+"""The one form in which quantized weights pass from the readers to the back ends."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+UNIT = 32  # A quantized matrix has a multiple of this many inputs.
+CHUNK_WEIGHTS = 1 << 19  # decoded or rounded at a time: temporaries stay in the processor's cache
+# The unquantized types, as both safetensors and GGUF name them.
+STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Format(NamedTuple):
+    bits: int
+    group_size: int  # neighbouring inputs that share a scale
+    has_offsets: bool
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
+
+
+# Under the names of the GGUF types that they hold. Every back end has kernels for all of them.
+FORMATS = {
+    "Q8_0": Format(8, 32, False),
+    "Q6_K": Format(6, 16, False),
+    "Q5_K": Format(5, 32, True),
+    "Q5_0": Format(5, 32, False),
+    "Q4_K": Format(4, 32, True),
+    "Q4_0": Format(4, 32, False),
+}
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight is scale * code + offset, or with no offsets, scale * (code - 2 ** (bits - 1)).
+
+    Codes take a byte each here. A back end packs them as tightly as `bits` allows.
+    """
+
+    format: Format
+    codes: Tensor  # uint8 [outputs, inputs]
+    scales: Tensor  # fp16 [outputs, groups]
+    offsets: Tensor | None  # likewise
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def dequantize(self) -> Tensor:
+        """In fp32."""
+        codes: Tensor = self.codes.unflatten(1, (-1, self.format.group_size)).float()
+        if self.offsets is None:
+            return codes.sub_(1 << self.format.bits - 1).mul_(self.scales[..., None]).flatten(1)
+        return codes.mul_(self.scales[..., None]).add_(self.offsets[..., None]).flatten(1)
+
+    def columns(self, span: range, first: int) -> "Weights":
+        """Some columns, when ours are numbered from `first`. Dense if `span` cuts a group."""
+        start, stop = span.start - first, span.stop - first
+        if not is_aligned(span):
+            return self.dequantize()[:, start:stop]
+        groups = slice(start // self.format.group_size, stop // self.format.group_size)
+        offsets = None if self.offsets is None else self.offsets[:, groups]
+        return Quantized(self.format, self.codes[:, start:stop], self.scales[:, groups], offsets)
+
+
+Weights = Tensor | Quantized
+
+
+def quantize(weights: Tensor, format: Format) -> Quantized:
+    """Round a matrix, on its own device. A group's result depends on that group alone."""
+    groups = weights.float().unflatten(1, (-1, format.group_size))
+    levels = 1 << format.bits
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    if format.has_offsets:
+        scales, offsets = ((high - low) / (levels - 1)).half(), low.half()
+        steps = (groups - offsets) / scales
+    else:  # The codes reach one step further below zero than above: give that to the peak.
+        scales, offsets = torch.where(high > -low, high, low) / -(levels // 2), None
+        scales = (scales if format.bits == 8 else _refit(groups, scales, levels // 2)).half()
+        steps = groups / scales + levels // 2
+    codes = steps.nan_to_num_().round_().clamp_(0, levels - 1).to(torch.uint8).flatten(1)
+    return Quantized(format, codes, scales[..., 0], None if offsets is None else offsets[..., 0])
+
+
+def _refit(groups: Tensor, scales: Tensor, reach: int) -> Tensor:
+    """Try a few grids near the one that ends at the peak, each scaled by least squares."""
+    best, best_gain = scales, torch.zeros_like(scales)
+    for extra_steps in (-0.6, 0.0, 0.6):
+        steps = (groups * ((1 + extra_steps / reach) / scales)).round_().clamp_(-reach, reach - 1)
+        overlap = (steps * groups).sum(2, keepdim=True)
+        fitted = overlap / steps.mul_(steps).sum(2, keepdim=True)
+        gain = fitted * overlap  # what the squared error falls by; NaN for a group of zeros
+        best, best_gain = torch.where(gain > best_gain, fitted, best), best_gain.fmax(gain)
+    return best
+
+
+def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int) -> Weights:
+    """Equals `make(rows)`, but asks for few rows at a time, in multiples of `unit`."""
+    stride = max(CHUNK_WEIGHTS // (width * unit), 1) * unit
+    wholes: list[Tensor] = []
+    for start in range(0, len(rows), stride):
+        part = make(rows[start : start + stride])
+        tensors = [part] if isinstance(part, Tensor) else [part.codes, part.scales, part.offsets]
+        pieces = [tensor for tensor in tensors if tensor is not None]
+        wholes = wholes or [piece.new_empty(len(rows), piece.shape[1]) for piece in pieces]
+        for whole, piece in zip(wholes, pieces, strict=True):
+            whole[start : start + stride] = piece
+    if isinstance(part, Tensor):
+        return wholes[0]
+    codes, scales, *offsets = wholes
+    return Quantized(part.format, codes, scales, offsets[0] if offsets else None)
+
+
+def is_aligned(columns: range) -> bool:
+    return columns.start % UNIT == columns.stop % UNIT == 0
+
+
+def enclosing(span: range, unit: int) -> range:
+    return range(span.start - span.start % unit, span.stop + -span.stop % unit)
+
+
+def format_of(weights: Weights) -> Format | None:
+    return weights.format if isinstance(weights, Quantized) else None
+
+
+def runs_of_one_format(parts: Sequence[Weights]) -> Iterator[tuple[Format | None, list[Weights]]]:
+    """A file may hold queries, keys and values in different formats, which cannot be stacked."""
+    return ((format, list(run)) for format, run in groupby(parts, format_of))

@@ -1,0 +1,1 @@
+"""Grammars for constrained decoding: JSON schemas, regular expressions and GBNF."""

@@ -1,0 +1,1 @@
+"""Tokenizers from each kind of file, incremental detokenizing, and stop strings."""

@@ -1,0 +1,198 @@
+"""The three kinds of tokenizer file: tokenizer.json, sentencepiece's, and Llama 3's tiktoken."""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+import msgspec
+import sentencepiece
+import tiktoken
+import tokenizers
+
+from llama_serve.errors import FatalError, first_line
+from llama_serve.text.tokenizers.base import SHIELD, SplittingTokenizer, Tokenizer, catching_panics
+
+# Control tokens that their files often fail to declare as such.
+_CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
+UNDECLARED_MARKER = re.compile("|".join((r"<[|｜].+[|｜]>", *_CODE_LLAMA_MARKERS)))
+
+
+def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
+    """`added_tokens` are those of tokenizer_config.json, which a sentencepiece file lacks."""
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"{") or path.suffix == ".json":
+            with catching_panics():
+                return JsonTokenizer(data)
+        if re.match(rb"[\w+/=]+ 0\r?\n", data):
+            return Llama3Tokenizer(data)
+        return SentencePieceTokenizer(data, added_tokens)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise FatalError(f"cannot read the tokenizer {path}: {first_line(error)}") from None
+
+
+def sentencepiece_bytes(piece: str) -> bytes:
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("▁", " ").encode()
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
+
+
+BYTE_ALPHABET = _byte_level_alphabet()
+
+
+def byte_level_bytes(piece: str) -> bytes:
+    if not BYTE_ALPHABET.keys() >= set(piece):
+        return piece.encode()
+    return bytes(BYTE_ALPHABET[character] for character in piece)
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, data: bytes) -> None:
+        # Raw values leave the vocabulary, which is most of the file, unparsed.
+        parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        if "model" not in parts:
+            raise ValueError("it is not a tokenizer.json")
+        added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+        markers = {}
+        for token in added:
+            if token["special"] or UNDECLARED_MARKER.fullmatch(token["content"]):
+                markers[token["content"]] = token["id"]
+                token["normalized"] = False  # match it before the normalizer lifts the shields
+
+        normalizers = [{"type": "Replace", "pattern": {"String": SHIELD}, "content": ""}]
+        if own_normalizer := msgspec.json.decode(parts.get("normalizer", b"null")):
+            normalizers.append(own_normalizer)
+        changes = {
+            "added_tokens": added,
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "truncation": None,
+            "padding": None,
+        }
+        self._inner = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(parts | changes))
+        if self._inner.token_to_id("▁<PRE>") is not None:  # perhaps as an ordinary token
+            for piece in _CODE_LLAMA_MARKERS:
+                if piece not in markers and (id_ := self._inner.token_to_id(piece)) is not None:
+                    markers[piece] = id_
+                    self._inner.add_special_tokens([tokenizers.AddedToken(piece, normalized=False)])
+        super().__init__(markers)
+        self._added_ids = {token["id"] for token in added}
+        self._is_byte_level = b'"ByteLevel"' in bytes(parts.get("decoder", b""))
+        self.size = self._inner.get_vocab_size()
+
+        if not self._is_byte_level and self._inner.token_to_id("▁") is None:
+            raise ValueError("it is neither byte-level BPE nor in sentencepiece's style")
+        plain, framed = self.encode("a"), self._inner.encode("a").ids
+        self.adds_space = bool(plain) and self.piece(plain[0]).startswith(b" ")
+        if framed[:1] != plain[:1]:
+            self.bos_id = framed[0]
+        ending = takewhile(lambda token: token not in plain, reversed(framed))
+        self._closing = list(ending)[::-1]
+
+    def feed_encoder(self) -> None:
+        self.feeds_encoder, self.closing = True, self._closing
+
+    def _encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run, and computes no offsets.
+        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._inner.id_to_token(token) or ""
+        if not self._is_byte_level:
+            return sentencepiece_bytes(piece)
+        return piece.encode() if token in self._added_ids else byte_level_bytes(piece)
+
+
+class SentencePieceTokenizer(SplittingTokenizer):
+    def __init__(self, data: bytes, added_tokens: Mapping[str, int]) -> None:
+        self._inner = inner = sentencepiece.SentencePieceProcessor()
+        try:
+            inner.load_from_serialized_proto(data)
+        except (RuntimeError, ValueError):
+            raise ValueError("it is cut short, or not a tokenizer file") from None
+        self.size = inner.get_piece_size()
+        markers = {
+            piece: id_
+            for id_, piece in enumerate(inner.id_to_piece(list(range(self.size))))
+            if inner.is_control(id_) or id_ == inner.unk_id() or UNDECLARED_MARKER.fullmatch(piece)
+        }
+        super().__init__(markers | dict(added_tokens))
+        self.bos_id = inner.bos_id() if inner.bos_id() >= 0 else None
+        self.eos_id = inner.eos_id() if inner.eos_id() >= 0 else None
+        self.adds_space = inner.encode("a", out_type=str)[0].startswith("▁")
+
+    def _encode_plain(self, text: str) -> list[int]:
+        tokens = []
+        for token in self._inner.encode(text):
+            if token in self.marker_ids and token != self._inner.unk_id():
+                # sentencepiece finds user-defined symbols in any text: spell this one out.
+                tokens += self._inner.piece_to_id(list(self._inner.id_to_piece(token)))
+            else:
+                tokens.append(token)
+        return tokens
+
+    def _spell(self, token: int) -> bytes:
+        return sentencepiece_bytes(self._inner.id_to_piece(token))
+
+
+class Llama3Tokenizer(SplittingTokenizer):
+    """The file holds only the ranked byte strings; the rest is fixed by the model's training."""
+
+    _WORDS = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    _NUM_MARKERS = 256  # they follow the ranked strings; those with no name here are reserved
+    _NAMED_MARKERS = (
+        (0, "<|begin_of_text|>"),
+        (1, "<|end_of_text|>"),
+        (6, "<|start_header_id|>"),
+        (7, "<|end_header_id|>"),
+        (8, "<|eom_id|>"),
+        (9, "<|eot_id|>"),
+        (10, "<|python_tag|>"),
+    )
+    # tiktoken cannot take more at once. Meta cuts at the same places, so the ids agree.
+    _MAX_TEXT_CHARS = 400_000
+    _MAX_RUN_CHARS = 25_000
+
+    def __init__(self, data: bytes) -> None:
+        fields = data.split()
+        strings = [base64.b64decode(field) for field in fields[::2]]
+        ranks = {string: rank for rank, string in enumerate(strings)}
+        has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
+        if not has_every_byte or list(map(int, fields[1::2])) != list(range(len(strings))):
+            raise ValueError("its list of tokens is incomplete")
+        super().__init__({name: len(strings) + offset for offset, name in self._NAMED_MARKERS})
+        self._strings = strings + [b""] * self._NUM_MARKERS
+        self._inner = tiktoken.Encoding(
+            "llama3", pat_str=self._WORDS, mergeable_ranks=ranks, special_tokens={}
+        )
+        self.size = len(self._strings)
+        self.bos_id = self.markers["<|begin_of_text|>"]
+        self.eos_id = self.markers["<|end_of_text|>"]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        cuts = [*self._cuts(text), len(text)]
+        parts = (text[start:stop] for start, stop in pairwise(cuts))
+        return [token for part in parts for token in self._inner.encode_ordinary(part)]
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        runs = re.compile(r"\s+|\S+")
+        for start in range(0, len(text), self._MAX_TEXT_CHARS):
+            yield start
+            for run in runs.finditer(text, start, start + self._MAX_TEXT_CHARS):
+                yield from range(run.start() + self._MAX_RUN_CHARS, run.end(), self._MAX_RUN_CHARS)
+
+    def _spell(self, token: int) -> bytes:
+        return self._strings[token]
