@@ -23,7 +23,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import HEAD_ROWS, Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.scheduler import Scheduler
@@ -103,7 +103,7 @@ def serve(settings: Settings) -> None:
     checkpoint = open_checkpoint(folder)
     vocab_size, step_tokens = checkpoint.config.vocab_size, STEP_TOKENS["cuda"]
     runner = Runner(Decoder(checkpoint, StandIn(vocab_size)), NUM_BLOCKS, step_tokens)
-    lane = Lane(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
+    lane = ModelState(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
     compiler = GrammarCompiler(read_served_text(folder, settings), vocab_size)
     pipe.receive()  # Loaded
     ready = Ready(
@@ -117,7 +117,7 @@ def serve(settings: Settings) -> None:
         kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
     )
     pipe.send(ready)
-    loop.lead(runner.group, Engine(lane), [compiler], pipe, lambda: False, heartbeat_s=2.0)
+    loop.driver_loop(runner.group, Engine(lane), [compiler], pipe, lambda: False, heartbeat_s=2.0)
 
 
 if __name__ == "__main__":

@@ -126,9 +126,9 @@ def lost_fifth_bit(matrix):
     ("method", "spoil", "names"),
     [
         ("embed", shifted_table, ["embed"]),
-        ("rotation", no_amplitude, ["rotation"]),
+        ("rope_table", no_amplitude, ["rope_table"]),
         ("add_norm", no_epsilon, ["add_norm"]),
-        ("gated", no_gate, ["gated", "eager"]),
+        ("act_and_mul", no_gate, ["act_and_mul", "eager"]),
         ("attention", one_key_too_many, ["attention, window", "eager"]),
         ("sample", no_top_p, ["sample"]),
         ("matrix", lost_fifth_bit, ["linear, Q5_0", "embed"]),
@@ -156,8 +156,8 @@ def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
 
 def with_wrong_rotation(rig):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CpuBackend, "rotation", no_amplitude(CpuBackend.rotation))
-        return suite.plan(rig.target)[1].checks["rotation"](rig)
+        patch.setattr(CpuBackend, "rope_table", no_amplitude(CpuBackend.rope_table))
+        return suite.plan(rig.target)[1].checks["rope_table"](rig)
 
 
 def tell_pid(rig):

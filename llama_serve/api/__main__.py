@@ -23,7 +23,7 @@ from llama_serve.api.http.waitress import start_server
 from llama_serve.api.lifecycle import shutdown, summary
 from llama_serve.api.lifecycle.startup import load_models, report_failure
 from llama_serve.errors import FatalError, InputError, first_line
-from llama_serve.ipc.messages import Drained, Start, ToFacade
+from llama_serve.ipc.messages import Drained, Start, ToApiServer
 from llama_serve.ipc.pipe import Pipe
 
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
@@ -39,7 +39,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     logs.start_log(never_waits=True)
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
-    pipe: Pipe[ToFacade] = Pipe(pipe_fd, ToFacade)
+    pipe: Pipe[ToApiServer] = Pipe(pipe_fd, ToApiServer)
     start = pipe.receive()
     assert isinstance(start, Start)
     settings, link = start.settings, EngineLink(pipe)
@@ -80,7 +80,7 @@ def _share_one_heap() -> None:
 
 
 @contextlib.contextmanager
-def _failure_goes_to_rank_0(pipe: Pipe[ToFacade]) -> Iterator[None]:
+def _failure_goes_to_rank_0(pipe: Pipe[ToApiServer]) -> Iterator[None]:
     try:
         yield
     except EOFError:

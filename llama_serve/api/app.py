@@ -18,7 +18,7 @@ from llama_serve.api.dialects.openai import completions as openai_text
 from llama_serve.api.dialects.openai import models as openai_models
 from llama_serve.api.dialects.openai import responses
 from llama_serve.api.http import access_log
-from llama_serve.api.http.admission import Places
+from llama_serve.api.http.admission import AdmissionLimit
 from llama_serve.api.http.auth import Keys
 from llama_serve.api.http.body import json_response
 from llama_serve.api.http.connection import REFUSAL
@@ -60,7 +60,7 @@ class Facade:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.catalog = Catalog(settings.takes_members)
-        self.places = Places(settings, self.catalog)
+        self.places = AdmissionLimit(settings, self.catalog)
         self.is_loading = True
         self.is_closing = False  # It admits nothing more. Requests under way go on.
         self._keys = Keys(settings)
@@ -105,7 +105,7 @@ class Facade:
             raise ApiError(503, "Loading model")
         if request.method == "POST" and not is_open:
             self.places.take()
-            _when_sent(self.places.give_back)
+            _when_sent(self.places.release)
         if self.is_closing:  # after the place is taken, so that `num_requests` misses nobody
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):

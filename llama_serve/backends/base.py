@@ -75,7 +75,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Pages for one layer. They are left unwritten, so the system provides them as used."""
         return torch.empty(self.cache_shape(spec, num_blocks), dtype=self.dtype, device=self.device)
 
-    def inlet(self, max_tokens: int, width: int) -> Tensor:
+    def stage_input(self, max_tokens: int, width: int) -> Tensor:
         """A place in fp32 where a captured step can find activations from outside."""
         return torch.ones(max_tokens, width, device=self.device)
 
@@ -95,11 +95,11 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Each token's row of a table that starts at `first_id`; zeros for ids outside it."""
 
     @abstractmethod
-    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
+    def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
         """An inlet's first rows, one for each token."""
 
     @abstractmethod
-    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cosines, then sines, of each token's angles: [tokens, head_dim]."""
 
     @abstractmethod
@@ -111,7 +111,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def attention(
-        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and attend. `qkv` is used up.
 
@@ -120,7 +120,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """
 
     @abstractmethod
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(left half) * right half."""
 
     def all_reduce(self, x: Tensor) -> Tensor:

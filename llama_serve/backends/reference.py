@@ -60,10 +60,10 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
 
-    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
-        return inlet[: len(batch.positions)]
+    def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
+        return stage_input[: len(batch.positions)]
 
-    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = batch.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
@@ -75,12 +75,12 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return _rms_norm(total, norm), total
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
         heads = qkv.float().unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
         q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        q = _rotate(_rms_norm(q, spec.query_norm), rotation).to(self.dtype)
-        k = _rotate(_rms_norm(k, spec.key_norm), rotation)
+        q = _rotate(_rms_norm(q, spec.query_norm), rope_table).to(self.dtype)
+        k = _rotate(_rms_norm(k, spec.key_norm), rope_table)
         cache[batch.slots] = torch.stack([k, v], dim=1).to(self.dtype)
         outputs = [
             _attend(q[rows], cache[context], batch.positions[rows], spec.window)
@@ -88,7 +88,7 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         ]
         return torch.cat(outputs)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
         return functional.silu(gate) * up
 
@@ -111,8 +111,8 @@ def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation[:, None].chunk(2, dim=-1)
+def _rotate(heads: Tensor, rope_table: Tensor) -> Tensor:
+    cos, sin = rope_table[:, None].chunk(2, dim=-1)
     left, right = heads.chunk(2, dim=-1)
     return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)
 

@@ -12,7 +12,7 @@ from llama_serve.parallel.step import Ints
 ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer off a 16-byte boundary.
 
 
-class Parcel:
+class Upload:
     """Arrays of 32-bit words that travel together. `parcel[key]` is one of them, once sent."""
 
     def __init__(self) -> None:

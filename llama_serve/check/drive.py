@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from llama_serve.backends.base import AnyBackend
-from llama_serve.backends.transfer import Parcel
+from llama_serve.backends.transfer import Upload
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
@@ -25,17 +25,19 @@ def capture(ops: AnyBackend, forward: Forward, max_tokens: int) -> Callable[[Ste
     replay = ops.capture(forward, max_tokens)
 
     def run(step: Step) -> Tensor:
-        parcel = Parcel()
-        token_ids, layout = parcel.add(step.token_ids), parcel.add(ops.lay_out(step))
-        parcel.send(ops.device)
-        return replay(step, parcel[token_ids], parcel[layout])[: len(step.token_ids)]
+        upload = Upload()
+        token_ids, layout = upload.add(step.token_ids), upload.add(ops.lay_out(step))
+        upload.send(ops.device)
+        return replay(step, upload[token_ids], upload[layout])[: len(step.token_ids)]
 
     return run
 
 
 def make_engine(model: Decoder, num_blocks: int, step_tokens: int, num_streams: int) -> Engine:
     scheduler = Scheduler(num_blocks, num_streams, model.ops.device.type)
-    return Engine(Lane(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens)))
+    return Engine(
+        ModelState(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens))
+    )
 
 
 def generate(engine: Engine, prompts: Prompts, num_tokens: int) -> list[list[int]]:

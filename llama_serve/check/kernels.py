@@ -26,7 +26,7 @@ from llama_serve.check.drive import Forward, capture
 from llama_serve.check.rig import Rig
 from llama_serve.engine.startup.self_test import SAMPLINGS
 from llama_serve.quant.format import FORMATS, Weights, quantize
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 
 LIMITS = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 0.04}
 INT8_INPUTS_LIMIT = 0.05
@@ -56,10 +56,10 @@ def embed(rig: Rig) -> Iterator[Case]:
         yield _compare(rig, name, partial(build, table), [[40], [1]])
 
 
-def rotation(rig: Rig) -> Iterator[Case]:
+def rope_table(rig: Rig) -> Iterator[Case]:
     def build(head_dim: int, ops: AnyBackend) -> Forward:
-        frequencies = ops.vector(Rotary().frequencies(head_dim))
-        return lambda batch: ops.rotation(batch, frequencies, 1.2)
+        frequencies = ops.vector(Rope().frequencies(head_dim))
+        return lambda batch: ops.rope_table(batch, frequencies, 1.2)
 
     length = rig.target.size(2000, 20)
     for *_, size in rig.target.size(HEADS, QUICK_HEADS):
@@ -105,10 +105,12 @@ def add_norm(rig: Rig) -> Iterator[Case]:
         yield _compare(rig, f"width {width}", _fed(inputs, operation), [[33], [1]])
 
 
-def gated(rig: Rig) -> Iterator[Case]:
+def act_and_mul(rig: Rig) -> Iterator[Case]:
     for width in rig.target.size((1001, 14_336), (150,)):
         inputs = _random(rig, NUM_INPUTS, 2 * width) * 4
-        yield _compare(rig, f"width {width}", _fed(inputs, lambda ops: ops.gated), [[33], [1]])
+        yield _compare(
+            rig, f"width {width}", _fed(inputs, lambda ops: ops.act_and_mul), [[33], [1]]
+        )
 
 
 def attention(rig: Rig, situation: str) -> Iterator[Case]:
@@ -120,10 +122,10 @@ def attention(rig: Rig, situation: str) -> Iterator[Case]:
         query_norm, key_norm = (Norm(ops.vector(w), 1e-6) if size >= 128 else None for w in weights)
         spec = AttentionSpec(num_heads, num_kv_heads, size, window, query_norm, key_norm)
         cache = ops.cache(spec, count_blocks(schedule)).fill_(torch.nan)  # as unwritten pages may
-        table, frequencies = ops.matrix([qkv]), ops.vector(Rotary().frequencies(size))
+        table, frequencies = ops.matrix([qkv]), ops.vector(Rope().frequencies(size))
 
         def forward(batch: Any) -> Tensor:
-            turns = ops.rotation(batch, frequencies, 1.0)
+            turns = ops.rope_table(batch, frequencies, 1.0)
             return ops.attention(batch, ops.embed(batch, table, 0), turns, cache, spec)
 
         return forward

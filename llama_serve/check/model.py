@@ -20,18 +20,18 @@ from llama_serve.check.drive import Prompts, capture, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
 from llama_serve.config.settings import make_settings
-from llama_serve.engine.loop import follow
+from llama_serve.engine.loop import worker_loop
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel.step import BLOCK_SIZE, Order, Step
+from llama_serve.parallel.step import BLOCK_SIZE, Command, Step
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import ModelConfig
 from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
 from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 
 # Two ranks get unequal shares of its heads, FFN columns and vocabulary.
 CONFIG = ModelConfig(
@@ -43,7 +43,7 @@ CONFIG = ModelConfig(
     num_kv_heads=3,
     head_dim=128,
     norm_eps=1e-5,
-    rotary=Rotary(),
+    rotary=Rope(),
     trained_seq_len=4096,
     windows=(None, 24),
     biased=frozenset({"self_attn.o_proj"}),
@@ -64,13 +64,13 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
     ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
     num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
     engine = make_engine(Decoder(checkpoint, ops), num_blocks, step_tokens, num_streams=3)
-    runner = engine.lanes[0].runner
+    runner = engine.models[0].runner
     found = _logits(runner, schedule)
     if rig.group.rank > 0:
-        return follow(rig.group, runner)
+        return worker_loop(rig.group, runner)
     prompts = [list(range(length, 2 * length)) for length in rig.target.size((14, 1, 7), (2, 1))]
     replies = generate(engine, prompts, num_tokens=rig.target.size(24, 3))
-    rig.group.send(Order.STOP)
+    rig.group.send(Command.STOP)
 
     limit = QUANTIZED_TOLERANCE if quantize and rounds_activations(ops) else TOLERANCES[ops.dtype]
     reference = Runner(Decoder(checkpoint, truth()), num_blocks, step_tokens)

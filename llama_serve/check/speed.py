@@ -23,7 +23,7 @@ from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
 from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
 from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 
 DECODE_AIM = 0.75  # of the bandwidth
 PREFILL_AIM = 0.6  # of the matrix rate
@@ -56,7 +56,7 @@ LLAMA_8B = Scale(
         num_kv_heads=8,
         head_dim=128,
         norm_eps=1e-5,
-        rotary=Rotary(rope_type="llama3", rope_theta=5e5, factor=8.0),
+        rotary=Rope(rope_type="llama3", rope_theta=5e5, factor=8.0),
         trained_seq_len=131_072,
         windows=(None,) * 32,
     ),

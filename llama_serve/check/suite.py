@@ -92,9 +92,9 @@ def _kernel_checks() -> dict[str, Check]:
     formats["mixed"] = ["Q4_K", "dense", "Q6_K"]
     return {
         "embed": _comparison(kernels.embed),
-        "rotation": _comparison(kernels.rotation),
+        "rope_table": _comparison(kernels.rope_table),
         "add_norm": _comparison(kernels.add_norm),
-        "gated": _comparison(kernels.gated),
+        "act_and_mul": _comparison(kernels.act_and_mul),
         **{f"attention, {s}": _comparison(kernels.attention, s) for s in kernels.ATTENTION},
         "sample": _comparison(kernels.sample),
         **{f"linear, {n}": _comparison(kernels.linear, parts) for n, parts in formats.items()},

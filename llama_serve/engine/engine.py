@@ -8,41 +8,41 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.sampling.grammar import Matcher
-from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Job, Output
 
 
 @dataclass(frozen=True)
-class Flight:
-    lane: Lane
-    plan: Plan
+class PendingStep:
+    model: ModelState
+    plan: ScheduledStep
     started_at: float
     submit_s: float
     largest_ahead: int  # the tokens of the largest step that was in flight before it
 
 
 class Engine:
-    def __init__(self, *lanes: Lane) -> None:
+    def __init__(self, *models: ModelState) -> None:
         """One lane for each decoder, in the order that `Job.model` counts."""
-        self.lanes = lanes
-        self._in_flight: deque[Flight] = deque()
+        self.models = models
+        self._in_flight: deque[PendingStep] = deque()
         self._turn_s = 0.0  # the `used_s` at which the latest turn began
         self._charged_until = 0.0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._in_flight) or any(lane.scheduler.requests for lane in self.lanes)
+        return bool(self._in_flight) or any(model.scheduler.requests for model in self.models)
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:
-        lane = self.lanes[job.model]
-        lane.used_s = max(lane.used_s, self._turn_s)  # An idle model saves up no time.
-        lane.scheduler.add(job, matcher)
+        model = self.models[job.model]
+        model.used_s = max(model.used_s, self._turn_s)  # An idle model saves up no time.
+        model.scheduler.add(job, matcher)
 
     def remove(self, job_id: int) -> None:
-        for lane in self.lanes:
-            lane.scheduler.remove(job_id)
+        for model in self.models:
+            model.scheduler.remove(job_id)
 
     def step(self) -> list[Output]:
         if not self._in_flight:
@@ -56,39 +56,41 @@ class Engine:
 
     def _submit(self) -> bool:
         """If the model whose turn it is must wait for a step in flight, so must the others."""
-        if not (busy := [lane for lane in self.lanes if lane.scheduler.requests]):
+        if not (busy := [model for model in self.models if model.scheduler.requests]):
             return False
-        lane = min(busy, key=lambda lane: lane.used_s)
-        self._turn_s, started_at = lane.used_s, self._charged_until
-        if plan := lane.plan(has_neighbours=len(self.lanes) > 1):
-            lane.runner.submit(plan)
-            sizes = (len(flight.plan.step.token_ids) for flight in self._in_flight)
-            flight = Flight(lane, plan, started_at, self._charge(lane), max(sizes, default=0))
-            self._in_flight.append(flight)
+        model = min(busy, key=lambda model: model.used_s)
+        self._turn_s, started_at = model.used_s, self._charged_until
+        if plan := model.plan(has_neighbours=len(self.models) > 1):
+            model.runner.submit(plan)
+            sizes = (len(pending.plan.step.token_ids) for pending in self._in_flight)
+            pending = PendingStep(
+                model, plan, started_at, self._charge(model), max(sizes, default=0)
+            )
+            self._in_flight.append(pending)
         return plan is not None
 
     def _must_collect(self) -> bool:
         oldest = self._in_flight[0]
-        runner = oldest.lane.runner
+        runner = oldest.model.runner
         if runner.group.num_stages > 1:
             return len(self._in_flight) >= runner.group.num_stages
         # The newest step may run on while the next is planned, unless that plan needs its tokens.
         return len(self._in_flight) > 1 or not oldest.plan.may_overlap or runner.is_done()
 
     def _collect(self) -> list[Output]:
-        flight = self._in_flight.popleft()
-        lane, plan = flight.lane, flight.plan
-        results = lane.runner.collect()
-        num_tokens, step_s = len(plan.step.token_ids), flight.submit_s + self._charge(lane)
-        if lane.runner.group.num_stages == 1:
-            lane.budget.observe(num_tokens, step_s)
-        elif num_tokens >= flight.largest_ahead:  # A smaller step's time is that of the queue.
-            lane.budget.observe(num_tokens, self._charged_until - flight.started_at)
-        return lane.scheduler.update(plan, *results)
+        pending = self._in_flight.popleft()
+        model, plan = pending.model, pending.plan
+        results = model.runner.collect()
+        num_tokens, step_s = len(plan.step.token_ids), pending.submit_s + self._charge(model)
+        if model.runner.group.num_stages == 1:
+            model.budget.observe(num_tokens, step_s)
+        elif num_tokens >= pending.largest_ahead:  # A smaller step's time is that of the queue.
+            model.budget.observe(num_tokens, self._charged_until - pending.started_at)
+        return model.scheduler.update(plan, *results)
 
-    def _charge(self, lane: Lane) -> float:
+    def _charge(self, model: ModelState) -> float:
         """The time since the last charge goes to this lane."""
         now = time.perf_counter()
         elapsed_s, self._charged_until = now - self._charged_until, now
-        lane.used_s += elapsed_s
+        model.used_s += elapsed_s
         return elapsed_s

@@ -14,13 +14,13 @@ from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Cancel, Drained, Failed, Job, Occupancy, Outputs, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Order, Step
+from llama_serve.parallel.step import Command, Step
 
 IDLE_POLL_S = 0.2
 COMPILING_POLL_S = 0.002
 
 
-def lead(
+def driver_loop(
     group: Group,
     engine: Engine,
     compilers: Sequence[GrammarCompiler],
@@ -45,7 +45,7 @@ def lead(
                 outputs = engine.step()
             last_sent_at = time.monotonic()
         elif time.monotonic() - last_sent_at >= heartbeat_s:
-            group.send(Order.WAIT)
+            group.send(Command.WAIT)
             last_sent_at = time.monotonic()
         if (occupancy := _occupancy(engine, compilers)) != reported:
             pipe.send(Outputs(outputs, reported := occupancy))
@@ -53,7 +53,7 @@ def lead(
             pipe.send(Outputs(outputs))
     gc.unfreeze()
     pipe.close()
-    group.send(Order.STOP)
+    group.send(Command.STOP)
 
 
 def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]) -> bool:
@@ -80,18 +80,18 @@ def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[
 
 def _occupancy(engine: Engine, compilers: Sequence[GrammarCompiler]) -> list[Occupancy]:
     return [
-        lane.scheduler.occupancy(num_coming=compiler.num_jobs)
-        for lane, compiler in zip(engine.lanes, compilers, strict=True)
+        model.scheduler.occupancy(num_coming=compiler.num_jobs)
+        for model, compiler in zip(engine.models, compilers, strict=True)
     ]
 
 
-def follow(group: Group, *runners: Runner) -> None:
+def worker_loop(group: Group, *runners: Runner) -> None:
     unfinished: deque[FirstStage] = deque()
-    while (message := group.receive()) is not Order.STOP:
+    while (message := group.receive()) is not Command.STOP:
         if isinstance(message, Step):
             runner = runners[message.model]
             runner.follow(message)
             if isinstance(runner, FirstStage):
                 unfinished.append(runner)
-        elif message is Order.FINISH:
+        elif message is Command.FINISH:
             unfinished.popleft().finish()

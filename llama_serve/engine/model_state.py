@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import Plan, Scheduler
+from llama_serve.engine.scheduler import ScheduledStep, Scheduler
 
 SMALLEST_CHUNK = 1 / 4  # of a full step. Each step reads all the weights, however small it is.
 
 
 @dataclass
-class Lane:
+class ModelState:
     runner: Runner
     scheduler: Scheduler
     budget: TokenBudget
     used_s: float = 0.0  # of the ranks' time. The lane that has had least goes next.
 
-    def plan(self, has_neighbours: bool) -> Plan | None:
+    def plan(self, has_neighbours: bool) -> ScheduledStep | None:
         """A neighbour's request may come at any moment, and must wait for this step."""
         scheduler, num_stages = self.scheduler, self.runner.group.num_stages
         if num_stages == 1:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from llama_serve.backends.transfer import Parcel
+from llama_serve.backends.transfer import Upload
 from llama_serve.engine.runner import HEAD_ROWS, Chunk, Runner
-from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.models.decoder import Decoder
-from llama_serve.parallel.step import Order, Step
+from llama_serve.parallel.step import Command, Step
 
 
 def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
@@ -30,29 +30,29 @@ class FirstStage(Runner):
         assert self.group.ring
         self._ring = self.group.ring
         self._away: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
-        self._plans: deque[tuple[Plan, list[Chunk]]] = deque()
+        self._plans: deque[tuple[ScheduledStep, list[Chunk]]] = deque()
 
     def follow(self, step: Step) -> None:
-        self._begin(step, Parcel())
+        self._begin(step, Upload())
 
     def finish(self) -> None:
         """A worker's part in `collect`."""
         for _ in self._returned_logits():
             pass
 
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: ScheduledStep) -> None:
         self.group.send(plan.step)
-        parcel = Parcel()
-        self._plans.append((plan, self._prepare(plan, parcel)))
-        self._begin(plan.step, parcel)
+        upload = Upload()
+        self._plans.append((plan, self._prepare(plan, upload)))
+        self._begin(plan.step, upload)
 
     def collect(self) -> tuple[list[int], dict[int, Logprobs]]:
-        self.group.send(Order.FINISH)
+        self.group.send(Command.FINISH)
         self._sample(*self._plans.popleft(), self._returned_logits())
         return super().collect()
 
-    def _begin(self, step: Step, parcel: Parcel) -> None:
-        states, _ = self._run_layers(step, parcel)
+    def _begin(self, step: Step, upload: Upload) -> None:
+        states, _ = self._run_layers(step, upload)
         self._ring.pass_on(step, states)
         rows = states.new_empty(max(len(step.logit_rows), 1), states.shape[1])
         self._away.append((len(step.logit_rows), self._ring.expect(rows)))
@@ -66,14 +66,14 @@ class FirstStage(Runner):
 
 class LaterStage(Runner):
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
-        model.allocate_inlet(max_tokens)
+        model.allocate_stage_input(max_tokens)
         super().__init__(model, num_blocks, max_tokens)
         assert self.group.ring
         self._ring = self.group.ring
 
     def follow(self, step: Step) -> None:
-        self._ring.take_states(step, into=self.model.inlet[: len(step.token_ids)])
-        states, wanted = self._run_layers(step, Parcel())
+        self._ring.take_states(step, into=self.model.stage_input[: len(step.token_ids)])
+        states, wanted = self._run_layers(step, Upload())
         if self.group.stage < self.group.num_stages - 1:
             self._ring.pass_on(step, states)
         elif len(step.logit_rows):

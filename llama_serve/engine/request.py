@@ -43,8 +43,8 @@ class Request:
         self.prompt_logprobs: list[Logprobs] = []
         self.block_table = array("i")
         self.num_published_blocks = 0
-        self.may_borrow = job.cache_prompt  # blocks from the prefix cache
-        self.has_borrowed = False
+        self.may_use_prefix_cache = job.cache_prompt  # blocks from the prefix cache
+        self.used_prefix_cache = False
         self.drafter = Drafter()
         self.started_at: float | None = None
         self.settled_at = 0.0  # when its latest token came

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from llama_serve.backends.transfer import Download, Parcel
+from llama_serve.backends.transfer import Download, Upload
 from llama_serve.engine.sampling.logprobs import Scores
 from llama_serve.engine.sampling.sampler import Sampler
-from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.step import Step
@@ -33,9 +33,9 @@ class Runner:
         self._last_sample = self._no_tokens
         self._results: deque[tuple[Download, list[Scores]]] = deque()
 
-    def logits(self, step: Step, parcel: Parcel | None = None) -> Iterator[Tensor]:
+    def logits(self, step: Step, upload: Upload | None = None) -> Iterator[Tensor]:
         """Run a step. Every rank must exhaust this, but only rank 0's logits are whole."""
-        hidden, logit_rows = self._run_layers(step, parcel or Parcel())
+        hidden, logit_rows = self._run_layers(step, upload or Upload())
         for start in range(0, len(logit_rows), HEAD_ROWS):
             yield self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
 
@@ -44,10 +44,10 @@ class Runner:
         for _ in self.logits(step):
             pass
 
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: ScheduledStep) -> None:
         self.group.send(plan.step)
-        parcel = Parcel()
-        self._sample(plan, self._prepare(plan, parcel), self.logits(plan.step, parcel))
+        upload = Upload()
+        self._sample(plan, self._prepare(plan, upload), self.logits(plan.step, upload))
 
     def is_done(self) -> bool:
         """Whether `collect` would return at once."""
@@ -63,25 +63,27 @@ class Runner:
             words = words[scores.num_words :]
         return words.tolist(), logprobs
 
-    def _run_layers(self, step: Step, parcel: Parcel) -> tuple[Tensor, Tensor]:
+    def _run_layers(self, step: Step, upload: Upload) -> tuple[Tensor, Tensor]:
         """The hidden states, and which of their rows are wanted."""
-        keys = [*map(parcel.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
-        parcel.send(self.group.device)
-        token_ids, layout, logit_rows = (parcel[key] for key in keys)
+        keys = [*map(upload.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
+        upload.send(self.group.device)
+        token_ids, layout, logit_rows = (upload[key] for key in keys)
         if step.token_ids.min() < 0:
             token_ids = self._fill_in(token_ids)
         return self._forward(step, token_ids, layout), logit_rows
 
-    def _prepare(self, plan: Plan, parcel: Parcel) -> list[Chunk]:
+    def _prepare(self, plan: ScheduledStep, upload: Upload) -> list[Chunk]:
         vocab_size, rows = self.model.config.vocab_size, range(len(plan.step.logit_rows))
         chunks = []
         for start in rows[::HEAD_ROWS]:
             sampled = plan.sampled[start : start + HEAD_ROWS]
-            scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, parcel)
-            chunks.append((Sampler(sampled, vocab_size, parcel) if sampled else None, scores))
+            scores = Scores(plan, rows[start : start + HEAD_ROWS], vocab_size, upload)
+            chunks.append((Sampler(sampled, vocab_size, upload) if sampled else None, scores))
         return chunks
 
-    def _sample(self, plan: Plan, chunks: list[Chunk], all_logits: Iterator[Tensor]) -> None:
+    def _sample(
+        self, plan: ScheduledStep, chunks: list[Chunk], all_logits: Iterator[Tensor]
+    ) -> None:
         ops, samples, scored, words = self.model.ops, [self._no_tokens], [], []
         for logits, (sampler, scores) in zip(all_logits, chunks, strict=True):
             if scores.num_words:

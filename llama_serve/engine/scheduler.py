@@ -24,7 +24,7 @@ NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every to
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScheduledStep:
     step: Step
     sampled: list[Row]  # the step's first logit rows; a request's are neighbours
     scored: list[tuple[Request, int]]  # for the other rows: a prompt, and its next token
@@ -68,7 +68,7 @@ class Scheduler:
         num_waiting, num_tokens = len(self.waiting) + num_coming, self.blocks.num_held * BLOCK_SIZE
         return Occupancy(len(self.running), num_waiting, num_tokens, self.num_preemptions)
 
-    def schedule(self, token_budget: int, max_streams: int | None = None) -> Plan | None:
+    def schedule(self, token_budget: int, max_streams: int | None = None) -> ScheduledStep | None:
         """With `max_streams`, plan a micro-batch, which needs no token from a step in flight."""
         sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
@@ -109,10 +109,12 @@ class Scheduler:
             return None
         tables = [request.block_table for request in requests]
         rows, model = logit_rows + scored_rows, requests[0].job.model
-        return Plan(Step.of(token_ids, first_positions, tables, rows, model), sampled, scored)
+        return ScheduledStep(
+            Step.of(token_ids, first_positions, tables, rows, model), sampled, scored
+        )
 
     def update(
-        self, plan: Plan, tokens: list[int], logprobs: Mapping[int, Logprobs]
+        self, plan: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
     ) -> list[Output]:
         """Take in a step's results, by logit row. Requests that have ended are passed over."""
         now = time.perf_counter()
@@ -127,7 +129,7 @@ class Scheduler:
             if tokens[start] < 0 and self._start_over(request):
                 continue
             scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
-            outputs.append(self._settle(request, draft, tokens[start:stop], scores, now))
+            outputs.append(self._commit_tokens(request, draft, tokens[start:stop], scores, now))
         return outputs
 
     def _hold_back(self, max_streams: int) -> set[Request]:
@@ -142,14 +144,14 @@ class Scheduler:
             return False  # It was preempted, and its last step is still to be settled.
         # The cache keeps no logits, so tokens whose logits are wanted are always computed.
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
-        num_reusable = first_wanted // BLOCK_SIZE if request.may_borrow else 0
+        num_reusable = first_wanted // BLOCK_SIZE if request.may_use_prefix_cache else 0
         cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
         blocks = self.blocks.acquire(count_blocks(request.num_tokens) - len(cached), cached)
         if blocks is None:
             return False
         request.block_table = array("i", blocks)
         request.num_published_blocks = len(cached)
-        request.has_borrowed = bool(cached)
+        request.used_prefix_cache = bool(cached)
         request.num_computed_tokens = len(cached) * BLOCK_SIZE
         if request.started_at is None:
             request.started_at = time.perf_counter()
@@ -219,15 +221,15 @@ class Scheduler:
         if request.matcher and request.matcher.error:
             return False
         self.blocks.forget(request.block_table)
-        if not request.has_borrowed:
+        if not request.used_prefix_cache:
             return False
         self.remove(request.job.id)
         self.requests[request.job.id] = again = copy.copy(request)  # unknown to steps in flight
-        again.may_borrow, again.num_in_flight = False, 0
+        again.may_use_prefix_cache, again.num_in_flight = False, 0
         self.waiting.appendleft(again)
         return True
 
-    def _settle(
+    def _commit_tokens(
         self,
         request: Request,
         draft: Sequence[int],

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from llama_serve import logs
 from llama_serve.errors import FatalError
-from llama_serve.ipc.messages import Failed, Load, Start, ToSide
+from llama_serve.ipc.messages import Failed, Load, Start, ToWorker
 from llama_serve.ipc.pipe import Pipe
 
 
@@ -26,7 +26,7 @@ def main(pipe_fd: int) -> None:
     warnings.simplefilter("ignore")
     logs.start_log()
 
-    pipe: Pipe[ToSide] = Pipe(pipe_fd, ToSide)
+    pipe: Pipe[ToWorker] = Pipe(pipe_fd, ToWorker)
     start, load = pipe.receive(), pipe.receive()
     assert isinstance(start, Start) and isinstance(load, Load)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.reference import ReferenceBackend
-from llama_serve.backends.transfer import Parcel
+from llama_serve.backends.transfer import Upload
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.sampling.sampler import Sampler
@@ -90,9 +90,9 @@ class Writer:
         if context.num_read < num_known:
             return None
 
-        parcel = Parcel()
-        sampler = Sampler([Row(request)], self.vocab_size, parcel)
-        parcel.send(logits.device)
+        upload = Upload()
+        sampler = Sampler([Row(request)], self.vocab_size, upload)
+        upload.send(logits.device)
         finish = append_token(request, int(sampler.sample(self._ops, logits[-1:].clone())))
         tokens, error = request.tokens[num_known:], ""
         if finish == "error":

@@ -11,13 +11,22 @@ from llama_serve.config.settings import Settings
 from llama_serve.hf_worker.embed import Encoder
 from llama_serve.hf_worker.generate import Writer
 from llama_serve.hf_worker.loading import ModelFolder, explained
-from llama_serve.ipc.messages import Cancel, Job, Load, Message, Occupancy, Outputs, Ready, ToSide
+from llama_serve.ipc.messages import (
+    Cancel,
+    IpcMessage,
+    Job,
+    Load,
+    Occupancy,
+    Outputs,
+    Ready,
+    ToWorker,
+)
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.text.load import read_side_text
 
 
 @torch.inference_mode()
-def serve(pipe: Pipe[ToSide], load: Load, settings: Settings) -> NoReturn:
+def serve(pipe: Pipe[ToWorker], load: Load, settings: Settings) -> NoReturn:
     worker = start(load, settings, pipe.send)
     gc.freeze()  # A full collection would walk all of transformers' objects.
     told = Occupancy()
@@ -37,7 +46,7 @@ def serve(pipe: Pipe[ToSide], load: Load, settings: Settings) -> NoReturn:
 
 
 @torch.inference_mode()
-def start(load: Load, settings: Settings, send: Callable[[Message], None]) -> Encoder | Writer:
+def start(load: Load, settings: Settings, send: Callable[[IpcMessage], None]) -> Encoder | Writer:
     """Making a worker tries the model once, so one that cannot run fails here."""
     folder = Path(load.folder)
     worker: Encoder | Writer

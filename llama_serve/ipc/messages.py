@@ -19,7 +19,7 @@ from llama_serve.config.settings import Settings
 Kind = Literal["decoder", "causal", "seq2seq", "embedding", "rerank"]
 
 
-class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class IpcMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
@@ -38,7 +38,7 @@ class Sampling(msgspec.Struct, frozen=True):
     seed: int | None = None  # 0 <= seed < 2**64
 
 
-class Job(Message, frozen=True):
+class Job(IpcMessage, frozen=True):
     """One prompt to continue. The facade has checked it against Ready's limits."""
 
     id: int
@@ -56,7 +56,7 @@ class Job(Message, frozen=True):
     second_segment: int = 0  # where a reranker's document begins, or a text after its prompt
 
 
-class Cancel(Message, frozen=True):
+class Cancel(IpcMessage, frozen=True):
     """Drop a job. One that has ended is ignored; Outputs already sent may still arrive."""
 
     id: int
@@ -97,16 +97,16 @@ class Occupancy(msgspec.Struct, frozen=True, array_like=True):
     num_preemptions: int = 0  # since the start
 
 
-class Outputs(Message, frozen=True):
+class Outputs(IpcMessage, frozen=True):
     items: list[Output]
     occupancy: list[Occupancy] = []  # by model; left out while it is unchanged
 
 
-class Start(Message, frozen=True):
+class Start(IpcMessage, frozen=True):
     settings: Settings
 
 
-class Load(Message, frozen=True):
+class Load(IpcMessage, frozen=True):
     """The model's files are on disk: read its tokenizer and chat template."""
 
     name: str
@@ -114,23 +114,23 @@ class Load(Message, frozen=True):
     kind: Kind = "decoder"
 
 
-class Loaded(Message, frozen=True):
+class Loaded(IpcMessage, frozen=True):
     pass
 
 
-class Failed(Message, frozen=True):
+class Failed(IpcMessage, frozen=True):
     reason: str
 
 
-class Drain(Message, frozen=True):
+class Drain(IpcMessage, frozen=True):
     """Admit no more requests, and give those that are running --shutdown_timeout to finish."""
 
 
-class Drained(Message, frozen=True):
+class Drained(IpcMessage, frozen=True):
     """Every client has had its last bytes."""
 
 
-class Vocabulary(Message, frozen=True):
+class Vocabulary(IpcMessage, frozen=True):
     """How transformers would tokenize for a side process's model, so that the facade can."""
 
     tokenizer_json: str
@@ -150,7 +150,7 @@ class Slice(msgspec.Struct, frozen=True):
     kv_bytes: int  # when the cache is full
 
 
-class Ready(Message, frozen=True):
+class Ready(IpcMessage, frozen=True):
     """Every rank has warmed up. These are the limits that jobs must keep to."""
 
     backend: str
@@ -169,6 +169,6 @@ class Ready(Message, frozen=True):
 
 
 ToEngine = Job | Cancel | Loaded | Failed | Drained
-ToFacade = Start | Load | Ready | Outputs | Drain
-ToSide = Start | Load | Job | Cancel
-FromSide = Vocabulary | Ready | Failed | Outputs
+ToApiServer = Start | Load | Ready | Outputs | Drain
+ToWorker = Start | Load | Job | Cancel
+FromWorker = Vocabulary | Ready | Failed | Outputs

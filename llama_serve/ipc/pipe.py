@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from llama_serve.ipc.messages import Message
+from llama_serve.ipc.messages import IpcMessage
 
 LENGTH_BYTES = 4  # before each message
 READ_BYTES = 2**16
@@ -32,7 +32,7 @@ class Pipe(Generic[Incoming]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
         self._send_lock = threading.Lock()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: IpcMessage) -> None:
         """A thread that is already sending takes the message along."""
         data = msgspec.msgpack.encode(message)
         self._unsent.append(len(data).to_bytes(LENGTH_BYTES) + data)

@@ -56,14 +56,14 @@ def _reserved_port(settings: Settings) -> Iterator[int]:
 def _check(settings: Settings) -> int:
     """Returns the number of ranks."""
     from llama_serve.engine.startup.backend import choose_device, count_gpus
-    from llama_serve.engine.startup.discover import blame, identify, open_decoder
+    from llama_serve.engine.startup.discover import identify, open_decoder, prefix_errors
     from llama_serve.parallel.sharding import count_stage_ranks
 
     loads = [(model, identify(model)) for model in settings.local_models]
     decoders = [(model, load) for model, load in loads if load.kind == "decoder"]
     num_gpus = 0
     for model, _ in decoders:
-        with blame(model):
+        with prefix_errors(model):
             num_gpus = max(num_gpus, count_gpus(model))
     num_ranks = settings.ranks or num_gpus or settings.pipeline
     count_stage_ranks(num_ranks, settings.pipeline)

@@ -42,9 +42,9 @@ class Attention:
     def allocate_cache(self, num_blocks: int) -> None:
         self.cache = self.ops.cache(self.spec, num_blocks)
 
-    def __call__(self, x: Tensor, batch: object, rotation: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: object, rope_table: Tensor) -> Tensor:
         qkv = self.ops.linear(x, self.qkv)
-        mixed = self.ops.attention(batch, qkv, rotation, self.cache, self.spec)
+        mixed = self.ops.attention(batch, qkv, rope_table, self.cache, self.spec)
         return self.ops.linear(mixed, self.output)
 
 
@@ -56,7 +56,7 @@ class FeedForward:
         self.down = load.columns("down_proj", units)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(self.ops.gated(self.ops.linear(x, self.gate_up)), self.down)
+        return self.ops.linear(self.ops.act_and_mul(self.ops.linear(x, self.gate_up)), self.down)
 
 
 class Layer:
@@ -68,7 +68,7 @@ class Layer:
 
 
 class Decoder:
-    inlet: Tensor  # where a later stage finds the hidden states that it starts from
+    stage_input: Tensor  # where a later stage finds the hidden states that it starts from
 
     def __init__(
         self,
@@ -101,21 +101,21 @@ class Decoder:
         for layer in self.layers:
             layer.mixer.allocate_cache(num_blocks)
 
-    def allocate_inlet(self, max_tokens: int) -> None:
-        self.inlet = self.ops.inlet(max_tokens, self.config.hidden_size)
+    def allocate_stage_input(self, max_tokens: int) -> None:
+        self.stage_input = self.ops.stage_input(max_tokens, self.config.hidden_size)
 
     def forward(self, batch: object) -> Tensor:
         """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
         ops = self.ops
-        rotation = ops.rotation(batch, self.frequencies, self.config.rotary.amplitude)
+        rope_table = ops.rope_table(batch, self.frequencies, self.config.rotary.amplitude)
         if ops.group.stage == 0:
             x = ops.all_reduce(ops.embed(batch, self.embedding, self.vocabulary.start))
         else:
-            x = ops.take(batch, self.inlet)
+            x = ops.read_stage_input(batch, self.stage_input)
         residual = None
         for layer in self.layers:
             x, residual = ops.add_norm(x, residual, layer.mixer_norm)
-            x = ops.all_reduce(layer.mixer(x, batch, rotation))
+            x = ops.all_reduce(layer.mixer(x, batch, rope_table))
             x, residual = ops.add_norm(x, residual, layer.feed_forward_norm)
             x = ops.all_reduce(layer.feed_forward(x))
         x, residual = ops.add_norm(x, residual, self.norm)

@@ -19,7 +19,9 @@ GPU_HINT = (
 
 
 @contextmanager
-def must_not_stall(goal: str, settings: Settings, watchdog: Watchdog, hint: str) -> Iterator[None]:
+def startup_deadline(
+    goal: str, settings: Settings, watchdog: Watchdog, hint: str
+) -> Iterator[None]:
     timeout_s = settings.startup_timeout
     failure = f"the ranks did not {goal} within --startup_timeout ({timeout_s:g} s)"
     try:
@@ -29,7 +31,7 @@ def must_not_stall(goal: str, settings: Settings, watchdog: Watchdog, hint: str)
         raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {hint}") from None
 
 
-def excuse_compiling(watchdog: Watchdog) -> None:
+def extend_deadline_on_compile(watchdog: Watchdog) -> None:
     """A first start may compile kernels for minutes. Each one that is done is progress."""
     with suppress(ImportError, AttributeError):  # The trial reports a missing or old Triton.
         import triton

@@ -18,11 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llama_serve.parallel.peer_errors import contact
+from llama_serve.parallel.peer_errors import translate_peer_errors
 from llama_serve.parallel.pipeline import SPARE_DEPTH, DirectRing, Ring, try_out
 from llama_serve.parallel.point_to_point import Sends
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
-from llama_serve.parallel.step import Order, Step, decode, encode, encoded_size
+from llama_serve.parallel.step import Command, Step, decode, encode, encoded_size
 from llama_serve.parallel.store import open_store
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
@@ -64,7 +64,7 @@ class Group:
 
     @classmethod
     def meet(cls, timeout_s: float) -> "Group":
-        """Find the other ranks that torchrun has started. Until `divide`, they only `collect`."""
+        """Find the other ranks that torchrun has started. Until `divide`, only integers pass."""
         if (size := int(os.environ["WORLD_SIZE"])) == 1:
             return cls(HOST)
         rank, num_local_ranks = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -153,31 +153,31 @@ class Group:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    @contact()
+    @translate_peer_errors()
     def leave(self) -> None:
         """Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388)."""
         if self.world_size > 1:
             dist.barrier()  # Fails if a rank is gone, so a clean exit means that all were well.
             dist.destroy_process_group()
 
-    def send(self, message: Step | Order) -> None:
+    def send(self, message: Step | Command) -> None:
         """From rank 0 to every worker's `receive`. Later stages get a step with its states."""
         if self.size > 1:
             self._broadcast(message)
         self._relay(message)
 
-    def receive(self) -> Step | Order:
+    def receive(self) -> Step | Command:
         message = self.ring.receive() if self.ring and self.stage else self._await_broadcast()
         self._relay(message)
         return message
 
-    def _relay(self, message: Step | Order) -> None:
-        is_for_all = message is Order.WAIT or message is Order.STOP
+    def _relay(self, message: Step | Command) -> None:
+        is_for_all = message is Command.WAIT or message is Command.STOP
         if is_for_all and self.ring and self.stage < self.num_stages - 1:
             self.ring.send(message)
 
-    @contact()
-    def _broadcast(self, message: Step | Order) -> None:
+    @translate_peer_errors()
+    def _broadcast(self, message: Step | Command) -> None:
         data = encode(message)
         packet = np.zeros(PACKET_SIZE, np.int32)
         packet[: len(data)] = data[:PACKET_SIZE]
@@ -185,8 +185,8 @@ class Group:
         if len(data) > PACKET_SIZE:
             dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
 
-    @contact()
-    def _await_broadcast(self) -> Step | Order:
+    @translate_peer_errors()
+    def _await_broadcast(self) -> Step | Command:
         data = np.empty(PACKET_SIZE, np.int32)
         dist.broadcast(torch.from_numpy(data), 0, self.orders)
         if (size := encoded_size(data)) > PACKET_SIZE:
@@ -194,8 +194,8 @@ class Group:
             dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
         return decode(data)
 
-    @contact()
-    def collect(self, value: int) -> list[int]:
+    @translate_peer_errors()
+    def all_gather_int(self, value: int) -> list[int]:
         """Every rank's `value`, on every rank of every stage."""
         values = torch.zeros(self.world_size, dtype=torch.int64)
         values[self.world_rank] = value
@@ -203,23 +203,27 @@ class Group:
             dist.all_reduce(values)
         return values.tolist()
 
-    def collect_in_stage(self, value: int) -> list[int]:
-        """The ranks of all stages must call it."""
-        return self.collect(value)[self.stage * self.size :][: self.size]
+    def barrier(self) -> None:
+        """Wait until every rank of every stage has called this."""
+        self.all_gather_int(0)
 
-    @contact()
+    def all_gather_int_in_stage(self, value: int) -> list[int]:
+        """The ranks of all stages must call it."""
+        return self.all_gather_int(value)[self.stage * self.size :][: self.size]
+
+    @translate_peer_errors()
     def broadcast(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.broadcast(x, 0, self.tensors)
         return x
 
-    @contact()
+    @translate_peer_errors()
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x, group=self.tensors)
         return x
 
-    @contact()
+    @translate_peer_errors()
     def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
         """Put each rank's `columns` side by side on rank 0. The others get their own back."""
         if self.size == 1:

@@ -12,7 +12,7 @@ SOURCE_PLACE = re.compile(r"\[\S+:\d+\] ")  # which gloo puts before its reasons
 
 
 @contextmanager
-def contact(peer: str = "another rank") -> Iterator[None]:
+def translate_peer_errors(peer: str = "another rank") -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, torch.AcceleratorError):

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llama_serve.parallel.peer_errors import contact
+from llama_serve.parallel.peer_errors import translate_peer_errors
 from llama_serve.parallel.point_to_point import Inbox, Outbox, Sends
-from llama_serve.parallel.step import Ints, Order, Step, decode, encode
+from llama_serve.parallel.step import Command, Ints, Step, decode, encode
 
 SPARE_DEPTH = 2  # messages that may be under way, beyond a step for each stage
 
@@ -42,12 +42,12 @@ class Ring:
         """gloo's sends and receives do not heed a change to their group's."""
         self.inbox.timeout = self.outbox.sends.timeout = timeout
 
-    def send(self, message: Step | Order) -> None:
-        with contact(self.after):
+    def send(self, message: Step | Command) -> None:
+        with translate_peer_errors(self.after):
             self.outbox.send(encode(message))
 
-    def receive(self) -> Step | Order:
-        with contact(self.before):
+    def receive(self) -> Step | Command:
+        with translate_peer_errors(self.before):
             return decode(self.inbox.receive())
 
     def pass_on(self, step: Step, states: Tensor) -> None:
@@ -57,7 +57,7 @@ class Ring:
         into.copy_(torch.from_numpy(step.states.view(np.float32)).view(into.shape))
 
     def hand_back(self, rows: Tensor) -> None:
-        with contact(self.after):
+        with translate_peer_errors(self.after):
             self.outbox.send(_words(rows))
 
     def expect(self, rows: Tensor) -> Callable[[], Tensor]:
@@ -65,7 +65,7 @@ class Ring:
         return partial(self._fill, rows)
 
     def _fill(self, rows: Tensor) -> Tensor:
-        with contact(self.before):
+        with translate_peer_errors(self.before):
             words = self.inbox.receive()
         return rows.copy_(torch.from_numpy(words.view(np.float32)).view(rows.shape))
 
@@ -92,25 +92,25 @@ class DirectRing(Ring):
 
     def pass_on(self, step: Step, states: Tensor) -> None:
         self.send(replace(step, states=step.states[:0]))
-        with contact(self.after):
+        with translate_peer_errors(self.after):
             # A graph's next replay writes over its result.
             self.sends.start(states.clone(), self.outbox.rank, self.onward)
 
     def take_states(self, step: Step, into: Tensor) -> None:
-        with contact(self.before):
+        with translate_peer_errors(self.before):
             dist.recv(into, self.inbox.rank, self.onward)
 
     def hand_back(self, rows: Tensor) -> None:
-        with contact(self.after):
+        with translate_peer_errors(self.after):
             self.sends.start(rows, self.outbox.rank, self.back)
 
     def expect(self, rows: Tensor) -> Callable[[], Tensor]:
         # Posted now, so that no transfer ever depends on what this rank does later.
-        with contact(self.before):
+        with translate_peer_errors(self.before):
             return partial(self._await, dist.irecv(rows, self.inbox.rank, self.back), rows)
 
     def _await(self, posted: Any, rows: Tensor) -> Tensor:
-        with contact(self.before):
+        with translate_peer_errors(self.before):
             posted.wait()
         return rows
 

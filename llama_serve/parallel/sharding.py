@@ -89,14 +89,14 @@ class Shard:
     num_stages: int = 1
 
     def heads(self, layer: int, num_heads: int, num_kv_heads: int) -> Heads:
-        return split_heads(num_heads, num_kv_heads, self.num_ranks)[self._seat(layer)]
+        return split_heads(num_heads, num_kv_heads, self.num_ranks)[self._rotated_rank(layer)]
 
     def ffn(self, layer: int, ffn_size: int) -> range:
-        return split(ffn_size, self.num_ranks, ALIGNMENT)[self._seat(layer)]
+        return split(ffn_size, self.num_ranks, ALIGNMENT)[self._rotated_rank(layer)]
 
     def vocabularies(self, vocab_size: int) -> list[range]:
         """Every rank's rows, since rank 0 must piece their logits together."""
         return split(vocab_size, self.num_ranks, ALIGNMENT)
 
-    def _seat(self, layer: int) -> int:
+    def _rotated_rank(self, layer: int) -> int:
         return (self.rank + layer) % self.num_ranks

@@ -19,7 +19,7 @@ def count_blocks(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)
 
 
-class Order(IntEnum):
+class Command(IntEnum):
     RUN = 0
     WAIT = 1  # a heartbeat, so that an idle worker's wait never times out
     STOP = 2
@@ -69,21 +69,21 @@ class Step:
 HEADER_SIZE = 1 + len(fields(Step))  # the order, the model, then each array's length
 
 
-def encode(message: Step | Order) -> Ints:
-    if isinstance(message, Order):
+def encode(message: Step | Command) -> Ints:
+    if isinstance(message, Command):
         return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
     *arrays, model = vars(message).values()
-    return np.concatenate([[Order.RUN, model, *map(len, arrays)], *arrays], dtype=np.int32)
+    return np.concatenate([[Command.RUN, model, *map(len, arrays)], *arrays], dtype=np.int32)
 
 
 def encoded_size(header: Ints) -> int:
     return HEADER_SIZE + sum(map(int, header[2:HEADER_SIZE]))
 
 
-def decode(data: Ints) -> Step | Order:
+def decode(data: Ints) -> Step | Command:
     order, model, *lengths = data[:HEADER_SIZE].tolist()
-    if order != Order.RUN:
-        return Order(order)
+    if order != Command.RUN:
+        return Command(order)
     edges = accumulate(lengths, initial=HEADER_SIZE)
     values: list[Any] = [data[start:stop] for start, stop in pairwise(edges)]
     return Step(*[*values, model])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 
 Size = Annotated[int, Meta(ge=1)]
 
@@ -25,7 +25,7 @@ class ModelConfig:
     num_kv_heads: int
     head_dim: int
     norm_eps: float
-    rotary: Rotary
+    rotary: Rope
     trained_seq_len: int
     windows: tuple[int | None, ...]  # per layer: how many keys a query sees, its own included
     tied_embeddings: bool = False

@@ -24,7 +24,7 @@ from llama_serve.quant.format import (
 from llama_serve.quant.ggml import block_shape, can_decode, decode
 from llama_serve.weights.checkpoint import Checkpoint, Converted, check_tensors
 from llama_serve.weights.config import EMBEDDING, HEAD, QKV, ModelConfig, Size
-from llama_serve.weights.rotary import Positive, Rotary, pairs_to_halves
+from llama_serve.weights.rope import Positive, Rope, pairs_to_halves
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.
 MODULES = {
@@ -166,7 +166,7 @@ class _Keys(msgspec.Struct, kw_only=True):
     def to_config(self, tensors: dict[str, StoredTensor]) -> ModelConfig:
         factor = self.factor or self.older_factor or 1.0
         divisors = tensors.get(ROTARY_DIVISORS)
-        rotary = Rotary(
+        rotary = Rope(
             rope_type="default" if self.scaling == "none" or factor == 1 else self.scaling,
             rope_theta=self.rope_theta,
             factor=factor,

@@ -16,7 +16,7 @@ from llama_serve.weights.safetensors import SafetensorsCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
-SHELVES = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
+SEARCH_DIRS = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
 HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 # Models from before Hugging Face's ids had owners, which people still name without them.
 OWNERS = {
@@ -36,7 +36,7 @@ class ModelFiles:
 
 def locate(model: str | None) -> ModelFiles:
     model = model or _default_model()
-    shelved = (shelf / name for shelf in SHELVES for name in (model, f"{model}.gguf"))
+    shelved = (shelf / name for shelf in SEARCH_DIRS for name in (model, f"{model}.gguf"))
     for path in (Path(model).expanduser(), *shelved):
         if path.is_dir():
             return ModelFiles(path.absolute().name, _model_in(path.absolute()))
@@ -79,7 +79,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def _default_model() -> str:
-    for shelf in SHELVES:
+    for shelf in SEARCH_DIRS:
         entries = list(shelf.glob("[!.]*"))
         models = [path for path in entries if path.is_dir()] or models_among(entries)
         if len(models) == 1:

@@ -12,7 +12,7 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.files.json import read_json
 from llama_serve.weights.checkpoint import FLOAT_DTYPES, Checkpoint, check_tensors, index_of
 from llama_serve.weights.config import ModelConfig, Size
-from llama_serve.weights.rotary import Positive, Rotary, pairs_to_halves
+from llama_serve.weights.rope import Positive, Rope, pairs_to_halves
 
 META_NAMES = {
     "model.embed_tokens": "tok_embeddings",
@@ -125,11 +125,11 @@ class _Params(msgspec.Struct, kw_only=True):
         ffn_size = int(8 * self.dim // 3 * (self.ffn_dim_multiplier or 1))
         # params.json states neither the context nor the rotary factor: tell the release instead.
         trained_seq_len = {500_000.0: 8192, 1_000_000.0: 16_384}.get(self.rope_theta, 4096)
-        rotary = Rotary(rope_theta=self.rope_theta)
+        rotary = Rope(rope_theta=self.rope_theta)
         if self.use_scaled_rope:
             is_small_llama_3_2 = (self.dim, self.n_layers) in ((2048, 16), (3072, 28))
             factor = 32 if is_small_llama_3_2 else 8
-            rotary = Rotary(rope_type="llama3", rope_theta=self.rope_theta, factor=factor)
+            rotary = Rope(rope_type="llama3", rope_theta=self.rope_theta, factor=factor)
             trained_seq_len = 131_072
         return ModelConfig(
             vocab_size=vocab_size,

@@ -14,7 +14,7 @@ from llama_serve.files.model_kind import FAMILIES
 from llama_serve.quant.format import STORED_DTYPES
 from llama_serve.weights.checkpoint import Checkpoint, check_tensors, index_of
 from llama_serve.weights.config import EMBEDDING, QKV, ModelConfig, Size
-from llama_serve.weights.rotary import ROPE_TYPES, Rotary
+from llama_serve.weights.rope import ROPE_TYPES, Rope
 
 # What transformers assumes where a family's config.json is silent.
 _DEFAULTS: dict[str, dict[str, object]] = {
@@ -92,14 +92,14 @@ class _Config(msgspec.Struct, kw_only=True):
     max_window_layers: int = 28
     layer_types: list[str] | None = None
 
-    def rotary(self) -> Rotary:
+    def rotary(self) -> Rope:
         given = self.rope_scaling or self.rope_parameters or {}
         defaults = {
             "rope_type": given.get("type", "default"),
             "rope_theta": (self.rope_parameters or {}).get("rope_theta", self.rope_theta),
             "original_max_position_embeddings": self.max_position_embeddings,
         }
-        return msgspec.convert(defaults | {k: v for k, v in given.items() if v is not None}, Rotary)
+        return msgspec.convert(defaults | {k: v for k, v in given.items() if v is not None}, Rope)
 
     def window(self, layer: int) -> int | None:
         if self.model_type == "mistral":

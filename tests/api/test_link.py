@@ -6,7 +6,7 @@ import pytest
 
 from llama_serve.api.core import engine_client as link_module
 from llama_serve.api.http.errors import EngineGoneError
-from llama_serve.ipc.messages import Job, Output, Outputs, ToEngine, ToFacade
+from llama_serve.ipc.messages import Job, Output, Outputs, ToApiServer, ToEngine
 from llama_serve.ipc.pipe import Pipe
 
 STEPS = [Output(0, [token], 0, 0.1, None) for token in (7, 8, 9)]
@@ -17,7 +17,7 @@ def ends(monkeypatch):
     monkeypatch.setattr("sys.setswitchinterval", lambda seconds: None)
     monkeypatch.setattr(link_module, "_READERS_BY_LINK", {})
     ours, theirs = socket.socketpair()
-    pipe = Pipe(ours.detach(), ToFacade)
+    pipe = Pipe(ours.detach(), ToApiServer)
     yield link_module.EngineLink(pipe), Pipe(theirs.detach(), ToEngine)
     pipe.close()
 

@@ -16,7 +16,7 @@ from llama_serve.parallel.step import Step
 from llama_serve.quant.format import FORMATS, Quantized
 from llama_serve.weights.config import ModelConfig
 from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 from tests.engine import drive
 
 CPU = Path("/proc/cpuinfo").read_text()
@@ -137,8 +137,10 @@ def test_the_gate_holds_at_extremes(ops):
     gate = torch.cat([torch.linspace(-100, 100, 1001), torch.tensor([-1e30, 1e30, 0])])
     gate_up = torch.cat([gate, torch.full_like(gate, 0.5)])[None]
     expected = torch.nn.functional.silu(gate)[None] / 2
-    torch.testing.assert_close(ops.gated(gate_up)[:, :-3], expected[:, :-3], atol=1e-30, rtol=2e-6)
-    torch.testing.assert_close(ops.gated(gate_up), expected)
+    torch.testing.assert_close(
+        ops.act_and_mul(gate_up)[:, :-3], expected[:, :-3], atol=1e-30, rtol=2e-6
+    )
+    torch.testing.assert_close(ops.act_and_mul(gate_up), expected)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, hea
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=1e-5,
-        rotary=Rotary(),
+        rotary=Rope(),
         trained_seq_len=1024,
         windows=(window,),
         qk_norm=head_dim == 80,

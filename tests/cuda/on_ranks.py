@@ -5,11 +5,11 @@ import os
 import torch
 
 from llama_serve.backends.cuda.backend import CudaBackend
-from llama_serve.engine.loop import follow
+from llama_serve.engine.loop import worker_loop
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Order
+from llama_serve.parallel.step import Command
 from llama_serve.weights.random import RandomCheckpoint
 from tests.cuda.device import HAS_GPU
 from tests.cuda.shapes import config
@@ -26,7 +26,7 @@ def generate(ops):
     """On rank 0: the replies, and the logits that they came from. Every rank must call it."""
     engine = drive.make_engine(Decoder(RandomCheckpoint(CONFIG, ops.dtype), ops), overlap=True)
     if ops.group.rank > 0:
-        return follow(ops.group, engine.runner)
+        return worker_loop(ops.group, engine.runner)
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
     # The bias makes the reply repeat the prompt, so that there are drafts to try.
     engine.runner.overlap = False
@@ -34,7 +34,7 @@ def generate(ops):
     (outputs,) = drive.drain(engine).values()
     assert sum(output.num_drafted for output in outputs) > 1
     replies.append([token for output in outputs for token in output.tokens])
-    ops.group.send(Order.STOP)
+    ops.group.send(Command.STOP)
     return replies, torch.stack([row for rows in engine.runner.seen.values() for row in rows]).cpu()
 
 

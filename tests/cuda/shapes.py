@@ -8,7 +8,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.quant.format import Quantized
 from llama_serve.weights.checkpoint import Checkpoint, index_of
 from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.rotary import Rotary
+from llama_serve.weights.rope import Rope
 
 META = Group(torch.device("meta"))
 
@@ -23,7 +23,7 @@ def config(hidden, ffn, heads, kv_heads, head_dim, windows=(None,), qk_norm=Fals
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=1e-5,
-        rotary=Rotary(),
+        rotary=Rope(),
         trained_seq_len=4096,
         windows=windows,
         qk_norm=qk_norm,

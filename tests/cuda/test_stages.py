@@ -38,7 +38,7 @@ def make_pipeline(monkeypatch, checkpoint, device, dtype, graph_tokens):
         return mock.Mock(wait=lambda: receive(*arguments))
 
     monkeypatch.setattr(pipeline, "dist", mock.Mock(recv=receive, irecv=post))
-    monkeypatch.setattr(Group, "collect", lambda _, value: [value])
+    monkeypatch.setattr(Group, "all_gather_int", lambda _, value: [value])
     sends = mock.Mock(start=lambda states, _rank, way: sent[way].append(states))
     outbox = mock.Mock(send=steps.append)
     link = pipeline.DirectRing(mock.Mock(), outbox, "", "", "onward", "back", sends)

@@ -107,7 +107,7 @@ def test_a_graph_that_disagrees_or_cannot_be_made_suggests_eager(monkeypatch):
     ops, calls = CudaBackend(ALONE, torch.float32, graph_tokens=2), iter(range(1, 99))
     with pytest.raises(FatalError, match=r"differs.*--eager"):
         ops.capture(lambda batch: echo(batch) * next(calls), 64)
-    monkeypatch.setattr(Group, "collect", lambda _, value: [value, False])
+    monkeypatch.setattr(Group, "all_gather_int", lambda _, value: [value, False])
     with pytest.raises(FatalError, match=r"differs.*--eager"):
         ops.capture(echo, 64)
     monkeypatch.setattr(graphs.Graphs, "_capture", mock.Mock(side_effect=RuntimeError("refused")))

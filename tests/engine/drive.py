@@ -8,7 +8,7 @@ from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
@@ -60,7 +60,7 @@ class SpyRunner(Runner):
 
 class OneModel(Engine):
     def __init__(self, runner, scheduler, budget):
-        super().__init__(Lane(runner, scheduler, budget))
+        super().__init__(ModelState(runner, scheduler, budget))
         self.runner, self.scheduler = runner, scheduler
 
 

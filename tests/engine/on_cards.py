@@ -15,7 +15,7 @@ def count_runners():
 
 def main():
     free = capacity.GPU_MARGIN_BYTES + 2**20 * (2 - int(os.environ["RANK"]))
-    capacity.read_card = lambda _: capacity.Card(total=2**40, free=free, held=0)
+    capacity.read_gpu_memory = lambda _: capacity.GpuMemory(total=2**40, free=free, held=0)
     at_waits, leave = [], Group.leave
 
     def report_and_leave(group):

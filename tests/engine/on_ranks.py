@@ -5,9 +5,9 @@ from itertools import cycle
 
 import torch
 
-from llama_serve.engine.loop import follow
+from llama_serve.engine.loop import worker_loop
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Order
+from llama_serve.parallel.step import Command
 from tests.engine import drive
 
 _TOKENS = random.Random(0).choices(range(3, 700), k=120)
@@ -26,10 +26,10 @@ def run_situation(model, options):
     engine = drive.make_engine(model, **options)
     group = engine.runner.group
     if group.rank > 0:
-        return follow(group, engine.runner)
+        return worker_loop(group, engine.runner)
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
     replies += drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS, len(PROMPTS)))
-    group.send(Order.STOP)
+    group.send(Command.STOP)
     return [(tokens, torch.stack(engine.runner.seen[i])) for i, tokens in enumerate(replies)]
 
 

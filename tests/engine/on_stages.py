@@ -7,8 +7,8 @@ import torch
 
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.loop import follow
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.loop import worker_loop
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
 from llama_serve.engine.scheduler import Scheduler
@@ -16,7 +16,7 @@ from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel import point_to_point
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Order
+from llama_serve.parallel.step import Command
 from llama_serve.text.load import read_model_text
 from llama_serve.weights.locate import open_checkpoint
 from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
@@ -52,7 +52,7 @@ def make_engine(folder, backend, groups, num_blocks):
     for checkpoint, group in zip((first, second), groups, strict=True):
         model = Decoder(checkpoint, drive.make_backend(backend, torch.float32, group))
         runner = make_runner(model, num_blocks, max_tokens=80)
-        lanes.append(Lane(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
+        lanes.append(ModelState(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
     return Engine(*lanes)
 
 
@@ -66,7 +66,7 @@ def serve(engine, folder):
         while engine.is_busy:
             for output in engine.step():
                 outputs.setdefault(output.id, []).append(output)
-            for lane in engine.lanes:
+            for lane in engine.models:
                 lane.scheduler.check_invariants()
                 preempted |= {r.job.id for r in lane.scheduler.waiting if r.started_at}
                 for request in lane.scheduler.running:
@@ -88,9 +88,9 @@ def run_stages(num_stages, folder):
     for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
         engine = make_engine(folder, backend, groups, num_blocks=8)
         if group.world_rank:
-            follow(group, *(lane.runner for lane in engine.lanes))
+            worker_loop(group, *(lane.runner for lane in engine.models))
         else:
             results[backend] = serve(engine, folder)
-            group.send(Order.STOP)
+            group.send(Command.STOP)
     group.leave()
     return results

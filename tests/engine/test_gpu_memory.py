@@ -48,13 +48,13 @@ class PretendCard(TorchDispatchMode):
         self.held = sum(self._live.values())
 
     def read(self, device):
-        return capacity.Card(self.total, self.total - self.others - self.held, self.held)
+        return capacity.GpuMemory(self.total, self.total - self.others - self.held, self.held)
 
 
 @pytest.fixture
 def card(tiny, monkeypatch):
     card = PretendCard()
-    monkeypatch.setattr(capacity, "read_card", card.read)
+    monkeypatch.setattr(capacity, "read_gpu_memory", card.read)
     monkeypatch.setattr(capacity, "GPU_MARGIN_BYTES", MARGIN)
     monkeypatch.setattr(torch.cuda, "empty_cache", card.empty_cache)
     with torch.inference_mode(), card:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from llama_serve.backends.transfer import Parcel
+from llama_serve.backends.transfer import Upload
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.sampling.sampler import Sampler
 from llama_serve.ipc.messages import Job, Sampling
@@ -20,9 +20,9 @@ def ops(request):
 
 
 def sample(ops, logits, requests):
-    parcel = Parcel()
-    sampler = Sampler([Row(request) for request in requests], logits.shape[1], parcel)
-    parcel.send(logits.device)
+    upload = Upload()
+    sampler = Sampler([Row(request) for request in requests], logits.shape[1], upload)
+    upload.send(logits.device)
     return sampler.sample(ops, logits)
 
 

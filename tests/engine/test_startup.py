@@ -10,7 +10,7 @@ from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import backend as choose
 from llama_serve.engine.startup import memory as capacity
-from llama_serve.engine.startup.cache_shares import Claim, count_affordable_blocks
+from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.memory import Capacity, plan_capacity
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError
@@ -40,8 +40,8 @@ def fault(request, monkeypatch):
     if request.param == "wrong sampler":
         monkeypatch.setattr(CpuBackend, "sample", lambda _, logits, *__: logits.argmax(1).int())
         return "sampled tokens differ"
-    rotation = CpuBackend.rotation
-    monkeypatch.setattr(CpuBackend, "rotation", lambda *a: rotation(*a[:-1], amplitude=1.1))
+    rotation = CpuBackend.rope_table
+    monkeypatch.setattr(CpuBackend, "rope_table", lambda *a: rotation(*a[:-1], amplitude=1.1))
     return "differ from the reference"
 
 
@@ -87,7 +87,7 @@ def test_the_trial_covers_just_the_formats_in_use(tiny, monkeypatch):
 
 
 def test_a_failure_on_another_rank_makes_this_one_fall_back(pick, monkeypatch, caplog):
-    monkeypatch.setattr(Group, "collect", lambda _, value: [value, 1])
+    monkeypatch.setattr(Group, "all_gather_int", lambda _, value: [value, 1])
     assert pick().name == "reference"
     assert "it failed on another rank" in caplog.text
 
@@ -151,7 +151,7 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
 def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
     """The second model's blocks are twice as large."""
     monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 10_000)
-    claims = [Claim(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
+    claims = [CacheRequest(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
     assert count_affordable_blocks(claims, drive.ALONE) == blocks
 
 

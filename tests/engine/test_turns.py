@@ -12,7 +12,7 @@ import pytest
 from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Cancel, Failed, Job, Occupancy, Outputs, ToEngine
@@ -48,7 +48,7 @@ class Ranks:
 
         group = SimpleNamespace(num_stages=num_stages)
         runner = Mock(group=group, submit=submit, collect=collect, steps=steps)
-        return Lane(runner, Scheduler(2000, max_batch_size), TokenBudget(max_tokens))
+        return ModelState(runner, Scheduler(2000, max_batch_size), TokenBudget(max_tokens))
 
     def run(self, engine, until=None):
         """When each of a job's tokens came."""
@@ -69,7 +69,7 @@ def test_a_small_model_answers_soon_during_a_large_ones_long_prompt(monkeypatch,
     engine.add(Job(1, [5] * 30, 20, model=1))
     times = ranks.run(engine)
     assert times[1][-1] < 5.25 + 0.7  # Alone it takes 0.21 s, and with turns by the step 4 s.
-    assert {step.model for step in engine.lanes[1].runner.steps} == {1}
+    assert {step.model for step in engine.models[1].runner.steps} == {1}
 
 
 def test_a_model_that_was_idle_gets_half_the_time_and_no_more(monkeypatch):
@@ -133,8 +133,8 @@ def lead_through(engine, *rounds):
             facade.send(message)
         return not rounds or rounds.pop(0) is None
 
-    compilers = [Mock(num_jobs=0, take_finished=list) for _ in engine.lanes]
-    loop.lead(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
+    compilers = [Mock(num_jobs=0, take_finished=list) for _ in engine.models]
+    loop.driver_loop(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
     return heard
 
 

@@ -20,8 +20,8 @@ from llama_serve.ipc.messages import (
     Output,
     Outputs,
     Ready,
+    ToApiServer,
     ToEngine,
-    ToFacade,
     Vocabulary,
 )
 from llama_serve.ipc.pipe import Pipe
@@ -76,7 +76,7 @@ class Rig:
     def _parts(self, name, folder, vocab_size, max_seq_len, tokenizer=None):
         limits = Ready("cpu", "float32", 1, vocab_size, max_seq_len, 4096, 4, 4096, None, 1, WIDTH)
         ours, theirs = socket.socketpair()
-        link = EngineLink(Pipe(ours.detach(), ToFacade))
+        link = EngineLink(Pipe(ours.detach(), ToApiServer))
         self._sockets.append(theirs)
         pipe = Pipe(theirs.dup().detach(), ToEngine)
         _until_closed(link.deliver_outputs)

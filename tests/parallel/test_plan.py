@@ -86,4 +86,4 @@ def test_steps_and_orders_survive_the_wire():
         "states": [],
         "model": 3,
     }
-    assert step.decode(step.encode(step.Order.STOP)) is step.Order.STOP
+    assert step.decode(step.encode(step.Command.STOP)) is step.Command.STOP

@@ -13,7 +13,7 @@ from llama_serve.api.core.engine_client import MIN_SWITCH_S, EngineLink
 from llama_serve.api.core.worker_client import start_side_model
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
-from llama_serve.ipc.messages import FromSide, Job, Load, Outputs, Start, ToSide
+from llama_serve.ipc.messages import FromWorker, Job, Load, Outputs, Start, ToWorker
 from llama_serve.ipc.pipe import Pipe
 from tests.server.harness import LLAMA_SERVE, Server
 from tests.waiting import wait_until
@@ -25,7 +25,7 @@ def test_it_ends_with_the_pipe_even_when_it_is_stuck(tmp_path):
     with theirs:
         command = [sys.executable, "-m", "llama_serve.hf_worker", str(theirs.fileno())]
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    pipe = Pipe(ours.detach(), FromSide)
+    pipe = Pipe(ours.detach(), FromWorker)
     pipe.send(Start(Settings()))
     pipe.send(Load("stuck", str(tmp_path), "causal"))
     pipe.close()
@@ -55,7 +55,7 @@ def test_a_large_batch_is_one_reader_to_the_interpreter(monkeypatch):
     intervals, (ours, theirs) = [], socket.socketpair()
     monkeypatch.setattr(sys, "setswitchinterval", intervals.append)
     monkeypatch.setattr("llama_serve.api.core.engine_client._READERS_BY_LINK", {})
-    link, side = EngineLink(Pipe(ours.detach(), FromSide)), Pipe(theirs.detach(), ToSide)
+    link, side = EngineLink(Pipe(ours.detach(), FromWorker)), Pipe(theirs.detach(), ToWorker)
     with link.submit([Job(0, [5], 0)] * 20), pytest.raises(EOFError):
         side.send(Outputs([]))
         side.close()

@@ -104,7 +104,7 @@ def test_half_a_download_is_completed_or_refused(hub):
 
 
 def test_gguf_files_on_the_shelf(tmp_path, monkeypatch):
-    monkeypatch.setattr(locating, "SHELVES", [tmp_path])
+    monkeypatch.setattr(locating, "SEARCH_DIRS", [tmp_path])
     monkeypatch.setattr(locating, "download", lambda *_: tmp_path / "downloaded")
     for name in ("a-Q4_0.gguf", "mmproj.gguf", "config.json"):
         (tmp_path / name).touch()

@@ -46,7 +46,7 @@ class Ping:
     """Nothing has come for a while."""
 
 
-class _Plan(NamedTuple):
+class PreparedChat(NamedTuple):
     """All that the replies to one chat have in common."""
 
     prompt: Prompt
@@ -80,13 +80,13 @@ class Chat:
             text = close_thought(text)
         return prompts.from_rendered(text, self.messages)
 
-    def plan(self, model: ServedModel) -> _Plan:
+    def plan(self, model: ServedModel) -> PreparedChat:
         tools, prompt = self._callable_tools(), self.prompt(model)
         check_context(model, prompt.tokens)  # before grammars are built in vain
         if self.grammar:
             if tools or self.schema is not None:
                 raise InputError("grammar: it rules the whole reply, so send no tools or schema")
-            return _Plan(prompt, ReplyForm(thought="none"), self.grammar)
+            return PreparedChat(prompt, ReplyForm(thought="none"), self.grammar)
         template = model.text.prompts.template
         form = ReplyForm(
             thought=self._thought(prompt),
@@ -99,7 +99,7 @@ class Chat:
         is_free = form.schema is None and not form.needs_call
         if form.thought == "possible" and not is_free and not template.can_think:
             form = replace(form, thought="none")  # or a thought would be a way out of the grammar
-        return _Plan(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
+        return PreparedChat(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
 
     def _callable_tools(self) -> dict[str, Tool]:
         tools = {} if self.tool_choice == "none" else {tool.name: tool for tool in self.tools}
@@ -134,7 +134,7 @@ class ChatGeneration:
         options: Options,
         defaults: Sampling,
         choice: int = 0,
-        plan: _Plan | None = None,
+        plan: PreparedChat | None = None,
     ) -> None:
         prompt, form, grammar = plan or chat.plan(model)
         markers = model.text.tokenizer.markers

@@ -38,10 +38,14 @@ class Block:
             return None
 
 
-Step = tuple[Literal["open", "grow", "close"], Block]  # "grow" has added the last of the pieces
+BlockEvent = tuple[
+    Literal["open", "grow", "close"], Block
+]  # "grow" has added the last of the pieces
 
 
-def stream_blocks(reply: ChatGeneration, ping_s: float | None = None) -> Iterator[Step | Ping]:
+def stream_blocks(
+    reply: ChatGeneration, ping_s: float | None = None
+) -> Iterator[BlockEvent | Ping]:
     block: Block | None = None
     for event in reply.stream(ping_s):
         if isinstance(event, Ping):

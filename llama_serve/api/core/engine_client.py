@@ -85,10 +85,10 @@ class EngineLink:
             inbox.put(None)
 
     @contextlib.contextmanager
-    def submit(self, jobs: Sequence[Job]) -> Iterator["Ticket"]:
+    def submit(self, jobs: Sequence[Job]) -> Iterator["JobHandle"]:
         """Send jobs under fresh ids. Those unfinished when the block ends are cancelled."""
         jobs = [msgspec.structs.replace(job, id=next(self._job_ids)) for job in jobs]
-        ticket = Ticket(self._pipe, [job.id for job in jobs])
+        ticket = JobHandle(self._pipe, [job.id for job in jobs])
         self._inboxes.update({job.id: ticket.inbox for job in jobs})
         self._models.update({job.id: job.model for job in jobs})
         try:
@@ -107,7 +107,7 @@ class EngineLink:
                 ticket.cancel(index)
 
 
-class Ticket:
+class JobHandle:
     """One request's jobs, known by their places in the list that was submitted."""
 
     def __init__(self, pipe: Pipe[Any], job_ids: list[int]) -> None:

@@ -16,7 +16,7 @@ from llama_serve.api.core.engine_client import POLL_S, EngineLink
 from llama_serve.api.core.model import LocalModel, ServedModel
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
-from llama_serve.ipc.messages import Failed, FromSide, Load, Ready, Start, Vocabulary
+from llama_serve.ipc.messages import Failed, FromWorker, Load, Ready, Start, Vocabulary
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.text.load import read_side_text
 from llama_serve.text.tokenizers.pairs import EncoderText
@@ -35,7 +35,7 @@ def start_side_model(
     with theirs:
         command = [sys.executable, "-m", "llama_serve.hf_worker", str(theirs.fileno())]
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    pipe: Pipe[FromSide] = Pipe(ours.detach(), FromSide)
+    pipe: Pipe[FromWorker] = Pipe(ours.detach(), FromWorker)
     try:
         model = _load(pipe, load, settings, is_abandoned)
     except EOFError:
@@ -55,7 +55,7 @@ def start_side_model(
 
 
 def _load(
-    pipe: Pipe[FromSide], load: Load, settings: Settings, is_abandoned: Callable[[], bool]
+    pipe: Pipe[FromWorker], load: Load, settings: Settings, is_abandoned: Callable[[], bool]
 ) -> LocalModel:
     pipe.send(Start(settings))
     pipe.send(load)
@@ -71,7 +71,9 @@ def _load(
     return make(name=load.name, settings=settings, folder=load.folder, limits=limits, link=link)
 
 
-def _expect(pipe: Pipe[FromSide], kind: type[_Answer], is_abandoned: Callable[[], bool]) -> _Answer:
+def _expect(
+    pipe: Pipe[FromWorker], kind: type[_Answer], is_abandoned: Callable[[], bool]
+) -> _Answer:
     while not pipe.poll(POLL_S):
         if is_abandoned():
             raise FatalError("the server was stopped while a model loaded")

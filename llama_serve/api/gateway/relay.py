@@ -14,11 +14,11 @@ from llama_serve.api.core.model import Model
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
 from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError
-from llama_serve.api.gateway.request import Outgoing, Shipment
+from llama_serve.api.gateway.request import Outgoing, UpstreamRequest
 from llama_serve.api.gateway.response import Reply
 from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
 from llama_serve.api.gateway.upstream import Upstream
-from llama_serve.api.gateway.usage import Tally
+from llama_serve.api.gateway.usage import UsageEstimate
 from llama_serve.api.http.body import STREAM_HEADERS
 from llama_serve.api.http.errors import ApiError, ClientGoneError, EngineGoneError, as_api_error
 
@@ -31,7 +31,7 @@ Exchange = Generator[bytes, None, bytes]
 class Relay:
     def __init__(self, model: Model, pool: Pool, request: Outgoing, meter: Meter) -> None:
         self._model, self._pool, self._request, self._meter = model, pool, request, meter
-        self._tally = Tally(meter, model, request)
+        self._tally = UsageEstimate(meter, model, request)
         self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
         self._tried: list[Upstream] = []
         self._reply: Reply | None = None  # of the latest attempt
@@ -99,7 +99,7 @@ class Relay:
         upstream.needs_translation = True
         return ending
 
-    def _exchange(self, shipment: Shipment) -> Exchange:
+    def _exchange(self, shipment: UpstreamRequest) -> Exchange:
         upstream, request = shipment.upstream, self._request
         self._reply = None
         self._heard_at = self._asked_at = time.monotonic()

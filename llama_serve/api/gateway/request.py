@@ -35,7 +35,7 @@ _PROMPT_FIELDS = (
 _NOT_TEXT = frozenset({"type", "data", "images", "image_url", "cache_control"})
 
 
-class Shipment(NamedTuple):
+class UpstreamRequest(NamedTuple):
     """One attempt's request, and how it differs from the client's."""
 
     upstream: Upstream
@@ -81,12 +81,12 @@ class Outgoing:
     def estimated_tokens(self) -> int:
         return -(-len(self.prompt) // BYTES_PER_TOKEN)
 
-    def ship_to(self, upstream: Upstream, is_translated: bool = False) -> Shipment:
+    def ship_to(self, upstream: Upstream, is_translated: bool = False) -> UpstreamRequest:
         named = {"model": upstream.model_name} if upstream.model_name else {}
         headers = self._headers | upstream.credentials
         if self.method != "POST":
             query = urlencode(self._query | named)
-            return Shipment(upstream, self.route + (query and f"?{query}"), headers)
+            return UpstreamRequest(upstream, self.route + (query and f"?{query}"), headers)
 
         route, body = self.route, self._body | named
         if is_translated:
@@ -100,7 +100,7 @@ class Outgoing:
             if fields and isinstance(fields, list) and not body.get("stream"):
                 hidden_fields = tuple(name for name in _COUNT_FIELDS if name not in fields)
                 body["response_fields"] = [*fields, *hidden_fields]
-        return Shipment(
+        return UpstreamRequest(
             upstream,
             route,
             headers,

@@ -7,16 +7,20 @@ from llama_serve.api.gateway import events
 from llama_serve.api.gateway.counts import COUNTS_FRAME, COUNTS_HEADER, FRAME_ENDS, parse_counts
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, pieces
 from llama_serve.api.gateway.refusals import UpstreamError, refusal
-from llama_serve.api.gateway.request import Shipment
+from llama_serve.api.gateway.request import UpstreamRequest
 from llama_serve.api.gateway.translation import NativeReply
-from llama_serve.api.gateway.usage import Tally
+from llama_serve.api.gateway.usage import UsageEstimate
 from llama_serve.api.http.body import Json, encode
 from llama_serve.api.http.errors import ApiError
 
 
 class Reply:
     def __init__(
-        self, response: HTTPResponse, shipment: Shipment, model_name: str, tally: Tally
+        self,
+        response: HTTPResponse,
+        shipment: UpstreamRequest,
+        model_name: str,
+        tally: UsageEstimate,
     ) -> None:
         self.status = response.status
         self.content_type = response.headers.get("Content-Type", "application/json")

@@ -29,7 +29,7 @@ _INPUTS = (
 )
 
 
-class Tally:
+class UsageEstimate:
     def __init__(self, meter: Meter, model: Model, request: Outgoing) -> None:
         self.counts = 0, 0  # of the prompt and the completion, as the meter has them
         self._meter, self._model = meter, model

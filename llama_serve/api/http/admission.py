@@ -11,7 +11,7 @@ DEFAULT_PLACES = 512
 LARGEST_DEFAULT_BATCH = 256  # an embedding model's
 
 
-class Places:
+class AdmissionLimit:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.num_taken = 0
         self._catalog = catalog
@@ -39,7 +39,7 @@ class Places:
                 )
             self.num_taken += 1
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         with self._lock:
             self.num_taken -= 1
 

@@ -11,12 +11,12 @@ from llama_serve.api.core.worker_client import start_side_model
 from llama_serve.api.gateway import remote_model
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
-from llama_serve.ipc.messages import Failed, Load, Loaded, Ready, ToFacade
+from llama_serve.ipc.messages import Failed, Load, Loaded, Ready, ToApiServer
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.text.load import read_served_text
 
 
-def load_models(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> list[Model]:
+def load_models(pipe: Pipe[ToApiServer], link: EngineLink, settings: Settings) -> list[Model]:
     """In the order of `settings.models`, once all are ready."""
     prepared = [
         remote_model(own) if own.upstreams else _answer_load(pipe, own) for own in settings.models
@@ -34,7 +34,7 @@ def load_models(pipe: Pipe[ToFacade], link: EngineLink, settings: Settings) -> l
     return models
 
 
-def _answer_load(pipe: Pipe[ToFacade], settings: Settings) -> Model | Callable[..., ServedModel]:
+def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callable[..., ServedModel]:
     """A decoder is not complete until the ranks have said what its limits are."""
     load = pipe.receive()
     assert isinstance(load, Load)
@@ -56,7 +56,7 @@ def _answer_load(pipe: Pipe[ToFacade], settings: Settings) -> Model | Callable[.
     return model
 
 
-def report_failure(pipe: Pipe[ToFacade], reason: str) -> None:
+def report_failure(pipe: Pipe[ToApiServer], reason: str) -> None:
     """Rank 0 prints it and ends the server, unless it has gone already."""
     with contextlib.suppress(EOFError):
         pipe.send(Failed(reason))

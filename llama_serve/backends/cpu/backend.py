@@ -36,7 +36,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
 
     def _meet_peers(self, timeout_s: float) -> Tensor | None:
         group = self.group
-        pids = group.collect_in_stage(os.getpid())
+        pids = group.all_gather_int_in_stage(os.getpid())
         self._mailboxes = map_shared(group, group.size * self.library.constant("mailbox_bytes"))
         if self._mailboxes is None:
             log.info("the ranks share no memory, so their collectives go through gloo")
@@ -78,12 +78,12 @@ class CpuBackend(Backend[Matrix, Tensor]):
         y = self._output(batch, table.num_inputs)
         return self._emit(f"embed{run.suffix}", batch, run.header, first_id, y=y)
 
-    def take(self, batch: Tensor, inlet: Tensor) -> Tensor:
-        return inlet  # Each replay says how many rows count.
+    def read_stage_input(self, batch: Tensor, stage_input: Tensor) -> Tensor:
+        return stage_input  # Each replay says how many rows count.
 
-    def rotation(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         y = self._output(batch, 2 * len(frequencies))
-        return self._emit("rotation", batch, frequencies, float(amplitude), len(frequencies), y=y)
+        return self._emit("rope_table", batch, frequencies, float(amplitude), len(frequencies), y=y)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = self._output(x, matrix.num_outputs)
@@ -99,20 +99,20 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return y, total
 
     def attention(
-        self, batch: Tensor, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Tensor, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
         _, num_blocks, _, width = cache.shape
         heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
         pages = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
         norms = [norm.weight if norm else None for norm in (spec.query_norm, spec.key_norm)]
         eps = float(spec.key_norm.eps) if spec.key_norm else 0.0
-        self._emit("rotate_and_cache", batch, pages, rotation, *norms, eps, y=qkv)
+        self._emit("rotate_and_cache", batch, pages, rope_table, *norms, eps, y=qkv)
         y = self._output(qkv, spec.num_heads * spec.head_dim)
         return self._emit("attend", batch, pages, qkv, spec.window, y=y)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
         y = self._output(gate_up, gate_up.shape[1] // 2)
-        return self._emit("gated", gate_up, y.shape[1], y=y)
+        return self._emit("act_and_mul", gate_up, y.shape[1], y=y)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._peers is not None:

@@ -39,11 +39,11 @@ def map_shared(group: Group, size: int) -> Tensor | None:
     fd = open_nameless_file()
     try:
         os.ftruncate(fd, size)
-        path = f"/proc/{group.collect_in_stage(os.getpid())[0]}/fd/{group.collect_in_stage(fd)[0]}"
+        path = f"/proc/{group.all_gather_int_in_stage(os.getpid())[0]}/fd/{group.all_gather_int_in_stage(fd)[0]}"
         memory = None
         if group.is_on_one_node:  # On another, that path would be some other process's file.
             with suppress(OSError), open(path, "r+b") as file:  # noqa: PTH123
                 memory = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-        return memory if all(group.collect_in_stage(memory is not None)) else None
+        return memory if all(group.all_gather_int_in_stage(memory is not None)) else None
     finally:
         os.close(fd)

@@ -41,8 +41,10 @@ class CudaBackend(Backend[Matrix, Batch]):
             raise FatalError(f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
         return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
 
-    def inlet(self, max_tokens: int, width: int) -> Tensor:
-        return super().inlet(max([max_tokens, *self.buckets]), width)  # Padding rows read it too.
+    def stage_input(self, max_tokens: int, width: int) -> Tensor:
+        return super().stage_input(
+            max([max_tokens, *self.buckets]), width
+        )  # Padding rows read it too.
 
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         if self.device.type != "cpu":  # The interpreter compiles nothing.
@@ -63,10 +65,10 @@ class CudaBackend(Backend[Matrix, Batch]):
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
 
-    def take(self, batch: Batch, inlet: Tensor) -> Tensor:
-        return inlet[: len(batch.positions)]
+    def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
+        return stage_input[: len(batch.positions)]
 
-    def rotation(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = torch.outer(batch.positions, frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
@@ -77,13 +79,13 @@ class CudaBackend(Backend[Matrix, Batch]):
         return elementwise.add_norm(x, residual, norm, self.dtype)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rotation: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        queries = rotate_and_cache(qkv, rotation, batch.slots, cache, spec)
+        queries = rotate_and_cache(qkv, rope_table, batch.slots, cache, spec)
         return attend(queries, cache, batch, spec, self._num_programs)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        return elementwise.gated(gate_up)
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
+        return elementwise.act_and_mul(gate_up)
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         return sample.sample(logits, uploaded)

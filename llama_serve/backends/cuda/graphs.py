@@ -48,7 +48,7 @@ class Graphs:
             agrees = self._agrees_with_eager(group.device)
         except (RuntimeError, FatalError) as error:
             raise FatalError(f"cannot capture a step: {first_line(error)}; {HINT}") from None
-        if not all(group.collect(agrees)):
+        if not all(group.all_gather_int(agrees)):
             raise GraphMismatchError(f"a captured step differs from an eager one; {HINT}")
 
     def __call__(self, step: Step, token_ids: Tensor, words: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llama_serve.backends.transfer import Parcel
-from llama_serve.engine.scheduler import Plan
+from llama_serve.backends.transfer import Upload
+from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.parallel.step import Ints
 
@@ -13,7 +13,7 @@ from llama_serve.parallel.step import Ints
 class Scores:
     """For some rows of one step. It works on the device, and is read from the step's download."""
 
-    def __init__(self, plan: Plan, rows: range, vocab_size: int, parcel: Parcel) -> None:
+    def __init__(self, plan: ScheduledStep, rows: range, vocab_size: int, upload: Upload) -> None:
         self._counts: dict[int, int] = {}  # of rivals to list, by row
         known = []  # The prompt's tokens. Their rows come after the sampled ones.
         for row in rows:
@@ -26,9 +26,9 @@ class Scores:
         self._width = 1 + max(self._counts.values(), default=0)
         self.num_words = 2 * len(self._counts) * self._width
         if self._counts:
-            self._parcel = parcel
-            self._rows = parcel.add(np.fromiter(self._counts, np.int32) - rows.start)
-            self._known = parcel.add(np.array(known, np.int32))
+            self._parcel = upload
+            self._rows = upload.add(np.fromiter(self._counts, np.int32) - rows.start)
+            self._known = upload.add(np.array(known, np.int32))
 
     def note(self, logits: Tensor) -> None:
         """Call it before sampling alters them."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import DRAW, AnyBackend
-from llama_serve.backends.transfer import Parcel
+from llama_serve.backends.transfer import Upload
 from llama_serve.engine.request import Row, TokenValues, token_values
 
 NO_VALUES = token_values({})
@@ -19,18 +19,18 @@ NO_VALUES = token_values({})
 class Sampler:
     """For some rows of one step. Making it puts all that the device needs in the step's parcel."""
 
-    def __init__(self, rows: Sequence[Row], vocab_size: int, parcel: Parcel) -> None:
-        self._parcel = parcel
+    def __init__(self, rows: Sequence[Row], vocab_size: int, upload: Upload) -> None:
+        self._parcel = upload
         self._vocab_size = vocab_size
         self._draws = np.array([_draw(row) for row in rows], DRAW)
-        self._draws_key = parcel.add(self._draws)
+        self._draws_key = upload.add(self._draws)
         biased = [(i, row) for i, row in enumerate(rows) if row.request.job.sampling.logit_bias]
         readers = [(i, row) for i, row in enumerate(rows) if row.request.reads_history]
         self._biases = self._pack({index: row.request.logit_bias for index, row in biased})
         self._repeats = self._pack({index: _repeat_penalties(row) for index, row in readers})
         self._counts = self._pack({index: _count_penalties(row) for index, row in readers})
         self._masks = {
-            index: parcel.add(request.matcher.allowed(guesses))
+            index: upload.add(request.matcher.allowed(guesses))
             for index, (request, guesses) in readers
             if request.matcher
         }

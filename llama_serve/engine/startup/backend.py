@@ -55,7 +55,7 @@ def choose_backend(settings: Settings, group: Group, checkpoint: Checkpoint) -> 
     """All ranks come to the same choice."""
     name = group.device.type if settings.backend == "auto" else settings.backend
     dtype = FLOAT_DTYPES.get(settings.dtype, checkpoint.dtype)
-    lacks_bfloat16 = any(group.collect(_lacks_bfloat16(name, group.device)))
+    lacks_bfloat16 = any(group.all_gather_int(_lacks_bfloat16(name, group.device)))
     if lacks_bfloat16 and (settings.dtype, dtype) == ("auto", torch.bfloat16):
         dtype = torch.float16
     num_threads = settings.threads or max(1, usable_cores() // group.num_local_ranks)
@@ -76,7 +76,7 @@ def choose_backend(settings: Settings, group: Group, checkpoint: Checkpoint) -> 
         except Exception as error:  # Triton and the compilers that it runs raise many kinds.
             problem = explain(error)
             _require_working_device(group, problem)
-        if not any(group.collect(problem is not None)):
+        if not any(group.all_gather_int(problem is not None)):
             return make_tuned(group, _count_graph_tokens(settings))
         problem = f"the {name} back end cannot be used: {problem or 'it failed on another rank'}"
         if settings.backend != "auto":

@@ -15,7 +15,7 @@ from llama_serve.parallel.step import count_blocks
 
 
 @dataclass(frozen=True)
-class Claim:
+class CacheRequest:
     settings: Settings
     trained_seq_len: int
     block_bytes: int  # on this rank
@@ -34,15 +34,15 @@ class Claim:
         return (s.max_batch_size or capacity.DEFAULT_BATCH_SIZE) * context_bytes
 
 
-def count_affordable_blocks(claims: Sequence[Claim], group: Group) -> list[int]:
+def count_affordable_blocks(claims: Sequence[CacheRequest], group: Group) -> list[int]:
     """Each model's KV blocks, as far as every rank has room beside all that it holds now."""
-    group.collect(0)  # Ranks on one machine must all have loaded before any looks.
+    group.barrier()  # Ranks on one machine must all have loaded before any looks.
     shares = divide(_count_cache_bytes(claims, group), claims)
     blocks = [share // claim.block_bytes for share, claim in zip(shares, claims, strict=True)]
-    return [min(group.collect(count)) for count in blocks]
+    return [min(group.all_gather_int(count)) for count in blocks]
 
 
-def divide(total: int, claims: Sequence[Claim]) -> list[int]:
+def divide(total: int, claims: Sequence[CacheRequest]) -> list[int]:
     """If the least that they need is too much, the earlier claims are met first."""
 
     def fill_to(level: int) -> list[int]:
@@ -55,10 +55,10 @@ def divide(total: int, claims: Sequence[Claim]) -> list[int]:
     return shares
 
 
-def _count_cache_bytes(claims: Sequence[Claim], group: Group) -> int:
+def _count_cache_bytes(claims: Sequence[CacheRequest], group: Group) -> int:
     settings = claims[0].settings  # --memory_fraction is the whole server's.
     spare = capacity.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
-    if settings.memory_fraction or capacity.read_card(group.device):
+    if settings.memory_fraction or capacity.read_gpu_memory(group.device):
         return spare
     # On a host, only the caches whose size is given may take more than a part of what is free.
     given = min(sum(c.least_bytes for c in claims if c.settings.kv_cache_tokens), spare)

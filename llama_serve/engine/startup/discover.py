@@ -31,7 +31,7 @@ SHARED_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Source:
+class FoundModel:
     """A decoder, before it is loaded."""
 
     name: str
@@ -41,7 +41,7 @@ class Source:
 
 
 @contextmanager
-def blame(model: Settings) -> Iterator[None]:
+def prefix_errors(model: Settings) -> Iterator[None]:
     """Say which model an error is about, if the operator has given it a name."""
     try:
         yield
@@ -52,7 +52,7 @@ def blame(model: Settings) -> Iterator[None]:
 
 
 def identify(model: Settings) -> Load:
-    with blame(model):
+    with prefix_errors(model):
         try:
             files = locate(model.model or model.ckpt_dir)
             kind = recognise(files.folder, model.role)
@@ -61,27 +61,29 @@ def identify(model: Settings) -> Load:
     return Load(model.alias or files.name, str(files.folder), kind)
 
 
-def open_decoder(model: Settings, load: Load, num_ranks: int) -> Source:
+def open_decoder(model: Settings, load: Load, num_ranks: int) -> FoundModel:
     """Refuses one that cannot run on that many ranks."""
     stage_size = count_stage_ranks(num_ranks, model.pipeline)
-    with blame(model):
+    with prefix_errors(model):
         checkpoint = open_checkpoint(Path(load.folder))
         config = checkpoint.config
         split_layers(config.num_layers, model.pipeline)
         split_heads(config.num_heads, config.num_kv_heads, stage_size)
-    return Source(load.name, Path(load.folder), model, checkpoint)
+    return FoundModel(load.name, Path(load.folder), model, checkpoint)
 
 
-def find_decoders(settings: Settings, group: Group, pipe: Pipe[ToEngine] | None) -> list[Source]:
+def find_decoders(
+    settings: Settings, group: Group, pipe: Pipe[ToEngine] | None
+) -> list[FoundModel]:
     """Every rank must call it. When it returns, the facade has loaded its part of every model."""
     _agree(group, settings.pipeline, "--pipeline")
     _agree(group, len(settings.local_models), "the number of models")
     sources = []
     for model in settings.local_models:
         load = identify(model) if pipe else None
-        if group.collect(bool(load and load.kind == "decoder"))[0]:
+        if group.all_gather_int(bool(load and load.kind == "decoder"))[0]:
             sources.append(open_decoder(model, load or identify(model), group.world_size))
-            with blame(model):
+            with prefix_errors(model):
                 what = f"the model's files, its kind of device or --{', --'.join(SHARED_FLAGS)}"
                 _agree(group, _checksum(sources[-1]), what)
         if pipe and load:
@@ -90,11 +92,11 @@ def find_decoders(settings: Settings, group: Group, pipe: Pipe[ToEngine] | None)
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)
-    group.collect(0)  # Side models take their time, and their memory.
+    group.barrier()  # Side models take their time, and their memory.
     return sources
 
 
-def _checksum(source: Source) -> int:
+def _checksum(source: FoundModel) -> int:
     checkpoint, config = source.checkpoint, source.checkpoint.config
     flags = [getattr(source.settings, flag) for flag in SHARED_FLAGS]
     files = config.tensor_shapes(), config.trained_seq_len, checkpoint.list_formats()
@@ -103,7 +105,7 @@ def _checksum(source: Source) -> int:
 
 
 def _agree(group: Group, value: int, what: str) -> None:
-    first, *others = group.collect(value)
+    first, *others = group.all_gather_int(value)
     for rank, other in enumerate(others, 1):
         if other != first:
             raise FatalError(f"ranks 0 and {rank} differ in {what}; start every node alike")

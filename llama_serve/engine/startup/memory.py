@@ -27,7 +27,7 @@ PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}  # The other stages idle durin
 HOST_MEMORY_FRACTION = 0.5  # of what is free, unless a flag asks for more
 GPU_MEMORY_FRACTION = 0.9  # of the whole card
 GPU_MARGIN_BYTES = 512 * 2**20  # for what CUDA takes behind torch's back, and for fragmentation
-WAYS_OUT = (
+OOM_HINT = (
     "use more GPUs or machines (--ranks), smaller weights (--quantize, --dtype or a quantized "
     "GGUF file) or less context (--max_seq_len, --kv_cache_tokens)"
 )
@@ -41,7 +41,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuMemory:
     """A GPU's memory, in bytes. Other programs may hold some."""
 
     total: int
@@ -49,12 +49,12 @@ class Card:
     held: int  # by torch in this process: tensors, and what it keeps for the next ones
 
 
-def read_card(device: torch.device) -> Card | None:
+def read_gpu_memory(device: torch.device) -> GpuMemory | None:
     """None for a CPU."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
-    return Card(total, free, torch.cuda.memory_reserved(device))
+    return GpuMemory(total, free, torch.cuda.memory_reserved(device))
 
 
 def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> int:
@@ -71,18 +71,18 @@ def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.ring else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
     log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
-    group.collect(0)  # No rank takes memory until all have looked.
+    group.barrier()  # No rank takes memory until all have looked.
     if weights + cache > spare:
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
             f"rank {rank} needs {_size(weights)} for its weights{context} but has "
-            f"{_size(spare)}{_describe_card(settings, group)}; {WAYS_OUT}"
+            f"{_size(spare)}{_describe_card(settings, group)}; {OOM_HINT}"
         )
     return weights
 
 
 @contextmanager
-def must_fit(group: Group, goal: str, remedy: str = WAYS_OUT) -> Iterator[None]:
+def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
     """torch's allocators, CUDA and cuBLAS each report a lack of memory in their own words."""
     try:
         yield
@@ -96,7 +96,7 @@ def must_fit(group: Group, goal: str, remedy: str = WAYS_OUT) -> Iterator[None]:
 
 def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
     num_blocks, limit = affordable_blocks, "free memory"
-    remedy = f"raise --memory_fraction, or {WAYS_OUT}"
+    remedy = f"raise --memory_fraction, or {OOM_HINT}"
     if settings.kv_cache_tokens:
         num_blocks, limit = count_blocks(settings.kv_cache_tokens), "--kv_cache_tokens"
         if num_blocks > affordable_blocks:
@@ -119,14 +119,14 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
 
 def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
     """What this rank may still take."""
-    if not (card := read_card(group.device)):
+    if not (card := read_gpu_memory(group.device)):
         return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
     allowed = int(card.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
     return max(min(allowed - card.held, card.free) - GPU_MARGIN_BYTES, 0)
 
 
 def _describe_card(settings: Settings, group: Group) -> str:
-    if not (card := read_card(group.device)):
+    if not (card := read_gpu_memory(group.device)):
         return ""
     fraction = settings.memory_fraction or GPU_MEMORY_FRACTION
     return f" ({_size(card.free)} of {_size(card.total)} is free; --memory_fraction is {fraction})"

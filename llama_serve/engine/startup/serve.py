@@ -13,14 +13,14 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
-from llama_serve.engine.model_state import Lane
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup import memory as capacity
 from llama_serve.engine.startup import warmup
 from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
-from llama_serve.engine.startup.discover import Source, blame, find_decoders
+from llama_serve.engine.startup.discover import FoundModel, find_decoders, prefix_errors
 from llama_serve.engine.startup.memory import Capacity
 from llama_serve.engine.startup.slices import gather_slices
 from llama_serve.ipc.messages import Ready, ToEngine
@@ -28,7 +28,7 @@ from llama_serve.ipc.pipe import Pipe
 from llama_serve.logs import progress
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel import deadlines
-from llama_serve.parallel.deadlines import GPU_HINT, STALL_HINT, must_not_stall
+from llama_serve.parallel.deadlines import GPU_HINT, STALL_HINT, startup_deadline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.parallel.watchdog import Watchdog
@@ -41,10 +41,10 @@ LOADING_TIMEOUT_S = 86_400  # Downloads and disks take their time. A rank's deat
 
 
 @dataclass(frozen=True)
-class Resident:
+class LoadedModel:
     """A decoder whose weights are in memory."""
 
-    source: Source
+    source: FoundModel
     model: Decoder
     weight_bytes: int  # on this rank
     quantization: str | None
@@ -54,12 +54,12 @@ class Resident:
 @torch.inference_mode()
 def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None) -> None:
     """Only rank 0 has a pipe, with the facade at its other end."""
-    with must_not_stall("meet", settings, watchdog, STALL_HINT):
+    with startup_deadline("meet", settings, watchdog, STALL_HINT):
         world = Group.meet(settings.startup_timeout)
     world.set_timeout(LOADING_TIMEOUT_S)
     sources = find_decoders(settings, world, pipe)
     device = choose_device([s.settings for s in sources], int(os.environ.get("LOCAL_RANK", 0)))
-    with must_not_stall("connect", settings, watchdog, STALL_HINT):
+    with startup_deadline("connect", settings, watchdog, STALL_HINT):
         group = world.divide(device, settings.pipeline, settings.startup_timeout)
     group.set_timeout(LOADING_TIMEOUT_S)
     _load_and_run(settings, sources, group, watchdog, pipe)
@@ -69,58 +69,60 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None) -
 
 def _load_and_run(
     settings: Settings,
-    sources: Sequence[Source],
+    sources: Sequence[FoundModel],
     group: Group,
     watchdog: Watchdog,
     pipe: Pipe[ToEngine] | None,
 ) -> None:
     """When this returns, the device is idle and nothing refers to the graphs."""
-    residents = [_load(source, group, watchdog) for source in sources]
-    backends = {resident.model.ops.name for resident in residents}
+    loaded_models = [_load(source, group, watchdog) for source in sources]
+    backends = {loaded.model.ops.name for loaded in loaded_models}
     if "cpu" in backends:  # torch's threads would spin on the cores that this back end's need.
         torch.set_num_threads(1)
     hint = GPU_HINT if "cuda" in backends else STALL_HINT
-    if pipe and residents:
+    if pipe and loaded_models:
         log.info("warming up")
-    with must_not_stall("warm up", settings, watchdog, hint):
-        warm = warmup.warm_up([(r.source.settings, r.model) for r in residents], watchdog.renew)
-        readies = [_describe(r, limits) for r, (_, limits) in zip(residents, warm, strict=True)]
+    with startup_deadline("warm up", settings, watchdog, hint):
+        warm = warmup.warm_up([(r.source.settings, r.model) for r in loaded_models], watchdog.renew)
+        readies = [_describe(r, limits) for r, (_, limits) in zip(loaded_models, warm, strict=True)]
     group.set_timeout(settings.collective_timeout)
 
     if pipe:
-        for resident, ready in zip(residents, readies, strict=True):
+        for loaded, ready in zip(loaded_models, readies, strict=True):
             if ready.max_seq_len > (trained := ready.trained_seq_len):
-                name = resident.source.name
+                name = loaded.source.name
                 log.warning("--max_seq_len is beyond the %d tokens of %s", trained, name)
             pipe.send(ready)
         watchdog.is_serving = True  # Only after the last Ready does the facade expect a Drain.
         engine = Engine(*(_make_lane(runner, limits) for runner, limits in warm))
-        compilers = [resident.compiler for resident in residents if resident.compiler]
+        compilers = [loaded.compiler for loaded in loaded_models if loaded.compiler]
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
         deadline = partial(deadlines.step_deadline, settings, group, watchdog)
-        loop.lead(group, engine, compilers, pipe, lambda: watchdog.hurried, heartbeat_s, deadline)
+        loop.driver_loop(
+            group, engine, compilers, pipe, lambda: watchdog.hurried, heartbeat_s, deadline
+        )
     else:
         watchdog.is_serving = True
-        loop.follow(group, *(runner for runner, _ in warm))
+        loop.worker_loop(group, *(runner for runner, _ in warm))
     group.synchronize()
 
 
-def _load(source: Source, group: Group, watchdog: Watchdog) -> Resident:
+def _load(source: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
     settings, checkpoint, compiler = source.settings, source.checkpoint, None
     group = group if count_gpus(settings) else group.on_host()
     is_on_gpus, is_first = group.device.type == "cuda", group.world_rank == 0
     if settings.quantize:
         checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[settings.quantize], group.device)
-    with blame(settings):
+    with prefix_errors(settings):
         if is_first:
             log.info("loading %s", source.name)
             text = read_served_text(source.folder, settings)
             compiler = GrammarCompiler(text, checkpoint.config.vocab_size)
         if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
-            deadlines.excuse_compiling(watchdog)
+            deadlines.extend_deadline_on_compile(watchdog)
             if is_first:
                 log.info("trying the GPU's kernels; compiling them, once, may take minutes")
-        trial_deadline = must_not_stall("try the GPU's kernels", settings, watchdog, GPU_HINT)
+        trial_deadline = startup_deadline("try the GPU's kernels", settings, watchdog, GPU_HINT)
         with trial_deadline if is_on_gpus else nullcontext():
             ops = choose_backend(settings, group, checkpoint)
         torch.cuda.empty_cache()  # of the trial
@@ -128,19 +130,19 @@ def _load(source: Source, group: Group, watchdog: Watchdog) -> Resident:
         show_layers = partial(progress, what="reading weights")
         with capacity.must_fit(group, "load its weights"):
             model = Decoder(checkpoint, ops, show_layers if is_first else iter)
-    group.collect(0)  # The next deadline starts once the slowest rank has loaded.
-    return Resident(source, model, weight_bytes, checkpoint.quantization, compiler)
+    group.barrier()  # The next deadline starts once the slowest rank has loaded.
+    return LoadedModel(source, model, weight_bytes, checkpoint.quantization, compiler)
 
 
-def _make_lane(runner: Runner, limits: Capacity) -> Lane:
+def _make_lane(runner: Runner, limits: Capacity) -> ModelState:
     group = runner.group
     scheduler = Scheduler(limits.num_blocks, limits.max_batch_size, group.device.type)
-    return Lane(runner, scheduler, TokenBudget(warmup.count_step_tokens(group, limits)))
+    return ModelState(runner, scheduler, TokenBudget(warmup.count_step_tokens(group, limits)))
 
 
-def _describe(resident: Resident, limits: Capacity) -> Ready:
+def _describe(loaded: LoadedModel, limits: Capacity) -> Ready:
     """Every rank must call it."""
-    ops, config = resident.model.ops, resident.model.config
+    ops, config = loaded.model.ops, loaded.model.config
     return Ready(
         backend=ops.name,
         dtype=str(ops.dtype).removeprefix("torch."),
@@ -150,7 +152,7 @@ def _describe(resident: Resident, limits: Capacity) -> Ready:
         trained_seq_len=config.trained_seq_len,
         max_batch_size=limits.max_batch_size,
         kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
-        quantization=resident.quantization,
+        quantization=loaded.quantization,
         num_stages=ops.group.num_stages,
-        slices=gather_slices(resident.model, resident.weight_bytes, limits.num_blocks),
+        slices=gather_slices(loaded.model, loaded.weight_bytes, limits.num_blocks),
     )

@@ -10,10 +10,17 @@ def gather_slices(model: Decoder, weight_bytes: int, num_blocks: int) -> list[Sl
     group, device = model.ops.group, model.ops.device
     layers = layers_of(model.config, group.shard)
     heads = [layer.mixer.spec.num_heads for layer in model.layers]
-    cards = group.collect(device.index or 0)
-    spans = list(zip(group.collect(layers.start), group.collect(layers.stop), strict=True))
-    num_heads = list(zip(group.collect(min(heads)), group.collect(max(heads)), strict=True))
-    weights, caches = group.collect(weight_bytes), group.collect(num_blocks * model.block_bytes())
+    cards = group.all_gather_int(device.index or 0)
+    spans = list(
+        zip(group.all_gather_int(layers.start), group.all_gather_int(layers.stop), strict=True)
+    )
+    num_heads = list(
+        zip(group.all_gather_int(min(heads)), group.all_gather_int(max(heads)), strict=True)
+    )
+    weights, caches = (
+        group.all_gather_int(weight_bytes),
+        group.all_gather_int(num_blocks * model.block_bytes()),
+    )
     return [
         Slice(
             rank=rank,

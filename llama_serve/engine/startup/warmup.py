@@ -16,20 +16,20 @@ from llama_serve.engine import loop
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import Plan
+from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.engine.startup import memory as capacity
-from llama_serve.engine.startup.cache_shares import Claim, count_affordable_blocks
-from llama_serve.engine.startup.discover import blame
+from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
+from llama_serve.engine.startup.discover import prefix_errors
 from llama_serve.engine.startup.memory import Capacity
 from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Order, Step, count_blocks
+from llama_serve.parallel.step import Command, Step, count_blocks
 
 log = logging.getLogger(__name__)
 
-REMEDY = f"lower --max_batch_size or --memory_fraction, or {capacity.WAYS_OUT}"
+REMEDY = f"lower --max_batch_size or --memory_fraction, or {capacity.OOM_HINT}"
 REHEARSAL_BLOCKS = 8
 COSTLIEST_JOB = Job(
     id=0,
@@ -49,7 +49,7 @@ def warm_up(
     warm: dict[Decoder, tuple[Runner, Capacity]] = {}
     for device in dict.fromkeys(model.ops.device for _, model in models):
         sharers = [(settings, model) for settings, model in models if model.ops.device == device]
-        if capacity.read_card(device):
+        if capacity.read_gpu_memory(device):
             plans = _plan_after_rehearsal(sharers, on_progress)
         else:
             plans = _plan(sharers)
@@ -71,11 +71,13 @@ def release_memory() -> None:
 
 
 def _plan(models: Models) -> list[Capacity]:
-    claims = [Claim(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models]
+    claims = [
+        CacheRequest(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models
+    ]
     shares = count_affordable_blocks(claims, models[0][1].ops.group)
     plans = []
     for claim, num_blocks in zip(claims, shares, strict=True):
-        with blame(claim.settings):
+        with prefix_errors(claim.settings):
             plans.append(capacity.plan_capacity(claim.settings, claim.trained_seq_len, num_blocks))
     return plans
 
@@ -99,12 +101,12 @@ def _rehearse(
     """Every capture comes first: one makes torch give back all that earlier steps have borrowed."""
     group, runners = models[0][1].ops.group, []
     for (settings, model), limits in zip(models, plans, strict=True):
-        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+        with prefix_errors(settings), capacity.must_fit(group, "warm up", REMEDY):
             runners.append(_make_runner(settings, model, limits))
         on_progress()
-    is_gpu = capacity.read_card(group.device)
+    is_gpu = capacity.read_gpu_memory(group.device)
     for (settings, _), runner, limits in zip(models, runners, plans, strict=True):
-        with blame(settings), capacity.must_fit(group, "warm up", REMEDY):
+        with prefix_errors(settings), capacity.must_fit(group, "warm up", REMEDY):
             _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
         on_progress()
     return runners
@@ -133,12 +135,14 @@ def _run(runner: Runner, steps: Sequence[Step]) -> None:
     group = runner.group
     if group.world_rank == 0:
         for step in steps:
-            runner.submit(Plan(step, [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows), []))
+            runner.submit(
+                ScheduledStep(step, [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows), [])
+            )
         for _ in steps:
             runner.collect()
-        group.send(Order.STOP)
+        group.send(Command.STOP)
     else:
-        loop.follow(group, runner)
+        loop.worker_loop(group, runner)
     group.synchronize()
 
 

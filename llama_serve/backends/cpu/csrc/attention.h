@@ -28,12 +28,12 @@ struct Cache {
 
 // Normalises and rotates queries and keys in place, then writes keys and values to their pages.
 inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
-                             const float* rotation, const float* query_norm, const float* key_norm,
+                             const float* rope_table, const float* query_norm, const float* key_norm,
                              double eps, float* qkv) {
   int64_t dim = cache->head_dim, half = dim / 2;
   for_each_row(rows, [&](int64_t row) {
     float* heads = qkv + row * cache->qkv_width();
-    const float *cos = rotation + row * dim, *sin = cos + half;
+    const float *cos = rope_table + row * dim, *sin = cos + half;
     for (int64_t h = 0; h < cache->num_heads + cache->num_kv_heads; h++) {
       float* x = heads + h * dim;
       if (auto* norm = h < cache->num_heads ? query_norm : key_norm) rms_norm(x, norm, eps, dim, x);

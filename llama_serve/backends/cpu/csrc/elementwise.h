@@ -27,7 +27,7 @@ inline void add_norm(int64_t rows, const float* update, float* residual, const f
   });
 }
 
-inline void gated(int64_t rows, const float* gate_up, int64_t width, float* y) {
+inline void act_and_mul(int64_t rows, const float* gate_up, int64_t width, float* y) {
   for_each_row(rows, [&](int64_t row) {
     const float *gates = gate_up + 2 * row * width, *ups = gates + width;
     for (int64_t i = 0; i < width; i += LANES) {
@@ -38,7 +38,7 @@ inline void gated(int64_t rows, const float* gate_up, int64_t width, float* y) {
   });
 }
 
-inline void rotation(int64_t rows, const Batch* batch, const float* frequencies, double amplitude,
+inline void rope_table(int64_t rows, const Batch* batch, const float* frequencies, double amplitude,
                      int64_t pairs, float* y) {
   for_each_row(rows, [&](int64_t row) {
     for (int64_t i = 0; i < pairs; i++) {

@@ -30,12 +30,12 @@ def add_norm(
     return normed, total
 
 
-def gated(gate_up: Tensor) -> Tensor:
+def act_and_mul(gate_up: Tensor) -> Tensor:
     num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_rows, width)
     rows, columns = _tile(min(width, PROGRAM_ELEMENTS))
     grid = -(-num_rows // rows), -(-width // columns)
-    _gated[grid](gate_up, out, num_rows, width, rows, columns)
+    _act_and_mul[grid](gate_up, out, num_rows, width, rows, columns)
     return out
 
 
@@ -71,7 +71,7 @@ def _add_norm(
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _gated(
+def _act_and_mul(
     gate_up: tl.tensor,
     out: tl.tensor,
     num_rows: int,

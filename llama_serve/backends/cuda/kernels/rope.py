@@ -11,13 +11,21 @@ PROGRAM_HEADS = 16
 
 
 def rotate_and_cache(
-    qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, spec: AttentionSpec
+    qkv: Tensor, rope_table: Tensor, slots: Tensor, cache: Tensor, spec: AttentionSpec
 ) -> Tensor:
     """Give the queries. The cache is [pages, kv_heads, keys then values, BLOCK_SIZE, head_dim]."""
     num_rows, heads, kv_heads, dim = qkv.shape[0], spec.num_heads, spec.num_kv_heads, spec.head_dim
     queries = cache.new_empty(num_rows, heads * dim)
     _rotate_and_cache[num_rows, -(-(heads + 2 * kv_heads) // PROGRAM_HEADS)](
-        *(qkv, rotation, slots, queries, cache, *_unpack(spec.query_norm), *_unpack(spec.key_norm)),
+        *(
+            qkv,
+            rope_table,
+            slots,
+            queries,
+            cache,
+            *_unpack(spec.query_norm),
+            *_unpack(spec.key_norm),
+        ),
         *(heads, kv_heads, dim, BLOCK_SIZE, PROGRAM_HEADS, 1 << (dim // 2 - 1).bit_length()),
     )
     return queries
@@ -30,7 +38,7 @@ def _unpack(norm: Norm | None) -> tuple[Tensor | None, float]:
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
-    rotation: tl.tensor,
+    rope_table: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
@@ -61,7 +69,7 @@ def _rotate_and_cache(
         left, right = _norm(left, right, is_query, query_weight, query_eps, columns, HALF)
     if key_weight is not None:
         left, right = _norm(left, right, ~is_query & ~is_value, key_weight, key_eps, columns, HALF)
-    cosines = rotation + token * DIM + columns
+    cosines = rope_table + token * DIM + columns
     cos = tl.where(is_value, 1.0, tl.load(cosines, columns < HALF, 0.0))
     sin = tl.where(is_value, 0.0, tl.load(cosines + HALF, columns < HALF, 0.0))
     left, right = left * cos - right * sin, right * cos + left * sin

@@ -12,7 +12,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-class Rotary(msgspec.Struct, frozen=True, kw_only=True):
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """The fields are spelt as in Hugging Face's `rope_parameters`."""
 
     rope_type: str = "default"
