@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llama_serve.weights.locate import locate
-from tests import forks, models
+from tests.support import forks, models
 
 torch.set_num_threads(1)  # The models are tiny, and servers under test need the cores.
 if not torch.cuda.is_available():
@@ -16,10 +16,10 @@ LONGEST = [
     "smollm-server",
     "cuda/test_compile",
     "cuda/test_product",
-    "server/test_deaths",
-    "backends/test_cpu",
-    "engine/test_against_transformers",
-    "side/test_served",
+    "e2e/test_deaths",
+    "cpu/test_cpu",
+    "models/test_against_transformers",
+    "e2e/test_hf_worker",
 ]
 
 
@@ -63,7 +63,7 @@ def group_of(item):
     folder = item.path.parent.name
     if folder in ("accounts", "gateway"):
         return folder
-    if folder == "server" and "server" in item.fixturenames:
+    if folder == "e2e" and "server" in item.fixturenames and not hasattr(item.module, "server"):
         return "smollm-server"
     return f"{folder}/{item.path.stem}"
 
@@ -88,7 +88,7 @@ def smollm():
 @pytest.fixture(scope="session")
 def meta(tmp_path_factory):
     """Two-shard checkpoints that fairscale's layers wrote, each beside what they computed."""
-    from tests.weights.fairscale_llama import write_releases  # fairscale is slow to import.
+    from tests.unit.weights.fairscale_llama import write_releases  # fairscale is slow to import.
 
     root = tmp_path_factory.mktemp("meta")
     forks.on_ranks(2, write_releases, root)

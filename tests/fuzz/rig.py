@@ -27,8 +27,8 @@ from llama_serve.ipc.messages import (
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.text.load import read_model_text
 from llama_serve.text.tokenizers.pairs import EncoderText
-from tests.text import coders
-from tests.text.tool_models import FAMILIES
+from tests.unit.text import coders
+from tests.unit.text.tool_models import FAMILIES
 
 SETTINGS = Settings(quiet=True)
 WIDTH = 4  # of an embedding

@@ -15,7 +15,7 @@ from llama_serve.files.gguf_header import read_header
 from llama_serve.text.load import read_model_text
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
-from tests.text import gguf_files
+from tests.support import gguf_vocabularies
 
 CONFIG = {
     "port": 8080,
@@ -84,8 +84,8 @@ def test_a_tensor_with_a_size_too_long_to_print_is_refused(folder):
 
 
 _VOCABULARIES = [
-    gguf_files.tiny_sentencepiece() | {"eos_token_id": 2},
-    gguf_files.byte_level("llama-bpe", ["ab"], ["a b"]),
+    gguf_vocabularies.tiny_sentencepiece() | {"eos_token_id": 2},
+    gguf_vocabularies.byte_level("llama-bpe", ["ab"], ["a b"]),
 ]
 _values = st.sampled_from([None, True, -1, 0, 3, 999, 0.5, "a", "gpt2", "llama", "{{", [1], [0.5]])
 _values |= st.lists(st.sampled_from(["", "a", "a b", "b a c", "<s>", "<0xZZ>"]), min_size=1)
@@ -98,7 +98,7 @@ _keys = "model pre tokens token_type scores merges add_bos_token bos_token_id fi
     changes=st.dictionaries(st.sampled_from(_keys.split()), _values, min_size=1, max_size=2),
 )
 def test_a_gguf_files_odd_vocabulary_is_refused_or_makes_prompts(folder, vocabulary, changes):
-    path = gguf_files.write(folder / "odd.gguf", vocabulary | changes)
+    path = gguf_vocabularies.write(folder / "odd.gguf", vocabulary | changes)
     if model := read_or_refused(read_model_text, path):
         assert model.prompts.from_text("[INST] ab é [/INST]").format == "llama2"
 

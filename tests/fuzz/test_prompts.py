@@ -22,9 +22,9 @@ from llama_serve.text.tools.grammar import reply_grammar
 from llama_serve.text.tools.parser import ReplyForm
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
-from tests.text import coders
-from tests.text.folders import chat_prompt
-from tests.text.test_gbnf import accepts
+from tests.support.text_folders import chat_prompt
+from tests.unit.text import coders
+from tests.unit.text.test_gbnf import accepts
 
 BYTES = LLTokenizer("byte")
 VOCABULARIES = st.sampled_from(["qwen", "codellama", "codellama-hf"])

@@ -23,7 +23,7 @@ from llama_serve.text.tools.parser import (
 from tests.fuzz import strategies as ours
 from tests.fuzz.bodies import SCHEMA
 from tests.fuzz.effort import effort
-from tests.text.folders import tiktoken_model
+from tests.support.text_folders import tiktoken_model
 
 TOOLS = {"save": Tool("save", "", {"properties": {"text": {"type": "string"}}})}
 TOKENIZER = Llama3Tokenizer(tiktoken_model())  # Its first 256 tokens are the bytes.

@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.released import samples, servers, shapes
 from tests.released.command_line import flag_tables, settings_of, settings_of_file, shell
 from tests.released.recordings import RECORDED, copy_database, json_lines, limits_of
-from tests.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S
 
 OTHER_NAMES, IGNORED_FLAGS, SERVER_WIDE_KEYS = flag_tables()
 HELPS = ["check", "keys add", "keys set", "keys revoke", "keys list", "usage", "dialogs"]

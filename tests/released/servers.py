@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.released import puppet, shapes
-from tests.server.harness import LLAMA_SERVE, Server
-from tests.side import tiny
-from tests.waiting import PATIENCE_S
+from tests.support import hf_models
+from tests.support.servers import LLAMA_SERVE, Server
+from tests.support.waiting import PATIENCE_S
 
 API_KEY, SECRET = "key-of-the-operator", "secret-of-the-gateway"
 TEAM = """
@@ -93,8 +93,10 @@ def peer():
 def team(folder, peer, run):
     """A gateway with keys, a model of each kind and an upstream. Await it with `wait_ready`."""
     puppet.write(folder / "puppet")
-    tiny.write(folder / "embed", "AutoModel", "bert", "bert")
-    tiny.write(folder / "rank", "AutoModelForSequenceClassification", "bert", "bert", num_labels=1)
+    hf_models.write(folder / "embed", "AutoModel", "bert", "bert")
+    hf_models.write(
+        folder / "rank", "AutoModelForSequenceClassification", "bert", "bert", num_labels=1
+    )
     (folder / "team.toml").write_text(TEAM.format(api_key=API_KEY, secret=SECRET, peer=peer.url))
     for name, limits in KEYS.items():
         words = ["keys", "add", name, "--key", name, *limits, "--config", "team.toml"]

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from tests.models import ROOT
 from tests.released import shapes
 from tests.released.command_line import settings_of, settings_of_file, shell
 from tests.released.recordings import RELEASES, copy_database, json_lines, limits_of, load
+from tests.support.models import ROOT
 
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 

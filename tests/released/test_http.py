@@ -11,7 +11,7 @@ import pytest
 from tests.released import servers, shapes
 from tests.released.command_line import shell
 from tests.released.recordings import RELEASES, copy_database, json_lines, load
-from tests.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S
 
 REPLIES = {release: load(release, "replies") for release in RELEASES}
 each_release = pytest.mark.parametrize("site", RELEASES, indirect=True)

@@ -39,7 +39,8 @@ def map_shared(group: Group, size: int) -> Tensor | None:
     fd = open_nameless_file()
     try:
         os.ftruncate(fd, size)
-        path = f"/proc/{group.all_gather_int_in_stage(os.getpid())[0]}/fd/{group.all_gather_int_in_stage(fd)[0]}"
+        first_pid, first_fd = (group.all_gather_int_in_stage(n)[0] for n in (os.getpid(), fd))
+        path = f"/proc/{first_pid}/fd/{first_fd}"
         memory = None
         if group.is_on_one_node:  # On another, that path would be some other process's file.
             with suppress(OSError), open(path, "r+b") as file:  # noqa: PTH123

@@ -1,0 +1,277 @@
+"""`llama-serve check`: it passes a sound back end, and catches wrong kernels, crashes and hangs."""
+
+import dataclasses
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from llama_serve import check
+from llama_serve.backends.cpu.backend import CpuBackend
+from llama_serve.check import model, speed, suite, supervisor
+from llama_serve.check.rig import Rig, Target
+from llama_serve.check.supervisor import Part
+from llama_serve.check.table import Result
+from llama_serve.errors import FatalError
+from llama_serve.quant.format import FORMATS, format_of
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
+
+ROOT = Path(__file__).parents[2]
+CPU = Target("cpu", torch.bfloat16, num_gpus=0, is_quick=True)
+TINY = speed.Scale(
+    model.QUICK_CONFIG,
+    {
+        "decode": speed.Workload(1, 4, 3),
+        "prefill": speed.Workload(1, 40, 1),
+        "batch": speed.Workload(5, 20, 3),
+    },
+    probe_bytes=1 << 16,
+    probe_width=32,
+)
+
+
+@pytest.fixture(autouse=True)
+def _as_a_worker(monkeypatch):
+    monkeypatch.chdir(ROOT)  # Workers import this module for the checks that it plants.
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with torch.inference_mode():
+        yield
+    torch.set_num_threads(1)
+
+
+def read_table(text):
+    """Each row's (name, status, detail)."""
+    return re.findall(r"^  (.+?) +(ok|slow|skipped|FAILED) +[\d.]+ s  (.*)$", text, re.MULTILINE)
+
+
+def test_the_cpu_back_end_passes():
+    command = [sys.executable, "-m", "llama_serve", "check", "--backend", "cpu", "--quick"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    rows = read_table(run.stdout)
+    passed = [name for name, status, _ in rows if status == "ok"]
+    assert {"attention, long", "all-reduce", *(f"linear, {name}" for name in FORMATS)} < set(passed)
+    assert passed.count("eager") == passed.count("start-up") == 2
+    assert {row for row in rows if row[1] != "ok"} == {
+        ("graphs", "skipped", "only the cuda back end has graphs"),
+        ("every row", "skipped", "it needs a GPU"),
+    }
+
+
+def test_the_same_checks_drive_the_cuda_back_end():
+    """A few rows, since the whole table takes Triton's interpreter minutes."""
+    target = suite.choose_target("cuda", "auto", is_quick=True)
+    _, kernels, one_rank, *_ = suite.plan(target)
+    rig = Rig(target, rank=0)
+    for each in (suite.describe, kernels.checks["add_norm"], one_rank.checks["graphs"]):
+        assert each(rig).status == "ok"
+
+
+def shifted_table(embed):
+    return lambda ops, batch, table, first_id: embed(ops, batch, table, max(first_id - 1, 0))
+
+
+def no_amplitude(rotation):
+    return lambda ops, batch, frequencies, amplitude: rotation(ops, batch, frequencies, 1.0)
+
+
+def no_epsilon(add_norm):
+    return lambda ops, x, rest, norm: add_norm(ops, x, rest, dataclasses.replace(norm, eps=0.0))
+
+
+def no_gate(_):
+    def gated(ops, gate_up):
+        width = gate_up.shape[1] // 2
+        return ops.linear(gate_up, ops.matrix([torch.eye(2 * width)[width:]]))
+
+    return gated
+
+
+def one_key_too_many(attention):
+    def wrong(ops, *arguments):
+        *rest, spec = arguments
+        window = spec.window and spec.window + 1
+        return attention(ops, *rest, dataclasses.replace(spec, window=window))
+
+    return wrong
+
+
+def no_top_p(sample):
+    def wrong(ops, logits, draws, uploaded):
+        uploaded = uploaded.clone()
+        uploaded.view(torch.float32)[:, 2] = 1
+        return sample(ops, logits, draws, uploaded)
+
+    return wrong
+
+
+def lost_fifth_bit(matrix):
+    def spoil(part):
+        is_hit = format_of(part) == FORMATS["Q5_0"]
+        return dataclasses.replace(part, codes=part.codes & 15) if is_hit else part
+
+    return lambda ops, parts, bias=None: matrix(ops, [*map(spoil, parts)], bias)
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "names"),
+    [
+        ("embed", shifted_table, ["embed"]),
+        ("rope_table", no_amplitude, ["rope_table"]),
+        ("add_norm", no_epsilon, ["add_norm"]),
+        ("act_and_mul", no_gate, ["act_and_mul", "eager"]),
+        ("attention", one_key_too_many, ["attention, window", "eager"]),
+        ("sample", no_top_p, ["sample"]),
+        ("matrix", lost_fifth_bit, ["linear, Q5_0", "embed"]),
+    ],
+)
+def test_a_wrong_kernel_fails_its_row(monkeypatch, method, spoil, names):
+    _, kernels, one_rank, *_ = suite.plan(CPU)
+    checks, rig = {**kernels.checks, **one_rank.checks}, Rig(CPU, rank=0)
+    torch.manual_seed(0)
+    assert {checks[name](rig).status for name in names} == {"ok"}
+    monkeypatch.setattr(CpuBackend, method, spoil(getattr(CpuBackend, method)))
+    assert {checks[name](rig).status for name in names} == {"FAILED"}
+
+
+def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
+    """Only overlapped steps, as on a GPU, take that path."""
+    eager, rig = suite.plan(CPU)[2].checks["eager"], Rig(CPU, rank=0)
+    monkeypatch.setattr(model.Runner, "is_done", lambda runner: False)
+    assert eager(rig).status == "ok"
+    monkeypatch.setattr(model.Runner, "_fill_in", lambda runner, ids: ids.abs())
+    result = eager(rig)
+    assert result.status == "FAILED"
+    assert "greedy tokens" in result.detail
+
+
+def with_wrong_rotation(rig):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuBackend, "rope_table", no_amplitude(CpuBackend.rope_table))
+        return suite.plan(rig.target)[1].checks["rope_table"](rig)
+
+
+def tell_pid(rig):
+    return Result("ok", str(os.getpid()))
+
+
+def stumble(rig):
+    raise ValueError("a kernel's complaint")
+
+
+def crash(rig):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_faults_fail_their_rows_and_the_exit_status_and_the_rest_runs(monkeypatch, capsys):
+    checks = [with_wrong_rotation, stumble, crash, tell_pid]
+    parts = [Part("planted", {each.__name__: each for each in checks})]
+    monkeypatch.setattr(suite, "plan", lambda target: parts)
+    assert check.main(["--backend", "cpu", "--quick"]) == 1
+    wrong, stumbled, crashed, last = read_table(capsys.readouterr().out)
+    assert wrong[1] == "FAILED"
+    assert "head size 64" in wrong[2]
+    assert stumbled[1:] == ("FAILED", "a kernel's complaint")
+    assert crashed[1:] == ("FAILED", "rank 0 died: Killed")
+    assert last[1] == "ok"
+    assert not psutil.pid_exists(int(last[2]))
+
+
+def hang_with_a_child(path, rig):
+    path.write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+    time.sleep(600)
+
+
+def test_a_hang_is_ended_with_its_children(monkeypatch, tmp_path):
+    checks = {"first": tell_pid, "hang": partial(hang_with_a_child, tmp_path / "pid")}
+    rows = supervisor.run(CPU, [Part("planted", checks)], time.monotonic() + 500)
+    worker = int(next(rows).result.detail)
+    monkeypatch.setattr(supervisor, "HANG_S", 2)  # Starting may take longer.
+    assert next(rows).result == Result("FAILED", "it hung: no answer within 2 s")
+    assert not psutil.pid_exists(worker)
+    child = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
+    assert not child.exists() or not child.read_text()  # A zombie has no command line.
+
+
+def test_time_is_kept_for_later_parts_and_only_a_timing_may_go_without(monkeypatch):
+    monkeypatch.setattr(supervisor, "LEAST_TIME_S", 0)
+    parts = [
+        Part("starved", {"row": tell_pid}),
+        Part("cut short", {"row": tell_pid}, reserved_s=0.3),
+        Part("timings", {"row": tell_pid}, reserved_s=0.01, is_optional=True),
+    ]
+    rows = supervisor.run(CPU, parts, time.monotonic() + 0.2)
+    assert [row.result for row in rows] == [
+        Result(status, "the time ran out") for status in ("FAILED", "FAILED", "skipped")
+    ]
+    assert not [p for p in psutil.Process().children() if "check.worker" in " ".join(p.cmdline())]
+
+
+def test_every_speed_row_runs_at_a_tiny_shape():
+    rig = Rig(CPU, rank=0)
+    results = {name: each(rig) for name, each in suite.speed_checks(TINY).items()}
+    assert {result.status for result in results.values()} <= {"ok", "slow"}
+    assert re.search(r"% of the bandwidth, aim 75%$", results["decode"].detail)
+    assert re.search(r"% of the matrix rate, aim 60%$", results["prefill"].detail)
+    assert re.search(r"\(5 x 20 in, 3 out\); ours is", results["batch, transformers"].detail)
+    assert results["decode, int4"].detail.endswith("of the bandwidth")
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(0.02, "ok"), (0.03, "slow")])
+def test_the_share_of_the_bandwidth_is_held_to_its_aim(monkeypatch, seconds, status):
+    rig, workload = Rig(CPU, rank=0), TINY.workloads["decode"]
+    step_bytes = speed.bytes_per_token(RandomCheckpoint(TINY.config, CPU.dtype), workload)
+    rig.figures["bandwidth"] = 3 * step_bytes / 0.018
+    monkeypatch.setattr(rig, "best_time_s", lambda action: seconds)
+    result = speed.ours(TINY, "decode", None, rig)
+    assert result.status == status
+    assert f"{0.018 / seconds:.0%} of the bandwidth" in result.detail
+
+
+def test_a_small_card_gets_fewer_layers_and_a_missing_peer_is_named(monkeypatch):
+    rig = Rig(CPU, rank=0)
+    rig.figures["free"] = speed.SPARE_BYTES + 150_000
+    assert "only 1 of 2 layers" in speed.ours(TINY, "batch", None, rig).detail
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert speed.peer(TINY, "batch", rig) == Result("skipped", "transformers is not installed")
+
+
+def test_the_work_is_that_of_llama_8b():
+    """It has 8,030,261,248 parameters, of which embedding and head have 525,336,576 each."""
+    config, short = speed.LLAMA_8B.config, speed.Workload(1, 0, 0)
+    dense = RandomCheckpoint(config, torch.bfloat16)
+    assert speed.bytes_per_token(dense, short) == 2 * (8_030_261_248 - 525_336_576)
+    kv_bytes = speed.bytes_per_token(dense, speed.Workload(1, 1, 0))
+    assert kv_bytes - speed.bytes_per_token(dense, short) == 128 << 10
+    int8 = QuantizingCheckpoint(dense, CHOICES["int8"])
+    assert speed.bytes_per_token(int8, short) == pytest.approx(7.505e9 * 34 / 32, rel=1e-3)
+    assert speed.flops_per_token(config, short) == 2 * (8_030_261_248 - 2 * 525_336_576)
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "link", "has_graphs"), [(1, "sharing one GPU over gloo", False), (8, "NCCL", True)]
+)
+def test_the_plan_for_gpus(num_gpus, link, has_graphs):
+    *_, two_ranks, timings = suite.plan(Target("cuda", torch.bfloat16, num_gpus, is_quick=False))
+    assert link in two_ranks.title
+    assert callable(two_ranks.checks["graphs"]) == has_graphs
+    assert bool(two_ranks.checks["all-reduce"].keywords["graph_tokens"]) == has_graphs
+    assert two_ranks.checks["start-up"].keywords["is_eager"] != has_graphs
+    assert all(map(callable, timings.checks.values()))
+
+
+def test_help_needs_no_torch_and_a_bad_flag_gets_one_line():
+    code = "import sys; sys.modules['torch'] = None; from llama_serve.cli import main; main()"
+    text = subprocess.check_output([sys.executable, "-c", code, "check", "--help"], text=True)
+    assert "--backend" in text
+    with pytest.raises(FatalError, match=r"--dtype.*int3"):
+        check.main(["--dtype", "int3"])

@@ -1,0 +1,202 @@
+"""The C++ kernels against plain torch, in each build that this processor can run."""
+
+import random
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from llama_serve.backends.base import AttentionSpec
+from llama_serve.backends.cpu.backend import CpuBackend
+from llama_serve.backends.cpu.build import NATIVE
+from llama_serve.engine.runner import Runner
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel.step import Step
+from llama_serve.quant.format import FORMATS, Quantized
+from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.random import RandomCheckpoint
+from llama_serve.weights.rope import Rope
+from tests.support import drive
+
+CPU = Path("/proc/cpuinfo").read_text()
+NATIVE_BITS = 512 if "avx512f" in CPU else 256 if "avx2" in CPU else 128
+VNNI = "-march=x86-64-v4 -mavx512vnni"
+# Without VNNI, the native build takes the same branches, and other tests need that one anyway.
+AVX512 = "-march=x86-64-v4" if "avx512_vnni" in CPU else NATIVE
+PRETEND = f"-march=x86-64-v3 -O1 -include {Path(__file__).with_name('pretend_avx512.h')}"
+# A build takes a quarter of a minute, so these are just enough to take every branch in vec.h and
+# dot.h. Each has what the processor needs for it, the vectors' bits, the flags and the dtypes.
+BUILDS = {
+    "native": ("", NATIVE_BITS, NATIVE, [torch.float32, torch.float16]),
+    "zen4": ("avx512_bf16", 512, f"{VNNI} -mavx512bf16 -msse4a", [torch.bfloat16]),
+    "avx512-vnni": ("avx512_vnni", 512, VNNI, [torch.bfloat16]),
+    "avx512": ("avx512vl", 512, AVX512, [torch.bfloat16]),
+    "avx-vnni": ("avx_vnni", 256, "-march=x86-64-v3 -mavxvnni", [torch.bfloat16]),
+    "pretend-avx512-vnni": ("avx2", 512, PRETEND, [torch.bfloat16]),
+    "avx2": ("avx2", 256, "-march=x86-64-v3", [torch.bfloat16, torch.float16]),
+    "portable": ("", 128, "", [torch.float32, torch.float16]),
+}
+RUNNABLE = [
+    pytest.param((bits, flags, dtype), id=f"{name}-{dtype}")
+    for name, (needed, bits, flags, dtypes) in BUILDS.items()
+    for dtype in dtypes
+    if needed in CPU
+]
+
+
+@pytest.fixture(scope="module", params=RUNNABLE)
+def ops(request):
+    bits, flags, dtype = request.param
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLAMA_SERVE_CPU_FLAGS", flags)
+        ops = CpuBackend(drive.ALONE, dtype, num_threads=3, timeout_s=1)
+    assert ops.library.constant("vector_bits") == bits
+    assert ops.library.constant("rounds_to_bf16") == ("bf16" in flags)
+    return ops
+
+
+def as_dense_products_read(ops, x):
+    return x.bfloat16().double() if ops.library.constant("rounds_to_bf16") else x.double()
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (70, 45), (64, 128), (2100, 33)])
+def test_products_of_every_height(ops, inputs, outputs):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(outputs, inputs).to(ops.dtype), torch.randn(outputs)
+    weight[0, 0] = 1e-6  # subnormal in fp16
+    matrix = ops.matrix(weight.split(20), bias)
+    for rows in [*range(1, 15), 25, 150, 333]:
+        x = torch.randn(rows, inputs)
+        expected = (as_dense_products_read(ops, x) @ weight.double().T + bias).float()
+        torch.testing.assert_close(ops.linear(x, matrix), expected, atol=5e-4, rtol=0)
+
+
+def random_quantized(format, outputs, inputs, codes=None):
+    shape = outputs, inputs // format.group_size
+    if codes is None:
+        codes = torch.randint(2**format.bits, (outputs, inputs), dtype=torch.uint8)
+    scales = (torch.randn(shape) / 2**format.bits).half()
+    offsets = (torch.randn(shape) / 4).half() if format.has_offsets else None
+    return Quantized(format, codes, scales, offsets)
+
+
+def rounding_free(rows, inputs):
+    """Activations that fit in bytes as they are, so that a product has no excuse for an error."""
+    x = torch.randint(-63, 64, (rows, inputs // 32, 32)).float()
+    x[..., :2] = torch.tensor([127, 0])
+    return (x * torch.rand(rows, inputs // 32, 1) / 50).flatten(1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (96, 45), (1056, 150)])
+def test_quantized_products_of_every_height(ops, name, inputs, outputs):
+    torch.manual_seed(0)
+    parts = [random_quantized(FORMATS[name], count, inputs) for count in (outputs, 3)]
+    parts += [torch.randn(5, inputs).to(ops.dtype), random_quantized(FORMATS["Q6_K"], 9, inputs)]
+    weight = torch.cat([p.dequantize() if isinstance(p, Quantized) else p.float() for p in parts])
+    bias = torch.randn(len(weight))
+    matrix, x = ops.matrix(parts, bias), rounding_free(200, inputs)
+    together = ops.linear(x, matrix)
+    expected = (x.double() @ weight.double().T + bias).float()
+    dense = slice(outputs + 3, outputs + 8)
+    expected[:, dense] = as_dense_products_read(ops, x) @ weight[dense].double().T + bias[dense]
+    torch.testing.assert_close(together, expected, atol=2e-4, rtol=0)
+    for rows in (1, 2, 3, 17, 65):
+        assert torch.equal(ops.linear(x[-rows:], matrix), together[-rows:])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rounded_activations_neither_overflow_nor_hide_a_nan(ops, name):
+    torch.manual_seed(0)
+    format = FORMATS[name]
+    highest = torch.full((40, 64), 2**format.bits - 1, dtype=torch.uint8)
+    weights = random_quantized(format, 40, 64, highest)
+    x = torch.cat(
+        [torch.tensor([[1.0], [-1], [0], [1e-38], [1e30]]).repeat(1, 64), torch.rand(9, 64)]
+    )
+    x[-1, 37], x[-2, 3] = torch.nan, torch.inf
+    y, expected = ops.linear(x, ops.matrix([weights])), x @ weights.dequantize().T
+    bound = 1e-5 if ops.dtype == torch.float32 else 0.01
+    assert ((y - expected).abs() <= bound * x.abs() @ weights.dequantize().abs().T + 1e-30)[
+        :-2
+    ].all()
+    assert not y[-2:].isfinite().any()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_embedding_gives_its_rows_and_zeros_outside_them(ops, name):
+    weights = random_quantized(FORMATS[name], 37, 96)
+    table, step = ops.matrix([weights]), Step.of([range(50)], [0], [range(4)], [])
+    replay = ops.capture(lambda batch: ops.embed(batch, table, first_id=5), max_tokens=50)
+    expected = torch.nn.functional.pad(weights.dequantize(), (0, 0, 5, 8))
+    torch.testing.assert_close(replay(step, torch.from_numpy(step.token_ids), None), expected)
+
+
+def test_the_gate_holds_at_extremes(ops):
+    gate = torch.cat([torch.linspace(-100, 100, 1001), torch.tensor([-1e30, 1e30, 0])])
+    gate_up = torch.cat([gate, torch.full_like(gate, 0.5)])[None]
+    expected = torch.nn.functional.silu(gate)[None] / 2
+    torch.testing.assert_close(
+        ops.act_and_mul(gate_up)[:, :-3], expected[:, :-3], atol=1e-30, rtol=2e-6
+    )
+    torch.testing.assert_close(ops.act_and_mul(gate_up), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [(9, 3, 64, None), (2, 2, 256, 300), (14, 1, 6, 17), (4, 2, 80, 1)],
+)
+def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, head_dim, window):
+    config = ModelConfig(
+        vocab_size=50,
+        hidden_size=40,
+        ffn_size=24,
+        num_layers=1,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=1e-5,
+        rotary=Rope(),
+        trained_seq_len=1024,
+        windows=(window,),
+        qk_norm=head_dim == 80,
+    )
+    rng = random.Random(0)
+    pages, tokens = rng.sample(range(100), 100), rng.choices(range(50), k=600)
+    tables = [pages[:50], pages[50:]]
+    steps = [
+        Step.of([tokens[:530], tokens[9:10]], [0, 0], tables, range(531)),
+        Step.of([[1], tokens[:270]], [530, 1], tables, range(271)),
+        Step.of([[2], [3]], [531, 271], tables, range(2)),
+    ]
+
+    def run(ops, dtype):
+        model = Decoder(RandomCheckpoint(config, dtype), ops)
+        runner = Runner(model, num_blocks=100, max_tokens=600)
+        model.layers[0].mixer.cache.fill_(torch.nan)
+        return torch.cat([chunk for step in steps for chunk in runner.logits(step)])
+
+    # The weights are the same, so only the rounding of the cache is left.
+    tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[ops.dtype]
+    expected = run(drive.make_backend("reference"), ops.dtype)
+    ours = run(ops, ops.dtype)
+    if ops.library.constant("rounds_to_bf16"):  # Activations too, so torch's own bf16 is the bar.
+        torchs_error = run(drive.make_backend("reference", ops.dtype), ops.dtype) - expected
+        assert (ours - expected).norm() < torchs_error.norm()
+        tolerance = 1.5 * torchs_error.abs().max().item()
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("backend", drive.BACKENDS)
+def test_the_cache_takes_no_memory_until_it_is_used(backend):
+    ops, process = drive.make_backend(backend), psutil.Process()
+    before = process.memory_info().rss
+    cache = ops.cache(AttentionSpec(8, 8, 128, None, None, None), num_blocks=8192)
+    assert process.memory_info().rss - before < cache.nbytes / 50
+
+
+def test_a_weight_that_is_not_finite_stays_so(ops):
+    weight = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [60_000]]).to(ops.dtype)
+    y = ops.linear(torch.ones(1, 1), ops.matrix([weight]))
+    torch.testing.assert_close(y, weight.float().T, equal_nan=True)

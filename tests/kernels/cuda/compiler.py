@@ -1,0 +1,86 @@
+"""Compiles the launches that a function makes, for cards that are not there.
+
+The function gets a dtype and works on "meta" tensors, in a process without the interpreter.
+Triton's own JIT sees each launch, so it specialises the arguments just as it would in service.
+"""
+
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.support import forks
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program
+EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in SHARED_BYTES]
+
+variants = {}  # every kernel compiled for the present target, by its hash
+
+
+def check_compiles(launch, targets=EVERY_TARGET):
+    """Fail unless each kernel of `launch(dtype)` fits each (capability, dtype) without spills.
+
+    `launch` is a module's top-level function. Gives what `_describe` says of every variant.
+    """
+    kernels = _compiler().submit(_compile, launch, targets).result()
+    assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)
+    too_large = [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]]
+    assert not too_large, "\n".join(map(str, too_large))
+    return kernels
+
+
+def _compile_only(function, grid):
+    def launch(*arguments, **options):
+        kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+        variants[kernel.hash] = kernel
+
+    return launch
+
+
+def _pretend(card):
+    """The JIT keeps kernels by device, so the capability serves as the device's number."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: card,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", card, 32),
+        )
+    )
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "name": kernel.name,
+        "constants": str(list(kernel.src.constants.values())),
+        "shared": kernel.metadata.shared,
+        "registers": int(usage["REG"]),
+        "stack": int(usage["STACK"]),
+        "uses_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
+    }
+
+
+@cache
+def _compiler():
+    return forks.helper(TRITON_INTERPRET=0)
+
+
+@torch.inference_mode()
+def _compile(launch, targets):
+    triton.JITFunction.__getitem__ = _compile_only
+    kernels = []
+    for card, dtype in targets:
+        _pretend(card)
+        variants.clear()
+        launch(getattr(torch, dtype))
+        kernels += [{"card": card, "dtype": dtype} | _describe(k) for k in variants.values()]
+    return kernels

@@ -1,0 +1,115 @@
+import pytest
+import torch
+
+from llama_serve.backends.cuda.kernels import gemm
+from llama_serve.backends.packed import Matrix, Packed
+from llama_serve.quant.format import FORMATS, Quantized
+from tests.kernels.cuda.compiler import EVERY_TARGET, check_compiles
+from tests.kernels.cuda.device import DEVICE
+
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def quantized(name, outputs, inputs):
+    format = FORMATS[name]
+    codes = torch.randint(1 << format.bits, (outputs, inputs), dtype=torch.uint8)
+    scales, offsets = torch.randn(2, outputs, inputs // format.group_size)
+    offsets = offsets.half() if format.has_offsets else None
+    return Quantized(format, codes, (scales / 2**format.bits).half(), offsets)
+
+
+def check_product(rows, parts, dtype, bias=None):
+    dense = torch.cat(
+        [part.dequantize() if isinstance(part, Quantized) else part for part in parts]
+    )
+    x = torch.randn(rows, dense.shape[1]).to(dtype)
+    expected = x.double() @ dense.to(dtype).double().T + (0 if bias is None else bias)
+    y = gemm.multiply(x.to(DEVICE), Matrix.of(parts, bias, DEVICE, dtype))
+    assert y.dtype == dtype
+    tolerance = max(torch.finfo(dtype).eps, 2e-6) * dense.shape[1] ** 0.5 * 4
+    torch.testing.assert_close(y.cpu().double(), expected, atol=tolerance, rtol=0)
+
+
+@every_format
+@pytest.mark.parametrize("inputs", [32, 256, 352])
+def test_packing_loses_nothing(name, inputs):
+    parts = [quantized(name, outputs, inputs) for outputs in (5, 2)]
+    dense, packed = torch.cat([part.dequantize() for part in parts]), Packed.of(parts, DEVICE)
+    assert torch.equal(packed[1:6].cpu(), dense[1:6])
+    assert torch.equal(packed[torch.tensor([6, 0, 6], device=DEVICE)].cpu(), dense[[6, 0, 6]])
+
+
+@every_format
+def test_packing_wastes_nothing(name):
+    packed = Packed.of([quantized(name, 3, 256)], DEVICE)
+    size = sum(value.nbytes for value in vars(packed).values() if torch.is_tensor(value))
+    assert size == 3 * 256 * FORMATS[name].bytes_per_weight
+
+
+@every_format
+@pytest.mark.parametrize("rows", [3, gemm.MAX_FUSED_ROWS + 1])
+def test_every_format_with_ragged_edges(name, rows, dtype):
+    check_product(rows, [quantized(name, 7, 160)], dtype)
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(0, 32), (1, 32), (16, 128), (70, 160), (2, 1184)])
+def test_any_number_of_rows_and_splits(rows, inputs, dtype):
+    check_product(rows, [quantized("Q4_0", 9, inputs)], dtype)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 515), (17, 131)])
+def test_several_tiles_of_outputs(rows, outputs):
+    check_product(rows, [quantized("Q4_0", outputs, 160)], torch.float16)
+
+
+def test_splits_of_several_blocks(monkeypatch):
+    monkeypatch.setattr(gemm, "FEW_ROWS", gemm.FEW_ROWS._replace(num_programs=2))
+    check_product(2, [quantized("Q6_K", 9, 608)], torch.float32)
+
+
+def test_a_matrix_larger_than_the_scratch(monkeypatch):
+    monkeypatch.setattr(gemm, "SCRATCH_WEIGHTS", 1)
+    check_product(gemm.MAX_FUSED_ROWS + 1, [quantized("Q5_K", 300, 32)], torch.float32)
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(2, 64), (2, 160), (gemm.MAX_FUSED_ROWS + 1, 64)])
+def test_runs_of_different_formats_share_a_result(rows, inputs, dtype):
+    parts = [quantized("Q4_K", 8, inputs), quantized("Q4_K", 3, inputs), torch.randn(5, inputs)]
+    check_product(rows, [*parts, quantized("Q6_K", 7, inputs)], dtype, torch.randn(23))
+
+
+def test_a_dense_matrix(dtype):
+    check_product(3, [torch.randn(5, 40), torch.randn(2, 40)], dtype, torch.randn(7))
+
+
+def launch(dtype, name, outputs, inputs, rows):
+    with torch.device("meta"):
+        matrix = Matrix.of([quantized(name, outputs, inputs)], None, torch.device("meta"), dtype)
+        for count in rows:
+            gemm.multiply(torch.empty(count, inputs), matrix)
+
+
+def launch_a_step(dtype):
+    """Llama 3.1 8B's queries, keys and values, and its down projection."""
+    for outputs, inputs in [(6144, 4096), (4096, 14336)]:
+        launch(dtype, "Q4_K", outputs, inputs, rows=[1, 2, 16, 17, 64, 256, 257, 2048])
+
+
+def launch_every_format(dtype):
+    for name in FORMATS:
+        launch(dtype, name, 4096, 4096, rows=[1])
+        launch(dtype, name, 128_256, 4096, rows=[64])
+
+
+def test_a_step_compiles_to_few_kernels_for_every_card():
+    kernels = check_compiles(launch_a_step)
+    assert len(kernels) == 4 * len(EVERY_TARGET)  # two tiles, the sum of splits, and the widening
+
+
+def test_every_format_compiles():
+    check_compiles(launch_every_format, [(90, "bfloat16"), (86, "float16")])
+
+
+def test_float32_is_true_float32():
+    kernels = check_compiles(launch_a_step, [(90, "float32")])
+    assert not any(kernel["uses_tensor_cores"] for kernel in kernels)

@@ -1,0 +1,96 @@
+"""Run on every rank: mixed traffic for two models through a pipeline, on each back end."""
+
+import dataclasses
+import random
+
+import torch
+
+from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.loop import worker_loop
+from llama_serve.engine.model_state import ModelState
+from llama_serve.engine.pipeline import make_runner
+from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.ipc.messages import Job, Sampling
+from llama_serve.models.decoder import Decoder
+from llama_serve.parallel import point_to_point
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Command
+from llama_serve.text.load import read_model_text
+from llama_serve.weights.locate import open_checkpoint
+from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
+from tests.support import drive
+
+TOKENS = random.Random(0).choices(range(3, 700), k=120)
+FEW_TOKENS = dict.fromkeys([5, 6], 9.0)
+SCORED = {"num_top_logprobs": 2, "score_prompt": True}
+CROWD = [
+    Job(0, TOKENS[:45], 22, drive.GREEDY, **SCORED),
+    Job(1, TOKENS[:40], 26, drive.GREEDY),
+    Job(2, TOKENS[:20] + TOKENS[50:60], 20, Sampling(seed=1, repeat_penalty=1.3)),
+    Job(3, [7], 20, Sampling(seed=2), grammar="start: /[a-f]{40}/"),
+    Job(4, TOKENS[:100], 6, drive.GREEDY, model=1, **SCORED),
+    Job(5, TOKENS[:70], 9, Sampling(seed=3, top_p=0.9), model=1),
+    Job(6, TOKENS[:33], 0, drive.GREEDY, model=1),
+]
+CANCELLED = [Job(7, TOKENS[60:80], 80, Sampling(seed=5)), Job(8, TOKENS[5:], 9, model=1)]
+DRAFTED = [
+    Job(9, [5] * 20, 20, Sampling({5: 99.0}, temperature=0), max_draft_tokens=20),
+    Job(10, [5, 6] * 9, 20, Sampling(FEW_TOKENS, seed=4), max_draft_tokens=20),
+]
+
+
+def make_engine(folder, backend, groups, num_blocks):
+    """The second model is wider and deeper, and quantized."""
+    first = open_checkpoint(folder)
+    shape = {"hidden_size": 96, "ffn_size": 128, "head_dim": 32, "num_layers": 5}
+    config = dataclasses.replace(first.config, **shape, windows=(None, 9, None, 30, None))
+    second = QuantizingCheckpoint(RandomCheckpoint(config, torch.float32), CHOICES["int4"])
+    lanes = []
+    for checkpoint, group in zip((first, second), groups, strict=True):
+        model = Decoder(checkpoint, drive.make_backend(backend, torch.float32, group))
+        runner = make_runner(model, num_blocks, max_tokens=80)
+        lanes.append(ModelState(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
+    return Engine(*lanes)
+
+
+def serve(engine, folder):
+    """Each job's Outputs, and how many requests were preempted."""
+    vocabulary = GrammarCompiler(read_model_text(folder), 701)._vocabulary
+    outputs, preempted = {}, set()
+    for jobs in ([CANCELLED[0], *CROWD, CANCELLED[1]], DRAFTED):
+        for job in jobs:
+            engine.add(job, Matcher(vocabulary, job.grammar) if job.grammar else None)
+        while engine.is_busy:
+            for output in engine.step():
+                outputs.setdefault(output.id, []).append(output)
+            for lane in engine.models:
+                lane.scheduler.check_invariants()
+                preempted |= {r.job.id for r in lane.scheduler.waiting if r.started_at}
+                for request in lane.scheduler.running:
+                    if request.job in CANCELLED and request.num_computed_tokens > 22:
+                        engine.remove(request.job.id)
+    for job in CANCELLED:
+        outputs.pop(job.id, None)
+    return outputs, len(preempted)
+
+
+@torch.inference_mode()
+def run_stages(num_stages, folder):
+    point_to_point.BUFFER_WORDS = 2000  # so that prompts overflow it
+    group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
+    # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
+    direct = group.with_direct_ring()
+    beside = dataclasses.replace(direct, device=torch.device("cuda")).on_host()
+    results = {}
+    for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
+        engine = make_engine(folder, backend, groups, num_blocks=8)
+        if group.world_rank:
+            worker_loop(group, *(lane.runner for lane in engine.models))
+        else:
+            results[backend] = serve(engine, folder)
+            group.send(Command.STOP)
+    group.leave()
+    return results

@@ -1,0 +1,118 @@
+"""Speculation saves steps where a reply copies, costs few rows where not, and changes nothing."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.speculative.ngram import ROW_COSTS, Drafter, break_even_chance
+from llama_serve.ipc.messages import Job, Sampling
+from llama_serve.text.load import read_model_text
+from tests.support import drive, models
+
+FEW_TOKENS = dict.fromkeys([5, 6, 7], 9.0)  # With three to choose from, a random model repeats.
+SAMPLINGS = {
+    "greedy": Sampling(FEW_TOKENS, temperature=0),
+    "seeded": Sampling(FEW_TOKENS, temperature=0.7, top_p=0.95, seed=3),
+    "repeats": Sampling(FEW_TOKENS, repeat_penalty=1.2, repeat_last_n=2, temperature=0),
+    "counts": Sampling(FEW_TOKENS, frequency_penalty=0.1, presence_penalty=0.5, seed=4),
+}
+
+
+def run(model, jobs, **options):
+    engine = drive.make_engine(model, **options)
+    for job in jobs:
+        engine.scheduler.add(job)
+    return list(drive.drain(engine).values())
+
+
+def joined(outputs, field):
+    return [item for output in outputs for item in getattr(output, field)]
+
+
+@pytest.mark.parametrize("backend", drive.BACKENDS)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("options", [{}, {"overlap": True, "num_blocks": 9}], ids=str)
+def test_a_reply_is_the_same_with_and_without(tiny, backend, sampling, options, monkeypatch):
+    monkeypatch.setitem(ROW_COSTS, "cpu", 0.02)  # for many long drafts, right and wrong
+    model = drive.load(tiny, backend)
+    jobs = [Job(i, [9 + i] * 20, 70, SAMPLINGS[sampling], num_top_logprobs=2) for i in range(2)]
+    drafted = run(model, [replace(job, max_draft_tokens=40) for job in jobs], **options)
+    for theirs, ours in zip(run(model, jobs), drafted, strict=True):
+        assert joined(ours, "tokens") == joined(theirs, "tokens")
+        expected = [entry.logprob for entry in joined(theirs, "logprobs")]
+        assert [e.logprob for e in joined(ours, "logprobs")] == pytest.approx(expected, abs=1e-4)
+        assert len(ours) < len(theirs)
+
+
+def test_a_real_model_copies_in_few_steps_what_transformers_writes(smollm):
+    code = "def area(width, height):\n    result = width * height\n    return round(result, 2)\n\n"
+    prompt = read_model_text(smollm).tokenizer.encode(code * 3 + "def")
+    job = Job(0, prompt, 24, drive.GREEDY, max_draft_tokens=40)
+    (outputs,) = run(drive.load(smollm, "cpu"), [job])
+    tokens = joined(outputs, "tokens")
+    logits = models.oracle_logits(smollm, (*prompt, *tokens[:-1]), last=24)
+    assert tokens == logits.argmax(dim=1).tolist()
+    assert len(outputs) <= 4
+
+
+def follow(prompt, reply):
+    """The steps and the wasted rows that a reply takes."""
+    drafter, tokens, whole = Drafter(), list(prompt), prompt + reply
+    least_chance = break_even_chance("cpu", num_streams=1)
+    num_steps = num_wasted = 0
+    while len(tokens) < len(whole):
+        draft = drafter.guess(tokens, min(47, len(whole) - len(tokens) - 1), least_chance)
+        while draft and draft[0] == whole[len(tokens)]:
+            tokens.append(draft.pop(0))
+        tokens.append(whole[len(tokens)])
+        num_steps, num_wasted = num_steps + 1, num_wasted + len(draft)
+    return num_steps, num_wasted
+
+
+def test_a_copy_is_picked_up_again_after_a_change():
+    file = random.Random(0).choices(range(200_000), k=600)
+    num_steps, num_wasted = follow(file, [*file[:300], 1, 2, 3, *file[305:]])
+    assert num_steps < 35
+    assert num_wasted < 50
+
+
+def test_guessing_stops_when_matches_keep_misleading():
+    text = [token for i in range(10, 300) for token in (1, 2, 3, 4, 5, i)]
+    assert follow(text[:30], text[30:])[1] <= 10
+    dice = random.Random(0).choices(range(16), k=1000)
+    assert follow(dice[:700], dice[700:])[1] <= 6
+
+
+@pytest.mark.parametrize(
+    ("num_jobs", "max_batch_size", "is_drafting"), [(2, 8, True), (8, 8, False), (2, 1, False)]
+)
+def test_a_large_or_full_batch_has_no_rows_to_spare(num_jobs, max_batch_size, is_drafting):
+    scheduler = Scheduler(num_blocks=100, max_batch_size=max_batch_size)
+    for i in range(num_jobs):
+        scheduler.add(Job(i, [1] * 40, 50, max_draft_tokens=10))
+    repeat_ones(scheduler)
+    assert any(row.guesses for row in scheduler.schedule(500).sampled) == is_drafting
+
+
+def repeat_ones(scheduler):
+    """Run one step of a model that always says 1."""
+    plan = scheduler.schedule(500)
+    return scheduler.update(plan, [1] * len(plan.sampled), {})
+
+
+def test_a_reply_that_ends_in_a_draft_is_cached_whole():
+    scheduler = Scheduler(num_blocks=100, max_batch_size=1)
+    scheduler.add(Job(0, [1] * 40, 25, max_draft_tokens=47))
+    assert [len(repeat_ones(scheduler)[0].tokens) for _ in range(2)] == [1, 24]
+    scheduler.add(Job(1, [1] * 70, 1))
+    assert repeat_ones(scheduler)[0].num_cached_tokens == 64
+
+
+def test_a_draft_leaves_its_neighbour_the_last_block():
+    scheduler = Scheduler(num_blocks=9, max_batch_size=2)
+    scheduler.add(Job(0, [1] * 60, 30, max_draft_tokens=47))
+    scheduler.add(Job(1, list(range(64)), 8))
+    repeat_ones(scheduler)
+    assert [len(output.tokens) for output in repeat_ones(scheduler)] == [4, 1]

@@ -1,0 +1,118 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from llama_serve.backends.transfer import Upload
+from llama_serve.engine.request import Request, Row
+from llama_serve.engine.sampling.sampler import Sampler
+from llama_serve.ipc.messages import Job, Sampling
+from tests.support import drive
+
+LOGITS = torch.randn(37, generator=torch.Generator().manual_seed(0)) * 1.5
+
+
+@pytest.fixture(scope="module", params=drive.BACKENDS)
+def ops(request):
+    return drive.make_backend(request.param)
+
+
+def sample(ops, logits, requests):
+    upload = Upload()
+    sampler = Sampler([Row(request) for request in requests], logits.shape[1], upload)
+    upload.send(logits.device)
+    return sampler.sample(ops, logits)
+
+
+def request_with(prompt=(0,), reply=(), **sampling):
+    request = Request(Job(0, list(prompt), 99, Sampling(**sampling)))
+    request.tokens += reply
+    request.reply_counts = Counter(reply)
+    return request
+
+
+def transformers_probabilities(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    scores = LOGITS[None]
+    for stage in (
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or len(LOGITS)),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ):
+        scores = stage(None, scores)
+    return scores[0].softmax(dim=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 1},
+        {"top_k": 5},
+        {"top_k": 500, "temperature": 3.0},
+        {"top_p": 0.7},
+        {"top_p": 0.0},
+        {"min_p": 0.2},
+        {"min_p": 1.0},
+        {"temperature": 2.0, "top_k": 12, "top_p": 0.8, "min_p": 0.1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_tokens_are_drawn_with_transformers_probabilities(ops, settings, varied):
+    count = 6000
+    requests = [request_with(seed=i * (varied == "seed"), **settings) for i in range(count)]
+    for i, request in enumerate(requests):
+        request.num_in_flight = i * (varied == "position")
+    tokens = sample(ops, LOGITS.repeat(count, 1), requests)
+    expected = transformers_probabilities(**settings) * count
+    deviation = (tokens.bincount(minlength=len(LOGITS)) - expected).abs()
+    assert (deviation <= 4.5 * expected.sqrt() + (expected > 0)).all()
+
+
+def test_the_back_ends_choose_alike_in_a_mixed_batch_over_a_large_vocabulary():
+    requests = [
+        request_with(temperature=temperature, top_k=top_k, top_p=top_p, seed=2**64 - 1 - top_k)
+        for temperature in (0, 1e-30, 0.7, 1.5)
+        for top_k in (0, 40, 3000)
+        for top_p in (0.3, 0.95, 1)
+    ]
+    logits = torch.randn(len(requests), 50_003, generator=torch.Generator().manual_seed(1)) * 3
+    ours, theirs = (sample(drive.make_backend(b), logits.clone(), requests) for b in drive.BACKENDS)
+    assert ours.tolist() == theirs.tolist()
+    assert ours[:18].tolist() == logits[:18].argmax(dim=1).tolist()
+
+
+class Logits:
+    """A back end that returns what it was to sample from."""
+
+    def sample(self, logits, draws, uploaded):
+        return logits
+
+
+@pytest.mark.parametrize(("last_n", "seen"), [(-1, [1, 2, 3, 3, 4]), (2, [3, 4]), (0, [])])
+def test_repeat_penalty_is_transformers_over_the_last_tokens(last_n, seen):
+    request = request_with([1, 2], [3, 3, 4], repeat_penalty=1.7, repeat_last_n=last_n)
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(1.7)
+    expected = penalty(torch.tensor([seen], dtype=torch.int64), LOGITS[None])
+    torch.testing.assert_close(sample(Logits(), LOGITS[None].clone(), [request]), expected)
+
+
+def test_bias_and_count_penalties_change_only_their_own_row():
+    request = request_with(
+        [1], [3, 3, 4], frequency_penalty=0.5, presence_penalty=2, logit_bias={0: 7, 3: 1}
+    )
+    logits = sample(Logits(), torch.zeros(2, 5), [request_with([1], [2]), request])
+    assert logits.tolist() == [[0] * 5, [7, 0, 0, 1 - 2 * 0.5 - 2, -0.5 - 2]]
+
+
+@pytest.mark.parametrize("temperature", [0, 1, 1e6])
+def test_banned_tokens_are_never_drawn_and_bad_logits_give_no_token(ops, temperature):
+    logits = LOGITS.repeat(4, 1)
+    logits[1, 20], logits[2, 36], logits[3] = math.nan, math.inf, -math.inf
+    bans = {token: -math.inf for token in range(len(LOGITS)) if token != 9}
+    requests = [request_with(temperature=temperature, logit_bias=b) for b in (bans, {}, {}, {})]
+    assert sample(ops, logits, requests).tolist() == [9, -1, -1, -1]

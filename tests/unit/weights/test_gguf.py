@@ -1,0 +1,247 @@
+import logging
+import os
+import struct
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import memory as capacity
+from llama_serve.errors import FatalError
+from llama_serve.files.gguf_header import read_header
+from llama_serve.quant.format import FORMATS, Quantized
+from llama_serve.quant.ggml import can_decode, decode
+from llama_serve.weights.locate import locate, open_checkpoint
+from tests.models.on_ranks import TEXT
+from tests.support import drive, forks, models
+from tests.support.tiny_gguf import KEPT, Type, open_quantized, write_tiny
+from tests.unit.weights import on_ranks
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("gguf")
+    return {name: write_tiny(name, root / name) for name in models.FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def paths(files):
+    return [files["mistral"].with_name("dense"), *files.values()]
+
+
+@pytest.fixture(scope="module")
+def alone(paths):
+    return on_ranks.compute(paths)
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
+def results(request, paths, alone):
+    if request.param == 1:
+        return alone
+    return forks.on_ranks(request.param, on_ranks.compute_together, paths)
+
+
+def assert_like_transformers(logits, file):
+    expected = models.oracle_logits(file.with_name("dense"), tuple(TEXT))
+    torch.testing.assert_close(logits, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", models.FAMILIES)
+def test_every_family_gives_transformers_logits(results, files, name):
+    for backend in drive.BACKENDS:
+        assert_like_transformers(results[str(files[name]), backend], files[name])
+
+
+def test_quantizing_gives_the_same_logits_on_any_number_of_ranks(results, alone, files):
+    dense = files["mistral"].with_name("dense")
+    key = str(dense), "reference"
+    torch.testing.assert_close(results[key], alone[key], atol=3e-4, rtol=0)
+    assert not torch.allclose(results[key], models.oracle_logits(dense, tuple(TEXT)), atol=0.01)
+
+
+@pytest.mark.parametrize("type", Type, ids=lambda type: type.name)
+def test_random_blocks_decode_as_the_gguf_package_decodes_them(type):
+    size = 9 * gguf.GGML_QUANT_SIZES[type][1]
+    data = np.random.default_rng(0).integers(0, 256, (40, size), np.uint8)
+    with np.errstate(all="ignore"):
+        try:
+            expected = torch.from_numpy(gguf.dequantize(data, type))
+        except NotImplementedError:
+            assert not can_decode(type.name)
+            return
+        assert can_decode(type.name)
+        ours = decode(data, type.name)
+
+    assert isinstance(ours, Quantized) == (type.name in KEPT)
+    if type.name not in KEPT:
+        torch.testing.assert_close(ours.float(), expected, atol=0, rtol=0, equal_nan=True)
+        return
+    # Folding a K-quant's scales rounds both terms. Random scales may also overflow fp16.
+    offsets = 0 if ours.offsets is None else ours.offsets.float().abs().repeat_interleave(32, 1)
+    allowed = (expected.abs() + 2 * offsets) * (2**-11 if "K" in type.name else 0)
+    is_finite = ours.dequantize().isfinite()
+    assert is_finite.float().mean() > 0.6
+    assert ((ours.dequantize() - expected).abs() <= allowed)[is_finite].all()
+
+
+def test_the_header_is_what_the_gguf_package_reads(tmp_path):
+    def add_every_type(writer):
+        for type in gguf.GGUFValueType:
+            if type.name not in ("STRING", "ARRAY"):
+                value = -3 if type.name.startswith(("INT", "FLOAT")) else 1
+                writer.add_key_value(type.name, value, type)
+        writer.add_array("words", ["naïve", "", "🦙"])
+        writer.add_custom_alignment(256)
+
+    path = write_tiny("qwen2", tmp_path, edit=add_every_type)
+    header, expected = read_header(path), gguf.GGUFReader(path)
+    fields = {key: field.contents() for key, field in expected.fields.items()}
+    assert header.metadata == {k: v for k, v in fields.items() if not k.startswith("GGUF.")}
+    assert {name: (t.start, t.num_bytes, t.type) for name, t in header.tensors.items()} == {
+        t.name: (t.data_offset, t.n_bytes, t.tensor_type.name) for t in expected.tensors
+    }
+
+
+@pytest.mark.parametrize("type", KEPT)
+def test_a_slice_stays_quantized_unless_it_cuts_a_group(tmp_path, type, monkeypatch):
+    monkeypatch.setattr("llama_serve.quant.format.CHUNK_WEIGHTS", 10_000)
+    checkpoint = open_checkpoint(write_tiny("llama2", tmp_path, [type]))
+    name, rows = "model.layers.1.mlp.down_proj.weight", range(5, 200)
+    dense = open_checkpoint(tmp_path / "dense")
+    kept = checkpoint.read(name, rows, range(224, 544))
+    assert kept.format == checkpoint.format_of(name) == FORMATS[type]
+    assert torch.equal(kept.dequantize(), dense.read(name, rows, range(224, 544)))
+    cut = range(240, 560)
+    assert torch.equal(checkpoint.read(name, rows, cut), dense.read(name, rows, cut))
+
+
+def test_no_part_of_the_file_stays_mapped(files):
+    model = drive.load(files["qwen2"], "reference")
+    assert str(files["qwen2"]) not in Path("/proc/self/maps").read_text()
+    del model
+
+
+@pytest.mark.parametrize(
+    ("types", "dtype"),
+    [(["F16"], torch.float16), (["F32"], torch.float32), (["F16", "Q8_0"], torch.bfloat16)],
+)
+def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
+    assert open_checkpoint(write_tiny("qwen2", tmp_path, types)).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("quantize", "cost"), [(None, "float32: 7.9 MiB"), ("int8", "Q8_0: 2.1 MiB")]
+)
+def test_converting_says_what_it_costs(tmp_path, caplog, quantize, cost):
+    # 2,062,336 weights, of 5 bits in the file.
+    checkpoint = open_quantized(write_tiny("llama2", tmp_path, ["Q4_1"]), quantize)
+    capacity.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
+    (line,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
+    assert f"Q4_1 have no kernels and are converted to {cost} of memory for 1.2 MiB" in line
+
+
+def test_a_file_goes_by_the_name_of_its_mixture_or_else_of_its_usual_type(tmp_path):
+    def name_it(writer):
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+
+    named = write_tiny("llama2", tmp_path / "named", ["Q5_0"], edit=name_it)
+    assert open_checkpoint(named).quantization == "Q4_K_M"
+    assert open_checkpoint(write_tiny("llama2", tmp_path, ["Q4_1"])).quantization == "Q4_1"
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(FatalError, match=r"^no-such-folder/x\.gguf is missing$"):
+        locate("no-such-folder/x.gguf")
+
+
+def test_a_split_model_is_found_by_any_part_and_by_its_folder(tmp_path):
+    first = write_tiny("qwen3", tmp_path, split_max_tensors=9, small_first_shard=True)
+    parts = sorted(tmp_path.glob("*.gguf"))
+    assert len(parts) == 4
+    assert {locate(str(path)).folder for path in (*parts, tmp_path)} == {first}
+    assert locate(str(parts[2])).name == "model"
+    assert_like_transformers(drive.all_logits(drive.load(first, "reference"), TEXT), first)
+
+    parts[2].unlink()
+    assert_refused(first, r"model-00003-of-00004\.gguf is missing")
+    assert_refused(first.rename(tmp_path / "renamed.gguf"), "part of a model in 4 file")
+
+
+def assert_refused(path, message):
+    with pytest.raises(FatalError, match=message) as error:
+        open_checkpoint(path)
+    assert "\n" not in str(error.value)
+    assert str(path.parent) in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (b"PK\3\4", "is not a GGUF file"),
+        (b"tjgg", "older GGML format"),
+        (b"version https", "Git LFS pointer"),
+        (b"GGUF" + struct.pack(">I", 3), "big-endian"),
+        (b"GGUF" + struct.pack("<I", 1), "GGUF version 1"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 2**60), "damaged"),
+    ],
+)
+def test_a_foreign_file_gets_one_line(files, tmp_path, start, message):
+    (path := tmp_path / "x.gguf").write_bytes(start + files["qwen2"].read_bytes()[len(start) :])
+    assert_refused(path, message)
+
+
+def test_a_file_cut_anywhere_gets_one_line(files, tmp_path):
+    (path := tmp_path / "x.gguf").write_bytes(files["qwen2"].read_bytes())
+    for size in [path.stat().st_size - 1, *range(20_000, 100, -97), *range(100, 3, -1)]:
+        os.truncate(path, size)
+        assert_refused(path, "is truncated")
+    os.truncate(path, 0)
+    assert_refused(path, "it is empty")
+
+
+def test_a_damaged_header_never_gets_a_traceback(files, tmp_path):
+    whole = files["llama3.2"].read_bytes()
+    (path := tmp_path / "x.gguf").write_bytes(whole)
+    table = whole.index(b"rope_freqs")
+    refusals = []
+    with path.open("r+b", buffering=0) as file:
+        for at in [*range(500), *range(table - 8, table + 200)]:
+            os.pwrite(file.fileno(), bytes([whole[at] ^ 1 << at % 8]), at)
+            try:
+                open_checkpoint(path)
+            except FatalError as error:
+                refusals.append(str(error))
+            os.pwrite(file.fileno(), whole[at : at + 1], at)
+    assert len(refusals) > 500
+    assert all(len(line.splitlines()) == 1 and len(line) < 400 for line in refusals)
+
+
+def extra(name, shape=(4,), dtype=np.float32):
+    return lambda writer: writer.add_tensor(name, np.ones(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda w: w.add_string("general.architecture", "gemma3"), "unknown architecture 'gemma3'"),
+        (lambda w: w.add_type("adapter"), "not a whole model.*adapter"),
+        (lambda w: w.add_expert_count(8), "mixture of experts"),
+        (lambda w: w.add_causal_attention(False), "not causal"),
+        (lambda w: w.add_rope_dimension_count(16), "partial rotary"),
+        (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "scaling 'longrope'"),
+        (lambda w: w.add_rope_scaling_attn_factors(1.2), "attention factor"),
+        (lambda w: w.add_head_count_kv([8, 4]), "head_count_kv"),
+        (lambda w: w.add_block_count(3), "lacks the tensor model.layers.2"),
+        (lambda w: w.add_feed_forward_length(512), "where the config implies"),
+        (extra("blk.0.ffn_up.scale"), r"tensor blk\.0\.ffn_up\.scale"),
+        (extra("blk.1.attn_q.bias", (256,)), r"tensor blk\.1\.attn_q\.bias"),
+        (extra("blk.0.attn_q.bias", (256,)), r"lacks the tensor .*k_proj\.bias"),
+        (extra("rope_freqs.weight"), "rope_freqs.weight does not fit"),
+        (extra("rope_freqs.weight", (16,), np.int32), "I32, which cannot be decoded"),
+    ],
+)
+def test_what_would_be_computed_wrongly_gets_one_line(tmp_path, edit, message):
+    assert_refused(write_tiny("llama2", tmp_path, ["Q4_K"], edit), message)
