@@ -101,16 +101,28 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-    with _asking_for(repo):
-        folder = snapshot_download(
+    def fetch(revision: str | None = None) -> str:
+        return snapshot_download(
             repo,
+            revision=revision,
             allow_patterns=list(patterns or DOWNLOADS),
             # Folders such as original/ and onnx/ hold the same weights in other layouts.
             ignore_patterns=None if patterns else ["*/*"],
             local_files_only=local_files_only,
         )
+
+    with _asking_for(repo):
+        try:
+            folder = fetch()
+        except LocalEntryNotFoundError as error:
+            if not isinstance(error.__cause__, HfHubHTTPError):
+                raise
+            # A caching mirror may name a newer commit than it holds, and then cannot list that
+            # commit's files. A downloaded file's folder is named after the commit that it holds.
+            folder = fetch(Path(hf_hub_download(repo, "config.json")).parent.name)
     if not local_files_only:
         gc.collect()  # The client leaves its bars open, in a cycle, to be drawn again at exit.
     return Path(folder)

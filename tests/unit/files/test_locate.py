@@ -38,7 +38,7 @@ class Hub:
         (self.snapshot / name).touch()
         return str(self.snapshot / name)
 
-    def snapshot_download(self, repo, local_files_only, **patterns):
+    def snapshot_download(self, repo, local_files_only, revision, **patterns):
         if not local_files_only:
             for name in huggingface_hub.utils.filter_repo_objects(self.files, **patterns):
                 self.hf_hub_download(repo, name)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import gguf
 import huggingface_hub
@@ -113,7 +114,7 @@ class Hub:
     def __init__(self, folder, files):
         self.folder, self.files, self.is_up = folder, files, True
 
-    def snapshot_download(self, repo, local_files_only, **patterns):
+    def snapshot_download(self, repo, local_files_only, revision, **patterns):
         if not local_files_only:
             assert self.is_up
             names = huggingface_hub.utils.filter_repo_objects(self.files, **patterns)
@@ -160,6 +161,21 @@ def test_a_part_in_the_cache_is_completed_and_then_starts_offline(tmp_path, monk
     assert hub.fetched() == hub.files.keys()
     hub.is_up = False
     assert locate("org/repo").folder == tmp_path
+
+
+def test_a_mirror_that_names_a_commit_that_it_lacks_serves_the_one_it_holds(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "held", T5 | blank("model.safetensors", "tokenizer.json"))
+
+    def snapshot_download(repo, revision, **options):
+        if revision != "held":
+            not_listed = huggingface_hub.errors.HfHubHTTPError("404", response=Mock())
+            raise huggingface_hub.errors.LocalEntryNotFoundError("no snapshot") from not_listed
+        return hub.snapshot_download(repo, revision=revision, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: hub.folder / name)
+    assert locate("org/repo").folder == hub.folder
+    assert hub.fetched() == hub.files.keys()
 
 
 def test_an_old_id_needs_no_owner_and_a_folder_of_that_name_comes_first(tmp_path, monkeypatch):
