@@ -7,16 +7,17 @@ from typing import TypeVar
 import msgspec
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.files.text import read_text
 
 T = TypeVar("T")
 
 
 def read_json(path: Path, shape: type[T], default: T | None = None) -> T:
-    """`default` stands for a missing file."""
+    """Parse a JSON file and validate it as `shape`. Return `default` if the file is missing."""
     try:
         if default is not None and not path.exists():
             return default
-        # Python's parser takes a BOM, and the NaN and Infinity that transformers writes.
-        return msgspec.convert(json.loads(path.read_bytes()), shape, str_keys=True)
+        # Unlike msgspec's parser, Python's takes the NaN and Infinity that transformers writes.
+        return msgspec.convert(json.loads(read_text(path, "surrogatepass")), shape, str_keys=True)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise FatalError(f"cannot read {path}: {first_line(error)}") from None

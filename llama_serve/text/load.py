@@ -15,6 +15,7 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.files.gguf_header import read_header
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import has_metas_layout
+from llama_serve.files.text import read_text
 from llama_serve.ipc.messages import Kind
 from llama_serve.text.chat.infill import find_infiller
 from llama_serve.text.chat.prompts import PromptBuilder
@@ -118,7 +119,7 @@ def read_served_text(path: Path, settings: Settings) -> ModelText:
 def read_side_text(folder: Path, settings: Settings, tokenizer_json: str, kind: Kind) -> ModelText:
     """For a model that transformers runs, with the tokenizer that it has made of the folder."""
     try:
-        tokenizer = JsonTokenizer(tokenizer_json.encode())
+        tokenizer = JsonTokenizer(tokenizer_json)
     except ValueError as error:
         raise FatalError(f"cannot use the tokenizer of {folder}: {first_line(error)}") from None
     if kind == "seq2seq":
@@ -248,7 +249,7 @@ def _given_template(
     if source and path:
         raise FatalError("give --chat_template or --chat_template_file, not both")
     try:
-        source = path.read_text(encoding="utf-8-sig") if path else source
+        source = read_text(path) if path else source
         if source is None:
             return None
         if (name := source.strip()) in BUILTIN_TEMPLATES:
@@ -267,7 +268,7 @@ def _folders_template(
     source, path = config.chat_template, folder / "chat_template.jinja"
     try:
         if path.is_file():
-            source = path.read_text(encoding="utf-8")
+            source = read_text(path)
         else:
             path = folder / "tokenizer_config.json"
         if isinstance(source, list) and source:

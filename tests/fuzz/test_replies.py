@@ -26,7 +26,7 @@ from tests.fuzz.effort import effort
 from tests.support.text_folders import tiktoken_model
 
 TOOLS = {"save": Tool("save", "", {"properties": {"text": {"type": "string"}}})}
-TOKENIZER = Llama3Tokenizer(tiktoken_model())  # Its first 256 tokens are the bytes.
+TOKENIZER = Llama3Tokenizer(tiktoken_model().decode())  # Its first 256 tokens are the bytes.
 
 syntaxes = st.sampled_from(tool_syntax.SYNTAXES)
 REPLIES = {syntax: ours.replies_in(syntax) for syntax in tool_syntax.SYNTAXES}

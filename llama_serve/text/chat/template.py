@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -25,6 +25,7 @@ from llama_serve.config.limits import (
 )
 from llama_serve.config.settings import SERVERS_VARIABLES
 from llama_serve.errors import InputError, first_line
+from llama_serve.files.text import read_text
 from llama_serve.text.chat.messages import (
     END_THINK,
     THINK,
@@ -53,7 +54,7 @@ _TOOL = Tool("probe_tool", "A tool.", {"type": "object", "properties": {"text": 
 
 
 def builtin_template(name: str) -> str:
-    return (files(__package__) / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    return read_text(Path(__file__).parent / "templates" / f"{name}.jinja")
 
 
 class ChatTemplate:

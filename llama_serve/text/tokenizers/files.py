@@ -12,6 +12,7 @@ import tiktoken
 import tokenizers
 
 from llama_serve.errors import FatalError, first_line
+from llama_serve.files.text import decode_text
 from llama_serve.text.tokenizers.base import SHIELD, SplittingTokenizer, Tokenizer, catching_panics
 
 # Control tokens that their files often fail to declare as such.
@@ -23,11 +24,12 @@ def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
     """`added_tokens` are those of tokenizer_config.json, which a sentencepiece file lacks."""
     try:
         data = path.read_bytes()
-        if data.startswith(b"{") or path.suffix == ".json":
+        start = decode_text(data[:256], "replace")  # sentencepiece's file is not text
+        if start.startswith("{") or path.suffix == ".json":
             with catching_panics():
-                return JsonTokenizer(data)
-        if re.match(rb"[\w+/=]+ 0\r?\n", data):
-            return Llama3Tokenizer(data)
+                return JsonTokenizer(decode_text(data))
+        if re.match(r"[\w+/=]+ 0\r?\n", start):
+            return Llama3Tokenizer(decode_text(data))
         return SentencePieceTokenizer(data, added_tokens)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise FatalError(f"cannot read the tokenizer {path}: {first_line(error)}") from None
@@ -58,9 +60,9 @@ def byte_level_bytes(piece: str) -> bytes:
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, text: str) -> None:
         # Raw values leave the vocabulary, which is most of the file, unparsed.
-        parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         if "model" not in parts:
             raise ValueError("it is not a tokenizer.json")
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
@@ -166,8 +168,8 @@ class Llama3Tokenizer(SplittingTokenizer):
     _MAX_TEXT_CHARS = 400_000
     _MAX_RUN_CHARS = 25_000
 
-    def __init__(self, data: bytes) -> None:
-        fields = data.split()
+    def __init__(self, text: str) -> None:
+        fields = text.split()
         strings = [base64.b64decode(field) for field in fields[::2]]
         ranks = {string: rank for rank, string in enumerate(strings)}
         has_every_byte = all(bytes([byte]) in ranks for byte in range(256))

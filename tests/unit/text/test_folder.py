@@ -32,6 +32,26 @@ def test_end_ids_are_gathered_from_every_file(tmp_path):
     assert read(tmp_path, files).end_ids == {2, 10, 11, 12, 700, 701}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "tokenizer.model"])
+def test_text_files_saved_on_windows_give_the_same_prompt(tmp_path, tokenizer, encoding):
+    is_json = tokenizer == "tokenizer.json"
+    files = {
+        tokenizer: sentencepiece_style_json() if is_json else tiktoken_model().decode(),
+        "generation_config.json": '{\n"eos_token_id": 11\n}',
+        "chat_template.jinja": "{% for m in messages %}\né {{ m.content }}\n{% endfor %}\n",
+    }
+    saved = {name: text.replace("\n", "\r\n").encode(encoding) for name, text in files.items()}
+    plain = read_model_text(write_folder(tmp_path / "plain", files))
+    folder = write_folder(tmp_path / "saved", saved)
+    messages = [Message("user", "the quick")]
+    for flags in ({}, {"chat_template_file": folder / "chat_template.jinja"}):
+        text = read_model_text(folder, **flags)
+        assert chat_prompt(text.prompts, messages) == chat_prompt(plain.prompts, messages)
+        assert chat_prompt(text.prompts, messages).text == "é the quick\n"
+        assert 11 in text.end_ids
+
+
 def test_the_default_of_several_templates_is_used_and_a_template_file_wins(tmp_path):
     named = [{"name": "tool_use", "template": "A"}, {"name": "default", "template": "B"}]
     for files, expected in [
