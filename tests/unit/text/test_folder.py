@@ -124,7 +124,7 @@ def test_a_named_tokenizer_wins_over_the_folders(tmp_path):
         ("tokenizer_config.json", lambda: '{"chat_template": '),
         ("tokenizer_config.json", lambda: {"chat_template": "{% for %}"}),
         ("chat_template.jinja", lambda: "{{ messages | no_such_filter }}"),
-        ("chat_template.jinja", lambda: b"\xff\xfe"),
+        ("chat_template.jinja", lambda: "café".encode("latin-1")),
         ("generation_config.json", lambda: {"temperature": -1}),
         ("config.json", lambda: "[]"),
     ],
