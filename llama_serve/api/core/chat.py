@@ -3,8 +3,10 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from llama_serve.api.core.conversation import Turn, normalize
 from llama_serve.api.core.generation import Generation
 from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import Extras, Options, check_context
@@ -26,18 +28,6 @@ from llama_serve.text.tools.parser import (
     merge,
 )
 
-__all__ = [
-    "CallArguments",
-    "CallStart",
-    "Chat",
-    "ChatGeneration",
-    "Ping",
-    "Reasoning",
-    "Text",
-    "allowed_tools",
-    "image_placeholder",
-]
-
 _TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]+')  # every syntax can write it as it is
 
 
@@ -56,7 +46,7 @@ class PreparedChat(NamedTuple):
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Message]
+    turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
@@ -66,6 +56,10 @@ class Chat:
     template_variables: Mapping[str, object] = field(default_factory=dict)
     num_top_logprobs: int | None = None
     shows_markers: bool = False  # spell out every control token in the reply
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return normalize(self.turns)
 
     def prompt(self, model: ServedModel) -> Prompt:
         if not self.messages:
@@ -195,10 +189,3 @@ def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:
     if unknown := set(names) - {tool.name for tool in tools}:
         raise InputError(f"tool_choice: no tool is named {min(unknown)[:80]!r}")
     return [tool for tool in tools if tool.name in names]
-
-
-def image_placeholder(is_last_message: bool, field: str) -> str:
-    """Agents resend their history for ever, so only a new image is worth an error."""
-    if is_last_message:
-        raise InputError(f"{field}: this model cannot see images; send text only")
-    return "[image omitted]"

@@ -9,9 +9,10 @@ from typing import Literal
 
 import msgspec
 
-from llama_serve.api.core.chat import CallStart, ChatGeneration, Ping, Reasoning, Text
+from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.http.body import Json, check_shape
 from llama_serve.errors import InputError
+from llama_serve.text.tools.parser import CallStart, Reasoning, Text
 
 PING_S = 5.0
 

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import flask
 
-from llama_serve.api.dialects.anthropic.request import BILLING_LINE
+from llama_serve.api.core.conversation import without_billing_header
 from llama_serve.api.dialects.openai.tgi import TgiRequest
 from llama_serve.api.gateway.counts import TICKET_HEADER
 from llama_serve.api.gateway.defaults import with_defaults
@@ -122,7 +122,7 @@ def _texts(values: Iterable[object]) -> list[str]:
     texts = []
     for value in values:
         if isinstance(value, str):
-            texts.append(BILLING_LINE.sub("", value))
+            texts.append(without_billing_header(value))
         elif isinstance(value, dict):
             texts += _texts([item for name, item in value.items() if name not in _NOT_TEXT])
         elif isinstance(value, list):

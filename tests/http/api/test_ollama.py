@@ -193,17 +193,20 @@ def test_keys_and_loading_have_ollamas_errors(new_server):
         assert (caught.value.status_code, caught.value.error) == expected
 
 
-def test_results_without_ids_find_their_calls_and_thoughts_their_turn():
+def test_results_without_ids_find_their_calls_and_reasoning_its_turn():
     calls = [{"function": {"name": name}} for name in ("first", "second")]
     messages = [
         {"role": "thinking", "content": "Both."},
         {"role": "assistant", "tool_calls": calls},
-        {"role": "tool", "tool_name": "second"},
-        {"role": "tool", "tool_name": "first"},
+        {"role": "tool", "tool_name": "second", "content": "2"},
+        {"role": "tool", "tool_name": "first", "content": "1"},
     ]
     turn, *results = validate({"messages": messages}, ChatRequest).to_chat().messages
     names = {item.id: item.name for item in turn.tool_calls}
-    assert [names[result.tool_call_id] for result in results] == ["second", "first"]
+    assert [(names[r.tool_call_id], r.content) for r in results] == [
+        ("first", "1"),
+        ("second", "2"),
+    ]
     assert turn.reasoning == "Both."
 
 

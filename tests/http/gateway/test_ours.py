@@ -9,7 +9,7 @@ import ollama
 import openai
 import pytest
 
-from tests.http.api.dialects import TOKENIZER, TOO_LONG
+from tests.http.api.dialects import TOKENIZER, TOO_LONG, in_order, next_prompt
 from tests.support.scripted_server import MESSAGES, both_ways, events
 from tests.support.waiting import wait_until
 
@@ -67,6 +67,18 @@ def test_the_official_clients_read_it(person, ours):
     assert (
         "".join(line.message.content for line in client.chat("ours", MESSAGES, stream=True)) == TEXT
     )
+
+
+def test_the_upstream_orders_tool_results_and_drops_the_billing_header(person, ours):
+    calls = [{"id": name, "function": {"name": name}} for name in ("rye", "oat")]
+    messages = [
+        {"role": "system", "content": "x-anthropic-billing-header: cch=1a2b3;Be brief."},
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "oat", "content": "999"},
+        {"role": "tool", "tool_call_id": "rye", "content": "111"},
+    ]
+    person.chat("ours", messages=messages).raise_for_status()
+    assert in_order(next_prompt(ours), "system\nBe brief.", "111", "999")
 
 
 def test_routes_that_generate_nothing_pass_and_are_free(person, ours):

@@ -1,23 +1,18 @@
 """The body of a request to Anthropic's /v1/messages, and the Chat that it stands for."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from llama_serve.api.core.chat import Chat, image_placeholder
+from llama_serve.api.core.chat import Chat
+from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
 from llama_serve.api.core.options import Options, Stops
 from llama_serve.api.http.body import Json
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.errors import InputError
-from llama_serve.text.chat.messages import Message, Tool, ToolCall
-
-# Claude Code starts with this line. It differs in every request, which would defeat the prefix
-# cache (vllm-project/vllm#36829).
-BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_NOT_PROSE = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+from llama_serve.text.chat.messages import Tool, ToolCall
 
 
 class _Source(Struct):
@@ -40,48 +35,51 @@ class _Block(Struct):
     content: "str | list[_Block] | Json | None" = None
     is_error: bool | None = None
 
-    def as_text(self, is_last: bool, field: str) -> str:
-        if self.type == "text":
-            return self.text
-        if self.type == "tool_reference":  # what a search for tools has found
-            return self.tool_name
-        if self.type == "image":
-            return image_placeholder(is_last, field)
+    def to_parts(self) -> list[Part]:
+        match self.type:
+            case "text":
+                return [self.text]
+            case "tool_reference":  # a tool that a tool search has found
+                return [self.tool_name]
+            case "image":
+                return [Image()]
+            case "thinking" | "redacted_thinking":
+                return [Reasoning(self.thinking)]
+            case "search_result" if isinstance(self.content, list):
+                return _parts(self.content)
         if isinstance(self.source, _Source) and self.source.type == "text":
-            return self.source.data
-        if self.type == "search_result" and isinstance(self.content, list):
-            return _text(self.content, is_last, field)
-        if is_last:
-            raise InputError(f"{field}: this model cannot read a {self.type} block; send text")
-        return f"[{self.type} omitted]"
+            return [self.source.data]
+        return [Other(self.type)]
 
-    def as_result(self, is_last: bool, field: str) -> Message:
+    def to_result(self, field: str, is_new: bool) -> Turn:
         content = json.dumps(self.content) if isinstance(self.content, dict) else self.content
-        text = _text(content or "", is_last, field)
-        text = f"Error: {text}" if self.is_error else text
-        return Message("tool", text, tool_call_id=self.tool_use_id)
+        parts = _parts(content or "") or [""]
+        if self.is_error:
+            parts[:1] = (
+                [f"Error: {parts[0]}"] if isinstance(parts[0], str) else ["Error:", parts[0]]
+            )
+        return Turn("tool", parts, field, is_new, tool_call_id=self.tool_use_id)
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[_Block], MESSAGES_LIMIT]
 
-    def to_messages(self, is_last: bool, field: str) -> Iterator[Message]:
-        """Each tool result becomes a message, ahead of whatever else the user says."""
+    def to_turns(self, field: str, is_new: bool) -> Iterator[Turn]:
+        """Each tool result becomes a turn, ahead of whatever else the user says."""
         blocks = [_Block("text", self.content)] if isinstance(self.content, str) else self.content
-        prose = [block for block in blocks if block.type not in _NOT_PROSE]
+        parts = _parts([block for block in blocks if block.type not in ("tool_use", "tool_result")])
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
             # Claude Code adds the user's next words to a message that was refused for its image.
-            yield result.as_result(is_last and not prose, field)
-        if prose or not results:
+            yield result.to_result(field, is_new and not parts)
+        if parts or not results:
             calls = tuple(
                 ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
                 for block in blocks
                 if block.type == "tool_use"
             )
-            reasoning = "".join(block.thinking for block in blocks)
-            yield Message(self.role, _text(prose, is_last, field), calls, reasoning=reasoning)
+            yield Turn(self.role, parts, field, is_new, calls)
 
 
 class _Tool(Struct):
@@ -170,13 +168,13 @@ class MessagesRequest(Options, kw_only=True):
             template_variables={name: v for name, v in variables.items() if v is not None},
         )
 
-    def _conversation(self) -> Iterator[Message]:
-        if system := BILLING_LINE.sub("", _text(self.system, False, "system")):
-            yield Message("system", system)
+    def _conversation(self) -> Iterator[Turn]:
+        if any(system := _parts(self.system)):
+            yield Turn("system", system)
         spoken = (index for index, item in enumerate(self.messages) if item.role != "system")
         last = max(spoken, default=0)
         for index, message in enumerate(self.messages):
-            yield from message.to_messages(index == last, f"messages[{index}].content")
+            yield from message.to_turns(f"messages[{index}].content", index == last)
 
     def _refuse_unsupported(self) -> None:
         for name in ("mcp_servers", "container", "compaction", "thread"):
@@ -188,7 +186,7 @@ class MessagesRequest(Options, kw_only=True):
                 raise InputError(f"context_management: this server does not support {edit.type}")
 
 
-def _text(content: str | list[_Block], is_last: bool, field: str) -> str:
+def _parts(content: str | list[_Block]) -> list[Part]:
     if isinstance(content, str):
-        return content
-    return "\n".join(block.as_text(is_last, field) for block in content)
+        return [content]
+    return [part for block in content for part in block.to_parts()]

@@ -1,20 +1,20 @@
 """The bodies of requests to Ollama's /api/chat and /api/generate, and what they ask for."""
 
 import json
-from collections import deque
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
 
-from llama_serve.api.core.chat import Chat, image_placeholder
+from llama_serve.api.core.chat import Chat
+from llama_serve.api.core.conversation import Image, Reasoning, Turn
 from llama_serve.api.core.options import NumTopLogprobs, Options, TokenLimit
 from llama_serve.api.core.unsupported import refuse_unsupported
 from llama_serve.api.http.body import Json, validate
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.errors import InputError
-from llama_serve.text.chat.messages import Message, Tool, ToolCall
+from llama_serve.text.chat.messages import Tool, ToolCall
 from llama_serve.text.grammar.compile import ANY_OBJECT
 
 
@@ -53,12 +53,12 @@ class _Request(Struct, kw_only=True):
         options = validate({"options": given}, _Holder).options
         return msgspec.structs.replace(options, n_predict=options.num_predict)
 
-    def _chat(self, messages: list[Message], tools: list[Tool]) -> Chat:
+    def _chat(self, turns: list[Turn], tools: list[Tool]) -> Chat:
         variables: Json = {} if self.think is None else {"enable_thinking": bool(self.think)}
         if isinstance(self.think, str):
             variables["reasoning_effort"] = self.think
         return Chat(
-            messages,
+            turns,
             tools,
             schema=self.schema,
             template_variables=variables,
@@ -78,6 +78,10 @@ class _Function(Struct):
 class _Wrapper(Struct):
     function: _Function
     id: str | None = None
+
+    def to_call(self) -> ToolCall:
+        arguments = json.dumps(self.function.arguments or {}, ensure_ascii=False)
+        return ToolCall(self.id or "", self.function.name, arguments)
 
 
 class _Message(Struct):
@@ -99,30 +103,25 @@ class ChatRequest(_Request, kw_only=True):
             Tool(function.name, function.description or "", function.parameters or ANY_OBJECT)
             for function in (tool.function for tool in self.tools)
         ]
-        if not (messages := list(self._conversation())):
-            raise InputError("messages: there are only thoughts")
-        return self._chat(messages, tools)
+        if not (turns := list(self._conversation())):
+            raise InputError("messages: each has the role thinking")
+        return self._chat(turns, tools)
 
-    def _conversation(self) -> Iterator[Message]:
-        """Calls and results may come without ids. Then they pair up by name and by order."""
-        thought = ""
-        waiting: dict[str | None, deque[str]] = {}  # ids by the tool's name, and all under None
+    def _conversation(self) -> Iterator[Turn]:
+        reasoning = ""  # from a message with the role "thinking", for the next message
         for index, item in enumerate(self.messages):
-            text = item.content or ""
-            if item.images:
-                is_last = index == len(self.messages) - 1
-                text += "\n" + image_placeholder(is_last, f"messages[{index}].images")
-            if item.role == "tool":
-                ids = waiting.get(item.tool_name or None)
-                call_id = item.tool_call_id or (ids.popleft() if ids else "")
-                yield Message("tool", text, tool_call_id=call_id)
-            elif item.role != "thinking":
-                calls = tuple(_calls(item, index))
-                waiting = {None: deque(call.id for call in calls)}
-                for call in calls:
-                    waiting.setdefault(call.name, deque()).append(call.id)
-                yield Message(item.role, text, calls, reasoning=item.thinking or thought)
-            thought = text if item.role == "thinking" else ""
+            if item.role != "thinking":
+                images = [Image()] if item.images else []
+                yield Turn(
+                    item.role,
+                    [item.content or "", *images, Reasoning(item.thinking or reasoning)],
+                    f"messages[{index}].images",
+                    is_new=index == len(self.messages) - 1,
+                    tool_calls=tuple(call.to_call() for call in item.tool_calls or ()),
+                    tool_call_id=item.tool_call_id or "",
+                    name=item.tool_name or "",
+                )
+            reasoning = item.content or "" if item.role == "thinking" else ""
 
 
 class GenerateRequest(_Request, kw_only=True):
@@ -136,7 +135,7 @@ class GenerateRequest(_Request, kw_only=True):
 
     def refuse_unsupported(self) -> None:
         if self.images:
-            image_placeholder(True, "images")
+            raise InputError("images: this model cannot see images; send text only")
         if self.template:
             raise InputError("template: render the prompt yourself and send it with raw")
         if self.context:
@@ -145,12 +144,5 @@ class GenerateRequest(_Request, kw_only=True):
             raise InputError("system: it has no place in a prompt with raw or suffix")
 
     def to_chat(self) -> Chat:
-        system = [Message("system", self.system)] if self.system else []
-        return self._chat([*system, Message("user", self.prompt)], [])
-
-
-def _calls(message: _Message, place: int) -> Iterator[ToolCall]:
-    for number, call in enumerate(message.tool_calls or ()):
-        arguments = json.dumps(call.function.arguments or {}, ensure_ascii=False)
-        # Mistral's templates insist on nine letters or digits.
-        yield ToolCall(call.id or f"c{place:05}{number:03}", call.function.name, arguments)
+        system = [Turn("system", [self.system])] if self.system else []
+        return self._chat([*system, Turn("user", [self.prompt])], [])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import flask
 
 from llama_serve.api.core.catalog import needs
-from llama_serve.api.core.chat import CallArguments, CallStart, ChatGeneration, Reasoning, Text
+from llama_serve.api.core.chat import ChatGeneration
 from llama_serve.api.core.generation import Generation, run_all, stream_all
 from llama_serve.api.core.model import FINGERPRINT, current_model
 from llama_serve.api.core.options import read_request
@@ -15,7 +15,7 @@ from llama_serve.api.dialects.openai.chat_request import ChatRequest
 from llama_serve.api.dialects.openai.logprobs import logprob_entries
 from llama_serve.api.http.body import Json, event_response, json_response
 from llama_serve.ipc.messages import Logprobs, Sampling
-from llama_serve.text.tools.parser import Part
+from llama_serve.text.tools.parser import CallArguments, CallStart, Part, Reasoning, Text
 
 DEFAULTS = Sampling()
 DONE = b"data: [DONE]\n\n"

@@ -1,21 +1,22 @@
 """The body of a request to OpenAI's /v1/chat/completions, and the Chat that it asks for."""
 
 import json
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from llama_serve.api.core.chat import Chat, allowed_tools, image_placeholder
+from llama_serve.api.core.chat import Chat, allowed_tools
+from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
 from llama_serve.api.core.inputs import Schema, TextOptions
 from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import NumTopLogprobs
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.errors import InputError
-from llama_serve.text.chat.messages import Message, Tool, ToolCall
+from llama_serve.text.chat.messages import Tool, ToolCall
 from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.grammar.compile import from_gbnf, from_json_schema
 
+_ROLES = {"developer": "system", "function": "tool"}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 Verbosity = Literal["low", "medium", "high"]
@@ -30,14 +31,14 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
 
-    def to_text(self, is_last_message: bool, field: str) -> str:
+    def to_part(self, field: str) -> Part:
         text = {"text": self.text, "refusal": self.refusal}.get(self.type)
         if text is not None:
             return text
         if self.type == "image_url":
-            return image_placeholder(is_last_message, field)
-        if self.type in ("input_audio", "file") and not is_last_message:
-            return "[attachment omitted]"
+            return Image()
+        if self.type in ("input_audio", "file"):
+            return Other(self.type)
         raise InputError(f"{field}: this model takes only parts of type text, with their text")
 
 
@@ -66,12 +67,23 @@ class _Message(Struct):
     tool_call_id: str | None = None
     function_call: _Invocation | None = None
 
-    def text(self, is_last: bool, field: str) -> str:
-        if isinstance(self.content, list):
-            return "\n".join(part.to_text(is_last, field) for part in self.content)
-        if self.content is None and self.role in ("system", "developer", "user"):
+    def to_turn(self, field: str, is_new: bool) -> Turn:
+        role = _ROLES.get(self.role, self.role)
+        if self.content is None and role in ("system", "user"):
             raise InputError(f"{field}: it is missing")
-        return self.content or self.refusal or ""
+        parts: list[Part]
+        if isinstance(self.content, list):
+            parts = [part.to_part(field) for part in self.content]
+        else:
+            parts = [self.content or self.refusal or ""]
+        calls = []
+        if role == "assistant":
+            reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
+            parts.append(Reasoning(self.reasoning_content or reasoning))
+            calls = self.tool_calls or ([_Call(self.function_call)] if self.function_call else [])
+        tool_calls = tuple(call.function.to_call(call.id or "") for call in calls)
+        call_id, name = self.tool_call_id or "", self.name or ""
+        return Turn(role, parts, field, is_new, tool_calls, call_id, name)
 
 
 class _Function(Struct):
@@ -135,8 +147,12 @@ class ChatRequest(TextOptions, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs: it needs logprobs to be true")
         tools, tool_choice, forced_tool = self._tools()
+        turns = [
+            message.to_turn(f"messages[{index}].content", index == len(self.messages) - 1)
+            for index, message in enumerate(self.messages)
+        ]
         return Chat(
-            list(self._conversation()),
+            turns,
             tools,
             tool_choice,
             forced_tool,
@@ -147,31 +163,6 @@ class ChatRequest(TextOptions, kw_only=True):
             num_top_logprobs=self.top_logprobs if self.logprobs else None,
             shows_markers=not self.skip_special_tokens,
         )
-
-    def _conversation(self) -> Iterator[Message]:
-        unanswered: Iterator[ToolCall] = iter(())  # for results that name no call, as a function's
-        for index, given in enumerate(self.messages):
-            text = given.text(index == len(self.messages) - 1, f"messages[{index}].content")
-            name = given.name or ""
-            if given.role == "assistant":
-                listed = given.tool_calls or []
-                if given.function_call and not listed:
-                    listed = [_Call(given.function_call)]
-                calls = tuple(
-                    call.function.to_call(call.id or f"call_{index}_{place}")
-                    for place, call in enumerate(listed)
-                )
-                unanswered = iter(calls)
-                thought = given.reasoning if isinstance(given.reasoning, str) else ""
-                yield Message(
-                    "assistant", text, calls, "", given.reasoning_content or thought, name
-                )
-            elif given.role in ("tool", "function"):
-                call = next(unanswered, None)
-                call_id = given.tool_call_id or (call.id if call else "")
-                yield Message("tool", text, tool_call_id=call_id, name=name)
-            else:
-                yield Message("user" if given.role == "user" else "system", text, name=name)
 
     def _tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
         if self.tools and self.functions:

@@ -1,20 +1,19 @@
 """The body of a request to OpenAI's /v1/responses, and the Chat that it stands for."""
 
 import json
-from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from llama_serve.api.core.chat import Chat, allowed_tools, image_placeholder
+from llama_serve.api.core.chat import Chat, allowed_tools
+from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
 from llama_serve.api.core.options import Options, TokenLimit, read_request
 from llama_serve.api.dialects.openai.chat_request import Verbosity, template_variables
 from llama_serve.api.dialects.openai.responses_tools import ToolSpec, flat_name, flatten
 from llama_serve.api.http.body import Json
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.errors import InputError
-from llama_serve.text.chat.messages import Message, ToolCall, join
+from llama_serve.text.chat.messages import ToolCall
 from llama_serve.text.grammar.compile import ANY_OBJECT
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
@@ -26,14 +25,10 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
 
-    def as_text(self, is_last: bool, field: str) -> str:
+    def to_part(self) -> Part:
         if (text := self.refusal or self.text) is not None:
             return text
-        if self.type == "input_image":
-            return image_placeholder(is_last, field)
-        if is_last:
-            raise InputError(f"{field}: this model cannot read an {self.type} part; send text")
-        return f"[{self.type} omitted]"
+        return Image() if self.type == "input_image" else Other(self.type)
 
 
 class _Item(Struct):
@@ -50,24 +45,30 @@ class _Item(Struct):
     input: str | None = None
     output: str | list[_Part] | Json | None = None
 
-    def to_message(self, is_last: bool, field: str) -> Message | None:
+    def to_turn(self, field: str, is_new: bool) -> Turn | None:
+        """Reasoning, text and each call are separate items, but fragments of one turn."""
         match self.type:
             case "message":
                 if self.role is None or self.content is None:
                     raise InputError(f"{field}: a message needs a role and content")
-                role = "system" if self.role == "developer" else self.role
-                return Message(role, _text(self.content, is_last, f"{field}.content"))
+                role, parts = (
+                    "system" if self.role == "developer" else self.role,
+                    _parts(self.content),
+                )
+                return Turn(role, parts, f"{field}.content", is_new, is_fragment=role != "user")
             case "reasoning":
-                thought = _text(self.content or self.summary, False, field)
-                return Message("assistant", "", reasoning=thought)
+                texts = (
+                    part for part in _parts(self.content or self.summary) if isinstance(part, str)
+                )
+                return Turn("assistant", [Reasoning("\n".join(texts))], is_fragment=True)
             case "function_call" | "custom_tool_call":
                 given = {"input": self.input} if self.input is not None else self.arguments
                 name = flat_name(self.namespace, self.name or "")
-                call = ToolCall(self.call_id or "", name, _text(given, False, field) or "{}")
-                return Message("assistant", "", (call,))
+                call = ToolCall(self.call_id or "", name, _text(given) or "{}")
+                return Turn("assistant", [], tool_calls=(call,), is_fragment=True)
             case "function_call_output" | "custom_tool_call_output":
-                output = _text(self.output, is_last, f"{field}.output")
-                return Message("tool", output, tool_call_id=self.call_id or "")
+                parts, call_id = _parts(self.output), self.call_id or ""
+                return Turn("tool", parts, f"{field}.output", is_new, tool_call_id=call_id)
         if self.type.endswith(("_call", "_output")):  # the trace of a hosted tool
             return None
         raise InputError(f"{field}: this server cannot read an item of type {self.type}")
@@ -142,16 +143,16 @@ class ResponsesRequest(Options, kw_only=True):
             template_variables=template_variables(self.reasoning.effort, self.text.verbosity),
         )
 
-    def _conversation(self) -> list[Message]:
+    def _conversation(self) -> list[Turn]:
         given = self.input
         items = [_Item(role="user", content=given)] if isinstance(given, str) else given
-        messages = [Message("system", self.instructions)] if self.instructions else []
+        turns = [Turn("system", [self.instructions])] if self.instructions else []
         for index, item in enumerate(items):
-            if message := item.to_message(index == len(items) - 1, f"input[{index}]"):
-                messages.append(message)
-        if not messages:
+            if turn := item.to_turn(f"input[{index}]", index == len(items) - 1):
+                turns.append(turn)
+        if not turns:
             raise InputError("input: it is empty")
-        return list(_as_turns(messages))
+        return turns
 
 
 def read_responses_request(body: Json) -> ResponsesRequest:
@@ -167,14 +168,9 @@ def read_responses_request(body: Json) -> ResponsesRequest:
     return read_request(ResponsesRequest, body)
 
 
-def _as_turns(messages: Iterable[Message]) -> Iterator[Message]:
-    """A thought, words and calls are an item each, but to a template they are one turn."""
-    for role, group in groupby(messages, key=lambda message: message.role):
-        run = list(group)
-        yield from run if role in ("user", "tool") else [join(run)]
+def _parts(content: str | list[_Part] | Json | None) -> list[Part]:
+    return [part.to_part() for part in content] if isinstance(content, list) else [_text(content)]
 
 
-def _text(content: str | list[_Part] | Json | None, is_last: bool, field: str) -> str:
-    if isinstance(content, list):
-        return "\n".join(part.as_text(is_last, field) for part in content)
+def _text(content: str | Json | None) -> str:
     return json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content or ""
