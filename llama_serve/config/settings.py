@@ -12,7 +12,8 @@ from msgspec import Meta
 from llama_serve.errors import FatalError
 
 MAX_DRAFT_TOKENS = 256
-SERVERS_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})  # of a chat template
+# The chat template's variables that the server sets, and that chat_template_kwargs may not.
+SERVERS_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -33,81 +34,128 @@ def _help(text: str) -> Meta:
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """None stands for a value that is chosen from the model or the machine."""
+    """One field for each flag. None means that the model or the machine decides the value."""
 
     config: Annotated[
-        Text | None, _help("A TOML or JSON file of flags and of several models. A flag wins.")
+        Text | None,
+        _help("A TOML or JSON file of settings and of several models. Flags override the file."),
     ] = None
     model: Annotated[
         Text | None,
         _help(
-            "A folder, a .gguf file, a name under checkpoints/, or a Hugging Face id, with :QUANT "
-            "for a GGUF file. Default: the one model in checkpoints/, else "
-            "HuggingFaceTB/SmolLM2-360M-Instruct."
+            "The model to serve: a folder, a .gguf file, a name under checkpoints/, or a Hugging "
+            "Face id, with :QUANT to choose a GGUF file. Default: the only model in checkpoints/, "
+            "else HuggingFaceTB/SmolLM2-360M-Instruct."
         ),
     ] = None
-    ckpt_dir: Annotated[Text | None, _help("--model, in the words of Meta's examples.")] = None
+    ckpt_dir: Annotated[Text | None, _help("The name that Meta's examples use for --model.")] = None
     tokenizer_path: Annotated[
-        Text | None, _help("A tokenizer.model or tokenizer.json. Default: the model's own.")
+        Text | None,
+        _help(
+            "A tokenizer.json or tokenizer.model, or a folder that holds one. Default: the model's "
+            "own tokenizer."
+        ),
     ] = None
-    alias: Annotated[Text | None, _help("The model's name, as clients see it.")] = None
+    alias: Annotated[
+        Text | None,
+        _help("The model's name, as clients see it. Default: the folder's name, or the id."),
+    ] = None
     aliases: Annotated[
-        tuple[Text, ...], _help("More names for the model, separated by commas; * is a wildcard.")
+        tuple[Text, ...],
+        _help("More names for the model, separated by commas; * and ? are wildcards."),
     ] = ()
     role: Annotated[
-        Role | None, _help("chat, infill, embedding or rerank. Default: from the model's files.")
+        Role | None,
+        _help(
+            "Which requests the model answers: chat, infill, embedding or rerank. Default: from "
+            "the model's files; chat for a model that generates text."
+        ),
     ] = None
     chat_template: Annotated[
-        Text | None, _help("A file, a built-in name or Jinja text, in place of the model's own.")
+        Text | None,
+        _help(
+            "The chat template: a file, a built-in template's name, or Jinja text. Default: the "
+            "model's own template."
+        ),
     ] = None
-    chat_template_file: Annotated[Text | None, _help("The same, always a file.")] = None
+    chat_template_file: Annotated[Text | None, _help("A file that holds the chat template.")] = None
     chat_template_kwargs: Annotated[
-        dict[str, Any], _help("A JSON object of variables for the template. A request's own win.")
+        dict[str, Any],
+        _help(
+            'A JSON object of variables for the chat template, such as {"enable_thinking": false}. '
+            "A request's own variables override these."
+        ),
     ] = {}
 
     ranks: Annotated[
-        Count | None, _help("Processes to split the model over. Default: every GPU, else 1.")
+        Count | None,
+        _help(
+            "The number of processes to split the model over, with tensor parallelism. Under "
+            "torchrun, torchrun sets it. Default: one for each visible GPU, else 1."
+        ),
     ] = None
     pipeline: Annotated[
-        Count, _help("Stages to divide the ranks into. Each runs a range of the layers.")
+        Count,
+        _help("The number of pipeline stages to divide the ranks into. Each runs some layers."),
     ] = 1
     device: Annotated[
         Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")],
-        _help("cpu or cuda; cuda:N for a model in a side process. auto: a GPU if there is one."),
+        _help(
+            "Where the model runs: cpu or cuda; also cuda:N for a model that runs through "
+            "transformers. auto takes a GPU if there is one."
+        ),
     ] = "auto"
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],
-        _help("cuda, cpu or reference. auto: the fastest one that passes its start-up check."),
+        _help(
+            "Which kernels to use: cuda (Triton), cpu (C++) or reference (plain torch). auto takes "
+            "the fastest back end that passes its self-test at start-up."
+        ),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        _help("bfloat16, float16 or float32, for weights and KV cache. auto: the checkpoint's."),
+        _help(
+            "The precision of the weights and the KV cache: bfloat16, float16 or float32. auto "
+            "takes the checkpoint's."
+        ),
     ] = "auto"
     quantize: Annotated[
         Literal["int8", "int4"] | None,
-        _help("int8 or int4: quantize the weights while loading, unless they are so already."),
+        _help("Quantize the weights to int8 or int4 while loading, unless they are quantized."),
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("CPU threads per rank. Default: the cores, divided among the ranks."),
+        _help("CPU threads per rank. Default: the physical cores, divided among the ranks."),
     ] = None
     eager: Annotated[bool, _help("Run without CUDA graphs.")] = False
     draft_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
-        _help("The most tokens that a step may guess from a request's own text; 0 for none."),
+        _help(
+            f"The most draft tokens per request and step, up to {MAX_DRAFT_TOKENS}, for "
+            "speculative decoding from n-grams of the request's own text. 0 turns speculation off."
+        ),
     ] = 47
 
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2, lt=2**31)] | None,
-        _help("The context of one request. Default: what the model and memory allow."),
+        _help(
+            "The context length of one request, in tokens of prompt and reply. Default: what the "
+            "model and the memory allow."
+        ),
     ] = None
     max_batch_size: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("Requests that run at once. Default: 64, or fewer if memory is short."),
+        _help(
+            "The most requests that run at once; more are queued. Default: 64, or fewer if memory "
+            "is short."
+        ),
     ] = None
     kv_cache_tokens: Annotated[
         Count | None,
-        _help("The size of the KV cache that all requests share. Default: from free memory."),
+        _help(
+            "The size of the KV cache that all requests share, in tokens. Default: what "
+            "--memory_fraction allows."
+        ),
     ] = None
     memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
@@ -119,97 +167,137 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     temperature: Annotated[
         Temperature | None,
-        _help("For requests that omit it. Default: the model's own, else 0.2."),
+        _help("The temperature for requests that set none. Default: the model's own, else 0.2."),
     ] = None
     top_p: Annotated[
         Fraction | None,
-        _help("For requests that omit it. Default: the model's own, else 0.95."),
+        _help("The top-p for requests that set none. Default: the model's own, else 0.95."),
     ] = None
-    top_k: Annotated[TopK | None, _help("For requests that omit it.")] = None
-    min_p: Annotated[Fraction | None, _help("For requests that omit it.")] = None
-    repeat_penalty: Annotated[RepeatPenalty | None, _help("For requests that omit it.")] = None
-    presence_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
-    frequency_penalty: Annotated[Penalty | None, _help("For requests that omit it.")] = None
+    top_k: Annotated[
+        TopK | None,
+        _help("The top-k for requests that set none. Default: the model's own, else the route's."),
+    ] = None
+    min_p: Annotated[
+        Fraction | None,
+        _help("The min-p for requests that set none. Default: the model's own, else the route's."),
+    ] = None
+    repeat_penalty: Annotated[
+        RepeatPenalty | None,
+        _help(
+            "The repetition penalty for requests that set none. Default: the model's own, else "
+            "the route's."
+        ),
+    ] = None
+    presence_penalty: Annotated[
+        Penalty | None, _help("The presence penalty for requests that set none.")
+    ] = None
+    frequency_penalty: Annotated[
+        Penalty | None, _help("The frequency penalty for requests that set none.")
+    ] = None
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
-        _help("For requests that omit it. Default: a random one each time."),
+        _help("The sampling seed for requests that set none. Default: a random seed for each."),
     ] = None
 
     host: Annotated[Text, _help("The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65_535), _help("The port; 0 takes a free one.")] = 8080
+    port: Annotated[
+        int, Meta(ge=0, le=65_535), _help("The port to listen on; 0 takes a free port.")
+    ] = 8080
     api_key: Annotated[
-        tuple[Text, ...], _help("Bearer keys, separated by commas. Default: none is needed.")
+        tuple[Text, ...],
+        _help("The API keys that clients may use, separated by commas. Default: no key is needed."),
     ] = ()
     cors_origins: Annotated[
         tuple[Text, ...],
-        _help("Origins whose web pages may call it, separated by commas; * is a wildcard."),
+        _help("Origins whose web pages may call the server, separated by commas; * is a wildcard."),
     ] = ()
     allowed_hosts: Annotated[
         tuple[Text, ...],
         _help(
-            "More host names by which clients may reach it, separated by commas; * is a wildcard."
+            "More host names by which clients may reach the server, separated by commas; * is a "
+            "wildcard."
         ),
     ] = ()
 
     max_gen_len: Annotated[
-        Count | None, _help("A cap on the tokens of any reply. Default: the context.")
+        Count | None,
+        _help("The most tokens in any reply. Default: as many as the context has room for."),
     ] = None
     max_queue: Annotated[
         Annotated[int, Meta(ge=0, le=8192)] | None,
-        _help("Requests that may wait beyond those running. Default: as many as make 512 in all."),
+        _help(
+            "The most requests that may wait, beyond those that are running; more get 503. "
+            "Default: as many as make 512 in all."
+        ),
     ] = None
     read_timeout: Annotated[
         Seconds,
-        _help("Seconds for a client to send its request, and that it may leave a reply unread."),
+        _help("Seconds that a client may take to send its request, or may leave a reply unread."),
     ] = 60
     request_timeout: Annotated[
         Seconds | None,
-        _help("Seconds after which a request gets 408. Default: no limit."),
+        _help("Seconds from its arrival after which a request gets 408. Default: no limit."),
     ] = None
 
     database: Annotated[
         Text | None,
-        _help("sqlite:///FILE or postgresql://... Turns on personal keys, quotas and usage."),
+        _help(
+            "The database that turns on personal keys, quotas and usage records: a file, "
+            "sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME."
+        ),
     ] = None
     log_dialogs: Annotated[bool, _help("Keep prompts and replies in the database.")] = False
-    share_cache: Annotated[bool, _help("Let one key's requests use another's cached prompts.")] = (
-        False
-    )
+    share_cache: Annotated[
+        bool, _help("Share the prefix cache between API keys, which otherwise each have their own.")
+    ] = False
 
     upstreams: Annotated[
-        tuple[Url, ...], _help("Servers to pass the model's requests to, separated by commas.")
+        tuple[Url, ...],
+        _help(
+            "URLs of servers to forward the model's requests to, separated by commas. --model is "
+            "then the model's name on those servers."
+        ),
     ] = ()
-    upstream_api_key: Annotated[Text | None, _help("The bearer key for those servers.")] = None
+    upstream_api_key: Annotated[Text | None, _help("The API key for the --upstreams.")] = None
     upstream_timeout: Annotated[
         Seconds, _help("Seconds of silence from an upstream server before a request gets 504.")
     ] = 300
-    register: Annotated[Url | None, _help("A gateway to offer this server's models to.")] = None
+    register: Annotated[
+        Url | None, _help("The URL of a gateway to offer this server's models to.")
+    ] = None
     registration_secret: Annotated[
-        Text | None, _help("Shared by a gateway and the servers that --register with it.")
+        Text | None, _help("The secret shared by a gateway and the servers that --register there.")
     ] = None
     advertise_url: Annotated[
         Url | None,
-        _help("Where the gateway reaches this server. Default: the address that it calls from."),
+        _help(
+            "The URL at which the gateway reaches this server. Default: the address that this "
+            "server registers from."
+        ),
     ] = None
 
-    quiet: Annotated[bool, _help("Log no line for each request.")] = False
+    quiet: Annotated[bool, _help("Do not log a line for each request.")] = False
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86_400)],
-        _help("Seconds that running requests get to finish after SIGTERM."),
+        _help("Seconds that running requests get to finish after SIGTERM or Ctrl-C."),
     ] = 5
     max_restarts: Annotated[
         Annotated[int, Meta(ge=0, lt=2**31)],
-        _help("How many times to start the ranks again after one has died. Default: never."),
+        _help("How many times to restart the ranks after one has died. Default: never."),
     ] = 0
     collective_timeout: Annotated[
-        Seconds, _help("Seconds that a rank waits for the others before the server fails.")
+        Seconds, _help("Seconds that a rank waits for the other ranks before the server fails.")
     ] = 60
     startup_timeout: Annotated[
-        Seconds, _help("Seconds for the ranks to meet, and to warm up. Loading has no limit.")
+        Seconds,
+        _help(
+            "Seconds for the ranks to connect, and again to warm up. Each compiled kernel restarts "
+            "the count, and loading weights has no limit."
+        ),
     ] = 120
 
-    # No flag: one for each enabled [models.NAME] table, with NAME as its alias. A model that the
-    # top level names beside them comes first.
+    # Not a flag. The settings of each enabled [models.NAME] table of the config file, with NAME as
+    # the alias. If the file's top level or the flags name a model too, that model comes first.
     tables: tuple["Settings", ...] = ()
 
     @property
@@ -227,7 +315,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def models(self) -> tuple["Settings", ...]:
-        """Each model's own settings, in order. A gateway that only waits for members has none."""
+        """Each model's own settings, in order. Empty for a gateway that has no model itself."""
         return self.tables or ((self,) if self.names_a_model or not self.takes_members else ())
 
     @property
@@ -236,7 +324,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "tables")
-TOPICS = {  # of --help, by the flag that each begins with
+TOPICS = {  # the headings of --help, by the first flag under each
     "config": "The model",
     "ranks": "Hardware and speed",
     "max_seq_len": "Memory",
@@ -252,7 +340,7 @@ SYNONYMS = (("model", "ckpt_dir"), ("chat_template", "chat_template_file"))
 
 
 def make_settings(values: Mapping[str, object], prefix: str = "--") -> Settings:
-    """Check values, which may still be strings, and name the one at fault behind `prefix`."""
+    """Convert and check values, which may be strings. An error names `prefix` + the bad key."""
     try:
         settings = msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
