@@ -19,9 +19,8 @@ from llama_serve import logs
 from llama_serve.api.app import Facade
 from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.gateway import register_with_gateway
-from llama_serve.api.http.waitress import start_server
-from llama_serve.api.lifecycle import shutdown, summary
-from llama_serve.api.lifecycle.startup import load_models, report_failure
+from llama_serve.api.http.waitress import Server
+from llama_serve.api.lifecycle import announce, load_models, report_failure, shut_down
 from llama_serve.errors import FatalError, InputError, first_line
 from llama_serve.ipc.messages import Drained, Start, ToApiServer
 from llama_serve.ipc.pipe import Pipe
@@ -46,12 +45,13 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     with _failure_goes_to_rank_0(pipe):
         facade = Facade(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
-    server = start_server(facade, listener)
+    server = Server(facade.app, listener, facade.places.most, settings.read_timeout)
+    threading.Thread(target=server.run, name="http", daemon=True).start()
     has_drained = threading.Event()
 
     def drain() -> None:
         link.told_to_drain.wait()
-        shutdown.close(facade, server, settings.shutdown_timeout)
+        shut_down(facade, server, settings.shutdown_timeout)
         has_drained.set()
         with contextlib.suppress(EOFError):
             pipe.send(Drained())
@@ -60,7 +60,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         with _failure_goes_to_rank_0(pipe):
             for model in load_models(pipe, link, settings):
                 facade.catalog.add(model)
-            summary.announce(facade.catalog.models, settings, listener)
+            announce(facade.catalog.models, settings, listener)
             facade.is_loading = False
             if settings.register:
                 register_with_gateway(settings, facade.catalog, listener.getsockname()[1])
@@ -70,7 +70,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         link.deliver_outputs()
     finally:
         if not has_drained.is_set():
-            shutdown.close(facade, server)
+            shut_down(facade, server)
 
 
 def _share_one_heap() -> None:

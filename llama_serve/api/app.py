@@ -16,12 +16,11 @@ from llama_serve.api.dialects.ollama import routes as ollama
 from llama_serve.api.dialects.openai import chat as openai
 from llama_serve.api.dialects.openai import completions as openai_text
 from llama_serve.api.dialects.openai import models as openai_models
-from llama_serve.api.dialects.openai import responses
+from llama_serve.api.dialects.responses import routes as responses
 from llama_serve.api.http import access_log
 from llama_serve.api.http.admission import AdmissionLimit
 from llama_serve.api.http.auth import Keys
 from llama_serve.api.http.body import json_response
-from llama_serve.api.http.connection import REFUSAL
 from llama_serve.api.http.cors import Origins
 from llama_serve.api.http.errors import (
     ApiError,
@@ -30,6 +29,7 @@ from llama_serve.api.http.errors import (
     hide_exception_messages,
 )
 from llama_serve.api.http.routing import forgiving_paths
+from llama_serve.api.http.waitress import REFUSAL
 from llama_serve.config.settings import Settings
 
 RETRY_AFTER_S = 1

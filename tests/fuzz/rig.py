@@ -10,9 +10,9 @@ import msgspec
 import tokenizers
 
 from llama_serve.api.app import Facade
+from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.engine_client import EngineLink
-from llama_serve.api.core.model import ServedModel
 from llama_serve.config.settings import Settings
 from llama_serve.ipc.messages import (
     Job,

@@ -1,20 +1,28 @@
 """The models being served, and which of them a request is for."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import flask
+import msgspec
 
-from llama_serve.api.core.model import Model
+from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.metrics import Metrics
 from llama_serve.api.http.body import Json, read_body
 from llama_serve.api.http.errors import ApiError
 from llama_serve.api.http.routing import NAME_IN_PATH
 from llama_serve.api.http.wildcards import matches
-from llama_serve.config.settings import Role
+from llama_serve.config.settings import Role, Settings
 from llama_serve.errors import InputError
+from llama_serve.ipc.messages import Ready, Sampling
 from llama_serve.text.chat.infill_formats import parse_infill
+from llama_serve.text.load import ModelText
 
+# In llama-server's form, "b<build>-<commit>", with the build whose protocol this server follows.
+FINGERPRINT = "b9222-llama_serve"
 MAX_NAME_LENGTH = 256  # of what an error repeats
 
 Need = Role | Literal["any"]
@@ -28,6 +36,66 @@ _ROLES: dict[Need, tuple[Role, ...]] = {
     "rerank": ("rerank",),
     "any": ("chat", "infill", "embedding", "rerank"),
 }
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    """Whatever a request can name."""
+
+    name: str
+    role: Role
+    settings: Settings  # its own
+    metrics: Metrics = field(default_factory=Metrics)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def max_seq_len(self) -> int | None:
+        """Another server keeps its limits to itself."""
+        return self.settings.max_seq_len
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalModel(Model):
+    """One that this server runs, on its ranks or in a side process."""
+
+    folder: str
+    limits: Ready
+    link: EngineLink
+    index: int = 0  # among the models behind its link
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.limits.max_seq_len
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ServedModel(LocalModel):
+    """A local model that writes text."""
+
+    text: ModelText
+
+    def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
+        """Flags come first, then the model's generation_config.json, then the dialect's habits."""
+        config = self.text.generation_config
+        layers = (
+            {"temperature": 0.2, "top_p": 0.95},
+            {
+                "temperature": config.temperature,
+                "top_k": config.top_k,
+                "top_p": config.top_p,
+                "min_p": config.min_p,
+                "repeat_penalty": config.repetition_penalty,
+            },
+            {name: getattr(self.settings, name, None) for name in Sampling.__struct_fields__},
+        )
+        given = {name: v for layer in layers for name, v in layer.items() if v is not None}
+        return msgspec.structs.replace(dialect_defaults, **given)
+
+
+def current_model() -> ServedModel:
+    """The model that the request in hand is for."""
+    model: ServedModel = flask.g.model
+    return model
 
 
 class Catalog:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.conversation import Turn, normalize
 from llama_serve.api.core.generation import Generation
-from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import Extras, Options, check_context
 from llama_serve.config.limits import MAX_NAME_CHARS, check_limit
 from llama_serve.errors import InputError

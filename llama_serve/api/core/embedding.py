@@ -10,8 +10,8 @@ import flask
 import numpy as np
 from numpy.typing import NDArray
 
+from llama_serve.api.core.catalog import LocalModel
 from llama_serve.api.core.meter import current_meter
-from llama_serve.api.core.model import LocalModel
 from llama_serve.api.http.errors import ApiError, ClientGoneError
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Job

@@ -12,11 +12,11 @@ from typing import Literal, NamedTuple, Protocol
 import flask
 import msgspec
 
+from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.meter import current_meter
-from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import Extras, Options, make_job
-from llama_serve.api.http.connection import IS_BEHIND
 from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.api.http.waitress import IS_BEHIND
 from llama_serve.ipc.messages import Logprobs, Output, Sampling
 from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.tokenizers.detokenizer import Detokenizer

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.generation import Cutoff, Generation
-from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import Extras, Options, check_context, check_token_ids
 from llama_serve.config.limits import (
     MAX_CHOICES,

@@ -7,8 +7,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
-from llama_serve.api.core.catalog import Catalog, current_catalog
-from llama_serve.api.core.model import LocalModel, Model
+from llama_serve.api.core.catalog import Catalog, LocalModel, Model, current_catalog
 from llama_serve.api.http.body import json_response
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

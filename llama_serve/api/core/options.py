@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from llama_serve.api.core.model import LocalModel, ServedModel
+from llama_serve.api.core.catalog import LocalModel, ServedModel
 from llama_serve.api.core.sampler_names import Samplers, keep_stages
 from llama_serve.api.core.unsupported import refuse_unsupported
 from llama_serve.api.http.body import Json, read_body, validate

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from llama_serve.api.core.catalog import LocalModel, ServedModel
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.engine_client import POLL_S, EngineLink
-from llama_serve.api.core.model import LocalModel, ServedModel
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Failed, FromWorker, Load, Ready, Start, Vocabulary

@@ -5,7 +5,7 @@ rewritten (reply) and counted (tally). relay.py leads it through those steps, so
 Registration is apart from all that: heartbeats on one side, members on the other.
 """
 
-from llama_serve.api.gateway.heartbeats import register_with_gateway
+from llama_serve.api.gateway.registration import register_with_gateway
 from llama_serve.api.gateway.remote import RemoteModel, remote_model
 from llama_serve.api.gateway.routes import routes
 

@@ -9,8 +9,8 @@ from functools import partial
 import flask
 from werkzeug.wsgi import ClosingIterator
 
+from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import Meter
-from llama_serve.api.core.model import Model
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
 from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import flask
 
+from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import current_meter
-from llama_serve.api.core.model import Model
 from llama_serve.api.gateway.counts import note_ticket
 from llama_serve.api.gateway.pool import Pool
 from llama_serve.api.gateway.relay import Relay

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import flask
 
 from llama_serve.api.core.conversation import without_billing_header
-from llama_serve.api.dialects.openai.tgi import TgiRequest
+from llama_serve.api.dialects.openai.completions import TgiRequest
 from llama_serve.api.gateway.counts import TICKET_HEADER
 from llama_serve.api.gateway.defaults import with_defaults
 from llama_serve.api.gateway.translation import as_openai_request

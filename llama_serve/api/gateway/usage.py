@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
+from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import Meter
-from llama_serve.api.core.model import Model
 from llama_serve.api.gateway.events import choices, part
 from llama_serve.api.gateway.request import BYTES_PER_TOKEN, Outgoing
 from llama_serve.api.http.body import Json, encode

@@ -2,8 +2,7 @@
 
 import threading
 
-from llama_serve.api.core.catalog import Catalog
-from llama_serve.api.core.model import LocalModel
+from llama_serve.api.core.catalog import Catalog, LocalModel
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
 

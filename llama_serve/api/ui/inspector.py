@@ -5,8 +5,7 @@ from itertools import groupby
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import current_catalog
-from llama_serve.api.core.model import ServedModel
+from llama_serve.api.core.catalog import ServedModel, current_catalog
 from llama_serve.api.http.body import Json, json_response, read_body, validate
 from llama_serve.config.limits import MAX_SPELLED_TOKENS, check_limit
 from llama_serve.errors import InputError

@@ -5,8 +5,7 @@ import time
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import current_catalog
-from llama_serve.api.core.model import LocalModel, Model, ServedModel
+from llama_serve.api.core.catalog import LocalModel, Model, ServedModel, current_catalog
 from llama_serve.api.core.monitoring import totals_of
 from llama_serve.api.gateway import RemoteModel
 from llama_serve.api.http.body import Json, json_response

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from llama_serve.api.lifecycle.summary import announce
+from llama_serve.api.lifecycle import announce
 from llama_serve.config.settings import Settings
 from tests.http.gateway.servers import Node
 from tests.support.scripted_server import END, MESSAGES, Server

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from llama_serve.api.http import body
-from llama_serve.api.http.threads import Threads
+from llama_serve.api.http.waitress import Threads
 from llama_serve.errors import InputError
 from tests.support.waiting import PATIENCE_S
 

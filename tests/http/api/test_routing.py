@@ -6,8 +6,7 @@ import ollama
 import openai
 import pytest
 
-from llama_serve.api.core.catalog import Catalog
-from llama_serve.api.core.model import Model
+from llama_serve.api.core.catalog import Catalog, Model
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
 from llama_serve.errors import InputError

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import flask
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import current_model, needs
 from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import PING_S, Block, run_blocks, stream_blocks
-from llama_serve.api.core.model import current_model
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.anthropic.request import MessagesRequest
 from llama_serve.api.http.body import Json, json_response, named_event_response

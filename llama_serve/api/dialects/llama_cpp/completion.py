@@ -7,11 +7,10 @@ from typing import Any
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import ServedModel, current_model, needs
 from llama_serve.api.core.cutoffs import make_cutoff
 from llama_serve.api.core.generation import Cutoff, Delta, Generation, run_all, stream_all
 from llama_serve.api.core.inputs import Prompts, TextOptions, build_prompt, split_prompts
-from llama_serve.api.core.model import ServedModel, current_model
 from llama_serve.api.core.options import Extras, NumTopLogprobs, Window, read_request
 from llama_serve.api.core.sampler_names import STAGES, listed_stages
 from llama_serve.api.http.body import Json, event_response, json_response

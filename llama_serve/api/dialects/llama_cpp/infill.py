@@ -8,8 +8,7 @@ from typing import Annotated
 import flask
 from msgspec import Meta, Struct
 
-from llama_serve.api.core.catalog import needs
-from llama_serve.api.core.model import current_model
+from llama_serve.api.core.catalog import current_model, needs
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.llama_cpp.completion import CompletionOptions, respond
 from llama_serve.api.http.errors import ApiError

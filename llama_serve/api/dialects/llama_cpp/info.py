@@ -3,10 +3,9 @@
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import FINGERPRINT, LocalModel, ServedModel, current_model, needs
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.inputs import OnePrompt, encode_parts
-from llama_serve.api.core.model import FINGERPRINT, LocalModel, ServedModel, current_model
 from llama_serve.api.core.options import check_token_ids, read_request
 from llama_serve.api.dialects.llama_cpp.completion import (
     DEFAULTS,

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import flask
 
-from llama_serve.api.core.catalog import current_catalog
-from llama_serve.api.core.model import LocalModel, Model, ServedModel
+from llama_serve.api.core.catalog import LocalModel, Model, ServedModel, current_catalog
 from llama_serve.api.http.body import Json, json_response, read_body
 from llama_serve.files.gguf_header import parts_of
 

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 
 import flask
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import ServedModel, current_model, needs
 from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import stream_blocks
 from llama_serve.api.core.generation import Generation
-from llama_serve.api.core.model import ServedModel, current_model
 from llama_serve.api.core.options import Extras
 from llama_serve.api.dialects.ollama import models as ollama_models
 from llama_serve.api.dialects.ollama.request import ChatRequest, GenerateRequest

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import flask
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import FINGERPRINT, current_model, needs
 from llama_serve.api.core.chat import ChatGeneration
 from llama_serve.api.core.generation import Generation, run_all, stream_all
-from llama_serve.api.core.model import FINGERPRINT, current_model
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.openai.chat_request import ChatRequest
 from llama_serve.api.dialects.openai.logprobs import logprob_entries

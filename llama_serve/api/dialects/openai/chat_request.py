@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.chat import Chat, allowed_tools
 from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
 from llama_serve.api.core.inputs import Schema, TextOptions
-from llama_serve.api.core.model import ServedModel
 from llama_serve.api.core.options import NumTopLogprobs
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
 from llama_serve.errors import InputError

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import flask
+from msgspec import Struct
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import ServedModel, current_model, needs
 from llama_serve.api.core.generation import Delta, Generation, run_all, stream_all
 from llama_serve.api.core.inputs import OnePrompt, Prompts, TextOptions, build_prompt, split_prompts
-from llama_serve.api.core.model import ServedModel, current_model
 from llama_serve.api.core.options import Extras, NumTopLogprobs, read_request
 from llama_serve.api.dialects.openai.chat import DEFAULTS, DONE, envelope, finish_reason, totals
 from llama_serve.api.dialects.openai.chat_request import StreamOptions
-from llama_serve.api.dialects.openai.tgi import TgiRequest
 from llama_serve.api.http.body import Json, event_response, json_response, read_body, validate
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Logprobs
@@ -21,7 +20,32 @@ from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.tokenizers.base import Tokenizer
 from llama_serve.text.tokenizers.detokenizer import Detokenizer
 
+_RENAMED = {"max_new_tokens": "max_tokens", "stop_sequences": "stop"}
+_UNSUPPORTED = "adapter_id decoder_input_details details top_n_tokens truncate watermark"
+_WARPERS = {"temperature", "top_k", "top_p"}  # Any of these turns sampling on, as do_sample does.
+
 routes = flask.Blueprint("openai_text", __name__)
+
+
+class TgiRequest(Struct):
+    inputs: str
+    parameters: Json = {}
+    stream: bool = False
+
+    @property
+    def opening(self) -> str:
+        return self.inputs if self.parameters.get("return_full_text") else ""
+
+    def as_completion(self) -> Json:
+        """In the words of /v1/completions, which checks the values."""
+        if self.stream:
+            raise InputError("stream: to get a stream, send prompt in place of inputs")
+        for name in filter(self.parameters.get, _UNSUPPORTED.split()):
+            raise InputError(f"parameters.{name}: this route does not support it; leave it out")
+        given = {_RENAMED.get(k, k): v for k, v in self.parameters.items() if v is not None}
+        if given.get("do_sample") is False and _WARPERS.isdisjoint(given):
+            given["temperature"] = 0
+        return given | {"prompt": self.inputs}
 
 
 class _Request(TextOptions, kw_only=True):

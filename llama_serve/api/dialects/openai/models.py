@@ -2,8 +2,7 @@
 
 import flask
 
-from llama_serve.api.core.catalog import current_catalog
-from llama_serve.api.core.model import LocalModel, Model
+from llama_serve.api.core.catalog import LocalModel, Model, current_catalog
 from llama_serve.api.http.body import Json, json_response
 
 OWNER = "llama_serve"

@@ -1,4 +1,4 @@
-"""OpenAI's Responses dialect, without its storage: one response, whole or as events."""
+"""/v1/responses, without its storage: one response, whole or as events."""
 
 import itertools
 import secrets
@@ -7,12 +7,10 @@ from collections.abc import Iterator
 
 import flask
 
-from llama_serve.api.core.catalog import needs
+from llama_serve.api.core.catalog import current_model, needs
 from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import PING_S, Block, run_blocks, stream_blocks
-from llama_serve.api.core.model import current_model
-from llama_serve.api.dialects.openai.responses_request import read_responses_request
-from llama_serve.api.dialects.openai.responses_tools import ToolSpec, flatten
+from llama_serve.api.dialects.responses.request import ToolSpec, flatten, read_responses_request
 from llama_serve.api.http.body import Json, json_response, named_event_response, read_body
 from llama_serve.api.http.errors import ApiError, ContextOverflowError, as_api_error
 from llama_serve.config.limits import check_json_size

@@ -1,0 +1,138 @@
+"""The API server's start and stop: loading the models, announcing them, and draining requests."""
+
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from llama_serve.api.app import Facade
+from llama_serve.api.core.catalog import LocalModel, Model, ServedModel
+from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.worker_client import start_side_model
+from llama_serve.api.gateway import RemoteModel, remote_model
+from llama_serve.api.http.cors import is_loopback
+from llama_serve.api.http.waitress import Server
+from llama_serve.config.settings import Settings
+from llama_serve.errors import FatalError
+from llama_serve.ipc.messages import Failed, Load, Loaded, Ready, ToApiServer
+from llama_serve.ipc.pipe import Pipe
+from llama_serve.ipc.port import url_of
+from llama_serve.logs import count, flush_log
+from llama_serve.text.load import read_served_text
+
+FAREWELL_S = 2.0  # at most, for ended requests to be charged and their clients told
+POLL_S = 0.02
+
+log = logging.getLogger(__name__)
+
+
+def load_models(pipe: Pipe[ToApiServer], link: EngineLink, settings: Settings) -> list[Model]:
+    """In the order of `settings.models`, once all are ready."""
+    prepared = [
+        remote_model(own) if own.upstreams else _answer_load(pipe, own) for own in settings.models
+    ]
+    models: list[Model] = []
+    num_decoders = 0
+    for model in prepared:
+        if isinstance(model, Model):
+            models.append(model)
+            continue
+        limits = pipe.receive()
+        assert isinstance(limits, Ready)
+        models.append(model(limits=limits, link=link, index=num_decoders))
+        num_decoders += 1
+    return models
+
+
+def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callable[..., ServedModel]:
+    """A decoder is not complete until the ranks have said what its limits are."""
+    load = pipe.receive()
+    assert isinstance(load, Load)
+    model: Model | Callable[..., ServedModel]
+    if load.kind == "decoder":
+        try:
+            text = read_served_text(Path(load.folder), settings)
+        except (FatalError, OSError) as error:
+            raise FatalError(f"{load.name}: {error}") from None
+        role = settings.role or "chat"
+        model = partial(
+            ServedModel, name=load.name, role=role, settings=settings, folder=load.folder, text=text
+        )
+    else:
+        # Rank 0 now waits for an answer. All that can come from it is the pipe's end.
+        on_death = partial(report_failure, pipe)
+        model = start_side_model(load, settings, on_death, is_abandoned=pipe.poll)
+    pipe.send(Loaded())
+    return model
+
+
+def report_failure(pipe: Pipe[ToApiServer], reason: str) -> None:
+    """Rank 0 prints it and ends the server, unless it has gone already."""
+    with contextlib.suppress(EOFError):
+        pipe.send(Failed(reason))
+
+
+def announce(models: Sequence[Model], settings: Settings, listener: socket.socket) -> None:
+    log.info("serving at %s", url_of(listener))
+    width = max((len(model.name) for model in models), default=0)
+    for model in models:
+        log.info("  %-*s  %s: %s", width, model.name, model.role, _describe(model))
+    if settings.takes_members:
+        log.info("  and the models of servers that register")
+    if not (is_loopback(listener.getsockname()[0]) or settings.needs_key):
+        log.warning(
+            "WARNING: anyone who can reach this port may use the server; set --api_key or "
+            "--database, or listen on --host 127.0.0.1"
+        )
+    flush_log()  # Whoever finds the server ready finds these lines too.
+
+
+def _describe(model: Model) -> str:
+    if isinstance(model, RemoteModel):
+        return f"passed on to {', '.join(map(str, model.pool.upstreams))}"
+    assert isinstance(model, LocalModel)
+    limits = model.limits
+    if limits.backend == "transformers":
+        unquantized = " and not quantized" if model.settings.quantize else ""
+        return (
+            f"runs through transformers, unsplit: {limits.device}, {limits.dtype}{unquantized}, "
+            f"context {limits.max_seq_len}"
+        )
+    stages = f" in {limits.num_stages} stages" if limits.num_stages > 1 else ""
+    return (
+        f"{count(limits.num_ranks, 'rank')}{stages}, {limits.backend} back end, "
+        f"{limits.quantization or limits.dtype}, context {limits.max_seq_len}, "
+        f"{count(limits.max_batch_size, 'request')} at once, "
+        f"KV cache of {limits.kv_cache_tokens} tokens"
+    )
+
+
+def shut_down(facade: Facade, server: Server, timeout_s: float = 0) -> None:
+    """A request that outlasts `timeout_s` gets 503, or its dialect's error event."""
+
+    def is_sending() -> bool:
+        return any(each.total_outbufs_len for each in server.connections())
+
+    def is_answering() -> bool:
+        return any(each.requests for each in server.connections())
+
+    facade.is_closing = True
+    if timeout_s and facade.num_requests:
+        waited_for = count(facade.num_requests, "request")
+        log.info("stopping: waiting up to %g s for %s", timeout_s, waited_for)
+    _wait_while(lambda: facade.num_requests > 0 or is_sending(), timeout_s)
+    for model in facade.catalog.models:
+        if isinstance(model, LocalModel):
+            model.link.close()
+        elif isinstance(model, RemoteModel):
+            model.close()
+    _wait_while(lambda: is_answering() or is_sending(), FAREWELL_S)
+
+
+def _wait_while(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while condition() and time.monotonic() < deadline:
+        time.sleep(POLL_S)

@@ -1,1 +1,0 @@
-"""How the API server starts, announces itself and shuts down."""
