@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Iterator
 
 from llama_serve import logs
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.gateway import register_with_gateway
 from llama_serve.api.http.waitress import Server
@@ -43,15 +43,15 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     assert isinstance(start, Start)
     settings, link = start.settings, EngineLink(pipe)
     with _failure_goes_to_rank_0(pipe):
-        facade = Facade(settings)  # opens the database
+        api = ApiServer(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
-    server = Server(facade.app, listener, facade.places.most, settings.read_timeout)
+    server = Server(api.app, listener, api.admission.max_requests, settings.read_timeout)
     threading.Thread(target=server.run, name="http", daemon=True).start()
     has_drained = threading.Event()
 
     def drain() -> None:
-        link.told_to_drain.wait()
-        shut_down(facade, server, settings.shutdown_timeout)
+        link.drain_requested.wait()
+        shut_down(api, server, settings.shutdown_timeout)
         has_drained.set()
         with contextlib.suppress(EOFError):
             pipe.send(Drained())
@@ -59,18 +59,18 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     try:
         with _failure_goes_to_rank_0(pipe):
             for model in load_models(pipe, link, settings):
-                facade.catalog.add(model)
-            announce(facade.catalog.models, settings, listener)
-            facade.is_loading = False
+                api.catalog.add(model)
+            announce(api.catalog.models, settings, listener)
+            api.is_loading = False
             if settings.register:
-                register_with_gateway(settings, facade.catalog, listener.getsockname()[1])
+                register_with_gateway(settings, api.catalog, listener.getsockname()[1])
         gc.freeze()  # All streams wait while the collector walks what is not frozen.
         gc.set_threshold(GC_THRESHOLD)
         threading.Thread(target=drain, name="drain", daemon=True).start()
         link.deliver_outputs()
     finally:
         if not has_drained.is_set():
-            shut_down(facade, server)
+            shut_down(api, server)
 
 
 def _share_one_heap() -> None:

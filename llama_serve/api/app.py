@@ -56,11 +56,11 @@ _ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
 }
 
 
-class Facade:
+class ApiServer:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.catalog = Catalog(settings.takes_members)
-        self.places = AdmissionLimit(settings, self.catalog)
+        self.admission = AdmissionLimit(settings, self.catalog)
         self.is_loading = True
         self.is_closing = False  # It admits nothing more. Requests under way go on.
         self._keys = Keys(settings)
@@ -82,7 +82,7 @@ class Facade:
     @property
     def num_requests(self) -> int:
         """Admitted, and not yet fully answered."""
-        return self.places.num_taken
+        return self.admission.num_admitted
 
     def _guard(self) -> flask.Response | None:
         """A response from here takes the place of the view's."""
@@ -104,8 +104,8 @@ class Facade:
         if self.is_loading:
             raise ApiError(503, "Loading model")
         if request.method == "POST" and not is_open:
-            self.places.take()
-            _when_sent(self.places.release)
+            self.admission.acquire()
+            _when_sent(self.admission.release)
         if self.is_closing:  # after the place is taken, so that `num_requests` misses nobody
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):

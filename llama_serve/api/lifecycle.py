@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import LocalModel, Model, ServedModel
 from llama_serve.api.core.engine_client import EngineLink
-from llama_serve.api.core.worker_client import start_side_model
+from llama_serve.api.core.worker_client import start_worker_model
 from llama_serve.api.gateway import RemoteModel, remote_model
 from llama_serve.api.http.cors import is_loopback
 from llama_serve.api.http.waitress import Server
@@ -23,7 +23,7 @@ from llama_serve.ipc.port import url_of
 from llama_serve.logs import count, flush_log
 from llama_serve.text.load import read_served_text
 
-FAREWELL_S = 2.0  # at most, for ended requests to be charged and their clients told
+FLUSH_TIMEOUT_S = 2.0  # at most, for ended requests to be charged and their clients told
 POLL_S = 0.02
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callabl
     else:
         # Rank 0 now waits for an answer. All that can come from it is the pipe's end.
         on_death = partial(report_failure, pipe)
-        model = start_side_model(load, settings, on_death, is_abandoned=pipe.poll)
+        model = start_worker_model(load, settings, on_death, is_abandoned=pipe.poll)
     pipe.send(Loaded())
     return model
 
@@ -110,7 +110,7 @@ def _describe(model: Model) -> str:
     )
 
 
-def shut_down(facade: Facade, server: Server, timeout_s: float = 0) -> None:
+def shut_down(api: ApiServer, server: Server, timeout_s: float = 0) -> None:
     """A request that outlasts `timeout_s` gets 503, or its dialect's error event."""
 
     def is_sending() -> bool:
@@ -119,17 +119,17 @@ def shut_down(facade: Facade, server: Server, timeout_s: float = 0) -> None:
     def is_answering() -> bool:
         return any(each.requests for each in server.connections())
 
-    facade.is_closing = True
-    if timeout_s and facade.num_requests:
-        waited_for = count(facade.num_requests, "request")
+    api.is_closing = True
+    if timeout_s and api.num_requests:
+        waited_for = count(api.num_requests, "request")
         log.info("stopping: waiting up to %g s for %s", timeout_s, waited_for)
-    _wait_while(lambda: facade.num_requests > 0 or is_sending(), timeout_s)
-    for model in facade.catalog.models:
+    _wait_while(lambda: api.num_requests > 0 or is_sending(), timeout_s)
+    for model in api.catalog.models:
         if isinstance(model, LocalModel):
             model.link.close()
         elif isinstance(model, RemoteModel):
             model.close()
-    _wait_while(lambda: is_answering() or is_sending(), FAREWELL_S)
+    _wait_while(lambda: is_answering() or is_sending(), FLUSH_TIMEOUT_S)
 
 
 def _wait_while(condition: Callable[[], bool], timeout_s: float) -> None:

@@ -23,7 +23,7 @@ from torch.distributed.run import get_args_parser
 
 from llama_serve import check
 from llama_serve.accounts.arguments import make_parser
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.config import llama_cpp_flags
 from llama_serve.config.settings import FLAGS, Settings
 from tests.support.models import ROOT
@@ -204,7 +204,7 @@ def test_every_flag_that_a_page_names_exists(page, flags_by_page):
 
 def test_every_route_is_documented():
     named = set(re.findall(r"(?<=[` ])/[\w/.-]*(?=[`? ])", "".join(map(Path.read_text, PAGES))))
-    rules = [rule.rule for rule in Facade(Settings()).app.url_map.iter_rules()]
+    rules = [rule.rule for rule in ApiServer(Settings()).app.url_map.iter_rules()]
     named = {re.sub("[A-Z]+$", "NAME", route) for route in named}
     assert len(rules) > 30
     assert {re.sub("<.*>", "NAME", rule) for rule in rules} - named == set()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from llama_serve.api.core.engine_client import MIN_SWITCH_S, EngineLink
-from llama_serve.api.core.worker_client import start_side_model
+from llama_serve.api.core.worker_client import start_worker_model
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import FromWorker, Job, Load, Outputs, Start, ToWorker
@@ -66,5 +66,5 @@ def test_a_large_batch_is_one_reader_to_the_interpreter(monkeypatch):
 def test_its_reason_for_not_starting_is_the_facades(tmp_path, capfd):
     (tmp_path / "config.json").write_text('{"model_type": "novel"}')
     with pytest.raises(FatalError, match="does not know the architecture 'novel'"):
-        start_side_model(Load("novel", str(tmp_path), "causal"), Settings(), pytest.fail, bool)
+        start_worker_model(Load("novel", str(tmp_path), "causal"), Settings(), pytest.fail, bool)
     assert capfd.readouterr() == ("", "")

@@ -9,7 +9,7 @@ import threading
 import msgspec
 import tokenizers
 
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.engine_client import EngineLink
@@ -49,18 +49,18 @@ class Rig:
     def __init__(self, folder):
         self.reply, self.jobs, self.faults = "Hello", [], []
         self._sockets = []
-        facade = Facade(SETTINGS)
+        api = ApiServer(SETTINGS)
         for name, (vocabulary, template, max_seq_len) in DECODERS.items():
             text = read_model_text(coders.write_coder(vocabulary, folder), chat_template=template)
             size = text.tokenizer.size + 3  # Models pad their vocabularies.
             parts = self._parts(name, folder, size, max_seq_len, text.tokenizer)
-            facade.catalog.add(ServedModel(role="chat", text=text, **parts))
+            api.catalog.add(ServedModel(role="chat", text=text, **parts))
         for role in ("embedding", "rerank"):
             encoder = EncoderText(Vocabulary(_word_pieces(), {"query": "a a "}))
             parts = self._parts(role, folder, 5, 16)
-            facade.catalog.add(EncoderModel(role=role, encoder=encoder, **parts))
-        facade.is_loading = False
-        self._client = facade.app.test_client()
+            api.catalog.add(EncoderModel(role=role, encoder=encoder, **parts))
+        api.is_loading = False
+        self._client = api.app.test_client()
         self._client.environ_base["waitress.client_disconnected"] = lambda: False
 
     def send(self, path, method="POST", **request):

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import need_of
 from tests.fuzz import strategies as ours
 from tests.fuzz.bodies import BODIES, REFUSING
 from tests.fuzz.effort import effort
 from tests.fuzz.rig import DECODERS, SETTINGS
 
-APP = Facade(SETTINGS).app
+APP = ApiServer(SETTINGS).app
 RULES = sorted(APP.url_map.iter_rules(), key=str)
 PATHS = defaultdict(list)  # of each view that takes a body
 for rule in RULES:

@@ -29,7 +29,7 @@ class NoDatabaseError(ApiError):
         )
 
 
-class Cashier:
+class Billing:
     def __init__(self, database: str, logs_dialogs: bool) -> None:
         self._ledger = Ledger(Database(database))
         self._logs_dialogs = logs_dialogs

@@ -74,7 +74,7 @@ class Chat:
             text = close_thought(text)
         return prompts.from_rendered(text, self.messages)
 
-    def plan(self, model: ServedModel) -> PreparedChat:
+    def prepare(self, model: ServedModel) -> PreparedChat:
         tools, prompt = self._callable_tools(), self.prompt(model)
         check_context(model, prompt.tokens)  # before grammars are built in vain
         if self.grammar:
@@ -119,7 +119,7 @@ class Chat:
 
 
 class ChatGeneration:
-    """Making one checks the request. Several choices can share one `plan`."""
+    """Making one checks the request. Several choices can share one `prepared`."""
 
     def __init__(
         self,
@@ -128,9 +128,9 @@ class ChatGeneration:
         options: Options,
         defaults: Sampling,
         choice: int = 0,
-        plan: PreparedChat | None = None,
+        prepared: PreparedChat | None = None,
     ) -> None:
-        prompt, form, grammar = plan or chat.plan(model)
+        prompt, form, grammar = prepared or chat.prepare(model)
         markers = model.text.tokenizer.markers
         shown = markers if chat.shows_markers else form.tags
         extras = Extras(

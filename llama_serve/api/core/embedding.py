@@ -20,7 +20,9 @@ from llama_serve.text.tokenizers.pairs import EncoderText, Input
 log = logging.getLogger(__name__)
 
 TRUNCATED_HEADER = "X-Truncated-Inputs"
-TURN_TOKENS = 8192  # A request queues no more at once, so a query never waits for a whole corpus.
+MAX_QUEUED_TOKENS = (
+    8192  # A request queues no more at once, so a query never waits for a whole corpus.
+)
 
 Vectors = NDArray[np.float32]  # [inputs, width]
 
@@ -83,19 +85,19 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
     meter.admit(count_tokens(inputs), max_completion_tokens=0)
     vectors, num_computed, started_at = [b""] * len(inputs), 0, time.monotonic()
     try:
-        for turn in _turns(inputs):
+        for batch in _batches(inputs):
             jobs = [
-                Job(0, inputs[i].tokens, 0, second_segment=inputs[i].second_segment) for i in turn
+                Job(0, inputs[i].tokens, 0, second_segment=inputs[i].second_segment) for i in batch
             ]
-            with model.link.submit(jobs) as ticket:
-                while ticket.unfinished:
+            with model.link.submit(jobs) as handle:
+                while handle.unfinished:
                     if is_abandoned():
                         raise ClientGoneError
                     meter.check()
-                    for place, (output,) in ticket.take().items():
+                    for place, (output,) in handle.take().items():
                         if output.finish == "error":
                             raise ApiError(500, output.error)
-                        vectors[turn[place]] = output.vector
+                        vectors[batch[place]] = output.vector
                         num_computed += len(jobs[place].prompt)
                         meter.add(len(jobs[place].prompt), 0)
     finally:
@@ -105,14 +107,14 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
     return np.frombuffer(b"".join(vectors), "<f4").reshape(len(inputs), -1)
 
 
-def _turns(inputs: Sequence[Input]) -> Iterator[list[int]]:
+def _batches(inputs: Sequence[Input]) -> Iterator[list[int]]:
     """Places in `inputs`. Those of like length go together, as they need the least padding."""
-    turn: list[int] = []
+    batch: list[int] = []
     num_tokens = 0
     for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index].tokens)):
-        if turn and num_tokens + len(inputs[index].tokens) > TURN_TOKENS:
-            yield turn
-            turn, num_tokens = [], 0
-        turn.append(index)
+        if batch and num_tokens + len(inputs[index].tokens) > MAX_QUEUED_TOKENS:
+            yield batch
+            batch, num_tokens = [], 0
+        batch.append(index)
         num_tokens += len(inputs[index].tokens)
-    yield turn
+    yield batch

@@ -18,7 +18,9 @@ from llama_serve.ipc.pipe import Pipe
 POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
 EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads are streaming
 MIN_SWITCH_S = sys.getswitchinterval()
-CROWD = 64  # With more readers than this a step behind, the next step's news waits for them.
+MAX_LAGGING_READERS = (
+    64  # With more readers than this a step behind, the next step's news waits for them.
+)
 
 _READERS_BY_LINK: dict["EngineLink", int] = {}  # The links share one interpreter.
 
@@ -27,7 +29,7 @@ class EngineLink:
     """To rank 0's engine, which may run several models, or to a side process."""
 
     def __init__(self, pipe: Pipe[Any]) -> None:
-        self.told_to_drain = threading.Event()
+        self.drain_requested = threading.Event()
         self._pipe = pipe
         self._job_ids = itertools.count()
         # Unbounded, so that no reader can hold up the others. None says that the pipe has closed.
@@ -59,7 +61,7 @@ class EngineLink:
             num_readers = sum([*_READERS_BY_LINK.values()])
             sys.setswitchinterval(max(2 * num_readers * EVENT_S, MIN_SWITCH_S))
             num_behind = sum(not inbox.empty() for inbox in inboxes)
-            if num_behind > CROWD:
+            if num_behind > MAX_LAGGING_READERS:
                 # Fewer and fuller events leave time for new requests, and a core for the engine.
                 time.sleep(num_behind * EVENT_S)
                 with contextlib.suppress(EOFError):  # It comes again, once these are dealt out.
@@ -72,7 +74,7 @@ class EngineLink:
     def _receive(self) -> list[Output]:
         outputs = self._pipe.receive()
         if isinstance(outputs, Drain):
-            self.told_to_drain.set()
+            self.drain_requested.set()
             return []
         assert isinstance(outputs, Outputs)
         self._occupancy = outputs.occupancy or self._occupancy
@@ -88,8 +90,8 @@ class EngineLink:
     def submit(self, jobs: Sequence[Job]) -> Iterator["JobHandle"]:
         """Send jobs under fresh ids. Those unfinished when the block ends are cancelled."""
         jobs = [msgspec.structs.replace(job, id=next(self._job_ids)) for job in jobs]
-        ticket = JobHandle(self._pipe, [job.id for job in jobs])
-        self._inboxes.update({job.id: ticket.inbox for job in jobs})
+        handle = JobHandle(self._pipe, [job.id for job in jobs])
+        self._inboxes.update({job.id: handle.inbox for job in jobs})
         self._models.update({job.id: job.model for job in jobs})
         try:
             if self._is_closed:  # checked after the inbox is listed, so `close` cannot miss it
@@ -98,13 +100,13 @@ class EngineLink:
             with contextlib.suppress(EOFError):
                 for job in jobs:
                     self._pipe.send(job)
-            yield ticket
+            yield handle
         except EOFError:
             raise EngineGoneError from None
         finally:
             for index, job in enumerate(jobs):
                 del self._inboxes[job.id], self._models[job.id]
-                ticket.cancel(index)
+                handle.cancel(index)
 
 
 class JobHandle:

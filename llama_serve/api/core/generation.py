@@ -74,7 +74,7 @@ class Generation:
         self._first: Output | None = None
         self._elapsed_s = self._ttft_s = 0.0
         self._num_drafted = self._num_accepted = 0
-        self._num_told = 0, 0  # the texts and the tokens that Deltas have carried
+        self._num_sent = 0, 0  # the texts and the tokens that Deltas have carried
         self._num_charged_tokens = 0
         tokenizer = model.text.tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.drop_first_space, extras.shown_markers)
@@ -117,27 +117,27 @@ class Generation:
                 self._num_accepted += output.num_accepted
             for index, token in enumerate(output.tokens):
                 if index and len(outputs) == 1 and not is_held:
-                    yield self._news()
+                    yield self._next_delta()
                 self.logprobs += output.logprobs[index : index + 1]
                 self._add_token(token)
                 if self.stop_type:
-                    yield self._news()
+                    yield self._next_delta()
                     return
             if output.finish in ("stop", "length"):
                 self._finish(output.finish)
         if is_held:
             self._charge()
         else:
-            yield self._news()
+            yield self._next_delta()
 
     def _charge(self) -> None:
         self.meter.add(0, len(self.tokens) - self._num_charged_tokens)
         self._num_charged_tokens = len(self.tokens)
 
-    def _news(self) -> Delta:
+    def _next_delta(self) -> Delta:
         self._charge()
-        num_texts, num_tokens = self._num_told
-        self._num_told = len(self._texts), len(self.tokens)
+        num_texts, num_tokens = self._num_sent
+        self._num_sent = len(self._texts), len(self.tokens)
         text = "".join(self._texts[num_texts:])
         return Delta(text, self.tokens[num_tokens:], self.logprobs[num_tokens:])
 
@@ -199,16 +199,16 @@ def stream_all(
     """
     first, heard_at = generations[0], time.monotonic()
     jobs = [generation.job for generation in generations]
-    with _accounted(generations), first.model.link.submit(jobs) as ticket:
-        while ticket.unfinished:
+    with _accounted(generations), first.model.link.submit(jobs) as handle:
+        while handle.unfinished:
             if first.is_abandoned():
                 raise ClientGoneError
             first.meter.check()
-            for index, outputs in ticket.take().items():
+            for index, outputs in handle.take().items():
                 generation = generations[index]
                 for delta in generation.take(outputs):
                     if generation.stop_type:
-                        ticket.cancel(index)  # free the engine before waiting on the client
+                        handle.cancel(index)  # free the engine before waiting on the client
                         if all(each.stop_type for each in generations):
                             _settle(generations)  # A client with a whole reply has paid for it.
                     if generation.stop_type or any(delta):

@@ -24,7 +24,7 @@ from llama_serve.text.tokenizers.pairs import EncoderText
 _Answer = TypeVar("_Answer")
 
 
-def start_side_model(
+def start_worker_model(
     load: Load,
     settings: Settings,
     on_death: Callable[[str], None],

@@ -35,16 +35,16 @@ def note_ticket() -> None:
         _meters[ticket] = flask.g.meter
 
 
-def tell_counts() -> flask.Response:
+def report_counts() -> flask.Response:
     """Needs no key: only the sender of a request knows its ticket."""
     meter = _meters.get(flask.request.headers.get(TICKET_HEADER, ""))
-    return flask.Response(_spell(meter) if meter else "", mimetype="text/plain")
+    return flask.Response(_format_counts(meter) if meter else "", mimetype="text/plain")
 
 
 def add_counts(response: flask.Response) -> flask.Response:
     if TICKET_HEADER in flask.request.headers:
         meter = flask.g.get("meter")
-        response.headers[COUNTS_HEADER] = _spell(meter) if meter else "0 0"
+        response.headers[COUNTS_HEADER] = _format_counts(meter) if meter else "0 0"
         if meter and response.is_streamed and (end := FRAME_ENDS.get(response.mimetype or "")):
             frames = cast(Iterable[bytes], response.response)
             close = getattr(frames, "close", None)
@@ -54,8 +54,8 @@ def add_counts(response: flask.Response) -> flask.Response:
 
 def _with_counts(frames: Iterable[bytes], meter: Meter, end: bytes) -> Iterator[bytes]:
     for frame in frames:
-        yield COUNTS_FRAME + _spell(meter).encode() + end + frame
+        yield COUNTS_FRAME + _format_counts(meter).encode() + end + frame
 
 
-def _spell(meter: Meter) -> str:
+def _format_counts(meter: Meter) -> str:
     return f"{meter.num_prompt_tokens} {meter.num_completion_tokens}"

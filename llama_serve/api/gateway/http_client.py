@@ -142,10 +142,10 @@ def _tls_context() -> ssl.SSLContext:
 
 
 def _respond(wait: Wait, sock: socket.socket, **options: Any) -> HTTPResponse:
-    return HTTPResponse(_PatientReader(sock, wait), **options)  # type: ignore[arg-type]
+    return HTTPResponse(_PollingReader(sock, wait), **options)  # type: ignore[arg-type]
 
 
-class _PatientReader(io.RawIOBase):
+class _PollingReader(io.RawIOBase):
     """Stands in for a socket's own file, which cannot be read again after a timeout."""
 
     def __init__(self, sock: socket.socket, wait: Wait) -> None:

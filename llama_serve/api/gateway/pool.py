@@ -29,7 +29,7 @@ class Pool:
     def __init__(self) -> None:
         self.upstreams: tuple[Upstream, ...] = ()  # replaced whole, so readers need no lock
         self.is_closed = False  # The server is shutting down.
-        self._turns = itertools.count(1)
+        self._clock = itertools.count(1)
         self._lock = threading.Lock()
 
     def add(self, upstream: Upstream) -> None:
@@ -58,10 +58,10 @@ class Pool:
             limit = least + MIN_LEAD + int(least * LEAD_SHARE)
             chosen = min(
                 (each for each in candidates if each.num_requests < limit),
-                key=lambda each: (-each.num_known(prefixes), each.num_requests, each.last_turn),
+                key=lambda each: (-each.num_known(prefixes), each.num_requests, each.last_chosen),
             )
             chosen.num_requests += 1
-            chosen.last_turn = next(self._turns)
+            chosen.last_chosen = next(self._clock)
             chosen.remember(prefixes)
         try:
             yield chosen

@@ -20,8 +20,8 @@ from llama_serve.config.settings import Count, Role, Seconds, Settings, Text, Ur
 
 REGISTER_ROUTE = "/gateway/register"
 LEASE_S = 7.0
-EVERY_S = 2  # The lease outlasts two that are lost.
-TIMEOUT_S = 3
+HEARTBEAT_EVERY_S = 2  # The lease outlasts two that are lost.
+HEARTBEAT_TIMEOUT_S = 3
 _TAKEN = "a model of the gateway's own has this name"
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Receipt(Struct):
 @dataclass
 class _Member:
     heartbeat: Heartbeat
-    places: dict[Offer, tuple[RemoteModel, Upstream]] = field(default_factory=dict)
+    upstreams: dict[Offer, tuple[RemoteModel, Upstream]] = field(default_factory=dict)
     expiry: threading.Timer | None = None
 
 
@@ -66,7 +66,7 @@ class Members:
         self._members: dict[str, _Member] = {}  # by URL
         self._lock = threading.Lock()
 
-    def hear(self, url: str, heartbeat: Heartbeat) -> Receipt:
+    def take_heartbeat(self, url: str, heartbeat: Heartbeat) -> Receipt:
         with self._lock:
             if url in self._members and self._members[url].heartbeat != heartbeat:
                 self._drop(url, "it has restarted")
@@ -80,16 +80,18 @@ class Members:
             receipt = Receipt()
             for offer in heartbeat.models:
                 try:
-                    if offer not in member.places:
-                        member.places[offer] = self._place(url, offer, heartbeat.api_key)
+                    if offer not in member.upstreams:
+                        member.upstreams[offer] = self._add_upstream(url, offer, heartbeat.api_key)
                 except _RefusedError as error:
                     receipt.refusals.append(f"{offer.name}: {error}")
-            for _, upstream in member.places.values():
+            for _, upstream in member.upstreams.values():
                 if upstream.has_failed:
                     receipt.unreachable = f"{upstream} ({upstream.problem})"
             return receipt
 
-    def _place(self, url: str, offer: Offer, api_key: str | None) -> tuple[RemoteModel, Upstream]:
+    def _add_upstream(
+        self, url: str, offer: Offer, api_key: str | None
+    ) -> tuple[RemoteModel, Upstream]:
         model = self._catalog.get(offer.name) or self._new_model(offer)
         if not isinstance(model, RemoteModel):
             raise _RefusedError(_TAKEN)
@@ -130,7 +132,7 @@ class Members:
                 self._drop(url, "its heartbeats have stopped")
 
     def _drop(self, url: str, reason: str) -> None:
-        for model, upstream in self._members.pop(url).places.values():
+        for model, upstream in self._members.pop(url).upstreams.values():
             upstream.drop()
             model.pool.remove(upstream)
             if not model.pool.upstreams:
@@ -153,12 +155,12 @@ def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> No
     )
 
     def keep_beating() -> None:
-        last_news = ""
+        last_outcome = ""
         while True:
-            if (news := _beat(gateway, headers, heartbeat, settings.host)) != last_news:
-                logger.warning("the gateway %s %s", gateway.url, news)
-            last_news = news
-            time.sleep(EVERY_S)
+            if (outcome := _beat(gateway, headers, heartbeat, settings.host)) != last_outcome:
+                logger.warning("the gateway %s %s", gateway.url, outcome)
+            last_outcome = outcome
+            time.sleep(HEARTBEAT_EVERY_S)
 
     threading.Thread(target=keep_beating, name="heartbeats", daemon=True).start()
 
@@ -167,7 +169,7 @@ def _beat(gateway: Peer, headers: dict[str, str], heartbeat: Heartbeat, host: st
     """Send one, and tell how it went."""
     try:
         response, body = gateway.fetch(
-            REGISTER_ROUTE, headers, TIMEOUT_S, msgspec.json.encode(heartbeat)
+            REGISTER_ROUTE, headers, HEARTBEAT_TIMEOUT_S, msgspec.json.encode(heartbeat)
         )
         if response.status != 200:
             return f"answers {response.status}, still trying: {message_of(body) or response.reason}"

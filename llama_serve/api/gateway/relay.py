@@ -14,7 +14,7 @@ from llama_serve.api.core.meter import Meter
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
 from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError
-from llama_serve.api.gateway.request import Outgoing, UpstreamRequest
+from llama_serve.api.gateway.request import ClientRequest, UpstreamRequest
 from llama_serve.api.gateway.response import Reply
 from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
 from llama_serve.api.gateway.upstream import Upstream
@@ -29,9 +29,9 @@ Exchange = Generator[bytes, None, bytes]
 
 
 class Relay:
-    def __init__(self, model: Model, pool: Pool, request: Outgoing, meter: Meter) -> None:
+    def __init__(self, model: Model, pool: Pool, request: ClientRequest, meter: Meter) -> None:
         self._model, self._pool, self._request, self._meter = model, pool, request, meter
-        self._tally = UsageEstimate(meter, model, request)
+        self._usage = UsageEstimate(meter, model, request)
         self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
         self._tried: list[Upstream] = []
         self._reply: Reply | None = None  # of the latest attempt
@@ -62,9 +62,9 @@ class Relay:
             except BaseException as error:
                 self._meter.break_off(error)
                 with contextlib.suppress(ApiError):  # The first fault says more.
-                    self._tally.settle()
+                    self._usage.settle()
                 raise
-            self._tally.settle()
+            self._usage.settle()
         except Exception as error:
             if not (self._reply and self._has_begun):
                 raise
@@ -82,7 +82,7 @@ class Relay:
                 except UpstreamError as error:
                     if self._has_begun:
                         raise
-                    self._tally.restart()
+                    self._usage.restart()
                     failure = failure if upstream.problem else error  # An outage says it better.
         raise failure or self._pool.outage(self._model.name)
 
@@ -91,24 +91,24 @@ class Relay:
         can_translate = self._request.route in TRANSLATED_ROUTES
         if not (can_translate and upstream.needs_translation):
             try:
-                return (yield from self._exchange(self._request.ship_to(upstream)))
+                return (yield from self._exchange(self._request.for_upstream(upstream)))
             except NoRouteError:
                 if not can_translate:
                     raise
-        ending = yield from self._exchange(self._request.ship_to(upstream, is_translated=True))
+        ending = yield from self._exchange(self._request.for_upstream(upstream, is_translated=True))
         upstream.needs_translation = True
         return ending
 
-    def _exchange(self, shipment: UpstreamRequest) -> Exchange:
-        upstream, request = shipment.upstream, self._request
+    def _exchange(self, sent: UpstreamRequest) -> Exchange:
+        upstream, request = sent.upstream, self._request
         self._reply = None
         self._heard_at = self._asked_at = time.monotonic()
         wait = partial(self._wait, upstream)
         try:
             with upstream.peer.call(
-                request.method, shipment.route, shipment.headers, shipment.body, wait
+                request.method, sent.route, sent.headers, sent.body, wait
             ) as response:
-                self._reply = reply = Reply(response, shipment, self._model.name, self._tally)
+                self._reply = reply = Reply(response, sent, self._model.name, self._usage)
                 try:
                     for chunk in reply.read():
                         if chunk:
@@ -132,27 +132,27 @@ class Relay:
         if self._is_abandoned():
             self._count_abandoned(upstream)
             raise ClientGoneError
-        now, counts = time.monotonic(), self._tally.counts
+        now, counts = time.monotonic(), self._usage.counts
         is_overdue = now - self._heard_at > (timeout_s := self._model.settings.upstream_timeout)
         if is_overdue or now - self._asked_at > ASK_EVERY_S:
             self._ask_counts(upstream)
             self._asked_at = time.monotonic()
         self._check()
-        if self._tally.counts != counts:
+        if self._usage.counts != counts:
             self._heard_at = now
         elif is_overdue:
             if not self._has_begun:
-                self._tally.restart()
+                self._usage.restart()
             raise ApiError(504, f"The upstream {upstream} was silent for {timeout_s:g} s")
 
     def _ask_counts(self, upstream: Upstream) -> None:
-        if upstream.tells_counts and not upstream.is_silent:
-            self._tally.take_counts(upstream.ask_counts(self._request.ticket))
+        if upstream.reports_counts and not upstream.is_silent:
+            self._usage.take_counts(upstream.ask_counts(self._request.ticket))
 
     def _count_abandoned(self, upstream: Upstream) -> None:
         """Before hanging up, while the ticket still holds."""
         self._ask_counts(upstream)
-        self._tally.assume_prompt()  # Before its first token, it may be well into that.
+        self._usage.assume_prompt()  # Before its first token, it may be well into that.
 
     def _check(self) -> None:
         if self._pool.is_closed:

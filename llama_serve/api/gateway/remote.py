@@ -10,7 +10,7 @@ from llama_serve.api.core.meter import current_meter
 from llama_serve.api.gateway.counts import note_ticket
 from llama_serve.api.gateway.pool import Pool
 from llama_serve.api.gateway.relay import Relay
-from llama_serve.api.gateway.request import Outgoing, read_via
+from llama_serve.api.gateway.request import ClientRequest, read_via
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
@@ -29,7 +29,7 @@ class RemoteModel(Model):
         if self.id in via:
             raise ApiError(508, f"The upstreams of {self.name} lead back to it; check their URLs")
         note_ticket()  # A gateway may stand behind another.
-        request = Outgoing(self.settings, [*via, self.id], meter.cache_salt)
+        request = ClientRequest(self.settings, [*via, self.id], meter.cache_salt)
         if request.is_charged:
             meter.admit(request.estimated_tokens)
         return Relay(self, self.pool, request, meter).respond()

@@ -49,7 +49,7 @@ class UpstreamRequest(NamedTuple):
     tgi_opening: str | None = None  # of the `generated_text` that the client expects
 
 
-class Outgoing:
+class ClientRequest:
     """Made inside the request's context, and usable outside it."""
 
     def __init__(self, settings: Settings, via: list[str], cache_salt: bytes) -> None:
@@ -81,7 +81,7 @@ class Outgoing:
     def estimated_tokens(self) -> int:
         return -(-len(self.prompt) // BYTES_PER_TOKEN)
 
-    def ship_to(self, upstream: Upstream, is_translated: bool = False) -> UpstreamRequest:
+    def for_upstream(self, upstream: Upstream, is_translated: bool = False) -> UpstreamRequest:
         named = {"model": upstream.model_name} if upstream.model_name else {}
         headers = self._headers | upstream.credentials
         if self.method != "POST":
@@ -92,7 +92,7 @@ class Outgoing:
         if is_translated:
             route, body = "/v1/completions", as_openai_request(body)
         hides_usage, hidden_fields = False, tuple[str, ...]()
-        if not upstream.tells_counts:
+        if not upstream.reports_counts:
             options, fields = body.get("stream_options", {}), body.get("response_fields")
             if route in _OPENAI_ROUTES and body.get("stream") and isinstance(options, dict):
                 hides_usage = not options.get("include_usage")

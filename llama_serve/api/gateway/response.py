@@ -18,23 +18,23 @@ class Reply:
     def __init__(
         self,
         response: HTTPResponse,
-        shipment: UpstreamRequest,
+        sent: UpstreamRequest,
         model_name: str,
-        tally: UsageEstimate,
+        usage: UsageEstimate,
     ) -> None:
         self.status = response.status
         self.content_type = response.headers.get("Content-Type", "application/json")
         mimetype = response.headers.get_content_type()  # text/plain if the server names none
-        if mimetype == "text/plain" and shipment.asks_for_stream and self.status == 200:
+        if mimetype == "text/plain" and sent.asks_for_stream and self.status == 200:
             self.content_type = mimetype = "text/event-stream"
         self._frame_end = FRAME_ENDS.get(mimetype, b"")
         self.is_stream = response.status == 200 and bool(self._frame_end)
         self.has_begun = False  # for the client, after which no other upstream can take over
         self.is_over = False  # The stream has said its last word.
         self.ending = b""  # all that `read` has held back
-        self._response, self._shipment, self._tally = response, shipment, tally
-        self._upstream, self._model_name = shipment.upstream, model_name
-        self._native = NativeReply(model_name) if shipment.is_translated else None
+        self._response, self._sent, self._usage = response, sent, usage
+        self._upstream, self._model_name = sent.upstream, model_name
+        self._native = NativeReply(model_name) if sent.is_translated else None
         self._is_ending = False  # The last event may have been the reply's last.
         self._last_event: Json = {}
         self._last_response: Json = {}  # in the Responses dialect
@@ -65,38 +65,38 @@ class Reply:
         if not (self._is_ending or is_delimited):
             raise IncompleteRead(b"")
         if self._native and "error" not in self._last_event:
-            self.ending += b"data: %b\n\n" % encode(self._native.final({}, self._tally.counts))
+            self.ending += b"data: %b\n\n" % encode(self._native.final({}, self._usage.counts))
 
     def failure(self, error: ApiError) -> bytes:
-        route = self._shipment.route
+        route = self._sent.route
         return events.failure_frame(route, error, self._last_event, self._last_response)
 
     def _whole(self, body: bytes) -> bytes:
         if self.status != 200:
-            self._tally.restart()
-            if error := refusal(self._upstream, self._shipment.route, self.status, body):
+            self._usage.restart()
+            if error := refusal(self._upstream, self._sent.route, self.status, body):
                 raise error
             return body
-        self._tally.take_counts(parse_counts(self._response.headers.get(COUNTS_HEADER, "")))
+        self._usage.take_counts(parse_counts(self._response.headers.get(COUNTS_HEADER, "")))
         reply = events.parse_json(body)
         if not isinstance(reply, dict | list):
             raise UpstreamError(502, self._upstream, "did not answer with JSON; check its URL")
         for item in reply if isinstance(reply, list) else [reply]:
             if isinstance(item, dict):
                 self._take(item)
-                for name in self._shipment.hidden_fields:
+                for name in self._sent.hidden_fields:
                     item.pop(name, None)
         if self._native and isinstance(reply, dict):
-            reply = self._native.final(reply, self._tally.counts)
-        elif self._shipment.tgi_opening is not None and isinstance(reply, dict):
+            reply = self._native.final(reply, self._usage.counts)
+        elif self._sent.tgi_opening is not None and isinstance(reply, dict):
             texts = [choice.get("text") or "" for choice in events.choices(reply)[:1]]
-            reply["generated_text"] = "".join([self._shipment.tgi_opening, *texts])
+            reply["generated_text"] = "".join([self._sent.tgi_opening, *texts])
         return encode(reply)
 
     def _frame(self, frame: bytes) -> bytes:
         if frame.startswith(COUNTS_FRAME):
             told = frame.removeprefix(COUNTS_FRAME).decode("latin-1")
-            self._tally.take_counts(parse_counts(told))
+            self._usage.take_counts(parse_counts(told))
             return b""
         head, event = events.parse_frame(frame)
         if not event:  # a comment, or OpenAI's last word
@@ -110,14 +110,14 @@ class Reply:
         is_usage = bool(event.get("usage") and not event.get("choices"))
         self._is_ending = events.is_ending(event) or (self._is_ending and is_usage)
         self.is_over = bool(event.get("error"))
-        if is_usage and self._shipment.hides_usage:
+        if is_usage and self._sent.hides_usage:
             return b""
         if self._native and not self.is_over:
             event = self._native.partial(event)
         return head + encode(event) + self._frame_end
 
     def _take(self, event: Json) -> None:
-        self._tally.take_event(event, self.is_stream)
+        self._usage.take_event(event, self.is_stream)
         self._last_event = event
         self._last_response = events.part(event, "response") or self._last_response
         if self._upstream.model_name:

@@ -15,7 +15,7 @@ from llama_serve.errors import FatalError, InputError
 routes = flask.Blueprint("gateway", __name__)
 routes.before_app_request(counts.note_ticket)
 routes.after_app_request(counts.add_counts)
-routes.get(counts.COUNTS_ROUTE)(counts.tell_counts)
+routes.get(counts.COUNTS_ROUTE)(counts.report_counts)
 
 
 @routes.record_once
@@ -40,4 +40,4 @@ def register() -> flask.Response:
         url = Peer(heartbeat.url or f"http://{host}:{heartbeat.port}").url
     except FatalError as error:
         raise InputError(f"url: {error}") from None
-    return json_response(extensions["members"].hear(url, heartbeat))
+    return json_response(extensions["members"].take_heartbeat(url, heartbeat))

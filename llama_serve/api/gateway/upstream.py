@@ -15,7 +15,10 @@ PROBE_TIMEOUT_S = 5
 SLOW_S = 1
 COUNTS_TIMEOUT_S = 1
 MAX_PREFIXES = 20_000  # those of a thousand long prompts
-_UNWELL = (500, *range(502, 600))  # 501 is how the simplest servers say that they lack a route.
+_DOWN_STATUSES = (
+    500,
+    *range(502, 600),
+)  # 501 is how the simplest servers say that they lack a route.
 _UNKNOWN = "no probe has been answered yet"
 
 logger = logging.getLogger(__name__)
@@ -28,10 +31,10 @@ class Upstream:
         self.credentials = bearer(api_key)
         self.problem: str | None = _UNKNOWN  # None while it is up
         self.is_slow = False  # to fail, so that no request should wait for a probe
-        self.tells_counts = False  # as llama_serve does
+        self.reports_counts = False  # as llama_serve does
         self.needs_translation = False  # It has only OpenAI's route for text completions.
         self.num_requests = 0
-        self.last_turn = 0
+        self.last_chosen = 0
         self._prefixes: OrderedDict[int, None] = OrderedDict()  # least recently sent first
         self._has_health_route = True
         self._is_dropped = threading.Event()
@@ -63,7 +66,7 @@ class Upstream:
         started_at = time.monotonic()
         try:
             status = self._get("/health") if self._has_health_route else 404
-            if status != 200 and status not in _UNWELL:
+            if status != 200 and status not in _DOWN_STATUSES:
                 status = self._get("/v1/models")
                 self._has_health_route = status != 200
         except NETWORK_ERRORS as error:
@@ -71,7 +74,7 @@ class Upstream:
         else:
             # It answers. If the key or the path is wrong, requests will say so, and go elsewhere.
             self._set_problem(
-                f"its health probe got status {status}" if status in _UNWELL else None
+                f"its health probe got status {status}" if status in _DOWN_STATUSES else None
             )
         self.is_slow = time.monotonic() - started_at > SLOW_S
 
@@ -99,7 +102,7 @@ class Upstream:
     def _get(self, path: str) -> int:
         headers = self.credentials | {TICKET_HEADER: "probe"}
         response, _ = self.peer.fetch(path, headers, PROBE_TIMEOUT_S)
-        self.tells_counts = COUNTS_HEADER in response.headers
+        self.reports_counts = COUNTS_HEADER in response.headers
         return response.status
 
     def _set_problem(self, problem: str | None) -> None:

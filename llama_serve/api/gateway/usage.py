@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.gateway.events import choices, part
-from llama_serve.api.gateway.request import BYTES_PER_TOKEN, Outgoing
+from llama_serve.api.gateway.request import BYTES_PER_TOKEN, ClientRequest
 from llama_serve.api.http.body import Json, encode
 
 MAX_TOKEN_CHARS = 16  # An event's text counts as one token, unless it is longer than this.
@@ -30,7 +30,7 @@ _INPUTS = (
 
 
 class UsageEstimate:
-    def __init__(self, meter: Meter, model: Model, request: Outgoing) -> None:
+    def __init__(self, meter: Meter, model: Model, request: ClientRequest) -> None:
         self.counts = 0, 0  # of the prompt and the completion, as the meter has them
         self._meter, self._model = meter, model
         self._estimate, self._is_charged = request.estimated_tokens, request.is_charged
@@ -39,7 +39,7 @@ class UsageEstimate:
 
     def restart(self) -> None:
         """A failed attempt costs the client nothing."""
-        self._is_told = False
+        self._has_exact_counts = False
         self._texts: defaultdict[int, list[str]] = defaultdict(list)  # by reply
         self._native_counts: dict[int, tuple[int, int]] = {}  # llama.cpp counts each reply apart
         self._timings: Json = {}
@@ -52,26 +52,26 @@ class UsageEstimate:
     def take_counts(self, counts: tuple[int, int] | None) -> None:
         if counts:
             self._charge(*counts)
-            self._is_told = True
+            self._has_exact_counts = True
 
     def take_event(self, event: Json, is_streamed: bool) -> None:
-        num_guessed = 0
+        num_estimated = 0
         if not str(event.get("type")).endswith(".done"):  # those repeat what the deltas said
             for holder in choices(event) or [event]:
                 if text := "".join(_texts(holder)):
                     # Anthropic's index is that of a block.
                     self._texts[0 if "type" in event else _count(holder, "index")].append(text)
                     is_one = len(text) <= MAX_TOKEN_CHARS and is_streamed
-                    num_guessed += 1 if is_one else -(-len(text) // BYTES_PER_TOKEN)
-        if num_guessed and is_streamed:
+                    num_estimated += 1 if is_one else -(-len(text) // BYTES_PER_TOKEN)
+        if num_estimated and is_streamed:
             self._last_at = time.monotonic()
             self._first_at = self._first_at or self._last_at
         self._timings = part(event, "timings") or self._timings
-        if not self._is_told:
+        if not self._has_exact_counts:
             num_prompt, num_completion = self._reported(event)
             self._charge(
                 num_prompt or self.counts[0] or self._estimate,
-                num_completion or self.counts[1] + num_guessed,
+                num_completion or self.counts[1] + num_estimated,
             )
 
     def settle(self) -> None:

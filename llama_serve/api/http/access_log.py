@@ -45,8 +45,8 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
 
     def write() -> None:
         # A stream can lose its client before the generation begins.
-        is_unborn = response.is_streamed and not meter.timings and is_abandoned()
-        failure = meter.failure or (CLIENT_GONE if is_unborn else status)
+        left_before_start = response.is_streamed and not meter.timings and is_abandoned()
+        failure = meter.failure or (CLIENT_GONE if left_before_start else status)
         facts = [*_count(meter), f"{time.monotonic() - started_at:.2f} s in all"]
         if failure == CLIENT_GONE:
             facts.append("dropped by the client")

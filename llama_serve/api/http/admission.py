@@ -6,44 +6,46 @@ from llama_serve.api.core.catalog import Catalog, LocalModel
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
 
-DEFAULT_PLACES = 512
+DEFAULT_MAX_REQUESTS = 512
 LARGEST_DEFAULT_BATCH = 256  # an embedding model's
 
 
 class AdmissionLimit:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        self.num_taken = 0
+        self.num_admitted = 0
         self._catalog = catalog
         self._lock = threading.Lock()
         batch_sizes = [model.max_batch_size for model in settings.local_models]
         self._num_beyond_batches = settings.max_queue
         if self._num_beyond_batches is None:
-            self.most = max(DEFAULT_PLACES, 2 * sum(size or 0 for size in batch_sizes))
+            self.max_requests = max(
+                DEFAULT_MAX_REQUESTS, 2 * sum(size or 0 for size in batch_sizes)
+            )
             return
         if settings.takes_members or any(model.upstreams for model in settings.models):
-            self._num_beyond_batches += DEFAULT_PLACES  # Upstreams have queues of their own.
+            self._num_beyond_batches += DEFAULT_MAX_REQUESTS  # Upstreams have queues of their own.
         # Threads are started before the models have said how many requests they run at once.
         num_running = sum(size or LARGEST_DEFAULT_BATCH for size in batch_sizes)
-        self.most = num_running + self._num_beyond_batches
+        self.max_requests = num_running + self._num_beyond_batches
 
-    def take(self) -> None:
-        num_places = self._count()
+    def acquire(self) -> None:
+        limit = self._current_limit()
         with self._lock:
-            if self.num_taken >= num_places:
+            if self.num_admitted >= limit:
                 # Continue tries again when it reads "overloaded".
                 raise ApiError(
                     503,
-                    f"The server is overloaded with {num_places} requests; try again, or raise "
+                    f"The server is overloaded with {limit} requests; try again, or raise "
                     "--max_queue",
                 )
-            self.num_taken += 1
+            self.num_admitted += 1
 
     def release(self) -> None:
         with self._lock:
-            self.num_taken -= 1
+            self.num_admitted -= 1
 
-    def _count(self) -> int:
+    def _current_limit(self) -> int:
         if self._num_beyond_batches is None:
-            return self.most
+            return self.max_requests
         local = (model for model in self._catalog.models if isinstance(model, LocalModel))
         return sum(model.limits.max_batch_size for model in local) + self._num_beyond_batches

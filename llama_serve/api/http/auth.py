@@ -22,25 +22,25 @@ class Keys:
             self._api_keys.append(GATEWAY_KEY.encode())
         # A gateway passes salts on, so they must not help anyone to guess a key.
         self._pepper = secrets.token_bytes(SALT_BYTES)
-        self._cashier = None
+        self._billing = None
         if settings.database:
-            from llama_serve.api.core.charging import Cashier  # Imports SQLAlchemy.
+            from llama_serve.api.core.charging import Billing  # Imports SQLAlchemy.
 
-            self._cashier = Cashier(settings.database, settings.log_dialogs)
+            self._billing = Billing(settings.database, settings.log_dialogs)
 
     def check(self) -> Meter:
         """The meter for the request in hand, or 401."""
-        cashier, timeout_s = self._cashier, self._settings.request_timeout
-        if not self._api_keys and not cashier:
+        billing, timeout_s = self._billing, self._settings.request_timeout
+        if not self._api_keys and not billing:
             return Meter(self._salt(b""), timeout_s)
         offered = _offered_keys()
         for secret in offered:
             if any(hmac.compare_digest(secret, key) for key in self._api_keys):
                 salt = self._salt(secret)
-                return cashier.meter(None, salt, timeout_s) if cashier else Meter(salt, timeout_s)
+                return billing.meter(None, salt, timeout_s) if billing else Meter(salt, timeout_s)
         for secret in offered:
-            if cashier and (key_id := cashier.identify(secret)) is not None:
-                return cashier.meter(key_id, self._salt(secret), timeout_s)
+            if billing and (key_id := billing.identify(secret)) is not None:
+                return billing.meter(key_id, self._salt(secret), timeout_s)
         raise ApiError(401, "Invalid API Key")
 
     def _salt(self, secret: bytes) -> bytes:

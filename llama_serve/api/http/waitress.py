@@ -79,10 +79,10 @@ class _Task(WSGITask):
         connection, error = cast(Connection, self.channel), cast(_Request, self.request).error
         environ = self.get_environment()
         environ[IS_BEHIND] = connection.is_behind
-        if crowding := connection.crowding:
+        if overload_error := connection.overload_error:
             self.set_close_on_finish()
             if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
-                error = error or crowding
+                error = error or overload_error
         if error:
             environ[REFUSAL] = _reword(error) if isinstance(error, Error) else error
             connection.is_refused = True
@@ -106,7 +106,7 @@ class Connection(HTTPChannel):
     requests: list[HTTPRequestParser]  # being answered
     requests_lock: threading.Lock
 
-    crowding: ApiError | None = None  # Past the server's limit it gets one GET, or else this.
+    overload_error: ApiError | None = None  # Past the server's limit it gets one GET, or else this.
     is_refused = False
     _lingers_since = _caught_up_at = 0.0
 
@@ -126,12 +126,14 @@ class Connection(HTTPChannel):
                 self.drop()
             return
         self._caught_up_at = now
-        patience_s = min(timeout_s, GRACE_S) if self.crowding else timeout_s
+        limit_s = min(timeout_s, GRACE_S) if self.overload_error else timeout_s
         if self.request:
-            if not self.requests and now - self.request.began_at > patience_s:
+            if not self.requests and now - self.request.began_at > limit_s:
                 late = f"The request took over {timeout_s:g} s to arrive; see --read_timeout"
-                self._cut_short(self.request, self.crowding or ApiError(408, late))
-        elif self.idle_s(now) > (patience_s if self.crowding or self.is_refused else KEEP_ALIVE_S):
+                self._cut_short(self.request, self.overload_error or ApiError(408, late))
+        elif self.idle_s(now) > (
+            limit_s if self.overload_error or self.is_refused else KEEP_ALIVE_S
+        ):
             self.drop()
 
     def _cut_short(self, request: _Request, error: ApiError) -> None:
@@ -161,7 +163,7 @@ class Task(Protocol):
     def service(self) -> None: ...
 
 
-class Threads:
+class ThreadPool:
     """In place of waitress's task dispatcher."""
 
     def __init__(self, num_threads: int) -> None:
@@ -223,7 +225,7 @@ class Server(TcpWSGIServer):
             "ident": "llama_serve",
         }
         address: Any = (listener.family, listener.type, listener.proto, listener.getsockname())
-        threads: Any = Threads(max_requests + SPARE_THREADS)
+        threads: Any = ThreadPool(max_requests + SPARE_THREADS)
         super().__init__(
             app,
             _sock=listener,
@@ -263,7 +265,7 @@ class Server(TcpWSGIServer):
         for connection in idle[: len(self.active_channels) - limit]:
             connection.drop()
         for connection in self.connections()[limit:]:
-            connection.crowding = ApiError(
+            connection.overload_error = ApiError(
                 503, f"The server is overloaded with {limit} connections; try again"
             )
 

@@ -28,27 +28,27 @@ def send_steps_and_close(engine):
     engine.close()
 
 
-def read_to_the_end(link, ticket, taken):
+def read_to_the_end(link, handle, taken):
     with pytest.raises(EOFError):
         link.deliver_outputs()
     link.close()
     for _ in range(2):  # the Outputs, then the end
-        taken += ticket.take()[0]
+        taken += handle.take()[0]
 
 
 def test_a_sender_that_meets_the_end_still_gets_its_outputs(ends):
     """It may have been sending other threads' messages, long after its own job went."""
     (link, engine), taken = ends, []
     send_steps_and_close(engine)
-    with pytest.raises(EngineGoneError), link.submit([Job(0, [5], 9)]) as ticket:
-        read_to_the_end(link, ticket, taken)
+    with pytest.raises(EngineGoneError), link.submit([Job(0, [5], 9)]) as handle:
+        read_to_the_end(link, handle, taken)
     assert taken == STEPS
 
 
 def test_steps_gathered_for_a_crowd_outlive_the_pipe(ends, monkeypatch):
-    monkeypatch.setattr(link_module, "CROWD", 0)
+    monkeypatch.setattr(link_module, "MAX_LAGGING_READERS", 0)
     (link, engine), taken = ends, []
-    with pytest.raises(EngineGoneError), link.submit([Job(0, [5], 9)]) as ticket:
+    with pytest.raises(EngineGoneError), link.submit([Job(0, [5], 9)]) as handle:
         send_steps_and_close(engine)
-        read_to_the_end(link, ticket, taken)
+        read_to_the_end(link, handle, taken)
     assert taken == STEPS

@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from llama_serve.api.http import body
-from llama_serve.api.http.waitress import Threads
+from llama_serve.api.http.waitress import ThreadPool
 from llama_serve.errors import InputError
 from tests.support.waiting import PATIENCE_S
 
 
 def test_one_client_does_not_fatten_every_thread(new_server):
-    """Threads that take turns gain about 13 MiB here."""
+    """ThreadPool that take turns gain about 13 MiB here."""
     server = new_server().start()
     facade = psutil.Process(server.process.pid)
 
@@ -37,7 +37,7 @@ def test_a_body_that_is_too_deep_never_reaches_a_parser(monkeypatch):
 
 
 def test_tasks_beyond_the_threads_wait_in_order_and_outlive_a_failure(caplog):
-    threads, may_fail, done = Threads(1), threading.Event(), queue.Queue()
+    threads, may_fail, done = ThreadPool(1), threading.Event(), queue.Queue()
 
     def fail():
         may_fail.wait()

@@ -5,12 +5,12 @@ import ollama
 import openai
 import pytest
 
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.api.http.routing import find_route
 from llama_serve.config.settings import Settings
 from tests.support.scripted_server import MESSAGES
 
-URL_MAP = Facade(Settings()).app.url_map
+URL_MAP = ApiServer(Settings()).app.url_map
 RULES = [rule for rule in URL_MAP.iter_rules() if not rule.arguments and rule.rule != "/"]
 ORIGIN = "https://chat.example"
 

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from llama_serve.api.app import Facade
+from llama_serve.api.app import ApiServer
 from llama_serve.config.settings import Settings
 from tests.http.accounts.team import ROUTES, Person
 from tests.support.scripted_server import END, MESSAGES, Server, smollm_tokenizer
@@ -101,24 +101,24 @@ def test_a_name_that_was_pointed_at_us_is_refused(server):
     ids=str,
 )
 def test_flags_widen_and_narrow_that(settings, headers, is_let_in):
-    facade = Facade(Settings(quiet=True, **settings))
-    facade.is_loading = False
-    response = facade.app.test_client().get("/api/version", headers=headers | {"X-Api-Key": "one"})
+    api = ApiServer(Settings(quiet=True, **settings))
+    api.is_loading = False
+    response = api.app.test_client().get("/api/version", headers=headers | {"X-Api-Key": "one"})
     assert response.status_code == (200 if is_let_in else 403)
 
 
 def test_a_traceback_shows_places_and_types_but_no_messages(caplog):
-    facade = Facade(Settings(quiet=True))
-    facade.is_loading = False
+    api = ApiServer(Settings(quiet=True))
+    api.is_loading = False
 
-    @facade.app.get("/bug")
+    @api.app.get("/bug")
     def bug():
         try:
             raise OSError(errno.ENOSPC, SECRET, SECRET)
         except OSError as error:
             raise KeyError(SECRET) from error
 
-    response = facade.app.test_client().get("/bug")
+    response = api.app.test_client().get("/bug")
     assert response.status_code == 500
     assert all(part in caplog.text for part in ("in bug", "KeyError", "No space left"))
     assert SECRET not in caplog.text + response.text

@@ -107,7 +107,7 @@ def _event(index: int, generation: Generation, delta: Delta) -> Json:
         tokenizer = generation.model.text.tokenizer
         event["completion_probabilities"] = [
             _probability(tokenizer, token, scores.logprob)
-            | {"top_logprobs": [_probability(tokenizer, *rival) for rival in scores.top]}
+            | {"top_logprobs": [_probability(tokenizer, *top) for top in scores.top]}
             for token, scores in zip(delta.tokens, delta.logprobs, strict=True)
         ]
     return event

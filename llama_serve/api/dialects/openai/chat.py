@@ -27,10 +27,10 @@ routes = flask.Blueprint("openai", __name__)
 def chat_completions() -> flask.Response:
     model, request = current_model(), read_request(ChatRequest)
     chat = request.to_chat()
-    plan = chat.plan(model)
-    request.check_replies([plan.prompt], plan.grammar)
+    prepared = chat.prepare(model)
+    request.check_replies([prepared.prompt], prepared.grammar)
     replies = [
-        ChatGeneration(model, chat, request, DEFAULTS, choice, plan)
+        ChatGeneration(model, chat, request, DEFAULTS, choice, prepared)
         for choice in range(request.num_choices)
     ]
     if request.stream:
@@ -117,12 +117,12 @@ def _chunks(head: Json, replies: Sequence[ChatGeneration], request: ChatRequest)
     with_usage = request.stream_options.include_usage
     for index in range(len(replies)):
         yield chunk(index, {"role": "assistant", "content": ""})
-    for index, news in stream_all(generations):
+    for index, update in stream_all(generations):
         reply, generation = replies[index], generations[index]
         # A chunk for each part: Continue drops the calls of a delta that has text too.
         deltas = [_delta(part, request) for part in reply.take_parts()]
-        logprobs = _logprobs(generation, news.tokens, news.logprobs)
-        tokens = {"tokens": news.tokens} if request.return_tokens else {}
+        logprobs = _logprobs(generation, update.tokens, update.logprobs)
+        tokens = {"tokens": update.tokens} if request.return_tokens else {}
         timings = {"timings": generation.timings()} if request.timings_per_token else {}
         if deltas or tokens or (logprobs and logprobs["content"]):
             yield chunk(index, deltas[0] if deltas else {}, logprobs) | tokens | timings

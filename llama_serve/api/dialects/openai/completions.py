@@ -171,8 +171,8 @@ def _chunks(head: Json, choices: Sequence[_Choice], request: _Request) -> Iterat
 def _top(tokenizer: Tokenizer, token: int, score: Logprobs) -> dict[str, float]:
     """The rivals and the token itself. Where two are spelled alike, the likelier one stands."""
     top: dict[str, float] = {}
-    for rival, logprob in [*score.top, (token, score.logprob)]:
-        top.setdefault(_spell(tokenizer, rival), logprob)
+    for candidate, logprob in [*score.top, (token, score.logprob)]:
+        top.setdefault(_spell(tokenizer, candidate), logprob)
     return top
 
 

@@ -19,7 +19,7 @@ def logprob_entries(
         return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
 
     return [
-        entry(token, score.logprob) | {"top_logprobs": [entry(*rival) for rival in score.top]}
+        entry(token, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
         for token, score in zip(tokens, scores, strict=True)
         if token not in generation.job.stop_ids
     ]
