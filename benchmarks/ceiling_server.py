@@ -29,7 +29,7 @@ from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup.memory import STEP_TOKENS
 from llama_serve.ipc.messages import Load, Ready
-from llama_serve.launch.rank import start_facade
+from llama_serve.launch.rank import start_api_server
 from llama_serve.models.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
@@ -97,7 +97,7 @@ class StandIn(ReferenceBackend):
 @torch.inference_mode()
 def serve(settings: Settings) -> None:
     torch.set_num_threads(1)
-    pipe, _ = start_facade(settings)
+    pipe, _ = start_api_server(settings)
     folder = locate(SMALL).folder
     pipe.send(Load(SMALL, str(folder)))
     checkpoint = open_checkpoint(folder)

@@ -27,8 +27,8 @@ def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
 class FirstStage(Runner):
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
         super().__init__(model, num_blocks, max_tokens)
-        assert self.group.ring
-        self._ring = self.group.ring
+        assert self.group.pipeline
+        self._pipeline = self.group.pipeline
         self._away: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
         self._plans: deque[tuple[ScheduledStep, list[Chunk]]] = deque()
 
@@ -53,9 +53,9 @@ class FirstStage(Runner):
 
     def _begin(self, step: Step, upload: Upload) -> None:
         states, _ = self._run_layers(step, upload)
-        self._ring.pass_on(step, states)
+        self._pipeline.send_forward(step, states)
         rows = states.new_empty(max(len(step.logit_rows), 1), states.shape[1])
-        self._away.append((len(step.logit_rows), self._ring.expect(rows)))
+        self._away.append((len(step.logit_rows), self._pipeline.post_receive_back(rows)))
 
     def _returned_logits(self) -> Iterator[Tensor]:
         num_rows, arrival = self._away.popleft()
@@ -68,15 +68,15 @@ class LaterStage(Runner):
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
         model.allocate_stage_input(max_tokens)
         super().__init__(model, num_blocks, max_tokens)
-        assert self.group.ring
-        self._ring = self.group.ring
+        assert self.group.pipeline
+        self._pipeline = self.group.pipeline
 
     def follow(self, step: Step) -> None:
-        self._ring.take_states(step, into=self.model.stage_input[: len(step.token_ids)])
+        self._pipeline.receive_states(step, into=self.model.stage_input[: len(step.token_ids)])
         states, wanted = self._run_layers(step, Upload())
         if self.group.stage < self.group.num_stages - 1:
-            self._ring.pass_on(step, states)
+            self._pipeline.send_forward(step, states)
         elif len(step.logit_rows):
-            self._ring.hand_back(states.index_select(0, wanted))
+            self._pipeline.send_back(states.index_select(0, wanted))
         else:  # The first stage must still learn that the step is over.
-            self._ring.hand_back(torch.zeros_like(states[:1]))
+            self._pipeline.send_back(torch.zeros_like(states[:1]))

@@ -45,7 +45,7 @@ def run(settings: Settings) -> NoReturn:
     try:
         _check_launch(settings)
         if os.environ["RANK"] == "0":
-            pipe, facade = start_facade(settings)
+            pipe, facade = start_api_server(settings)
             watchdog.drain = partial(_drain, pipe)
 
         from llama_serve.engine.startup.serve import serve
@@ -66,7 +66,7 @@ def run(settings: Settings) -> NoReturn:
     os._exit(status)
 
 
-def start_facade(settings: Settings) -> tuple[Pipe[ToEngine], subprocess.Popen[bytes]]:
+def start_api_server(settings: Settings) -> tuple[Pipe[ToEngine], subprocess.Popen[bytes]]:
     ours, theirs = socket.socketpair()
     with _open_port(settings) as listener, theirs:
         fds = listener.fileno(), theirs.fileno()

@@ -19,7 +19,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from llama_serve.parallel.peer_errors import translate_peer_errors
-from llama_serve.parallel.pipeline import SPARE_DEPTH, DirectRing, Ring, try_out
+from llama_serve.parallel.pipeline import (
+    SPARE_DEPTH,
+    NcclPipelineGroup,
+    PipelineGroup,
+    warm_up_pipeline,
+)
 from llama_serve.parallel.point_to_point import Sends
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
 from llama_serve.parallel.step import Command, Step, decode, encode, encoded_size
@@ -38,11 +43,11 @@ class Group:
     size: int = 1
     num_local_ranks: int = 1  # on this node, in whichever stage
     tensors: dist.ProcessGroup | None = None
-    orders: dist.ProcessGroup | None = None  # the same ranks on gloo; None for all ranks
+    commands: dist.ProcessGroup | None = None  # the same ranks on gloo; None for all ranks
     is_on_one_node: bool = False
     stage: int = 0
     num_stages: int = 1
-    ring: Ring | None = None
+    pipeline: PipelineGroup | None = None
 
     @property
     def world_rank(self) -> int:
@@ -106,47 +111,49 @@ class Group:
             size,
             self.num_local_ranks,
             tensors=model_parallel.get_model_parallel_group(),
-            orders=dist.new_subgroups(size)[0] if num_stages > 1 else None,
+            commands=dist.new_subgroups(size)[0] if num_stages > 1 else None,
             is_on_one_node=0 <= first <= self.num_local_ranks - size,
             stage=stage,
             num_stages=num_stages,
         )
         if num_stages > 1:
-            ring = Ring.among(model_parallel.initialize.get_pipeline_parallel_ranks(), stage)
-            group = replace(group, ring=ring)
-            group = group.with_direct_ring() if backend == "nccl" else group
+            pipeline = PipelineGroup.among(
+                model_parallel.initialize.get_pipeline_parallel_ranks(), stage
+            )
+            group = replace(group, pipeline=pipeline)
+            group = group.with_nccl_pipeline() if backend == "nccl" else group
         group.set_timeout(timeout_s)  # fairscale's groups come with torch's default.
         # NCCL connects on first use: find out now, not after loading, whether it can.
         group.all_reduce(torch.zeros(1, device=device)).item()
-        if group.ring:
-            try_out(group.ring, stage, num_stages, device)
+        if group.pipeline:
+            warm_up_pipeline(group.pipeline, stage, num_stages, device)
         return group
 
-    def with_direct_ring(self) -> "Group":
+    def with_nccl_pipeline(self) -> "Group":
         """Every rank must call it."""
         from fairscale.nn.model_parallel import initialize
 
-        assert self.ring
+        assert self.pipeline
         onward = initialize.get_pipeline_parallel_group()
         rings = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
         back, _ = dist.new_subgroups_by_enumeration(rings, backend=dist.get_backend(onward))
         sends = Sends(self.num_stages + SPARE_DEPTH)
-        ring = DirectRing(**vars(self.ring), onward=onward, back=back, sends=sends)
-        return replace(self, ring=ring)
+        pipeline = NcclPipelineGroup(**vars(self.pipeline), onward=onward, back=back, sends=sends)
+        return replace(self, pipeline=pipeline)
 
     def on_host(self) -> "Group":
         """The same ranks, for a model that runs on their processors."""
         if self.device == HOST:
             return self
-        ring = self.ring and self.ring.through_hosts()
-        return replace(self, device=HOST, tensors=self.orders, ring=ring)
+        pipeline = self.pipeline and self.pipeline.over_gloo()
+        return replace(self, device=HOST, tensors=self.commands, pipeline=pipeline)
 
     def set_timeout(self, timeout_s: float) -> None:
-        groups = [dist.group.WORLD, self.tensors, self.orders] if self.world_size > 1 else []
+        groups = [dist.group.WORLD, self.tensors, self.commands] if self.world_size > 1 else []
         for group in filter(None, groups):
             group.set_timeout(timedelta(seconds=timeout_s))
-        if self.ring:
-            self.ring.set_timeout(timedelta(seconds=timeout_s))
+        if self.pipeline:
+            self.pipeline.set_timeout(timedelta(seconds=timeout_s))
 
     def synchronize(self) -> None:
         """Wait until this rank's device has done all that it was given."""
@@ -167,31 +174,33 @@ class Group:
         self._relay(message)
 
     def receive(self) -> Step | Command:
-        message = self.ring.receive() if self.ring and self.stage else self._await_broadcast()
+        message = (
+            self.pipeline.receive() if self.pipeline and self.stage else self._await_broadcast()
+        )
         self._relay(message)
         return message
 
     def _relay(self, message: Step | Command) -> None:
         is_for_all = message is Command.WAIT or message is Command.STOP
-        if is_for_all and self.ring and self.stage < self.num_stages - 1:
-            self.ring.send(message)
+        if is_for_all and self.pipeline and self.stage < self.num_stages - 1:
+            self.pipeline.send(message)
 
     @translate_peer_errors()
     def _broadcast(self, message: Step | Command) -> None:
         data = encode(message)
         packet = np.zeros(PACKET_SIZE, np.int32)
         packet[: len(data)] = data[:PACKET_SIZE]
-        dist.broadcast(torch.from_numpy(packet), 0, self.orders)
+        dist.broadcast(torch.from_numpy(packet), 0, self.commands)
         if len(data) > PACKET_SIZE:
-            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
+            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.commands)
 
     @translate_peer_errors()
     def _await_broadcast(self) -> Step | Command:
         data = np.empty(PACKET_SIZE, np.int32)
-        dist.broadcast(torch.from_numpy(data), 0, self.orders)
+        dist.broadcast(torch.from_numpy(data), 0, self.commands)
         if (size := encoded_size(data)) > PACKET_SIZE:
             data = np.resize(data, size)
-            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.orders)
+            dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.commands)
         return decode(data)
 
     @translate_peer_errors()

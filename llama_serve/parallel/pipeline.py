@@ -23,7 +23,7 @@ SPARE_DEPTH = 2  # messages that may be under way, beyond a step for each stage
 
 
 @dataclass(frozen=True)
-class Ring:
+class PipelineGroup:
     """Through the hosts: a step and its hidden states are one gloo message."""
 
     inbox: Inbox
@@ -32,11 +32,13 @@ class Ring:
     after: str
 
     @staticmethod
-    def among(ranks: Sequence[int], stage: int) -> "Ring":
+    def among(ranks: Sequence[int], stage: int) -> "PipelineGroup":
         """`ranks` has one from each stage."""
         before, after = ((stage + turn) % len(ranks) for turn in (-1, 1))
         names = (f"rank {ranks[other]}, in stage {other}," for other in (before, after))
-        return Ring(Inbox(ranks[before]), Outbox(ranks[after], len(ranks) + SPARE_DEPTH), *names)
+        return PipelineGroup(
+            Inbox(ranks[before]), Outbox(ranks[after], len(ranks) + SPARE_DEPTH), *names
+        )
 
     def set_timeout(self, timeout: timedelta) -> None:
         """gloo's sends and receives do not heed a change to their group's."""
@@ -50,17 +52,17 @@ class Ring:
         with translate_peer_errors(self.before):
             return decode(self.inbox.receive())
 
-    def pass_on(self, step: Step, states: Tensor) -> None:
+    def send_forward(self, step: Step, states: Tensor) -> None:
         self.send(replace(step, states=_words(states)))
 
-    def take_states(self, step: Step, into: Tensor) -> None:
+    def receive_states(self, step: Step, into: Tensor) -> None:
         into.copy_(torch.from_numpy(step.states.view(np.float32)).view(into.shape))
 
-    def hand_back(self, rows: Tensor) -> None:
+    def send_back(self, rows: Tensor) -> None:
         with translate_peer_errors(self.after):
             self.outbox.send(_words(rows))
 
-    def expect(self, rows: Tensor) -> Callable[[], Tensor]:
+    def post_receive_back(self, rows: Tensor) -> Callable[[], Tensor]:
         """The call that fills `rows` with what is handed back. Make those calls in order."""
         return partial(self._fill, rows)
 
@@ -69,12 +71,12 @@ class Ring:
             words = self.inbox.receive()
         return rows.copy_(torch.from_numpy(words.view(np.float32)).view(rows.shape))
 
-    def through_hosts(self) -> "Ring":
-        return Ring(self.inbox, self.outbox, self.before, self.after)
+    def over_gloo(self) -> "PipelineGroup":
+        return PipelineGroup(self.inbox, self.outbox, self.before, self.after)
 
 
 @dataclass(frozen=True)
-class DirectRing(Ring):
+class NcclPipelineGroup(PipelineGroup):
     """From GPU to GPU: steps still travel on gloo, and hidden states on NCCL. No host waits.
 
     NCCL runs a pair's transfers in order, whatever their direction. With two stages the next
@@ -90,21 +92,21 @@ class DirectRing(Ring):
         self.onward.set_timeout(timeout)
         self.back.set_timeout(timeout)
 
-    def pass_on(self, step: Step, states: Tensor) -> None:
+    def send_forward(self, step: Step, states: Tensor) -> None:
         self.send(replace(step, states=step.states[:0]))
         with translate_peer_errors(self.after):
             # A graph's next replay writes over its result.
             self.sends.start(states.clone(), self.outbox.rank, self.onward)
 
-    def take_states(self, step: Step, into: Tensor) -> None:
+    def receive_states(self, step: Step, into: Tensor) -> None:
         with translate_peer_errors(self.before):
             dist.recv(into, self.inbox.rank, self.onward)
 
-    def hand_back(self, rows: Tensor) -> None:
+    def send_back(self, rows: Tensor) -> None:
         with translate_peer_errors(self.after):
             self.sends.start(rows, self.outbox.rank, self.back)
 
-    def expect(self, rows: Tensor) -> Callable[[], Tensor]:
+    def post_receive_back(self, rows: Tensor) -> Callable[[], Tensor]:
         # Posted now, so that no transfer ever depends on what this rank does later.
         with translate_peer_errors(self.before):
             return partial(self._await, dist.irecv(rows, self.inbox.rank, self.back), rows)
@@ -115,20 +117,22 @@ class DirectRing(Ring):
         return rows
 
 
-def try_out(ring: Ring, stage: int, num_stages: int, device: torch.device) -> None:
+def warm_up_pipeline(
+    pipeline: PipelineGroup, stage: int, num_stages: int, device: torch.device
+) -> None:
     """Go round once, since NCCL connects on first use."""
     states = torch.zeros(1, 1, device=device)
     if stage == 0:
-        ring.pass_on(Step.of([[0]], [0], [[0]], []), states)
-        ring.expect(states)().item()
+        pipeline.send_forward(Step.of([[0]], [0], [[0]], []), states)
+        pipeline.post_receive_back(states)().item()
         return
-    step = ring.receive()
+    step = pipeline.receive()
     assert isinstance(step, Step)
-    ring.take_states(step, states)
+    pipeline.receive_states(step, states)
     if stage < num_stages - 1:
-        ring.pass_on(step, states)
+        pipeline.send_forward(step, states)
     else:
-        ring.hand_back(states)
+        pipeline.send_back(states)
 
 
 def _words(states: Tensor) -> Ints:

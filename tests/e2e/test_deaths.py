@@ -42,7 +42,7 @@ def test_the_service_comes_back_on_its_port_until_the_restarts_are_spent(tiny):
         for rank in (1, 0):
             kill_in_mid_stream(server, server.ranks[rank])
             assert answer(server.wait_restarted()) == before
-        server.facade.kill()
+        server.api_server.kill()
         assert server.wait_gone() == 1
         assert server.errors() == [
             "rank 1 was killed by SIGKILL; was memory short?",

@@ -263,7 +263,7 @@ def test_work_ends_when_its_client_leaves_and_then_nothing_runs(server):
 
 
 def is_idle(server):
-    sides = server.facade.children()
+    sides = server.api_server.children()
     before = [sum(side.cpu_times()[:2]) for side in sides]
     time.sleep(0.5)
     return before == [sum(side.cpu_times()[:2]) for side in sides]
@@ -277,7 +277,7 @@ def test_one_death_ends_the_server_and_the_others_even_at_work(server):
             statuses.append(server.http.post("/rerank", json=body).status_code)
 
     statuses, body = [], {"query": QUERY, "documents": [LONG] * 200}
-    embed, *others = sorted(server.facade.children(), key=lambda side: side.create_time())
+    embed, *others = sorted(server.api_server.children(), key=lambda side: side.create_time())
     assert sum("llama_serve.hf_worker" in other.cmdline() for other in others) == 3
     (thread := threading.Thread(target=keep_busy)).start()
     wait_until(lambda: metric(server, "requests_processing", "rank"), 30)

@@ -61,7 +61,7 @@ def test_it_says_503_until_ready_and_then_what_it_runs_on(server):
 
 def test_only_the_facade_listens_on_the_port(server):
     holders = [each for each in server.family if ("127.0.0.1", server.port) in listening(each)]
-    assert holders == [server.facade]
+    assert holders == [server.api_server]
 
 
 def test_torchs_own_ports_are_on_loopback(server):

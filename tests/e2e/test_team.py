@@ -61,7 +61,7 @@ def stop_while_busy(server, upstream):
 
     script, upstream.script = upstream.script, None
     upstream.next_job()  # an earlier request's
-    held = [server.ranks[1], *server.facade.children()]
+    held = [server.ranks[1], *server.api_server.children()]
     for process in held:
         process.suspend()
     with ThreadPoolExecutor() as pool:

@@ -82,7 +82,7 @@ def run_stages(num_stages, folder):
     point_to_point.BUFFER_WORDS = 2000  # so that prompts overflow it
     group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
     # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
-    direct = group.with_direct_ring()
+    direct = group.with_nccl_pipeline()
     beside = dataclasses.replace(direct, device=torch.device("cuda")).on_host()
     results = {}
     for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):

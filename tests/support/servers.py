@@ -99,7 +99,7 @@ class Server:
         self.ranks = sorted(
             self.process.children(), key=lambda rank: (rank.create_time(), rank.pid)
         )
-        (self.facade,) = self.ranks[0].children()
+        (self.api_server,) = self.ranks[0].children()
         for process in [self.process, *self.family]:
             files = [*process.memory_maps(), *process.open_files()]
             self._shared_memory |= {each.path for each in files if "/dev/shm/" in each.path}

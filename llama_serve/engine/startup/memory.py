@@ -68,7 +68,7 @@ def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend
     if checkpoint.converted and rank == 0:
         log.warning("%s", describe_conversions(checkpoint, ops.dtype))
     layers = layers_of(checkpoint.config, shard)
-    part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.ring else ""
+    part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.pipeline else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
     log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
     group.barrier()  # No rank takes memory until all have looked.

@@ -41,8 +41,8 @@ def make_pipeline(monkeypatch, checkpoint, device, dtype, graph_tokens):
     monkeypatch.setattr(Group, "all_gather_int", lambda _, value: [value])
     sends = mock.Mock(start=lambda states, _rank, way: sent[way].append(states))
     outbox = mock.Mock(send=steps.append)
-    link = pipeline.DirectRing(mock.Mock(), outbox, "", "", "onward", "back", sends)
-    groups = [Group(device, stage=stage, num_stages=2, ring=link) for stage in (0, 1)]
+    link = pipeline.NcclPipelineGroup(mock.Mock(), outbox, "", "", "onward", "back", sends)
+    groups = [Group(device, stage=stage, num_stages=2, pipeline=link) for stage in (0, 1)]
     decoders = [Decoder(checkpoint, CudaBackend(group, dtype, graph_tokens)) for group in groups]
     stages = [make_runner(model, num_blocks=16, max_tokens=64) for model in decoders]
     return stages[0]
