@@ -12,7 +12,7 @@ MFD_CLOEXEC = 1
 
 
 def usable_cores() -> int:
-    """Physical cores: a second thread on a core adds little but contention."""
+    """Count physical cores, since a second thread on a core adds little but contention."""
     allowed = os.sched_getaffinity(0)
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in allowed})
@@ -29,13 +29,16 @@ def available_memory_bytes() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc otherwise keeps the temporaries of loading, which come to a tenth of the weights."""
+    """Give freed heap back to the system. glibc would keep a tenth of the weights' size."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def open_nameless_file() -> int:
-    """In memory. Portable builds of Python lack os.memfd_create (astral-sh/uv#15081)."""
+    """Create an anonymous file in memory, and return its descriptor.
+
+    This calls libc, because portable builds of Python lack os.memfd_create (astral-sh/uv#15081).
+    """
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"llama_serve", MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,4 +1,4 @@
-"""What every process says on stderr: log lines, and progress bars if a person is watching."""
+"""Every process's output on stderr: log lines, and progress bars on a terminal."""
 
 import logging
 import os
@@ -15,22 +15,24 @@ PREFIX = "llama-serve: "
 
 
 def start_log(never_waits: bool = False) -> None:
-    """With `never_waits`, lines are lost rather than hold up their thread; see `flush_log`."""
+    """Log to stderr. With `never_waits`, a thread writes the lines; see `flush_log`."""
     _fill_closed_streams()
     handler = _BackgroundHandler() if never_waits else logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    # The facade has no torch, whose loggers bring handlers of their own.
+    # Only the API server takes over the root logger. In the other processes, torch's loggers
+    # have handlers of their own, and would print each line twice.
     logging.getLogger(None if never_waits else "llama_serve").addHandler(handler)
     logging.getLogger("llama_serve").setLevel(logging.INFO)
 
 
 def flush_log() -> None:
-    """Give the waiting lines a moment to be written."""
+    """Wait up to FLUSH_S for the queued lines to be written."""
     for handler in logging.getLogger().handlers:
         handler.flush()
 
 
 def is_watched() -> bool:
+    """Whether stderr is a terminal."""
     return os.isatty(2)
 
 
@@ -39,10 +41,10 @@ def progress(steps: range, what: str) -> Iterable[int]:
         return steps
     from tqdm import tqdm
 
-    tqdm.monitor_interval = 0  # Its thread would outlast the bar,
-    tqdm.set_lock(threading.RLock())  # and its own lock is a semaphore in shared memory.
+    tqdm.monitor_interval = 0  # tqdm's monitor thread would outlast the bar.
+    tqdm.set_lock(threading.RLock())  # tqdm's default lock leaves a file in /dev/shm.
     form = "{l_bar}{bar}| {remaining} left"
-    # With a size of its own, since tqdm draws nothing on a terminal that reports none.
+    # The size is fixed, since tqdm draws nothing on a terminal that reports none.
     return tqdm(steps, PREFIX + what, leave=False, bar_format=form, ncols=72, nrows=24)
 
 
@@ -51,7 +53,10 @@ def count(number: int, noun: str) -> str:
 
 
 def _fill_closed_streams() -> None:
-    """After `2>&-`, the next socket would become descriptor 2, and get what is meant for stderr."""
+    """Open /dev/null in place of any closed standard stream.
+
+    After `2>&-`, the next socket would become descriptor 2, and get what is meant for stderr.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
@@ -61,14 +66,17 @@ def _fill_closed_streams() -> None:
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """A name that came over the network can neither forge a line nor steer the terminal."""
+        """Escape control characters, so that no client can forge a line or drive the terminal."""
         if record.message.isprintable():
             return PREFIX + record.message
         return PREFIX + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.message)
 
 
 class _BackgroundHandler(logging.Handler):
-    """A pipe that nobody reads, or a terminal after Ctrl-S, blocks only this handler's thread."""
+    """Writes lines from a thread of its own, and drops them when too many are waiting.
+
+    A pipe that nobody reads, or a terminal after Ctrl-S, then blocks no request.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""How much one request's fields may hold, in every dialect. docs/limits.md lists these numbers.
+"""How much one request's fields may hold, in every dialect. The manual lists these numbers.
 
-Each is well above what real clients send. Below them, time and memory grow linearly.
+Each limit is well above what real clients send. Below it, time and memory grow linearly.
 """
 
 from typing import Annotated
@@ -13,11 +13,11 @@ from llama_serve.errors import InputError
 # Prompts
 MAX_TEXT_CHARS = 4_000_000
 MAX_TOKEN_IDS = 2_000_000
-MAX_SPELLED_TOKENS = 262_144  # by /detokenize, or one by one in a reply
-MAX_TEXT_PARTS = 4096  # mixed with ids, or other files beside a gap: each is tokenized on its own
+MAX_SPELLED_TOKENS = 262_144  # turned into text by /detokenize, or listed one by one in a reply
+MAX_TEXT_PARTS = 4096  # strings among a prompt's ids, or infill's extra files; each tokenized alone
 
 # Conversations
-MAX_MESSAGES = 16_384  # A tool call in one counts as another.
+MAX_MESSAGES = 16_384  # Each tool call counts as a message too.
 MAX_TOOLS = 1024
 MAX_NAME_CHARS = 256
 MAX_JSON_BYTES = 4_000_000  # of a field that may hold anything, such as `tools`
@@ -42,7 +42,7 @@ MAX_INPUTS = 32_768
 MAX_EMBEDDING_NUMBERS = 2048 * 4096  # OpenAI's largest batch, of a wide model's vectors
 MAX_DOCUMENTS = 2048
 
-# For the dialects' structs, so that what is too long is refused before it is read.
+# For the dialects' structs, so that an overlong value is refused while it is decoded.
 MESSAGES_LIMIT, TOOLS_LIMIT = Meta(max_length=MAX_MESSAGES), Meta(max_length=MAX_TOOLS)
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Names = Annotated[list[Name], Meta(max_length=MAX_NAMES)]

@@ -1,7 +1,7 @@
 """Lets a llama-server command line start this server.
 
-Flags that would change the replies and that we lack, such as --lora, are in neither table, so they
-stay errors.
+A flag that would change the replies and that we lack, such as --lora, is in no table here, so it
+is refused as unknown.
 """
 
 import re
@@ -21,8 +21,8 @@ RENAMED = {
     "temperature": "--temp",
 }
 OURS = {theirs: ours for ours, names in RENAMED.items() for theirs in names.split()}
-HUB_FILE = ("-hff", "--hf-file")  # It takes the place of QUANT in --model's repo:QUANT.
-AUTOMATIC = ("max_seq_len", "max_batch_size", "max_gen_len", "threads")  # when 0 or negative
+HUB_FILE = ("-hff", "--hf-file")  # The file replaces QUANT in --model's repo:QUANT.
+AUTOMATIC = ("max_seq_len", "max_batch_size", "max_gen_len", "threads")  # 0 or less: the default
 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
 _IGNORED = """
@@ -47,11 +47,11 @@ _IGNORED = """
     --timeout -v --verbose -lv --verbosity --log-verbosity --log-disable --log-colors --log-prefix
     --log-timestamps --perf --no-perf
 """
-# These bound a draft. Where they do not give us a value for --draft_tokens, they are ignored too.
+# These limit the draft tokens. One of them may set --draft_tokens; the rest are ignored.
 DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
 IGNORED = frozenset(f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split())
 _DEVICE = r"(?:[A-Za-z]+\d+|Metal|BLAS)"  # as llama.cpp names them; none of ours looks like this
-# With values that match, a flag asks for what we do anyway, or steers only llama.cpp.
+# Ignored if the value matches: the flag then asks for what we do anyway, or steers only llama.cpp.
 NEUTRAL = {
     "--reasoning-format": "auto|deepseek",
     "--seed": "-1",
@@ -70,12 +70,12 @@ ROLES = {
 
 
 def is_flag(word: str) -> bool:
-    """Unlike a value such as -1."""
+    """Whether a word is a flag, and not a value such as -1."""
     return bool(re.match(r"--|-[A-Za-z]", word))
 
 
 def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The arguments in our words, and the flags that were dropped as having no meaning here."""
+    """Return the arguments with our flags' names, and the flags dropped as meaningless here."""
     words: list[str] = []
     ignored: list[tuple[str, str]] = []
     hub_file, roles = None, set()
@@ -119,7 +119,10 @@ def _name_file(words: Sequence[str], file: str) -> list[str]:
 
 
 def _draft_limit(flags: Sequence[tuple[str, str]]) -> tuple[str | None, int]:
-    """The flag that bounds a draft, if any, and its bound. Types add up; the last number wins."""
+    """Return the flag that limits the draft tokens, if any, and its limit.
+
+    As in llama-server, repeated --spec-type flags add up, and the last number wins.
+    """
     if {value for flag, value in flags if flag == "--spec-type"} == {"none"}:
         return "--spec-type", 0
     for flag, value in reversed(flags):

@@ -1,12 +1,13 @@
-"""All that crosses the pipe between the facade and rank 0's engine.
+"""The messages between the API server and rank 0's engine, or a transformers worker.
 
-The engine sends Start, then a Load for each local model, which the facade answers with Loaded or
-Failed, then a Ready for each decoder. From there on the facade sends Job and Cancel, or Failed if
-it cannot go on, and the engine sends one Outputs per step. Either side ends when the pipe closes.
-To stop gently, the engine sends Drain, and closes the pipe when the facade answers Drained.
+The engine sends Start, then a Load for each local model, which the API server answers with Loaded
+or Failed, then a Ready for each decoder. From there on the API server sends Job and Cancel, or
+Failed if it cannot go on, and the engine sends one Outputs per step. Both processes end when the
+pipe closes. For a graceful shutdown, the engine sends Drain, and closes the pipe when the API
+server answers Drained.
 
-A side process gets its model's Start and Load from the facade. It answers with Vocabulary and then
-Ready, or with Failed. From there on it speaks as the engine does.
+A transformers worker gets its model's Start and Load from the API server. It answers with
+Vocabulary and then Ready, or with Failed. From there on it exchanges the engine's messages.
 """
 
 from typing import Literal
@@ -15,7 +16,7 @@ import msgspec
 
 from llama_serve.config.settings import Settings
 
-# A decoder runs on the ranks. Each of the others runs through transformers, in a side process.
+# A decoder runs on the ranks. Every other kind runs in a transformers worker.
 Kind = Literal["decoder", "causal", "seq2seq", "embedding", "rerank"]
 
 
@@ -24,7 +25,7 @@ class IpcMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class Sampling(msgspec.Struct, frozen=True):
-    """How to choose tokens. The stages run in the order of these fields; the defaults are off."""
+    """Sampling parameters, applied in the order of these fields. The defaults change nothing."""
 
     logit_bias: dict[int, float] = {}  # -inf bans a token
     repeat_penalty: float = 1.0
@@ -39,7 +40,7 @@ class Sampling(msgspec.Struct, frozen=True):
 
 
 class Job(IpcMessage, frozen=True):
-    """One prompt to continue. The facade has checked it against Ready's limits."""
+    """One prompt to continue. The API server has checked it against Ready's limits."""
 
     id: int
     prompt: list[int]  # not empty
@@ -48,24 +49,24 @@ class Job(IpcMessage, frozen=True):
     stop_ids: frozenset[int] = frozenset()
     cache_prompt: bool = True
     grammar: str = ""  # in llguidance's form, from text/grammar/compile.py
-    num_top_logprobs: int | None = None  # rivals to list for each token; None: no logprobs at all
+    num_top_logprobs: int | None = None  # for each token; None: no logprobs at all
     score_prompt: bool = False  # give logprobs for the prompt's tokens too
-    max_draft_tokens: int = 0  # that one step may guess; guesses never change the reply
+    max_draft_tokens: int = 0  # per step; speculation never changes the reply
     model: int = 0  # which decoder, in the order of their Loads
-    cache_salt: bytes = b""  # Only jobs with the same salt share cached prompts.
-    second_segment: int = 0  # where a reranker's document begins, or a text after its prompt
+    cache_salt: bytes = b""  # Only jobs with the same salt share the prefix cache.
+    second_segment: int = 0  # index in `prompt` of a reranker's document, or of the embedded text
 
 
 class Cancel(IpcMessage, frozen=True):
-    """Drop a job. One that has ended is ignored; Outputs already sent may still arrive."""
+    """Abort a job, unless it has ended. Outputs that were already sent may still arrive."""
 
     id: int
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
-    """The model's own view of one position, before any bias, penalty, grammar or temperature."""
+    """The raw logprobs at one position, before any bias, penalty, grammar or temperature."""
 
-    logprob: float  # of the token that stands there
+    logprob: float  # of the token at that position
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
@@ -80,7 +81,7 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     error: str = ""
     logprobs: list[Logprobs] = []  # for `tokens`
     prompt_logprobs: list[Logprobs] = []  # in a job's first Output; the first token has none
-    num_drafted: int = 0  # guesses that the step tried; all of `tokens` but the last were right
+    num_drafted: int = 0  # draft tokens tried; all of `tokens` but the last are accepted drafts
     vector: bytes = b""  # little-endian fp32: an embedding, or a reranker's one score
 
     @property
@@ -89,11 +90,11 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Occupancy(msgspec.Struct, frozen=True, array_like=True):
-    """How full one model is."""
+    """One model's requests and KV cache use."""
 
     num_running: int = 0
     num_waiting: int = 0
-    num_kv_tokens: int = 0  # in the pages that running jobs hold
+    num_kv_tokens: int = 0  # in the KV blocks that running jobs hold
     num_preemptions: int = 0  # since the start
 
 
@@ -123,15 +124,15 @@ class Failed(IpcMessage, frozen=True):
 
 
 class Drain(IpcMessage, frozen=True):
-    """Admit no more requests, and give those that are running --shutdown_timeout to finish."""
+    """Admit no more requests, and give the running ones --shutdown_timeout to finish."""
 
 
 class Drained(IpcMessage, frozen=True):
-    """Every client has had its last bytes."""
+    """Every response has been sent in full."""
 
 
 class Vocabulary(IpcMessage, frozen=True):
-    """How transformers would tokenize for a side process's model, so that the facade can."""
+    """The tokenizer that a transformers worker has built, for the API server to use."""
 
     tokenizer_json: str
     prompts: dict[str, str] = {}  # by name: what to put before a text that is embedded
@@ -164,8 +165,8 @@ class Ready(IpcMessage, frozen=True):
     quantization: str | None = None  # such as "Q4_K_M"
     num_stages: int = 1
     embedding_size: int = 0
-    slices: list[Slice] = []  # by rank; a side process has none
-    device: str = ""  # of a side process
+    slices: list[Slice] = []  # by rank; a transformers worker has none
+    device: str = ""  # of a transformers worker
 
 
 ToEngine = Job | Cancel | Loaded | Failed | Drained

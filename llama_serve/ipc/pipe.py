@@ -17,10 +17,10 @@ Incoming = TypeVar("Incoming")
 
 
 class Pipe(Generic[Incoming]):
-    """One end of the pipe. Any thread may send; one receives. EOFError means it has closed.
+    """One end of a pipe. Any thread may send; only one may receive. Raises EOFError once closed.
 
-    After a system call, a thread of the facade waits for the interpreter behind hundreds of
-    others. So one call carries as many messages as it can, either way.
+    After each system call, a thread of the API server waits for the GIL behind hundreds of others.
+    So each call sends or receives as many messages as it can.
     """
 
     def __init__(self, fd: int, incoming: Any) -> None:
@@ -33,7 +33,7 @@ class Pipe(Generic[Incoming]):
         self._send_lock = threading.Lock()
 
     def send(self, message: IpcMessage) -> None:
-        """A thread that is already sending takes the message along."""
+        """Send the message, or queue it for the thread that is already sending."""
         data = msgspec.msgpack.encode(message)
         self._unsent.append(len(data).to_bytes(LENGTH_BYTES) + data)
         while self._unsent and self._send_lock.acquire(blocking=False):

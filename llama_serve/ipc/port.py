@@ -1,4 +1,4 @@
-"""Opens the HTTP port. This comes first, so that a taken one fails before anything loads."""
+"""Opens the HTTP port. This comes first, so that a port in use fails before anything loads."""
 
 import os
 import socket

@@ -1,1 +1,1 @@
-"""How ranks divide a model, talk to each other and notice trouble."""
+"""Tensor and pipeline parallelism: sharding, process groups, and noticing a failed rank."""

@@ -1,4 +1,4 @@
-"""The waits that would otherwise last for ever, and what to suggest when one runs out."""
+"""Time limits for waits that torch does not bound, and the hints shown when one is exceeded."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -22,6 +22,7 @@ GPU_HINT = (
 def startup_deadline(
     goal: str, settings: Settings, watchdog: Watchdog, hint: str
 ) -> Iterator[None]:
+    """End this rank if the block outlasts --startup_timeout. `goal` is a verb, for the error."""
     timeout_s = settings.startup_timeout
     failure = f"the ranks did not {goal} within --startup_timeout ({timeout_s:g} s)"
     try:
@@ -32,8 +33,8 @@ def startup_deadline(
 
 
 def extend_deadline_on_compile(watchdog: Watchdog) -> None:
-    """A first start may compile kernels for minutes. Each one that is done is progress."""
-    with suppress(ImportError, AttributeError):  # The trial reports a missing or old Triton.
+    """Restart the deadline after each Triton compilation: a first start may compile for minutes."""
+    with suppress(ImportError, AttributeError):  # The self-test reports a missing or old Triton.
         import triton
 
         triton.knobs.compilation.listener = lambda **_: watchdog.renew()
@@ -42,7 +43,10 @@ def extend_deadline_on_compile(watchdog: Watchdog) -> None:
 def step_deadline(
     settings: Settings, group: Group, watchdog: Watchdog
 ) -> AbstractContextManager[None]:
-    """NCCL's own watchdog does not see the collectives in a graph (pytorch/pytorch#103503)."""
+    """End this rank if a step on several GPUs outlasts --collective_timeout.
+
+    NCCL's own watchdog does not see the collectives in a CUDA graph (pytorch/pytorch#103503).
+    """
     if group.device.type != "cuda" or group.world_size == 1:
         return nullcontext()
     return watchdog.deadline(

@@ -1,8 +1,9 @@
-"""The ranks that share a model, and all that they do through torch.distributed.
+"""The process groups of the ranks that share a model, and all their collectives.
 
-The ranks are divided into stages of consecutive ranks; without --pipeline there is one. Orders
-travel on gloo even between GPUs: waiting there costs no processor time, and ends as soon as a peer
-exits. A stage's tensors travel on fairscale's model-parallel group, which is NCCL on GPUs.
+The ranks are divided into pipeline stages of consecutive ranks; without --pipeline there is one.
+Each stage is a tensor-parallel group: fairscale's model-parallel group, which is NCCL on GPUs.
+Rank 0's steps and commands travel on gloo even between GPUs, because a wait on gloo costs no
+processor time, and ends as soon as a peer exits.
 """
 
 import io
@@ -36,14 +37,14 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Group:
-    """The default is a rank on its own, whose collectives do nothing."""
+    """One rank's view of its stage. The default is a lone rank, whose collectives do nothing."""
 
     device: torch.device
     rank: int = 0  # within the stage, like `size`
     size: int = 1
     num_local_ranks: int = 1  # on this node, in whichever stage
-    tensors: dist.ProcessGroup | None = None
-    commands: dist.ProcessGroup | None = None  # the same ranks on gloo; None for all ranks
+    tensors: dist.ProcessGroup | None = None  # the stage's tensor-parallel group
+    commands: dist.ProcessGroup | None = None  # the same ranks on gloo; None: the world
     is_on_one_node: bool = False
     stage: int = 0
     num_stages: int = 1
@@ -69,11 +70,11 @@ class Group:
 
     @classmethod
     def meet(cls, timeout_s: float) -> "Group":
-        """Find the other ranks that torchrun has started. Until `divide`, only integers pass."""
+        """Connect to the other ranks on gloo. Until `divide`, only `all_gather_int` works."""
         if (size := int(os.environ["WORLD_SIZE"])) == 1:
             return cls(HOST)
         rank, num_local_ranks = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if num_local_ranks == size:  # Nobody on the network has any business with the ranks.
+        if num_local_ranks == size:  # One node: do not listen on the network.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         timeout = timedelta(seconds=timeout_s)
@@ -84,7 +85,7 @@ class Group:
     def divide(
         self, device: torch.device, num_stages: int, timeout_s: float, backend: str | None = None
     ) -> "Group":
-        """Form the stages, on their devices. On the "gloo" backend, ranks may share a GPU."""
+        """Divide the ranks into stages, on their devices. On "gloo", ranks may share a GPU."""
         size = count_stage_ranks(self.size, num_stages)
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -93,7 +94,7 @@ class Group:
         from fairscale.nn import model_parallel  # Slow to import, and one rank needs no groups.
 
         # fairscale's unused groups inherit gloo, so NCCL makes no idle communicator. No device_id
-        # is bound: each takes the device of its first tensor, below.
+        # is bound: each group takes the device of its first tensor, below.
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         with redirect_stdout(io.StringIO()):
             model_parallel.initialize_model_parallel(
@@ -123,14 +124,14 @@ class Group:
             group = replace(group, pipeline=pipeline)
             group = group.with_nccl_pipeline() if backend == "nccl" else group
         group.set_timeout(timeout_s)  # fairscale's groups come with torch's default.
-        # NCCL connects on first use: find out now, not after loading, whether it can.
+        # NCCL connects on first use: find out now, not after loading, whether that works.
         group.all_reduce(torch.zeros(1, device=device)).item()
         if group.pipeline:
             warm_up_pipeline(group.pipeline, stage, num_stages, device)
         return group
 
     def with_nccl_pipeline(self) -> "Group":
-        """Every rank must call it."""
+        """Return this group with hidden states sent from GPU to GPU. Every rank must call it."""
         from fairscale.nn.model_parallel import initialize
 
         assert self.pipeline
@@ -142,7 +143,7 @@ class Group:
         return replace(self, pipeline=pipeline)
 
     def on_host(self) -> "Group":
-        """The same ranks, for a model that runs on their processors."""
+        """Return the same ranks on gloo, for a model that runs on the CPU."""
         if self.device == HOST:
             return self
         pipeline = self.pipeline and self.pipeline.over_gloo()
@@ -156,19 +157,22 @@ class Group:
             self.pipeline.set_timeout(timedelta(seconds=timeout_s))
 
     def synchronize(self) -> None:
-        """Wait until this rank's device has done all that it was given."""
+        """Wait until this rank's device has finished its queued work."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
     @translate_peer_errors()
     def leave(self) -> None:
-        """Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388)."""
+        """Destroy the process groups.
+
+        Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388).
+        """
         if self.world_size > 1:
             dist.barrier()  # Fails if a rank is gone, so a clean exit means that all were well.
             dist.destroy_process_group()
 
     def send(self, message: Step | Command) -> None:
-        """From rank 0 to every worker's `receive`. Later stages get a step with its states."""
+        """Send from rank 0 to the workers. Later stages get a step with its hidden states."""
         if self.size > 1:
             self._broadcast(message)
         self._relay(message)
@@ -205,7 +209,7 @@ class Group:
 
     @translate_peer_errors()
     def all_gather_int(self, value: int) -> list[int]:
-        """Every rank's `value`, on every rank of every stage."""
+        """Return every rank's `value`, on every rank of every stage."""
         values = torch.zeros(self.world_size, dtype=torch.int64)
         values[self.world_rank] = value
         if self.world_size > 1:
@@ -217,7 +221,7 @@ class Group:
         self.all_gather_int(0)
 
     def all_gather_int_in_stage(self, value: int) -> list[int]:
-        """The ranks of all stages must call it."""
+        """Return the `value` of each rank in this stage. The ranks of all stages must call it."""
         return self.all_gather_int(value)[self.stage * self.size :][: self.size]
 
     @translate_peer_errors()
@@ -234,7 +238,7 @@ class Group:
 
     @translate_peer_errors()
     def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
-        """Put each rank's `columns` side by side on rank 0. The others get their own back."""
+        """Concatenate each rank's `columns` on rank 0. The other ranks get their `x` back."""
         if self.size == 1:
             return x
         padded = pad(x, (0, max(map(len, columns)) - x.shape[1]))  # gloo needs equal shapes.

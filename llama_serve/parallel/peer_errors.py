@@ -1,4 +1,4 @@
-"""torch reports a dead or silent peer as a plain RuntimeError. This makes one line of it."""
+"""Turns torch's plain RuntimeError for a dead or silent peer into a one-line FatalError."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 from llama_serve.errors import FatalError, first_line
 
-SOURCE_PLACE = re.compile(r"\[\S+:\d+\] ")  # which gloo puts before its reasons
+SOURCE_PLACE = re.compile(r"\[\S+:\d+\] ")  # the [file:line] that begins gloo's messages
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def translate_peer_errors(peer: str = "another rank") -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise  # This rank's own trouble.
+        raise  # This rank is at fault, not its peer.
     except RuntimeError as error:
         reason = SOURCE_PLACE.sub("", first_line(error).partition(". ")[0], count=1)
         raise FatalError(f"{peer} has died or is not answering: {reason}") from None

@@ -1,7 +1,7 @@
-"""A rank's ties to its counterparts in the stages before and after it.
+"""Pipeline parallelism: a rank's connections to the same rank of the previous and next stages.
 
-A step goes from stage to stage with its hidden states, and the last stage hands the wanted rows
-back to the first. Hidden states are fp32 on every back end, so stages round nothing.
+A step goes from stage to stage with its hidden states, and the last stage sends the rows that need
+logits back to the first. Hidden states are fp32 on every back end, so stages add no rounding.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,12 +19,12 @@ from llama_serve.parallel.peer_errors import translate_peer_errors
 from llama_serve.parallel.point_to_point import Inbox, Outbox, Sends
 from llama_serve.parallel.step import Command, Ints, Step, decode, encode
 
-SPARE_DEPTH = 2  # messages that may be under way, beyond a step for each stage
+SPARE_DEPTH = 2  # messages that may be in flight, beyond one step for each stage
 
 
 @dataclass(frozen=True)
 class PipelineGroup:
-    """Through the hosts: a step and its hidden states are one gloo message."""
+    """Connects the stages over gloo. A step and its hidden states are one message."""
 
     inbox: Inbox
     outbox: Outbox
@@ -33,7 +33,7 @@ class PipelineGroup:
 
     @staticmethod
     def among(ranks: Sequence[int], stage: int) -> "PipelineGroup":
-        """`ranks` has one from each stage."""
+        """Connect to the neighbours of `stage` in `ranks`, which holds one rank of each stage."""
         before, after = ((stage + turn) % len(ranks) for turn in (-1, 1))
         names = (f"rank {ranks[other]}, in stage {other}," for other in (before, after))
         return PipelineGroup(
@@ -41,7 +41,7 @@ class PipelineGroup:
         )
 
     def set_timeout(self, timeout: timedelta) -> None:
-        """gloo's sends and receives do not heed a change to their group's."""
+        """Set the timeout here, as gloo's sends and receives ignore a change to their group's."""
         self.inbox.timeout = self.outbox.sends.timeout = timeout
 
     def send(self, message: Step | Command) -> None:
@@ -63,7 +63,7 @@ class PipelineGroup:
             self.outbox.send(_words(rows))
 
     def post_receive_back(self, rows: Tensor) -> Callable[[], Tensor]:
-        """The call that fills `rows` with what is handed back. Make those calls in order."""
+        """Return a call that fills `rows` from the last stage. Make such calls in step order."""
         return partial(self._fill, rows)
 
     def _fill(self, rows: Tensor) -> Tensor:
@@ -77,10 +77,11 @@ class PipelineGroup:
 
 @dataclass(frozen=True)
 class NcclPipelineGroup(PipelineGroup):
-    """From GPU to GPU: steps still travel on gloo, and hidden states on NCCL. No host waits.
+    """Sends hidden states from GPU to GPU on NCCL, without blocking the host. Steps stay on gloo.
 
-    NCCL runs a pair's transfers in order, whatever their direction. With two stages the next
-    step's states would hold up the last one's rows, so the way back has a group of its own.
+    NCCL runs the transfers between two ranks in order, whatever their direction. With two stages,
+    the next step's states would hold up the previous step's returning rows, so the way back has a
+    process group of its own.
     """
 
     onward: dist.ProcessGroup
@@ -95,7 +96,7 @@ class NcclPipelineGroup(PipelineGroup):
     def send_forward(self, step: Step, states: Tensor) -> None:
         self.send(replace(step, states=step.states[:0]))
         with translate_peer_errors(self.after):
-            # A graph's next replay writes over its result.
+            # Cloned, because the CUDA graph's next replay overwrites `states`.
             self.sends.start(states.clone(), self.outbox.rank, self.onward)
 
     def receive_states(self, step: Step, into: Tensor) -> None:
@@ -120,7 +121,7 @@ class NcclPipelineGroup(PipelineGroup):
 def warm_up_pipeline(
     pipeline: PipelineGroup, stage: int, num_stages: int, device: torch.device
 ) -> None:
-    """Go round once, since NCCL connects on first use."""
+    """Send a dummy step through all stages and back, since NCCL connects on first use."""
     states = torch.zeros(1, 1, device=device)
     if stage == 0:
         pipeline.send_forward(Step.of([[0]], [0], [[0]], []), states)

@@ -1,7 +1,7 @@
 """Messages of any length from one rank to another, over gloo. Sending never waits.
 
-gloo moves nothing until the receiver has asked for it, so the next receive is always posted
-already. Its buffer may be longer than the message, and one call is enough for nearly all.
+gloo transfers nothing until the receiver has posted a receive, so the next receive is always posted
+in advance. Its buffer may be longer than the message, and nearly every message fits in one.
 """
 
 from collections import deque
@@ -20,9 +20,9 @@ UNSET = timedelta(0)  # the timeout that the group was made with
 
 
 class Sends:
-    """Those that may be under way. torch drops a send whose handle is dropped.
+    """Keeps the handles of asynchronous sends, since torch cancels a send whose handle is dropped.
 
-    gloo cannot be asked whether one is complete (pytorch/pytorch#30723), so each is waited for
+    gloo cannot be asked whether a send is complete (pytorch/pytorch#30723), so each is waited for
     only when `depth` more have followed it, by which time it has long been received.
     """
 

@@ -1,4 +1,4 @@
-"""Which layers, heads, FFN columns and vocabulary rows each rank holds, evenly or not."""
+"""Which layers, heads, FFN columns and vocabulary rows each rank holds. Shards may be uneven."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,7 +17,7 @@ class Heads:
 
 
 def split(count: int, num_parts: int, unit: int = 1) -> list[range]:
-    """Cut range(count) as evenly as can be, at multiples of `unit` if each part can have one.
+    """Split range(count) as evenly as possible, at multiples of `unit` unless count is too small.
 
     >>> split(8, 3)
     [range(0, 3), range(3, 6), range(6, 8)]
@@ -30,7 +30,10 @@ def split(count: int, num_parts: int, unit: int = 1) -> list[range]:
 
 
 def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int) -> list[Heads]:
-    """Deal out whole KV groups. Ranks that outnumber them copy one and share out its queries."""
+    """Return each rank's heads: whole KV heads, each with the query heads that read it.
+
+    If ranks outnumber KV heads, several ranks replicate one KV head and split its query heads.
+    """
     if num_ranks > num_heads:
         raise FatalError(
             f"{num_ranks} ranks outnumber the model's {num_heads} query heads; use fewer ranks"
@@ -55,7 +58,9 @@ def count_stage_ranks(num_ranks: int, num_stages: int) -> int:
 
 
 def split_layers(num_layers: int, num_stages: int, head_cost: float = 0) -> list[range]:
-    """Make the slowest stage as quick as can be. The first also runs the head, worth some layers.
+    """Return each pipeline stage's layers, so that the slowest stage is as fast as possible.
+
+    The first stage also runs the LM head, which costs as much as `head_cost` layers.
 
     >>> split_layers(30, 2, head_cost=8)
     [range(0, 11), range(11, 30)]
@@ -81,7 +86,7 @@ def scale(span: range, factor: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part. The larger shares rotate from layer to layer, so memory stays even."""
+    """One rank's part of a model. Larger shards rotate over the layers, to even out memory."""
 
     rank: int  # within the stage
     num_ranks: int
@@ -95,7 +100,7 @@ class Shard:
         return split(ffn_size, self.num_ranks, ALIGNMENT)[self._rotated_rank(layer)]
 
     def vocabularies(self, vocab_size: int) -> list[range]:
-        """Every rank's rows, since rank 0 must piece their logits together."""
+        """Return every rank's vocabulary rows, since rank 0 must concatenate their logits."""
         return split(vocab_size, self.num_ranks, ALIGNMENT)
 
     def _rotated_rank(self, layer: int) -> int:

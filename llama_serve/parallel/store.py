@@ -14,9 +14,9 @@ POLL_S = 0.01
 
 
 def host_on_loopback(port: int = 0) -> TCPStore:
-    """TCPStore listens on every interface unless it is handed a socket.
+    """Host a TCPStore on loopback only. Unless handed a socket, it listens on every interface.
 
-    While this one lives, torch uses it in place of any other that it would host on that port.
+    While the returned store lives, torch reuses it in place of hosting another on that port.
     """
     listener = socket.create_server((LOOPBACK, port))
     return TCPStore(
@@ -30,13 +30,14 @@ def host_on_loopback(port: int = 0) -> TCPStore:
 
 
 def open_store(timeout: timedelta) -> Store:
-    """The one that torchrun's variables name, with nothing in it from before a restart."""
+    """Open the store that torchrun's variables name, under a prefix that is new for each start."""
     is_host = os.environ["RANK"] == "0" and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
     is_local = is_host and os.environ["MASTER_ADDR"] == LOOPBACK
     _held = host_on_loopback(int(os.environ["MASTER_PORT"])) if is_local else None
     store, rank, size = next(rendezvous("env://", timeout=timeout))
-    # torchrun keeps its store, with the dead ranks' addresses. Nodes may count restarts apart.
-    return PrefixStore(_ask_prefix(store, rank) if rank else _deal_prefix(store, size), store)
+    # torchrun's store survives a restart, with the dead ranks' addresses in it. The restart count
+    # cannot serve as the prefix, because it may differ between nodes.
+    return PrefixStore(_ask_prefix(store, rank) if rank else _announce_prefix(store, size), store)
 
 
 def _ask_prefix(store: Store, rank: int) -> str:
@@ -46,8 +47,12 @@ def _ask_prefix(store: Store, rank: int) -> str:
     return prefix
 
 
-def _deal_prefix(store: Store, size: int) -> str:
-    """A ticket may be a dead rank's, so answer until every living one has been told."""
+def _announce_prefix(store: Store, size: int) -> str:
+    """Choose a prefix, on rank 0, and tell it to the other ranks.
+
+    The store survives restarts and may hold stale requests, so keep answering until every current
+    rank acknowledges.
+    """
     prefix = secrets.token_hex(8)
     while store.add(f"told/{prefix}", 0) < size - 1:
         for rank in range(1, size):

@@ -1,4 +1,4 @@
-"""A thread that ends this rank when its main thread cannot, being stuck in native code."""
+"""A thread that ends this rank even while the main thread is stuck in native code."""
 
 import math
 import os
@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# torchrun passes a second Ctrl-C on as SIGTERM. The same signal twice means nothing: systemd
-# signals both torchrun and the ranks.
-IMPATIENCE = bytes([signal.SIGINT, signal.SIGTERM])
-GRACE_S = 4.0  # once requests have had their time, for rank 0 to lead an orderly shutdown
+# torchrun forwards a second Ctrl-C as SIGTERM. The same signal twice is no request to hurry,
+# because systemd signals both torchrun and the ranks.
+SECOND_CTRL_C = bytes([signal.SIGINT, signal.SIGTERM])
+GRACE_S = 4.0  # after --shutdown_timeout, for rank 0 to lead an orderly shutdown
 POLL_S = 0.2
 
 
@@ -25,15 +25,15 @@ class Watchdog:
     """
 
     def __init__(self, end: Callable[[str | None], NoReturn], drain_s: float = 0) -> None:
-        self.is_serving = False  # Until then, a rank has nothing to finish.
-        self.drain: Callable[[], None] = lambda: None  # begins a gentle stop
-        self.hurried = False  # to stop at once, with no more time for requests
+        self.is_serving = False  # While False, a stop signal ends the rank at once.
+        self.drain: Callable[[], None] = lambda: None  # begins a graceful shutdown
+        self.hurried = False  # True: stop at once, without waiting for requests
         self._end = end
         self._drain_s = drain_s
         self._deadline: tuple[float, str] | None = None  # seconds allowed, and the reason
         self._started_at = 0.0
         self._parent = os.getppid()
-        self._heard = b""  # the signals' numbers
+        self._heard = b""  # the numbers of the signals received, in order
         # Python runs handlers on the main thread only, but writes to this pipe from any.
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -51,7 +51,7 @@ class Watchdog:
             self._deadline = None
 
     def renew(self) -> None:
-        """Work is advancing, so the deadline starts again."""
+        """Restart the deadline's clock, because work is advancing."""
         self._started_at = time.monotonic()
 
     def _watch(self) -> NoReturn:
@@ -59,14 +59,14 @@ class Watchdog:
         if not self.is_serving:
             self._end(None)
         if not self._must_hurry():
-            threading.Thread(target=self.drain, daemon=True).start()  # It may block.
+            threading.Thread(target=self.drain, daemon=True).start()  # `drain` may block.
         self._wait(self._drain_s, until=self._must_hurry)
         self.hurried = self._must_hurry()
         time.sleep(GRACE_S)
         self._end("told to stop, but rank 0 did not lead a shutdown in time")
 
     def _must_hurry(self) -> bool:
-        return os.getppid() != self._parent or IMPATIENCE in self._heard
+        return os.getppid() != self._parent or SECOND_CTRL_C in self._heard
 
     def _wait(self, timeout_s: float, until: Callable[[], bool]) -> None:
         ends_at = time.monotonic() + timeout_s
