@@ -30,7 +30,7 @@ def choose_batch(waiting: Sequence[Job], max_tokens: int, max_size: int) -> list
     return batch
 
 
-class Encoder:
+class Embedder:
     def __init__(self, model: Any, files: ModelFolder, max_batch_size: int | None) -> None:
         self._model = model
         self._waiting: dict[int, Job] = {}  # oldest first

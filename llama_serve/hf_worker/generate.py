@@ -24,7 +24,7 @@ DEFAULT_BATCH_SIZE = 16  # More would only take memory, as they share no pass.
 COMPILING_POLL_S = 0.002
 
 
-class Writer:
+class TextGenerator:
     def __init__(
         self, model: Any, text: ModelText, max_seq_len: int, max_batch_size: int | None
     ) -> None:

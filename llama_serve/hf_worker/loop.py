@@ -8,8 +8,8 @@ from typing import NoReturn
 import torch
 
 from llama_serve.config.settings import Settings
-from llama_serve.hf_worker.embed import Encoder
-from llama_serve.hf_worker.generate import Writer
+from llama_serve.hf_worker.embed import Embedder
+from llama_serve.hf_worker.generate import TextGenerator
 from llama_serve.hf_worker.loading import ModelFolder, explained
 from llama_serve.ipc.messages import (
     Cancel,
@@ -22,7 +22,7 @@ from llama_serve.ipc.messages import (
     ToWorker,
 )
 from llama_serve.ipc.pipe import Pipe
-from llama_serve.text.load import read_side_text
+from llama_serve.text.load import read_worker_text
 
 
 @torch.inference_mode()
@@ -46,20 +46,22 @@ def serve(pipe: Pipe[ToWorker], load: Load, settings: Settings) -> NoReturn:
 
 
 @torch.inference_mode()
-def start(load: Load, settings: Settings, send: Callable[[IpcMessage], None]) -> Encoder | Writer:
+def start(
+    load: Load, settings: Settings, send: Callable[[IpcMessage], None]
+) -> Embedder | TextGenerator:
     """Making a worker tries the model once, so one that cannot run fails here."""
     folder = Path(load.folder)
-    worker: Encoder | Writer
+    worker: Embedder | TextGenerator
     with explained(folder):
         files = ModelFolder(folder, load.kind, settings)
         send(vocabulary := files.vocabulary())  # The facade reads it while the weights load.
         model = files.load_model()
         trained_seq_len, max_seq_len = files.count_context(model)
         if files.is_encoder:
-            worker = Encoder(model, files, settings.max_batch_size)
+            worker = Embedder(model, files, settings.max_batch_size)
         else:
-            text = read_side_text(folder, settings, vocabulary.tokenizer_json, load.kind)
-            worker = Writer(model, text, max_seq_len, settings.max_batch_size)
+            text = read_worker_text(folder, settings, vocabulary.tokenizer_json, load.kind)
+            worker = TextGenerator(model, text, max_seq_len, settings.max_batch_size)
     ready = Ready(
         backend="transformers",
         dtype=str(model.dtype).removeprefix("torch."),
@@ -69,7 +71,7 @@ def start(load: Load, settings: Settings, send: Callable[[IpcMessage], None]) ->
         trained_seq_len=trained_seq_len,
         max_batch_size=worker.max_batch_size,
         kv_cache_tokens=0 if files.is_encoder else worker.max_batch_size * max_seq_len,
-        embedding_size=worker.width if isinstance(worker, Encoder) else 0,
+        embedding_size=worker.width if isinstance(worker, Embedder) else 0,
         device=str(model.device),
     )
     send(ready)

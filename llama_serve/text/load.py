@@ -113,10 +113,12 @@ def read_served_text(path: Path, settings: Settings) -> ModelText:
     flags = settings.tokenizer_path, settings.chat_template_file
     tokenizer_path, template_file = (Path(flag).expanduser() if flag else None for flag in flags)
     text = read_model_text(path, tokenizer_path, settings.chat_template, template_file)
-    return replace(text, prompts=text.prompts.under(settings))
+    return replace(text, prompts=text.prompts.with_settings(settings))
 
 
-def read_side_text(folder: Path, settings: Settings, tokenizer_json: str, kind: Kind) -> ModelText:
+def read_worker_text(
+    folder: Path, settings: Settings, tokenizer_json: str, kind: Kind
+) -> ModelText:
     """For a model that transformers runs, with the tokenizer that it has made of the folder."""
     try:
         tokenizer = JsonTokenizer(tokenizer_json)
@@ -126,7 +128,7 @@ def read_side_text(folder: Path, settings: Settings, tokenizer_json: str, kind: 
         tokenizer.feed_encoder()
     file = Path(settings.chat_template_file).expanduser() if settings.chat_template_file else None
     text = _read_folder(folder, tokenizer, partial(_given_template, settings.chat_template, file))
-    prompts = replace(text.prompts.under(settings), chat_needs_bos=tokenizer.feeds_encoder)
+    prompts = replace(text.prompts.with_settings(settings), chat_needs_bos=tokenizer.feeds_encoder)
     return replace(text, prompts=prompts)
 
 

@@ -32,7 +32,7 @@ syntaxes = st.sampled_from(tool_syntax.SYNTAXES)
 REPLIES = {syntax: ours.replies_in(syntax) for syntax in tool_syntax.SYNTAXES}
 forms = st.builds(
     ReplyForm,
-    thought=st.sampled_from(["possible", "none", "open"]),
+    reasoning=st.sampled_from(["possible", "none", "open"]),
     syntax=syntaxes,
     tools=st.just(TOOLS),
     needs_call=st.booleans(),

@@ -1,4 +1,4 @@
-"""Tiny random models with real tokenizers, and the side process's parts without the process."""
+"""Tiny random models with real tokenizers, and the transformers worker run in this process."""
 
 import json
 import shutil
@@ -68,21 +68,21 @@ def edit(path, **changes):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
-class Side:
+class InProcessWorker:
     def __init__(self, folder, **settings):
         settings, sent = Settings(threads=1, **settings), []
         load = Load("tiny", str(folder), recognise(folder, settings.role))
-        self.worker = start(load, settings, sent.append)
+        self.runner = start(load, settings, sent.append)
         self.vocabulary, self.limits = sent
 
     @torch.inference_mode()
     def run(self, jobs):
         """Every Output, in the order of their making."""
         for job in jobs:
-            self.worker.add(job)
+            self.runner.add(job)
         outputs = []
-        while self.worker.is_busy:
-            outputs += self.worker.step()
+        while self.runner.is_busy:
+            outputs += self.runner.step()
         return outputs
 
     def vectors(self, inputs):

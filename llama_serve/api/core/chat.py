@@ -15,7 +15,7 @@ from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Sampling
 from llama_serve.text.chat.messages import END_THINK, THINK, Message, Tool, ToolCall, open_turn
 from llama_serve.text.chat.prompts import Prompt
-from llama_serve.text.chat.template import close_thought
+from llama_serve.text.chat.template import close_reasoning
 from llama_serve.text.tools.grammar import reply_grammar
 from llama_serve.text.tools.parser import (
     CallArguments,
@@ -71,7 +71,7 @@ class Chat:
         except RecursionError:
             raise InputError("messages: a call's arguments are nested too deeply") from None
         if self.grammar and not open_turn(self.messages) and text.rstrip().endswith(THINK):
-            text = close_thought(text)
+            text = close_reasoning(text)
         return prompts.from_rendered(text, self.messages)
 
     def prepare(self, model: ServedModel) -> PreparedChat:
@@ -80,10 +80,10 @@ class Chat:
         if self.grammar:
             if tools or self.schema is not None:
                 raise InputError("grammar: it rules the whole reply, so send no tools or schema")
-            return PreparedChat(prompt, ReplyForm(thought="none"), self.grammar)
+            return PreparedChat(prompt, ReplyForm(reasoning="none"), self.grammar)
         template = model.text.prompts.template
         form = ReplyForm(
-            thought=self._thought(prompt),
+            reasoning=self._reasoning(prompt),
             syntax=template.tool_syntax,
             tools=tools,
             needs_call=self.tool_choice == "required" or self.forced_tool is not None,
@@ -91,8 +91,8 @@ class Chat:
             schema=self.schema,
         )
         is_free = form.schema is None and not form.needs_call
-        if form.thought == "possible" and not is_free and not template.can_think:
-            form = replace(form, thought="none")  # or a thought would be a way out of the grammar
+        if form.reasoning == "possible" and not is_free and not template.can_think:
+            form = replace(form, reasoning="none")  # or a thought would be a way out of the grammar
         return PreparedChat(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
 
     def _callable_tools(self) -> dict[str, Tool]:
@@ -109,7 +109,7 @@ class Chat:
             raise InputError("tool_choice: it requires a call, but there are no tools")
         return tools
 
-    def _thought(self, prompt: Prompt) -> Literal["open", "possible", "none"]:
+    def _reasoning(self, prompt: Prompt) -> Literal["open", "possible", "none"]:
         if prefill := open_turn(self.messages):
             return "open" if prefill.startswith(THINK) and END_THINK not in prefill else "none"
         ending = prompt.text.rstrip()

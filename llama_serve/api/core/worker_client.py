@@ -18,7 +18,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Failed, FromWorker, Load, Ready, Start, Vocabulary
 from llama_serve.ipc.pipe import Pipe
-from llama_serve.text.load import read_side_text
+from llama_serve.text.load import read_worker_text
 from llama_serve.text.tokenizers.pairs import EncoderText
 
 _Answer = TypeVar("_Answer")
@@ -65,7 +65,7 @@ def _load(
         encoder = EncoderText(vocabulary)
         make = partial(EncoderModel, role=load.kind, encoder=encoder)
     else:
-        text = read_side_text(Path(load.folder), settings, vocabulary.tokenizer_json, load.kind)
+        text = read_worker_text(Path(load.folder), settings, vocabulary.tokenizer_json, load.kind)
         make = partial(ServedModel, role=settings.role or "chat", text=text)
     limits, link = _expect(pipe, Ready, is_abandoned), EngineLink(pipe)
     return make(name=load.name, settings=settings, folder=load.folder, limits=limits, link=link)

@@ -33,7 +33,7 @@ class PromptBuilder:
     template_variables: Mapping[str, object] = field(default_factory=dict)
     must_infill: bool = False  # With no markers, it continues the prefix.
 
-    def under(self, settings: Settings) -> "PromptBuilder":
+    def with_settings(self, settings: Settings) -> "PromptBuilder":
         variables, must_infill = settings.chat_template_kwargs, settings.role == "infill"
         return replace(self, template_variables=variables, must_infill=must_infill)
 

@@ -41,7 +41,7 @@ from llama_serve.text.chat.messages import (
 from llama_serve.text.tools.syntax import HERMES, Syntax, recognise, tools_as_text
 
 _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
-_EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_EMPTY_REASONING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 
 _SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
 _CALL = ToolCall("probe0001", "probe_call", '{"text": "a"}')
@@ -114,9 +114,9 @@ class ChatTemplate:
             return opening
         if prefill.startswith(THINK):  # it takes the place of the template's own thought
             head, tag, tail = opening.rpartition(THINK)
-            return (head if _EMPTY_THOUGHT.match(tag + tail) else opening) + prefill
+            return (head if _EMPTY_REASONING.match(tag + tail) else opening) + prefill
         if opening.rstrip().endswith(THINK):
-            return close_thought(opening) + prefill
+            return close_reasoning(opening) + prefill
         # A written turn may start with a space that the generation prompt lacks, as after [/INST].
         # That is kept, unless the prefill brings its own. Other differences are not: templates
         # move the system text, or add an empty thought, when they take the turn for finished.
@@ -174,7 +174,7 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refuses the messages: {reason}") from None
 
 
-def close_thought(text: str) -> str:
+def close_reasoning(text: str) -> str:
     """End the thought in which a prompt stops, so that the model answers at once."""
     return f"{text}\n{END_THINK}\n\n"
 

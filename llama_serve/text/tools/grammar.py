@@ -61,14 +61,14 @@ class _Builder:
         if form.schema is not None and not form.needs_call:
             from_json_schema(form.schema, "the reply's schema")  # so that the tools get no blame
             answers.append(self._rule(json_rule(form.schema)))
-        lark = "\n".join([f"start: {self._thought()} ({' | '.join(answers)})", *self._rules])
+        lark = "\n".join([f"start: {self._reasoning()} ({' | '.join(answers)})", *self._rules])
         return from_lark(lark, "tools")
 
-    def _thought(self) -> str:
-        if self._form.thought == "none":
+    def _reasoning(self) -> str:
+        if self._form.reasoning == "none":
             return ""
         rest = f"{self._text_through(END_THINK)} /[ \\n]{{1,4}}/?"
-        if self._form.thought == "open":
+        if self._form.reasoning == "open":
             return rest
         if THINK in self._control_ids:
             return f"({self._literal(THINK)} {rest})?"

@@ -50,7 +50,7 @@ Part = Text | Reasoning | CallStart | CallArguments
 class ReplyForm:
     """What a reply may hold. The parser reads it, and a grammar can enforce it."""
 
-    thought: Literal["open", "possible", "none"] = "possible"  # open: the prompt ends inside one
+    reasoning: Literal["open", "possible", "none"] = "possible"  # open: the prompt ends inside one
     syntax: Syntax = HERMES
     tools: Mapping[str, Tool] = field(default_factory=dict)  # by name
     needs_call: bool = False
@@ -60,7 +60,7 @@ class ReplyForm:
     @property
     def tags(self) -> list[str]:
         """What the parser must see, even if it is a control token."""
-        thinking = [] if self.thought == "none" else [THINK, END_THINK]
+        thinking = [] if self.reasoning == "none" else [THINK, END_THINK]
         return [*thinking, *(self.syntax.tags if self.tools else ())]
 
 
@@ -98,10 +98,10 @@ class ReplyParser:
 
     def _reply(self) -> Waiting[None]:
         form, source = self._form, self._input
-        space = "" if form.thought == "none" else (yield from source.space())
-        opens = form.thought != "none" and (yield from source.accept(THINK))
-        if opens or form.thought == "open":
-            if not opens and form.thought == "open" and not space.startswith("\n"):
+        space = "" if form.reasoning == "none" else (yield from source.space())
+        opens = form.reasoning != "none" and (yield from source.accept(THINK))
+        if opens or form.reasoning == "open":
+            if not opens and form.reasoning == "open" and not space.startswith("\n"):
                 self._say(space, Reasoning)  # it parts a written thought from its continuation
             yield from source.space()
             yield from source.until((END_THINK,), lambda text: self._say(text, Reasoning))

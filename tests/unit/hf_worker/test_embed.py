@@ -16,7 +16,7 @@ from llama_serve.hf_worker.embed import choose_batch
 from llama_serve.hf_worker.pooling import MODES
 from llama_serve.ipc.messages import Job
 from tests.support import hf_models
-from tests.support.hf_models import TEXTS, Side, edit
+from tests.support.hf_models import TEXTS, InProcessWorker, edit
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def saved(bert, tmp_path_factory):
 
 def assert_matches(folder, prompt_name=None, **settings):
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, prompt_name=prompt_name)
-    found = Side(folder, **settings).embed(TEXTS, prompt_name)
+    found = InProcessWorker(folder, **settings).embed(TEXTS, prompt_name)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
@@ -96,11 +96,11 @@ def test_a_model_with_no_modules(tmp_path, auto_class, family, style, options, r
 
 
 def test_robertas_context_leaves_out_the_positions_before_its_first(tmp_path):
-    side = Side(
+    worker = InProcessWorker(
         hf_models.write(tmp_path, "AutoModel", "roberta", "bert", max_position_embeddings=20)
     )
-    assert side.limits.max_seq_len == 18
-    assert side.embed(TEXTS).shape == (len(TEXTS), 16)
+    assert worker.limits.max_seq_len == 18
+    assert worker.embed(TEXTS).shape == (len(TEXTS), 16)
 
 
 @pytest.mark.parametrize(
@@ -115,14 +115,14 @@ def test_robertas_context_leaves_out_the_positions_before_its_first(tmp_path):
 def test_scores_of_pairs_that_are_cut_to_fit(tmp_path, family, style, options):
     head = "AutoModelForSequenceClassification"
     folder = hf_models.write(tmp_path, head, family, style, max_position_embeddings=24, **options)
-    side, model = Side(folder), getattr(transformers, head).from_pretrained(folder)
+    worker, model = InProcessWorker(folder), getattr(transformers, head).from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for query in TEXTS[0], TEXTS[1], TEXTS[-1]:
         pairs = (tokenizer(query, t, truncation=True, max_length=24) for t in TEXTS)
         inputs = ({key: torch.tensor([ids]) for key, ids in pair.items()} for pair in pairs)
         logits = torch.cat([model(**each).logits for each in inputs]).detach()
         expected = logits[:, 0] if logits.shape[1] == 1 else logits.softmax(dim=1)[:, 1].logit()
-        np.testing.assert_allclose(side.score(query, TEXTS), expected, atol=1e-3)
+        np.testing.assert_allclose(worker.score(query, TEXTS), expected, atol=1e-3)
 
 
 def test_a_cross_encoder_that_pools(bert, tmp_path):
@@ -131,7 +131,7 @@ def test_a_cross_encoder_that_pools(bert, tmp_path):
     model = CrossEncoder(modules=layers, device="cpu", activation_fn=torch.nn.Identity())
     model.save(str(tmp_path), create_model_card=False)
     expected = model.predict([("a fox", text) for text in TEXTS])
-    np.testing.assert_allclose(Side(tmp_path).score("a fox", TEXTS), expected, atol=1e-4)
+    np.testing.assert_allclose(InProcessWorker(tmp_path).score("a fox", TEXTS), expected, atol=1e-4)
 
 
 def test_a_batch_has_the_oldest_job_little_padding_and_a_bound():
@@ -142,26 +142,26 @@ def test_a_batch_has_the_oldest_job_little_padding_and_a_bound():
 
 
 def test_a_job_that_fails_does_not_take_its_batch_along(bert):
-    side = Side(bert)
-    (alone,) = side.run([Job(0, [5, 6], 0)])
-    side.worker.add(Job(9, [5], 0))
-    side.worker.remove(9)
-    good, bad = side.run([Job(0, [5, 6], 0), Job(1, [5, 10**6], 0)])
+    worker = InProcessWorker(bert)
+    (alone,) = worker.run([Job(0, [5, 6], 0)])
+    worker.runner.add(Job(9, [5], 0))
+    worker.runner.remove(9)
+    good, bad = worker.run([Job(0, [5, 6], 0), Job(1, [5, 10**6], 0)])
     assert (good.finish, good.vector) == ("stop", alone.vector)
     assert (bad.finish, bad.error) == ("error", "the model failed: index out of range in self")
 
 
 def test_the_dtype_and_context_that_are_asked_for(bert):
-    side = Side(bert, dtype="bfloat16", max_seq_len=16)
-    assert (side.limits.dtype, side.limits.max_seq_len) == ("bfloat16", 16)
-    np.testing.assert_allclose(side.embed(["a"]), Side(bert).embed(["a"]), atol=0.2)
+    worker = InProcessWorker(bert, dtype="bfloat16", max_seq_len=16)
+    assert (worker.limits.dtype, worker.limits.max_seq_len) == ("bfloat16", 16)
+    np.testing.assert_allclose(worker.embed(["a"]), InProcessWorker(bert).embed(["a"]), atol=0.2)
 
 
 def test_a_tokenizer_from_elsewhere(saved, tmp_path):
     folder = shutil.copytree(saved, tmp_path / "model")
     elsewhere = (folder / "tokenizer.json").rename(tmp_path / "other.json")
-    found = Side(folder, tokenizer_path=str(elsewhere)).embed(TEXTS)
-    np.testing.assert_array_equal(found, Side(saved).embed(TEXTS))
+    found = InProcessWorker(folder, tokenizer_path=str(elsewhere)).embed(TEXTS)
+    np.testing.assert_array_equal(found, InProcessWorker(saved).embed(TEXTS))
 
 
 def plant_pickle(name):
@@ -203,11 +203,11 @@ def change(name, **values):
 def test_a_bad_folder_gets_one_line(saved, tmp_path, damage, message):
     damage(folder := shutil.copytree(saved, tmp_path / "model"))
     with pytest.raises(FatalError, match=message) as error:
-        Side(folder)
+        InProcessWorker(folder)
     assert "\n" not in str(error.value)
     assert not (folder / "ran").exists()
 
 
 def test_a_gpu_that_is_not_there(bert):
     with pytest.raises(FatalError, match="--device is cuda:64, but torch sees"):
-        Side(bert, device="cuda:64")
+        InProcessWorker(bert, device="cuda:64")

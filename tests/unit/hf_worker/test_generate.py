@@ -7,7 +7,7 @@ import transformers
 
 from llama_serve.ipc.messages import Job, Occupancy, Sampling
 from tests.support import hf_models
-from tests.support.hf_models import GPT2_IDS, Side, greedy, tokens_of
+from tests.support.hf_models import GPT2_IDS, InProcessWorker, greedy, tokens_of
 
 GREEDY = Sampling(temperature=0)
 PROMPTS = [[7, 8, 9, 10, 11, 12, 13, 14, 15], [400], [33, 44, 55]]
@@ -21,8 +21,8 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def side(gpt2):
-    return Side(gpt2, max_batch_size=2, max_seq_len=5000)
+def worker(gpt2):
+    return InProcessWorker(gpt2, max_batch_size=2, max_seq_len=5000)
 
 
 @pytest.mark.parametrize(
@@ -42,15 +42,17 @@ def test_jobs_that_take_turns_write_what_transformers_does(tmp_path, auto_class,
     )
     if family == "bart":
         hf_models.edit(folder / "generation_config.json", forced_bos_token_id=5)
-    outputs = Side(folder).run([Job(i, prompt, 8, GREEDY) for i, prompt in enumerate(PROMPTS)])
+    outputs = InProcessWorker(folder).run(
+        [Job(i, prompt, 8, GREEDY) for i, prompt in enumerate(PROMPTS)]
+    )
     assert [output.id for output in outputs] == [0, 1, 2] * 8
     model = getattr(transformers, auto_class).from_pretrained(folder)
     for index, prompt in enumerate(PROMPTS):
         assert tokens_of(outputs, index) == greedy(model, prompt, 8 + (family == "bart"))[-8:]
 
 
-def test_a_long_prompt_does_not_hold_up_a_stream(side):
-    outputs = side.run([Job(0, [5] * 1000, 1), Job(1, [5], 8)])
+def test_a_long_prompt_does_not_hold_up_a_stream(worker):
+    outputs = worker.run([Job(0, [5] * 1000, 1), Job(1, [5], 8)])
     assert [output.id for output in outputs].index(0) == 3
 
 
@@ -61,39 +63,39 @@ def test_a_rotation_that_changes_with_the_length(tmp_path, length):
     rope = {"rope_type": "longrope", **factors}
     folder = hf_models.write(tmp_path, CAUSAL, "phi3", "t5", rope_parameters=rope, **options)
     prompt = list(range(5, 5 + length))
-    outputs = Side(folder).run([Job(0, prompt, 10, GREEDY, num_top_logprobs=0)])
+    outputs = InProcessWorker(folder).run([Job(0, prompt, 10, GREEDY, num_top_logprobs=0)])
     model, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder), tokens_of(outputs, 0)
     logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=1).logits[0, 0]
     expected = logits.log_softmax(dim=0)[tokens[-1]].item()
     assert outputs[-1].logprobs[0].logprob == pytest.approx(expected, abs=1e-4)
 
 
-def test_learned_positions_bound_the_context(side):
-    assert side.limits.max_seq_len == 1024
+def test_learned_positions_bound_the_context(worker):
+    assert worker.limits.max_seq_len == 1024
 
 
 @torch.inference_mode()
-def test_a_cancelled_job_gives_its_place_to_the_next(side):
+def test_a_cancelled_job_gives_its_place_to_the_next(worker):
     for index in range(4):
-        side.worker.add(Job(index, PROMPTS[2], 2, GREEDY))
-    side.worker.step()
-    assert side.worker.occupancy == Occupancy(2, 2, 3)
-    side.worker.remove(0)
-    side.worker.remove(2)
-    assert [output.id for output in side.run([])] == [1, 3, 1, 3]
-    assert side.worker.occupancy == Occupancy()
+        worker.runner.add(Job(index, PROMPTS[2], 2, GREEDY))
+    worker.runner.step()
+    assert worker.runner.occupancy == Occupancy(2, 2, 3)
+    worker.runner.remove(0)
+    worker.runner.remove(2)
+    assert [output.id for output in worker.run([])] == [1, 3, 1, 3]
+    assert worker.runner.occupancy == Occupancy()
 
 
-def test_a_job_that_fails_ends_alone(side):
-    outputs = side.run([Job(0, [10**6], 3), Job(1, [5], 3)])
+def test_a_job_that_fails_ends_alone(worker):
+    outputs = worker.run([Job(0, [10**6], 3), Job(1, [5], 3)])
     assert (outputs[0].finish, outputs[0].error[:16]) == ("error", "the model failed")
     assert (len(tokens_of(outputs, 1)), outputs[-1].finish) == (3, "length")
 
 
-def test_seeds_biases_penalties_and_stop_ids(side):
+def test_seeds_biases_penalties_and_stop_ids(worker):
     def write(stop_ids=(), **sampling):
         job = Job(0, PROMPTS[0], 6, Sampling(**sampling), frozenset(stop_ids))
-        return tokens_of(side.run([job, Job(1, [5], 4)]), 0)
+        return tokens_of(worker.run([job, Job(1, [5], 4)]), 0)
 
     seeded = write(seed=1)
     assert write(seed=1) == seeded != write(seed=2)
@@ -104,10 +106,10 @@ def test_seeds_biases_penalties_and_stop_ids(side):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
-def test_logprobs_of_prompt_and_reply(gpt2, side, max_tokens):
+def test_logprobs_of_prompt_and_reply(gpt2, worker, max_tokens):
     prompt = list(range(257))  # It takes two turns.
     job = Job(0, prompt, max_tokens, Sampling(seed=1, logit_bias={9: 5}), num_top_logprobs=2)
-    outputs = side.run([msgspec.structs.replace(job, score_prompt=True)])
+    outputs = worker.run([msgspec.structs.replace(job, score_prompt=True)])
     tokens = job.prompt + tokens_of(outputs, 0)
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
     table = model(torch.tensor([tokens])).logits[0].log_softmax(dim=1)
@@ -115,4 +117,4 @@ def test_logprobs_of_prompt_and_reply(gpt2, side, max_tokens):
     assert len(outputs[0].prompt_logprobs) == len(job.prompt) - 1
     for row, token, each in zip(table[:-1], tokens[1:], found, strict=True):
         assert each.logprob == pytest.approx(row[token].item(), abs=1e-4)
-        assert [rival for rival, _ in each.top] == row.topk(2).indices.tolist()
+        assert [token_id for token_id, _ in each.top] == row.topk(2).indices.tolist()

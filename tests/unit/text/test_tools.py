@@ -153,7 +153,7 @@ def test_a_thought_and_text_may_come_before_a_call(model):
     text = f"<think>\n{thought}\n</think>\n\nOne <b>moment</b>.\n{call}"
     assert parse(model.form, text) == (thought, "One <b>moment</b>.", CALLS[:1])
     assert model.allows(model.form, text)
-    assert model.allows(replace(model.form, thought="open"), text.removeprefix("<think>\n"))
+    assert model.allows(replace(model.form, reasoning="open"), text.removeprefix("<think>\n"))
 
 
 @pytest.mark.parametrize("text", ["", " Just [words] <here> {}\n\n", "<thin", "a <think>b"])
@@ -187,7 +187,7 @@ def test_a_schema_beside_tools_allows_an_answer_but_no_prose(model):
 
 
 def test_random_walks_through_the_grammar_give_valid_calls(model):
-    form = replace(model.form, needs_call=True, thought="none")
+    form = replace(model.form, needs_call=True, reasoning="none")
     size, rng = model.tokenizer.size, random.Random(0)
     closers = [model.tokenizer.encode(closer) for closer in ('"', "\n</parameter>")]
 
