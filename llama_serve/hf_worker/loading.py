@@ -121,6 +121,8 @@ class ModelFolder:
         num_ordinary = self.tokenizer.vocab_size - len(self.tokenizer.all_special_ids)
         if num_ordinary > model.get_input_embeddings().num_embeddings:
             raise FatalError(f"{self.folder}: the tokenizer has more tokens than the model")
+        if self._device.type == "cpu":
+            _copy_out_of_files(model)
         return model.to(self._device).eval()
 
     def _auto_class(self, config: Any) -> Any:
@@ -146,6 +148,17 @@ class ModelFolder:
         own = own if own < NO_LIMIT else DEFAULT_CONTEXT
         # A longer context would change an encoder's vectors, and the flag may be a chat model's.
         return own, min(self._settings.max_seq_len or own, own if self.is_encoder else ceiling)
+
+
+def _copy_out_of_files(model: torch.nn.Module) -> None:
+    """Give every tensor memory of its own, so that overwriting the model's files has no effect.
+
+    transformers leaves the weights as views of memory-mapped files. Its `disable_mmap` option
+    ignores .bin files, and holds a whole file twice. Copying one tensor at a time needs only
+    the model's size, beside page cache that the kernel can reclaim.
+    """
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()  # The Parameter stays, so tied weights stay tied.
 
 
 def _choose_device(settings: Settings) -> torch.device:

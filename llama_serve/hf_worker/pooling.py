@@ -79,7 +79,8 @@ def _layer(folder: Path, name: str, device: torch.device) -> Callable[[Tensor], 
         return nn.Identity()
     if name == "Normalize":
         return nn.functional.normalize
-    weights = {key: value.to(device, torch.float32) for key, value in _read_weights(folder).items()}
+    stored = _read_weights(folder)  # They may be views of a memory-mapped file.
+    weights = {key: value.to(device, torch.float32, copy=True) for key, value in stored.items()}
     if name == "LayerNorm":
         scale, shift = weights["norm.weight"], weights["norm.bias"]
         return lambda x: nn.functional.layer_norm(x, scale.shape, scale, shift)
