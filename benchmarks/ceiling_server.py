@@ -30,11 +30,12 @@ from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup.memory import STEP_TOKENS
 from llama_serve.ipc.messages import Load, Ready
 from llama_serve.launch.rank import start_api_server
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
 from llama_serve.text.load import read_served_text
-from llama_serve.weights.locate import locate, open_checkpoint
+from llama_serve.weights.locate import locate
 
 NUM_BLOCKS = MAX_STREAMS * MAX_SEQ_LEN // BLOCK_SIZE
 BUCKETS = metadata.list_buckets(MAX_STREAMS)
@@ -100,9 +101,9 @@ def serve(settings: Settings) -> None:
     pipe, _ = start_api_server(settings)
     folder = locate(SMALL).folder
     pipe.send(Load(SMALL, str(folder)))
-    checkpoint = open_checkpoint(folder)
-    vocab_size, step_tokens = checkpoint.config.vocab_size, STEP_TOKENS["cuda"]
-    runner = Runner(Decoder(checkpoint, StandIn(vocab_size)), NUM_BLOCKS, step_tokens)
+    source = open_model(folder)
+    vocab_size, step_tokens = source.config.vocab_size, STEP_TOKENS["cuda"]
+    runner = Runner(Decoder(source, StandIn(vocab_size)), NUM_BLOCKS, step_tokens)
     lane = ModelState(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
     compiler = GrammarCompiler(read_served_text(folder, settings), vocab_size)
     pipe.receive()  # Loaded
@@ -112,7 +113,7 @@ def serve(settings: Settings) -> None:
         num_ranks=1,
         vocab_size=vocab_size,
         max_seq_len=MAX_SEQ_LEN,
-        trained_seq_len=checkpoint.config.trained_seq_len,
+        trained_seq_len=source.config.trained_seq_len,
         max_batch_size=MAX_STREAMS,
         kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
     )

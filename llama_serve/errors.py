@@ -5,6 +5,10 @@ class FatalError(Exception):
     """The server cannot start or go on. The message is one line that names the cause."""
 
 
+class UnsupportedModelError(FatalError):
+    """A model's files are sound, but ask for something that the ranks do not compute."""
+
+
 class GraphMismatchError(FatalError):
     """A captured step disagrees with an eager one. All ranks raise it, with their devices idle."""
 

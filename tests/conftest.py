@@ -18,7 +18,7 @@ LONGEST = [
     "cuda/test_product",
     "e2e/test_deaths",
     "cpu/test_cpu",
-    "models/test_against_transformers",
+    "models/test_contract",
     "e2e/test_hf_worker",
 ]
 
@@ -71,8 +71,7 @@ def group_of(item):
 @pytest.fixture(scope="session")
 def families(tmp_path_factory):
     """A folder with a tiny random model of each family, by name."""
-    root = tmp_path_factory.mktemp("families")
-    return {name: models.write_tiny(name, root / name) for name in models.FAMILIES}
+    return models.Folders(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture(scope="session")

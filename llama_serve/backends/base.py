@@ -41,15 +41,32 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature, which keeps attention sharp late in a long context.
+
+    A query is multiplied by 1 + beta * ln(1 + floor(position / interval)).
+    """
+
+    beta: float
+    interval: int
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """One layer's attention, as far as this rank holds it."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    window: int | None
-    query_norm: Norm | None
-    key_norm: Norm | None
+    window: int | None = None  # how many keys a query sees, its own included
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    query_scaling: QueryScaling | None = None
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
 
 
 class Backend(ABC, Generic[Matrix, Batch]):
@@ -59,6 +76,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         self.group = group
         self.device = group.device
         self.dtype = dtype  # of the KV cache, and of weights that are not quantized
+
+    def find_unsupported(self, spec: AttentionSpec) -> str | None:
+        """Why the kernels cannot run this layer, or None if they can. Asked before loading."""
+        return None
 
     def vector(self, values: Tensor) -> Tensor:
         """Keep a small tensor, such as a norm's weights, in fp32."""
@@ -100,14 +121,19 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
-        """Cosines, then sines, of each token's angles: [tokens, head_dim]."""
+        """Cosines, then sines, of each token's RoPE angles: [tokens, 2 * pairs].
+
+        `frequencies` is [variants, pairs]. A token takes the row that `Step.rope_variants` names.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
     @abstractmethod
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The RMS norm of x + residual, and that sum in fp32. Both inputs are used up."""
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The RMS norm of scale * x + residual, and that sum in fp32. Both inputs are used up."""
 
     @abstractmethod
     def attention(
@@ -115,6 +141,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
     ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and attend. `qkv` is used up.
 
+        If `rope_table` is narrower than a head, only the head's first dimensions are rotated.
         All of a step's writes come before its reads, because a sequence may share pages that
         another one fills in the same step.
         """

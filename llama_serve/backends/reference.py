@@ -22,6 +22,7 @@ QUERY_ROWS = 256  # at a time, which bounds the mask however long the context is
 class Batch:
     token_ids: Tensor
     positions: Tensor
+    rope_variants: Tensor  # [tokens], or empty
     slots: Tensor  # [tokens]: where in the cache each token goes
     sequences: list[tuple[slice, Tensor]]  # some rows of one, and the slots of its tokens so far
 
@@ -55,7 +56,8 @@ class ReferenceBackend(Backend[Matrix, Batch]):
                 sequences.append((slice(first, last), context[: step.positions[last - 1] + 1]))
             slots.append(context[start - stop :])
         positions = torch.from_numpy(step.positions).to(self.device)
-        return Batch(token_ids, positions, torch.cat(slots), sequences)
+        variants = torch.from_numpy(step.rope_variants).to(self.device)
+        return Batch(token_ids, positions, variants, torch.cat(slots), sequences)
 
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
@@ -64,14 +66,17 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return stage_input[: len(batch.positions)]
 
     def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
-        angles = batch.positions[:, None] * frequencies
+        chosen = frequencies[batch.rope_variants] if len(batch.rope_variants) else frequencies[0]
+        angles = batch.positions[:, None] * chosen
         return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.multiply(x)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        total = x.float() if residual is None else residual + x
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        total = x.float() * scale if residual is None else residual.add(x, alpha=scale)
         return _rms_norm(total, norm), total
 
     def attention(
@@ -79,11 +84,15 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     ) -> Tensor:
         heads = qkv.float().unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
         q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        q = _rotate(_rms_norm(q, spec.query_norm), rope_table).to(self.dtype)
+        q = _rotate(_rms_norm(q, spec.query_norm), rope_table)
+        if scaling := spec.query_scaling:
+            intervals = batch.positions[:, None, None] // scaling.interval
+            q = q * (1 + scaling.beta * intervals.float().log1p())
+        q = q.to(self.dtype)
         k = _rotate(_rms_norm(k, spec.key_norm), rope_table)
         cache[batch.slots] = torch.stack([k, v], dim=1).to(self.dtype)
         outputs = [
-            _attend(q[rows], cache[context], batch.positions[rows], spec.window)
+            _attend(q[rows], cache[context], batch.positions[rows], spec)
             for rows, context in batch.sequences
         ]
         return torch.cat(outputs)
@@ -113,17 +122,20 @@ def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 def _rotate(heads: Tensor, rope_table: Tensor) -> Tensor:
     cos, sin = rope_table[:, None].chunk(2, dim=-1)
-    left, right = heads.chunk(2, dim=-1)
-    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)
+    num_pairs = cos.shape[-1]
+    left, right, rest = heads.tensor_split([num_pairs, 2 * num_pairs], dim=-1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], dim=-1)
 
 
-def _attend(q: Tensor, kv: Tensor, positions: Tensor, window: int | None) -> Tensor:
+def _attend(q: Tensor, kv: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:
     """q: [tokens, heads, head_dim]; kv: [context, 2, kv_heads, head_dim]."""
     queries, keys = positions[:, None], torch.arange(len(kv), device=q.device)
-    visible = (keys <= queries) & (keys > queries - (window or len(kv)))
+    visible = (keys <= queries) & (keys > queries - (spec.window or len(kv)))
     q = q.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
     k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)
-    mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, attn_mask=visible, scale=spec.softmax_scale
+    )
     return mixed.permute(2, 0, 1, 3).flatten(1)
 
 

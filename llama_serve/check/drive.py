@@ -9,12 +9,12 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.transfer import Upload
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.long_rope import make_scheduler
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Step
 
 Forward = Callable[[Any], Tensor]  # from a back end's Batch to activations
@@ -34,7 +34,7 @@ def capture(ops: AnyBackend, forward: Forward, max_tokens: int) -> Callable[[Ste
 
 
 def make_engine(model: Decoder, num_blocks: int, step_tokens: int, num_streams: int) -> Engine:
-    scheduler = Scheduler(num_blocks, num_streams, model.ops.device.type)
+    scheduler = make_scheduler(model, num_blocks, num_streams)
     return Engine(
         ModelState(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens))
     )

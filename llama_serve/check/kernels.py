@@ -25,8 +25,8 @@ from llama_serve.check.compare import (
 from llama_serve.check.drive import Forward, capture
 from llama_serve.check.rig import Rig
 from llama_serve.engine.startup.self_test import SAMPLINGS
+from llama_serve.layers.rope import Rope
 from llama_serve.quant.format import FORMATS, Weights, quantize
-from llama_serve.weights.rope import Rope
 
 LIMITS = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 0.04}
 INT8_INPUTS_LIMIT = 0.05
@@ -58,7 +58,7 @@ def embed(rig: Rig) -> Iterator[Case]:
 
 def rope_table(rig: Rig) -> Iterator[Case]:
     def build(head_dim: int, ops: AnyBackend) -> Forward:
-        frequencies = ops.vector(Rope().frequencies(head_dim))
+        frequencies = ops.vector(Rope(dim=head_dim).frequencies())
         return lambda batch: ops.rope_table(batch, frequencies, 1.2)
 
     length = rig.target.size(2000, 20)
@@ -122,7 +122,7 @@ def attention(rig: Rig, situation: str) -> Iterator[Case]:
         query_norm, key_norm = (Norm(ops.vector(w), 1e-6) if size >= 128 else None for w in weights)
         spec = AttentionSpec(num_heads, num_kv_heads, size, window, query_norm, key_norm)
         cache = ops.cache(spec, count_blocks(schedule)).fill_(torch.nan)  # as unwritten pages may
-        table, frequencies = ops.matrix([qkv]), ops.vector(Rope().frequencies(size))
+        table, frequencies = ops.matrix([qkv]), ops.vector(Rope(dim=size).frequencies())
 
         def forward(batch: Any) -> Tensor:
             turns = ops.rope_table(batch, frequencies, 1.0)

@@ -1,9 +1,9 @@
 """A whole random-weight model beside the reference back end's, and what an all-reduce costs."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -25,31 +25,29 @@ from llama_serve.engine.runner import Runner
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES
 from llama_serve.engine.startup.warmup import warm_up
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
+from llama_serve.models import qwen3
 from llama_serve.parallel.step import BLOCK_SIZE, Command, Step
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rope import Rope
+from llama_serve.weights.quantize_on_load import CHOICES
 
 # Two ranks get unequal shares of its heads, FFN columns and vocabulary.
-CONFIG = ModelConfig(
+CONFIG = qwen3.Config(
     vocab_size=2000,
     hidden_size=512,
-    ffn_size=1376,
-    num_layers=2,
-    num_heads=12,
-    num_kv_heads=3,
+    intermediate_size=1376,
+    num_hidden_layers=2,
+    num_attention_heads=12,
+    num_key_value_heads=3,
     head_dim=128,
-    norm_eps=1e-5,
-    rotary=Rope(),
-    trained_seq_len=4096,
-    windows=(None, 24),
-    biased=frozenset({"self_attn.o_proj"}),
+    max_position_embeddings=4096,
+    attention_bias=True,
+    use_sliding_window=True,
+    sliding_window=24,
+    max_window_layers=1,
 )
-QUICK_CONFIG = dataclasses.replace(
-    CONFIG, vocab_size=200, hidden_size=96, ffn_size=96, num_heads=3, head_dim=32
+QUICK_CONFIG = msgspec.structs.replace(
+    CONFIG, vocab_size=200, hidden_size=96, intermediate_size=96, num_attention_heads=3, head_dim=32
 )
 # A graph is replayed with other sequences and lengths than before, and with rows to spare.
 SCHEDULE = [[600, 15, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 90, 1], [5, 1, 0], [1, 1, 1]]
@@ -58,12 +56,12 @@ QUICK_SCHEDULE = [[50, 0, 1], [1, 1, 1], [0, 3, 0]]
 
 def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[Case]:
     """Every rank must run it. Only rank 0 has anything to compare."""
-    checkpoint = _checkpoint(rig)
+    source = _random_model(rig)
     if quantize:
-        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[quantize])
+        source = source.quantized(CHOICES[quantize])
     ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
     num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
-    engine = make_engine(Decoder(checkpoint, ops), num_blocks, step_tokens, num_streams=3)
+    engine = make_engine(Decoder(source, ops), num_blocks, step_tokens, num_streams=3)
     runner = engine.models[0].runner
     found = _logits(runner, schedule)
     if rig.group.rank > 0:
@@ -73,24 +71,24 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[C
     rig.group.send(Command.STOP)
 
     limit = QUANTIZED_TOLERANCE if quantize and rounds_activations(ops) else TOLERANCES[ops.dtype]
-    reference = Runner(Decoder(checkpoint, truth()), num_blocks, step_tokens)
+    reference = Runner(Decoder(source, truth()), num_blocks, step_tokens)
     yield Case("logits", relative_error(found, _logits(reference, schedule)), limit)
     yield Case("greedy tokens", _regret(reference, prompts, replies), limit)
 
 
 def start_up(rig: Rig, is_eager: bool) -> Result:
     """The server's own way from a checkpoint to a runner: its trial, capture and warm-up."""
-    target, checkpoint = rig.target, _checkpoint(rig)
+    target, source = rig.target, _random_model(rig)
     context, num_streams = target.size((512, 16), (16, 1))
     flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}
     settings = make_settings({"backend": target.backend, "eager": is_eager, **flags})
-    ops = choose_backend(settings, rig.group, checkpoint)
-    ((_, limits),) = warm_up([(settings, Decoder(checkpoint, ops))])
+    ops = choose_backend(settings, rig.group, source)
+    ((_, limits),) = warm_up([(settings, Decoder(source, ops))])
     return Result("ok", f"ready, with a KV cache of {limits.num_blocks * BLOCK_SIZE} tokens")
 
 
-def _checkpoint(rig: Rig) -> Checkpoint:
-    return RandomCheckpoint(rig.target.size(CONFIG, QUICK_CONFIG), rig.target.dtype)
+def _random_model(rig: Rig) -> ModelSource:
+    return ModelSource.random(qwen3.FAMILY, rig.target.size(CONFIG, QUICK_CONFIG), rig.target.dtype)
 
 
 def _logits(runner: Runner, schedule: Schedule) -> Tensor:

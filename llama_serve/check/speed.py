@@ -1,6 +1,5 @@
 """Times a random-weight model through the real engine, beside the device's limits and a peer."""
 
-import dataclasses
 import importlib
 import importlib.util
 import math
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import torch
 from torch.nn import functional
 
@@ -17,13 +17,12 @@ from llama_serve.check.drive import Prompts, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
 from llama_serve.host import available_memory_bytes
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
+from llama_serve.models import llama
 from llama_serve.parallel.step import BLOCK_SIZE
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import EMBEDDING, HEAD, ModelConfig
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rope import Rope
+from llama_serve.weights.checkpoint import EMBEDDING
+from llama_serve.weights.quantize_on_load import CHOICES
 
 DECODE_AIM = 0.75  # of the bandwidth
 PREFILL_AIM = 0.6  # of the matrix rate
@@ -40,25 +39,30 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
-    config: ModelConfig
+    config: llama.Config
     workloads: dict[str, Workload]  # decode, prefill and batch
     probe_bytes: int  # far more than the device's caches hold
     probe_width: int  # of a square product
 
 
 LLAMA_8B = Scale(
-    ModelConfig(
+    llama.Config(
         vocab_size=128_256,
         hidden_size=4096,
-        ffn_size=14_336,
-        num_layers=32,
-        num_heads=32,
-        num_kv_heads=8,
-        head_dim=128,
-        norm_eps=1e-5,
-        rotary=Rope(rope_type="llama3", rope_theta=5e5, factor=8.0),
-        trained_seq_len=131_072,
-        windows=(None,) * 32,
+        intermediate_size=14_336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131_072,
+        rope_theta=5e5,
+        rope_scaling={
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
     ),
     {
         "decode": Workload(1, 16, 128),
@@ -81,20 +85,20 @@ def matrix_rate(scale: Scale, rig: Rig) -> Result:
 def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
     """The aims are for dense weights; quantized ones only show their share."""
     config, workload = _fit(scale, rig), scale.workloads[name]
-    checkpoint: Checkpoint = RandomCheckpoint(config, rig.target.dtype, rig.device)
+    source = ModelSource.random(llama.FAMILY, config, rig.target.dtype, rig.device)
     if quantize:
-        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[quantize], rig.device)
-    run = rig.hold(quantize, lambda: _load(scale, checkpoint, rig))
+        source = source.quantized(CHOICES[quantize], rig.device)
+    run = rig.hold(quantize, lambda: _load(scale, source, rig))
     rate = _rate(rig, config, workload, run)
     rig.figures[name, quantize] = rate
     detail = _describe(scale, config, workload, rate)
     if name == "batch":
         return Result("ok", detail)
     if name == "decode":
-        share = rate * bytes_per_token(checkpoint, workload) / _bandwidth(scale, rig)
+        share = rate * bytes_per_token(source, workload) / _bandwidth(scale, rig)
         aim, limit = DECODE_AIM, "bandwidth"
     else:
-        share = rate * flops_per_token(config, workload) / _matrix_rate(scale, rig)
+        share = rate * flops_per_token(source, workload) / _matrix_rate(scale, rig)
         aim, limit = PREFILL_AIM, "matrix rate"
     detail += f"; {share:.0%} of the {limit}"
     if quantize:
@@ -113,38 +117,29 @@ def peer(scale: Scale, name: str, rig: Rig) -> Result:
     return Result("ok", detail)
 
 
-def bytes_per_token(checkpoint: Checkpoint, workload: Workload) -> float:
+def bytes_per_token(source: ModelSource, workload: Workload) -> float:
     """What a decode step must read: the KV so far, and every weight but the embedding."""
-    config, itemsize = checkpoint.config, checkpoint.dtype.itemsize
+    checkpoint, itemsize = source.checkpoint, source.checkpoint.dtype.itemsize
     context = workload.num_prompt_tokens + workload.num_reply_tokens / 2
-    total = context * 2 * config.num_layers * config.num_kv_heads * config.head_dim * itemsize
-    for name, shape in config.tensor_shapes().items():
+    total = context * source.whole.num_kv_values * itemsize
+    for name, shape in source.whole.shapes.items():
         if name != EMBEDDING:
             format = checkpoint.format_of(name)
             total += math.prod(shape) * (format.bytes_per_weight if format else itemsize)
     return total
 
 
-def flops_per_token(config: ModelConfig, workload: Workload) -> float:
+def flops_per_token(source: ModelSource, workload: Workload) -> float:
     """In a prompt. Its mean token attends to half of it, and only its last meets the head."""
-    queries = config.num_layers * config.num_heads * config.head_dim
-    return 2 * (_count_layer_weights(config) + queries * workload.num_prompt_tokens)
+    queries = sum(spec.num_heads * spec.head_dim for spec in source.whole.cache_specs)
+    return 2 * (source.whole.num_layer_weights + queries * workload.num_prompt_tokens)
 
 
-def load_peer(config: ModelConfig, rig: Rig) -> Generate:
+def load_peer(config: llama.Config, rig: Rig) -> Generate:
     """transformers' `generate` as it comes, on a model of the same shape."""
     transformers = importlib.import_module("transformers")
-    shape = transformers.LlamaConfig(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.ffn_size,
-        num_hidden_layers=config.num_layers,
-        num_attention_heads=config.num_heads,
-        num_key_value_heads=config.num_kv_heads,
-        head_dim=config.head_dim,
-        max_position_embeddings=config.trained_seq_len,
-        eos_token_id=None,  # No reply may end early.
-    )
+    values = {name: v for name, v in msgspec.to_builtins(config).items() if v is not None}
+    shape = transformers.LlamaConfig(**values, eos_token_id=None)  # No reply may end early.
     with rig.device:
         model = transformers.AutoModelForCausalLM.from_config(shape, dtype=rig.target.dtype).eval()
 
@@ -158,19 +153,19 @@ def load_peer(config: ModelConfig, rig: Rig) -> Generate:
     return run
 
 
-def _load(scale: Scale, checkpoint: Checkpoint, rig: Rig) -> Generate:
+def _load(scale: Scale, source: ModelSource, rig: Rig) -> Generate:
     workloads = scale.workloads.values()
     num_blocks = max(
         count * ((prompt + reply) // BLOCK_SIZE + 1) for count, prompt, reply in workloads
     )
     num_streams = scale.workloads["batch"].num_streams
     # Quantized weights are timed on one stream, and each bucket may have kernels to compile.
-    model = Decoder(checkpoint, rig.backend(1 if checkpoint.format_of(HEAD) else num_streams))
+    model = Decoder(source, rig.backend(1 if source.list_formats() else num_streams))
     step_tokens = scale.workloads["prefill"].num_prompt_tokens
     return partial(generate, make_engine(model, num_blocks, step_tokens, num_streams))
 
 
-def _rate(rig: Rig, config: ModelConfig, workload: Workload, run: Generate) -> float:
+def _rate(rig: Rig, config: llama.Config, workload: Workload, run: Generate) -> float:
     """Tokens a second from start to end: the replies', or the prompt's if it is all the work."""
     num_streams, num_prompt_tokens, num_reply_tokens = workload
     rng = random.Random(0)
@@ -186,14 +181,15 @@ def _rate(rig: Rig, config: ModelConfig, workload: Workload, run: Generate) -> f
     return num_streams * counted / rig.best_time_s(complete)
 
 
-def _describe(scale: Scale, config: ModelConfig, workload: Workload, rate: float) -> str:
+def _describe(scale: Scale, config: llama.Config, workload: Workload, rate: float) -> str:
     text = "{:,.1f} tokens/s ({} x {} in, {} out)".format(rate, *workload)
     if config != scale.config:
-        text += f" with only {config.num_layers} of {scale.config.num_layers} layers, to fit"
+        kept, whole = config.num_hidden_layers, scale.config.num_hidden_layers
+        text += f" with only {kept} of {whole} layers, to fit"
     return text
 
 
-def _fit(scale: Scale, rig: Rig) -> ModelConfig:
+def _fit(scale: Scale, rig: Rig) -> llama.Config:
     """The model with as many of its layers as the memory holds, judged before any is loaded."""
     if "free" not in rig.figures:
         is_gpu = rig.device.type == "cuda"
@@ -202,14 +198,10 @@ def _fit(scale: Scale, rig: Rig) -> ModelConfig:
     config = scale.config
     room = (rig.figures["free"] - SPARE_BYTES) / rig.target.dtype.itemsize
     room -= 2 * config.vocab_size * config.hidden_size
-    count = int(room / _count_layer_weights(config) * config.num_layers)
-    count = min(max(count, 1), config.num_layers)
-    return dataclasses.replace(config, num_layers=count, windows=config.windows[:count])
-
-
-def _count_layer_weights(config: ModelConfig) -> int:
-    shapes = config.tensor_shapes().items()
-    return sum(math.prod(shape) for name, shape in shapes if name not in (EMBEDDING, HEAD))
+    whole = ModelSource.random(llama.FAMILY, config, rig.target.dtype).whole
+    count = int(room / whole.num_layer_weights * config.num_hidden_layers)
+    count = min(max(count, 1), config.num_hidden_layers)
+    return msgspec.structs.replace(config, num_hidden_layers=count)
 
 
 def _bandwidth(scale: Scale, rig: Rig) -> float:

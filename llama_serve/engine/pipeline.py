@@ -14,7 +14,7 @@ from llama_serve.backends.transfer import Upload
 from llama_serve.engine.runner import HEAD_ROWS, Chunk, Runner
 from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Logprobs
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Command, Step
 
 

@@ -48,7 +48,7 @@ class Request:
         self.drafter = Drafter()
         self.started_at: float | None = None
         self.settled_at = 0.0  # when its latest token came
-        self._hashes: list[bytes] = []
+        self.set_cache_salt(job.cache_salt)
 
     @property
     def num_tokens(self) -> int:
@@ -64,8 +64,13 @@ class Request:
         taken, self.unscored = self.unscored[:count], self.unscored[count:]
         return taken
 
+    def set_cache_salt(self, salt: bytes) -> None:
+        """Requests share KV blocks only if their salts are equal."""
+        self._cache_salt = salt
+        self._hashes: list[bytes] = []
+
     def block_hash(self, index: int) -> bytes:
-        salt = self.job.cache_salt
+        salt = self._cache_salt
         while (known := len(self._hashes)) <= index:
             tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
             self._hashes.append(hash_block(self._hashes[-1] if known else salt, tokens))

@@ -15,7 +15,7 @@ from llama_serve.engine.sampling.logprobs import Scores
 from llama_serve.engine.sampling.sampler import Sampler
 from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.ipc.messages import Logprobs
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Step
 
 HEAD_ROWS = 64  # Logits are wide, so only this many rows of them exist at once.

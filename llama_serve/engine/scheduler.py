@@ -109,9 +109,8 @@ class Scheduler:
             return None
         tables = [request.block_table for request in requests]
         rows, model = logit_rows + scored_rows, requests[0].job.model
-        return ScheduledStep(
-            Step.of(token_ids, first_positions, tables, rows, model), sampled, scored
-        )
+        step = Step.of(token_ids, first_positions, tables, rows, model)
+        return ScheduledStep(self._complete_step(step, requests), sampled, scored)
 
     def update(
         self, plan: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
@@ -131,6 +130,10 @@ class Scheduler:
             scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
             outputs.append(self._commit_tokens(request, draft, tokens[start:stop], scores, now))
         return outputs
+
+    def _complete_step(self, step: Step, requests: Sequence[Request]) -> Step:
+        """A subclass may add what its model needs to know of each sequence's request."""
+        return step
 
     def _hold_back(self, max_streams: int) -> set[Request]:
         """Those in flight, and all streams but the `max_streams` that have waited longest."""
@@ -223,11 +226,16 @@ class Scheduler:
         self.blocks.forget(request.block_table)
         if not request.used_prefix_cache:
             return False
-        self.remove(request.job.id)
-        self.requests[request.job.id] = again = copy.copy(request)  # unknown to steps in flight
-        again.may_use_prefix_cache, again.num_in_flight = False, 0
-        self.waiting.appendleft(again)
+        self._requeue(request).may_use_prefix_cache = False
         return True
+
+    def _requeue(self, request: Request) -> Request:
+        """Drop a request's KV and queue it first, as a copy that steps in flight do not know."""
+        self.remove(request.job.id)
+        self.requests[request.job.id] = again = copy.copy(request)
+        again.num_in_flight = 0
+        self.waiting.appendleft(again)
+        return again
 
     def _commit_tokens(
         self,

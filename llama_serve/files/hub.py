@@ -11,7 +11,7 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.files.gguf_header import parts_of
 from llama_serve.files.gguf_names import models_among, pick, quant_of
 from llama_serve.files.json import read_json
-from llama_serve.files.layout import has_metas_layout, has_plain_weights
+from llama_serve.files.layout import PICKLED_WEIGHTS, has_metas_layout, has_plain_weights
 from llama_serve.files.model_kind import Module, read_modules, recognise
 from llama_serve.logs import is_watched
 
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
 # What transformers makes a tokenizer of, where there is no tokenizer.json.
 VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
-PICKLED_WEIGHTS = "pytorch_model*.bin"
 
 
 def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
@@ -29,34 +28,41 @@ def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> P
         return _cached_gguf(repo, quant) or _download_gguf(repo, quant)
 
     # A whole copy in the cache starts with no network; a part of one is completed.
-    with suppress(FatalError):
-        folder = _snapshot(repo, local_files_only=True)
-        if _is_for_transformers(folder):
-            if _is_whole(repo, folder):
-                return folder
-        else:
-            check(folder)
-            has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
-            if has_plain_weights(folder) and has_settings and any(folder.glob("tokenizer.*")):
-                return folder
+    if cached := _cached_folder(repo, check, is_online=True):
+        return cached
     try:
         log.info("fetching %s from Hugging Face", repo)
         folder = _snapshot(repo, local_files_only=False)
-        if _is_for_transformers(folder):
+        if not has_metas_layout(folder):
             _fetch_the_rest(repo, folder, local_files_only=False)
         has_modules = (folder / "modules.json").exists()  # They may keep all weights in folders.
-        has_weights = has_plain_weights(folder) or any(folder.glob(PICKLED_WEIGHTS))
-        return folder if has_weights or has_modules else _download_gguf(repo, None)
+        return folder if has_plain_weights(folder) or has_modules else _download_gguf(repo, None)
     except FatalError:
-        if cached := _cached_gguf(repo, None):
+        if cached := _cached_folder(repo, check, is_online=False) or _cached_gguf(repo, None):
             return cached
         raise
 
 
-def _is_for_transformers(folder: Path) -> bool:
+def _cached_folder(repo: str, check: Callable[[Path], object], is_online: bool) -> Path | None:
+    """The repository's folder in the cache, if it has all that the model needs.
+
+    A missing tokenizer_config.json may hold the chat template, so only offline is it done without.
+    """
     with suppress(FatalError):
-        return recognise(folder, None) != "decoder"
-    return True  # A role may yet make something of it.
+        folder = _snapshot(repo, local_files_only=True)
+        if not _is_causal(folder):
+            return folder if _is_whole(repo, folder) else None
+        check(folder)
+        has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
+        if (has_settings or not is_online) and any(folder.glob("tokenizer.*")):
+            return folder
+    return None
+
+
+def _is_causal(folder: Path) -> bool:
+    with suppress(FatalError):
+        return recognise(folder, None) in ("decoder", "causal")
+    return False  # A role may yet make something of it.
 
 
 def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
@@ -65,7 +71,7 @@ def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
     if wanted := [f"{m.path}/{name}" for m in modules if m.path for name in DOWNLOADS]:
         _snapshot(repo, local_files_only, wanted)
     places = _places_of_weights(modules)
-    wanted = [str(p / PICKLED_WEIGHTS) for p in places if not has_plain_weights(folder / p)]
+    wanted = [str(p / PICKLED_WEIGHTS) for p in places if not _has_safetensors(folder / p)]
     if not (folder / places[0] / "tokenizer.json").exists():
         wanted += [str(places[0] / name) for name in VOCABULARIES]
     if wanted:
@@ -89,6 +95,10 @@ def _places_of_weights(modules: Sequence[Module]) -> list[Path]:
     """The transformer's comes first."""
     weighted = [m for m in modules if m.name in ("Transformer", "Dense", "LayerNorm")]
     return [Path(module.path) for module in weighted] or [Path()]
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
 
 
 def _has_all_weights(folder: Path) -> bool:
@@ -150,7 +160,11 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
     with _asking_for(repo):
         models = models_among(map(Path, list_repo_files(repo)))
     if not models:
-        wanted = ".gguf" if quant else "model*.safetensors, consolidated.*.pth or .gguf"
+        wanted = (
+            ".gguf"
+            if quant
+            else "model*.safetensors, pytorch_model*.bin, consolidated.*.pth or .gguf"
+        )
         raise FatalError(f"{repo} has no {wanted} file")
     if not (model := pick(models, quant)):
         offered = ", ".join(sorted({quant_of(model) for model in models}))

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+PICKLED_WEIGHTS = "pytorch_model*.bin"
+
 
 def has_metas_layout(folder: Path) -> bool:
     """Some folders carry both params.json and config.json; then the weights decide."""
@@ -12,4 +14,5 @@ def has_metas_layout(folder: Path) -> bool:
 
 def has_plain_weights(folder: Path) -> bool:
     """In either layout. A folder of GGUF files may carry a config.json too."""
-    return any(folder.glob("*.safetensors")) or any(folder.glob("consolidated.*.pth"))
+    patterns = "*.safetensors", PICKLED_WEIGHTS, "consolidated.*.pth"
+    return any(any(folder.glob(pattern)) for pattern in patterns)

@@ -1,5 +1,6 @@
-"""Tells from a model's files what kind it is, and so what runs it: the ranks, or transformers."""
+"""Tells from a model's files what kind it is: one that writes text, embeds or reranks."""
 
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from llama_serve.files.json import read_json
 from llama_serve.files.layout import has_metas_layout
 from llama_serve.ipc.messages import Kind
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # that our decoder computes
 # How transformers' classes end, by the head that they put on a model.
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -45,14 +45,17 @@ class _Config(Struct):
         return self.architectures[0] if self.architectures else ""
 
 
-def recognise(folder: Path, role: Role | None) -> Kind:
-    """`folder` may be a GGUF file. Files that make no sense are left to the decoder's readers."""
+def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = ()) -> Kind:
+    """`folder` may be a GGUF file. Files that make no sense are left to the decoder's readers.
+
+    A causal model in Hugging Face's layout is a "decoder" only if it is of `decoder_types`.
+    """
     if folder.is_file():
         _refuse_gguf_encoder(folder, role)
         return "decoder"
     config = _read_config(folder)
     if role in ("chat", "infill"):
-        if kind := _writer(config):
+        if kind := _writer(config, decoder_types):
             return kind
         raise FatalError(f"{folder} is a {config.architecture}, which cannot have the role {role}")
     names = [module.name for module in read_modules(folder)]
@@ -71,17 +74,17 @@ def recognise(folder: Path, role: Role | None) -> Kind:
             f"{folder} is a {config.architecture}, which cannot have the role rerank; that needs "
             f"a cross-encoder (*{_CLASSIFIER})"
         )
-    if kind := _writer(config):
+    if kind := _writer(config, decoder_types):
         return kind
     if config.architecture.endswith(_ENCODERS):
         return "embedding"
     raise FatalError(f"{folder} is a {config.architecture}: no text, embedding or rerank model")
 
 
-def _writer(config: _Config) -> Kind | None:
+def _writer(config: _Config, decoder_types: Container[str]) -> Kind | None:
     if config.architecture.endswith(_CLASSIFIER):
         return None
-    if config.model_type in (None, *FAMILIES):
+    if config.model_type is None or config.model_type in decoder_types:
         return "decoder"
     if config.architecture and not config.architecture.endswith(_WRITERS):
         return None
@@ -112,6 +115,11 @@ def _refuse_gguf_encoder(path: Path, role: Role | None) -> None:
             f"{path}: embedding and rerank models do not load from GGUF; name the Hugging Face "
             "model that it was made from"
         )
+
+
+def read_model_type(folder: Path) -> str | None:
+    """None unless the model has Hugging Face's layout."""
+    return _read_config(folder).model_type if folder.is_dir() else None
 
 
 def _read_config(folder: Path) -> _Config:

@@ -55,21 +55,15 @@ def _reserved_port(settings: Settings) -> Iterator[int]:
 
 def _check(settings: Settings) -> int:
     """Returns the number of ranks."""
-    from llama_serve.engine.startup.backend import choose_device, count_gpus
-    from llama_serve.engine.startup.discover import identify, open_decoder, prefix_errors
+    from llama_serve.engine.startup.backend import count_gpus
+    from llama_serve.engine.startup.discover import find_model
+    from llama_serve.engine.startup.placement import Ranks
     from llama_serve.parallel.sharding import count_stage_ranks
 
-    loads = [(model, identify(model)) for model in settings.local_models]
-    decoders = [(model, load) for model, load in loads if load.kind == "decoder"]
-    num_gpus = 0
-    for model, _ in decoders:
-        with prefix_errors(model):
-            num_gpus = max(num_gpus, count_gpus(model))
-    num_ranks = settings.ranks or num_gpus or settings.pipeline
+    ranks = Ranks(settings.ranks, settings.ranks)
+    decoders = [model for model in settings.local_models if find_model(model, ranks)[1].source]
+    num_ranks = settings.ranks or max(map(count_gpus, decoders), default=0) or settings.pipeline
     count_stage_ranks(num_ranks, settings.pipeline)
-    choose_device([model for model, _ in decoders], num_ranks - 1)
-    for model, load in decoders:
-        open_decoder(model, load, num_ranks)
     return num_ranks
 
 

@@ -1,1 +1,1 @@
-"""The decoder, written once against the back-end interface."""
+"""One module for each model family, and the registry that finds them. See docs/extending.md."""

@@ -36,6 +36,8 @@ class Step:
     block_tables: Ints  # every sequence's pages, end to end
     table_starts: Ints  # [sequences + 1], into block_tables
     logit_rows: Ints  # the tokens whose logits are wanted
+    # [tokens]: which set of RoPE frequencies each token takes. Empty means the first for all.
+    rope_variants: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
     model: int = 0  # which decoder
 

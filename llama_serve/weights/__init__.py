@@ -1,1 +1,4 @@
-"""Readers that present each file format as the same named, lazily sliced tensors."""
+"""Readers that show every layout of a checkpoint as the same named, sliceable tensors.
+
+They use Hugging Face's names for tensors and config values, and know no model family.
+"""

@@ -1,17 +1,24 @@
-"""What every reader offers: a config, and named tensors that are read a slice at a time."""
+"""What every reader offers: named tensors that are read a slice at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import torch
 
 from llama_serve.errors import FatalError
-from llama_serve.quant.format import FORMATS, Format, Weights
-from llama_serve.weights.config import ModelConfig
+from llama_serve.quant.format import Format, Weights
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+Shape = tuple[int, ...]
+ConfigValues = Mapping[str, Any]  # as in Hugging Face's config.json
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Converted(NamedTuple):
@@ -22,31 +29,60 @@ class Converted(NamedTuple):
 
 
 class Checkpoint(ABC):
-    config: ModelConfig
+    """Tensors under Hugging Face's names and in its layouts, whatever their source."""
+
     dtype: torch.dtype  # as stored, or bf16 for a quantized file
     quantization: str | None = None  # as people name it, such as "Q4_K_M"
-    converted: Mapping[str, Converted] = {}
+    row_unit = 1  # A reader that reorders the rows within each head is asked for whole heads.
 
     @abstractmethod
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         """Part of a tensor, perhaps a view of the file: copy what you keep.
 
-        Names and layouts are Hugging Face's. Query and key rows are asked for in whole heads.
         A quantized matrix comes dense if `columns` does not begin and end at multiples of 32.
         """
 
     def format_of(self, name: str) -> Format | None:
-        """That of `read(name)`, known without reading. None for a dense tensor."""
+        """The format that `read(name)` gives, known without reading. None for a dense tensor."""
         return None
 
-    def list_formats(self) -> list[str]:
-        """The names of the quantized formats in use."""
-        used = set(map(self.format_of, self.config.tensor_shapes()))
-        return [name for name, format in FORMATS.items() if format in used]
+    def conversion_of(self, name: str) -> Converted | None:
+        """None for a tensor that is read as it is stored."""
+        return None
+
+    def has_bias(self, projection: str, in_config: bool) -> bool:
+        """Whether to load a projection's bias. Only a GGUF file overrules its config."""
+        return in_config
 
     @abstractmethod
     def unmap(self) -> None:
         """Let go of the file pages read so far, which count as this process's memory."""
+
+
+class StoredCheckpoint(Checkpoint):
+    """A checkpoint in files. Opening one reads its headers, and no weights."""
+
+    path: Path
+    config_values: ConfigValues
+
+    @abstractmethod
+    def shape_of(self, name: str) -> Shape | None:
+        """None if the files lack that tensor."""
+
+    def ties_head(self, in_config: bool) -> bool:
+        """Whether the embedding serves as the head too."""
+        return in_config
+
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        """Fail before loading unless the files hold these tensors, which the config implies."""
+        for name, shape in shapes.items():
+            if (found := self.shape_of(name)) is None:
+                raise FatalError(f"{self.path} lacks the tensor {name}; is a weights file missing?")
+            if found != shape:
+                raise FatalError(
+                    f"{self.path}: {name} has shape {list(found)} where the config implies "
+                    f"{list(shape)}; is a weights file missing, or the config another model's?"
+                )
 
 
 def index_of(rows: range | None, columns: range | None) -> tuple[slice, ...]:
@@ -54,18 +90,7 @@ def index_of(rows: range | None, columns: range | None) -> tuple[slice, ...]:
     return (first,) if columns is None else (first, slice(columns.start, columns.stop))
 
 
-def check_tensors(folder: Path, config: ModelConfig, found: Mapping[str, tuple[int, ...]]) -> None:
-    """Fail before loading if the files do not hold the model that the config describes."""
-    if config.num_heads % config.num_kv_heads or config.head_dim % 2:
-        raise FatalError(
-            f"{folder} has an impossible shape: {config.num_heads} query heads and "
-            f"{config.num_kv_heads} KV heads of size {config.head_dim}"
-        )
-    for name, shape in config.tensor_shapes().items():
-        if name not in found:
-            raise FatalError(f"{folder} lacks the tensor {name}; is a weights file missing?")
-        if found[name] != shape:
-            raise FatalError(
-                f"{folder}: {name} has shape {list(found[name])} where the config implies "
-                f"{list(shape)}; is a weights file missing, or the config another model's?"
-            )
+def pairs_to_halves(rows: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """Reorder heads whose RoPE turns dimensions 2i and 2i + 1 together. Ours turns i, i + half."""
+    pairs: torch.Tensor = rows.unflatten(0, (-1, head_dim // 2, 2))
+    return pairs.transpose(1, 2).flatten(0, 2)

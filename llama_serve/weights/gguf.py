@@ -1,17 +1,18 @@
 """llama.cpp's layout: one GGUF file or several, with the config in the first one's header."""
 
+import re
 from collections import Counter
-from functools import partial
+from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from llama_serve.errors import FatalError
-from llama_serve.files.gguf_header import StoredTensor, read_header
+from llama_serve.files.gguf_header import Header, StoredTensor
 from llama_serve.quant.format import (
     FORMATS,
     STORED_DTYPES,
@@ -22,70 +23,69 @@ from llama_serve.quant.format import (
     enclosing,
 )
 from llama_serve.quant.ggml import block_shape, can_decode, decode
-from llama_serve.weights.checkpoint import Checkpoint, Converted, check_tensors
-from llama_serve.weights.config import EMBEDDING, HEAD, QKV, ModelConfig, Size
-from llama_serve.weights.rope import Positive, Rope, pairs_to_halves
+from llama_serve.weights.checkpoint import (
+    EMBEDDING,
+    HEAD,
+    Converted,
+    Shape,
+    StoredCheckpoint,
+    pairs_to_halves,
+)
+from llama_serve.weights.gguf_config import ROPE_TENSORS, GgufMapping, read_config_values
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.
-MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk": "model.layers",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-# The biases that the decoder can add. Projections that share a product have one each or none.
-BIASED = (QKV, {"self_attn.o_proj"}, {"mlp.gate_proj", "mlp.up_proj"}, {"mlp.down_proj"})
-ROTARY_DIVISORS = "rope_freqs.weight"
+LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 
-class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        header = read_header(path)
-        keys = _read_keys(path, header.metadata)
+class GgufCheckpoint(StoredCheckpoint):
+    def __init__(self, path: Path, header: Header, mapping: GgufMapping) -> None:
+        self.path = path
+        self._mapping = mapping
+        self._tensors = header.tensors
         for name, tensor in header.tensors.items():
             if not can_decode(tensor.type):
                 raise FatalError(f"{path}: {name} is {tensor.type}, which cannot be decoded")
-        self._tensors = {_our_name(name): tensor for name, tensor in header.tensors.items()}
-        self._rotates_pairs = keys.architecture == "llama"
-        self.config = keys.to_config(self._tensors)
+        rope_factors = {
+            value: _read_vector(header.tensors[name]).tolist()
+            for name, value in ROPE_TENSORS.items()
+            if name in header.tensors
+        }
+        self.config_values = values = read_config_values(header.metadata, mapping, rope_factors)
+        if embedding := self.shape_of(EMBEDDING):
+            values["vocab_size"] = embedding[0]
+        self.row_unit = values["head_dim"] if mapping.permutes_qk else 1
 
-        shapes = self.config.tensor_shapes()
-        for name in header.tensors:
-            if _our_name(name) not in shapes and name != ROTARY_DIVISORS:
-                raise FatalError(f"{path} has the tensor {name}, which our decoder would ignore")
-        found = {name: tensor.shape for name, tensor in self._tensors.items()}
-        check_tensors(path, self.config, found)
-        if found.get(ROTARY_DIVISORS) not in (None, (self.config.head_dim // 2,)):
-            raise FatalError(f"{path}: {ROTARY_DIVISORS} does not fit the size of its heads")
-
-        matrices = {name: t for name, t in self._tensors.items() if len(t.shape) == 2}
-        types = Counter(tensor.type for tensor in matrices.values())
+        types = Counter(t.type for t in header.tensors.values() if len(t.shape) == 2)
         is_dense = types.keys() <= STORED_DTYPES.keys()
-        usual_type = types.most_common(1)[0][0]
+        usual_type = max(types, key=types.__getitem__, default="F32")
         self.dtype = STORED_DTYPES[usual_type] if is_dense else torch.bfloat16
         self.quantization = None if is_dense else _name_mixture(header.metadata) or usual_type
-        self.converted = {
-            name: Converted(tensor.type, tensor.num_bytes)
-            for name, tensor in matrices.items()
-            if tensor.type not in STORED_DTYPES and tensor.type not in FORMATS
-        }
+
+    def shape_of(self, name: str) -> Shape | None:
+        tensor = self._tensors.get(self._stored_name(name))
+        return tensor.shape if tensor else None
+
+    def ties_head(self, in_config: bool) -> bool:
+        return self.shape_of(HEAD) is None
+
+    def has_bias(self, projection: str, in_config: bool) -> bool:
+        """No key states it. The first layer's tensors tell, and the other layers must agree."""
+        in_first_layer = LAYER.sub(r"model.layers.0.\2", projection)
+        return self.shape_of(f"{in_first_layer}.bias") is not None
+
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        """A tensor that the model would ignore means maths that it lacks."""
+        used = {*map(self._stored_name, shapes), *ROPE_TENSORS}
+        if unused := [name for name in self._tensors if name not in used]:
+            raise FatalError(
+                f"{self.path} has the tensor {unused[0]}, which our decoder would ignore"
+            )
+        super().check(shapes)
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
-        tensor = self._tensors[name]
+        tensor = self._tensors[self._stored_name(name)]
         rows = rows or range(tensor.shape[0])
-        is_paired = self._rotates_pairs and (".q_proj." in name or ".k_proj." in name)
-        head_dim = self.config.head_dim if is_paired else None
+        is_permuted = self._mapping.permutes_qk and (".q_proj." in name or ".k_proj." in name)
+        head_dim = self.row_unit if is_permuted else None
         if len(tensor.shape) == 1:
             vector = _read_vector(tensor)[rows.start : rows.stop]
             return pairs_to_halves(vector, head_dim) if head_dim else vector
@@ -93,14 +93,42 @@ class GgufCheckpoint(Checkpoint):
         read_rows = partial(_read_rows, tensor, columns=columns, head_dim=head_dim)
         if tensor.type in STORED_DTYPES:
             return read_rows(rows)
-        return by_rows(read_rows, rows, len(columns), self.config.head_dim)
+        return by_rows(read_rows, rows, len(columns), self.row_unit)
 
     def format_of(self, name: str) -> Format | None:
-        tensor = self._tensors[name]
+        tensor = self._tensors[self._stored_name(name)]
         return FORMATS.get(tensor.type) if len(tensor.shape) == 2 else None
+
+    def conversion_of(self, name: str) -> Converted | None:
+        tensor = self._tensors[self._stored_name(name)]
+        if len(tensor.shape) == 1 or tensor.type in STORED_DTYPES or tensor.type in FORMATS:
+            return None
+        return Converted(tensor.type, tensor.num_bytes)
 
     def unmap(self) -> None:
         """Each slice is mapped by itself, and only for as long as something refers to it."""
+
+    def _stored_name(self, name: str) -> str:
+        """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
+        module, _, suffix = name.rpartition(".")
+        known, own = _module_names(self._mapping.architecture), self._mapping.names
+        if not (match := LAYER.fullmatch(module)):
+            return f"{own.get(module) or known.get(module, module)}.{suffix}"
+        layer, part = match.groups()
+        stored = own.get(part) or known.get(f"model.layers.0.{part}", part).removeprefix("blk.0.")
+        return f"blk.{layer}.{stored}.{suffix}"
+
+
+@cache
+def _module_names(architecture: str) -> dict[str, str]:
+    """The gguf package's names for the modules of a model of one layer, by Hugging Face's."""
+    import gguf  # Slow to import, and often not needed.
+
+    for number, name in gguf.MODEL_ARCH_NAMES.items():
+        if name == architecture:
+            table = gguf.get_tensor_name_map(number, 1).mapping
+            return {module: stored for module, (_, stored) in table.items()}
+    return {}
 
 
 def _read_rows(
@@ -130,94 +158,3 @@ def _name_mixture(metadata: dict[str, Any]) -> str | None:
 
     number = metadata.get("general.file_type")
     return next((t.name.removeprefix("MOSTLY_") for t in gguf.LlamaFileType if t == number), None)
-
-
-def _our_name(name: str) -> str:
-    return ".".join(MODULES.get(word, word) for word in name.split("."))
-
-
-def _key(name: str, default: Any = msgspec.NODEFAULT) -> Any:
-    return msgspec.field(name=name, default=default)
-
-
-class _Keys(msgspec.Struct, kw_only=True):
-    """The metadata under an architecture's prefix, with llama.cpp's defaults."""
-
-    architecture: str
-    context_length: Size
-    embedding_length: Size
-    feed_forward_length: Size
-    block_count: Annotated[int, msgspec.Meta(ge=1, le=4096)]
-    num_heads: Size = _key("attention.head_count")
-    num_kv_heads: Size | None = _key("attention.head_count_kv", None)
-    key_length: Size | None = _key("attention.key_length", None)
-    norm_eps: float = _key("attention.layer_norm_rms_epsilon")
-    rotated: Size | None = _key("rope.dimension_count", None)
-    rope_theta: Positive = _key("rope.freq_base", 10_000.0)
-    scaling: str = _key("rope.scaling.type", "linear")
-    factor: float = _key("rope.scaling.factor", 0.0)
-    older_factor: float = _key("rope.scale_linear", 0.0)
-    original_length: int = _key("rope.scaling.original_context_length", 0)
-
-    @property
-    def head_dim(self) -> int:
-        return self.key_length or self.embedding_length // self.num_heads
-
-    def to_config(self, tensors: dict[str, StoredTensor]) -> ModelConfig:
-        factor = self.factor or self.older_factor or 1.0
-        divisors = tensors.get(ROTARY_DIVISORS)
-        rotary = Rope(
-            rope_type="default" if self.scaling == "none" or factor == 1 else self.scaling,
-            rope_theta=self.rope_theta,
-            factor=factor,
-            original_max_position_embeddings=self.original_length or self.context_length,
-            divisors=tuple(_read_vector(divisors).tolist()) if divisors else (),
-        )
-        biased = (
-            parts
-            for parts in BIASED
-            if any(f"model.layers.0.{part}.bias" in tensors for part in parts)
-        )
-        return ModelConfig(
-            vocab_size=tensors[EMBEDDING].shape[0] if EMBEDDING in tensors else 0,
-            hidden_size=self.embedding_length,
-            ffn_size=self.feed_forward_length,
-            num_layers=self.block_count,
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads or self.num_heads,
-            head_dim=self.head_dim,
-            norm_eps=self.norm_eps,
-            rotary=rotary,
-            trained_seq_len=rotary.stretch(self.context_length),
-            windows=(None,) * self.block_count,  # llama.cpp has none for these architectures.
-            tied_embeddings=HEAD not in tensors,
-            qk_norm=self.architecture == "qwen3",
-            biased=frozenset().union(*biased),
-        )
-
-
-def _read_keys(path: Path, metadata: dict[str, Any]) -> _Keys:
-    """Refuses what we would compute wrongly, where the tensors would not give it away."""
-    architecture = metadata.get("general.architecture")
-    if (kind := metadata.get("general.type", "model")) != "model":
-        raise FatalError(f"{path} is not a whole model: its general.type is {kind!r}")
-    if architecture not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise FatalError(f"{path}: unknown architecture {architecture!r}; known: {known}")
-    values = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    try:
-        keys = msgspec.convert(values | {"architecture": architecture}, _Keys)
-    except msgspec.ValidationError as error:
-        raise FatalError(f"cannot read {path}: {error}") from None
-    unsupported = {
-        "a mixture of experts": values.get("expert_count"),
-        "attention that is not causal": values.get("attention.causal") is False,
-        "a partial rotary embedding": keys.rotated not in (None, keys.head_dim),
-        f"rotary scaling {keys.scaling!r}": keys.scaling not in ("none", "linear", "yarn"),
-        "a rotary attention factor": values.get("rope.scaling.attn_factor", 1) != 1,
-        "Hadamard-rotated weights": "prism.hadamard.version" in values,
-    }
-    for feature, is_used in unsupported.items():
-        if is_used:
-            raise FatalError(f"{path} uses {feature}, which is not supported")
-    return keys

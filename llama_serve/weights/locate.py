@@ -9,10 +9,9 @@ from llama_serve.files.gguf_header import parts_of
 from llama_serve.files.gguf_names import models_among, name_of
 from llama_serve.files.hub import download
 from llama_serve.files.layout import has_metas_layout, has_plain_weights
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.gguf import GgufCheckpoint
+from llama_serve.weights.checkpoint import StoredCheckpoint
+from llama_serve.weights.huggingface import HuggingFaceCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
-from llama_serve.weights.safetensors import SafetensorsCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
@@ -49,25 +48,23 @@ def locate(model: str | None) -> ModelFiles:
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
         repo, quant = match.groups()
         quant = None if quant == "latest" else quant
-        return ModelFiles(model, download(repo, quant, open_checkpoint))
+        return ModelFiles(model, download(repo, quant, open_folder))
     for pattern, owner in OWNERS.items():
         if re.fullmatch(pattern, model):
-            return ModelFiles(model, download(f"{owner}/{model}", None, open_checkpoint))
+            return ModelFiles(model, download(f"{owner}/{model}", None, open_folder))
     raise FatalError(
         f"{model} is not a folder, a name under checkpoints/ or a Hugging Face id (owner/name)"
     )
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Read the config and check the files against it, without reading any weights."""
-    if not path.is_dir():
-        return GgufCheckpoint(path)
-    if has_metas_layout(path):
-        return MetaCheckpoint(path)
-    if (path / "config.json").exists():
-        return SafetensorsCheckpoint(path)
-    state = "has neither config.json nor params.json" if any(path.glob("*")) else "is empty"
-    raise FatalError(f"{path} is not a model: it {state}")
+def open_folder(folder: Path) -> StoredCheckpoint:
+    """Raises FatalError if a weights file is missing or damaged."""
+    if has_metas_layout(folder):
+        return MetaCheckpoint(folder)
+    if (folder / "config.json").exists():
+        return HuggingFaceCheckpoint(folder)
+    state = "has neither config.json nor params.json" if any(folder.glob("*")) else "is empty"
+    raise FatalError(f"{folder} is not a model: it {state}")
 
 
 def _model_in(folder: Path) -> Path:

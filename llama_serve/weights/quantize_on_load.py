@@ -1,10 +1,11 @@
 """--quantize: rounds another checkpoint's dense matrices as they are read."""
 
+from collections.abc import Mapping
+
 import torch
 
 from llama_serve.quant.format import FORMATS, UNIT, Format, Weights, by_rows, enclosing, quantize
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import EMBEDDING, HEAD
+from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Checkpoint, Converted, Shape
 
 # For each choice: the format of the layers, and that of the embedding and head. With a fitted
 # scale, Q4_0 measured as good as Q4_K, which is larger; 6 bits at the ends cost next to nothing.
@@ -13,17 +14,22 @@ CHOICES = {"int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q6_K")}
 
 class QuantizingCheckpoint(Checkpoint):
     def __init__(
-        self, source: Checkpoint, formats: tuple[str, str], device: torch.device | None = None
+        self,
+        source: Checkpoint,
+        matrices: Mapping[str, Shape],
+        formats: tuple[str, str],
+        device: torch.device | None = None,
     ) -> None:
-        self.config, self.dtype, self.converted = source.config, source.dtype, source.converted
+        """Of `matrices`, those are rounded that are dense and a whole number of groups wide."""
+        self.dtype, self.row_unit = source.dtype, source.row_unit
         self._source = source
-        self._shapes = source.config.tensor_shapes()
+        self._shapes = matrices
         self._device = device
         layers, ends = (FORMATS[name] for name in formats)
         self._formats = {
             name: ends if name in (EMBEDDING, HEAD) else layers
-            for name, shape in self._shapes.items()
-            if len(shape) == 2 and shape[1] % UNIT == 0 and not source.format_of(name)
+            for name, shape in matrices.items()
+            if shape[1] % UNIT == 0 and not source.format_of(name)
         }
         self.quantization = source.quantization or (formats[0] if self._formats else None)
 
@@ -41,10 +47,16 @@ class QuantizingCheckpoint(Checkpoint):
             part = quantize(dense.to(self._device), self._formats[name])
             return part.columns(columns, first=whole.start)
 
-        return by_rows(round_rows, rows or range(num_rows), len(whole), self.config.head_dim)
+        return by_rows(round_rows, rows or range(num_rows), len(whole), self.row_unit)
 
     def format_of(self, name: str) -> Format | None:
         return self._formats.get(name) or self._source.format_of(name)
+
+    def conversion_of(self, name: str) -> Converted | None:
+        return self._source.conversion_of(name)
+
+    def has_bias(self, projection: str, in_config: bool) -> bool:
+        return self._source.has_bias(projection, in_config)
 
     def unmap(self) -> None:
         self._source.unmap()

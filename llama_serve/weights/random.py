@@ -1,24 +1,23 @@
 """Random weights of any shape, for checks that need no files."""
 
 import zlib
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from llama_serve.weights.checkpoint import Checkpoint, index_of
-from llama_serve.weights.config import ModelConfig
+from llama_serve.weights.checkpoint import Checkpoint, Shape, index_of
 
 
 class RandomCheckpoint(Checkpoint):
     """The same in every process. A GPU draws other values than the processor, far faster."""
 
     def __init__(
-        self, config: ModelConfig, dtype: torch.dtype, device: torch.device | str = "cpu"
+        self, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device | str = "cpu"
     ) -> None:
-        self.config = config
         self.dtype = dtype
         self._device = device
-        self._shapes = config.tensor_shapes()
+        self._shapes = shapes
         self._latest: dict[str, Tensor] = {}  # --quantize reads one tensor in many pieces.
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:

@@ -21,9 +21,10 @@ from llama_serve.check.rig import Rig, Target
 from llama_serve.check.supervisor import Part
 from llama_serve.check.table import Result
 from llama_serve.errors import FatalError
+from llama_serve.layers.source import ModelSource
+from llama_serve.models import llama
 from llama_serve.quant.format import FORMATS, format_of
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.random import RandomCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES
 
 ROOT = Path(__file__).parents[2]
 CPU = Target("cpu", torch.bfloat16, num_gpus=0, is_quick=True)
@@ -229,7 +230,9 @@ def test_every_speed_row_runs_at_a_tiny_shape():
 @pytest.mark.parametrize(("seconds", "status"), [(0.02, "ok"), (0.03, "slow")])
 def test_the_share_of_the_bandwidth_is_held_to_its_aim(monkeypatch, seconds, status):
     rig, workload = Rig(CPU, rank=0), TINY.workloads["decode"]
-    step_bytes = speed.bytes_per_token(RandomCheckpoint(TINY.config, CPU.dtype), workload)
+    step_bytes = speed.bytes_per_token(
+        ModelSource.random(llama.FAMILY, TINY.config, CPU.dtype), workload
+    )
     rig.figures["bandwidth"] = 3 * step_bytes / 0.018
     monkeypatch.setattr(rig, "best_time_s", lambda action: seconds)
     result = speed.ours(TINY, "decode", None, rig)
@@ -248,11 +251,11 @@ def test_a_small_card_gets_fewer_layers_and_a_missing_peer_is_named(monkeypatch)
 def test_the_work_is_that_of_llama_8b():
     """It has 8,030,261,248 parameters, of which embedding and head have 525,336,576 each."""
     config, short = speed.LLAMA_8B.config, speed.Workload(1, 0, 0)
-    dense = RandomCheckpoint(config, torch.bfloat16)
+    dense = ModelSource.random(llama.FAMILY, config, torch.bfloat16)
     assert speed.bytes_per_token(dense, short) == 2 * (8_030_261_248 - 525_336_576)
     kv_bytes = speed.bytes_per_token(dense, speed.Workload(1, 1, 0))
     assert kv_bytes - speed.bytes_per_token(dense, short) == 128 << 10
-    int8 = QuantizingCheckpoint(dense, CHOICES["int8"])
+    int8 = dense.quantized(CHOICES["int8"])
     assert speed.bytes_per_token(int8, short) == pytest.approx(7.505e9 * 34 / 32, rel=1e-3)
     assert speed.flops_per_token(config, short) == 2 * (8_030_261_248 - 2 * 525_336_576)
 

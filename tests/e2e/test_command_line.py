@@ -14,7 +14,8 @@ from llama_serve.cli import parse_flags, usage
 from llama_serve.config.llama_cpp_flags import HUB_FILE, IGNORED, OURS
 from llama_serve.config.settings import FLAGS as NAMES
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup.discover import identify
+from llama_serve.engine.startup.discover import find_model
+from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError
 from tests.support.servers import LLAMA_SERVE
 
@@ -188,7 +189,7 @@ def test_a_taken_port_fails_before_the_model_is_looked_at():
 def test_a_model_that_cannot_be_looked_for_is_named():
     """As in a folder that is closed to us, which root cannot test."""
     with pytest.raises(FatalError, match=r"^cannot read x+: File name too long"):
-        identify(Settings(model="x" * 300))
+        find_model(Settings(model="x" * 300), Ranks(1, 1))
 
 
 def test_the_launchers_own_checks_give_one_line(tiny, tmp_path):

@@ -8,23 +8,23 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
-from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.random import RandomCheckpoint
+from tests.support.shapes import VARIANTS, tiny_config
 
 
 @pytest.mark.parametrize("device", ["lazy:0", "meta"])  # Each catches what the other misses.
-@pytest.mark.parametrize("family", ["qwen3", "qwen2"])
-def test_overlapped_steps_stay_on_the_device(families, family, device):
-    checkpoint = RandomCheckpoint(open_checkpoint(families[family]).config, torch.bfloat16)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_overlapped_steps_stay_on_the_device(name, device):
+    source = ModelSource.random(*tiny_config(name), torch.bfloat16)
     scheduler = Scheduler(num_blocks=8, max_batch_size=2)
     sampling = Sampling({1: -2.0}, repeat_penalty=1.1, top_k=5, top_p=0.9, min_p=0.1)
     scheduler.add(Job(0, list(range(20)), 5, sampling))
     scheduler.add(Job(1, [3], 5, Sampling(temperature=0)))
     with FakeTensorMode(allow_non_fake_inputs=True):
         ops = ReferenceBackend(Group(torch.device(device)), torch.bfloat16)
-        runner = Runner(Decoder(checkpoint, ops), num_blocks=8, max_tokens=64)
+        runner = Runner(Decoder(source, ops), num_blocks=8, max_tokens=64)
         for _ in range(2):
             runner.submit(plan := scheduler.schedule(64))
         (logits,) = runner.logits(plan.step)

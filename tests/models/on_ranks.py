@@ -1,11 +1,13 @@
-"""Run on every rank: puts each model through every situation, and returns what it saw."""
+"""Run on every rank: puts each model through the contract's situations, and returns what it saw."""
 
+import os
 import random
-from itertools import cycle
+from dataclasses import dataclass
 
 import torch
 
 from llama_serve.engine.loop import worker_loop
+from llama_serve.ipc.messages import Job
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command
 from tests.support import drive
@@ -13,41 +15,109 @@ from tests.support import drive
 _TOKENS = random.Random(0).choices(range(3, 700), k=120)
 PROMPTS = [_TOKENS[:45], _TOKENS[:32], _TOKENS[:20] + _TOKENS[50:60], _TOKENS[99:100]]
 NUM_TOKENS = 6
-SITUATIONS = {
-    "together": {},
-    "chunked and overlapped": {"token_budget": 13, "overlap": True},
-    "preempted": {"num_blocks": 4, "overlap": True},
-}
 TEXT = _TOKENS[:96]
 
 
-def run_situation(model, options):
-    """(tokens, logits) for each prompt with a cold cache, then for each with a warm one."""
-    engine = drive.make_engine(model, **options)
+@dataclass(frozen=True)
+class Situation:
+    """The prompts arrive together, and in each later round again, when the prefix cache is warm."""
+
+    engine_options: dict
+    num_rounds: int = 2
+    has_drafts: bool = False
+    prompts: tuple = tuple(range(len(PROMPTS)))
+
+
+SITUATIONS = {
+    "whole": Situation({}),
+    "chunked and overlapped": Situation({"token_budget": 13, "overlap": True}),
+    "preempted": Situation({"num_blocks": 4, "overlap": True}),
+    "drafted": Situation({}, has_drafts=True),
+    # For Triton's interpreter, which is slow: chunks, a prefix hit, preemption and drafts in one.
+    "all at once": Situation({"token_budget": 24, "num_blocks": 3}, 1, True, prompts=(2, 1)),
+}
+
+
+@dataclass
+class Outcome:
+    replies: list  # for each job: the index of its prompt, its tokens, and their logits
+    num_cached_tokens: int
+    num_preemptions: int
+    num_drafted: int
+    num_accepted: int
+
+
+class HalfRightDrafter:
+    """Proposes the true next token, and then two wrong ones."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def guess(self, tokens, limit, _least_chance):
+        right, *others = self.text[len(tokens) :][:3]
+        return [right, *(token ^ 1 if token < 700 else 3 for token in others)][:limit]
+
+
+def run_situation(model, situation, true_replies):
+    engine = drive.make_engine(model, **situation.engine_options)
     group = engine.runner.group
     if group.rank > 0:
         return worker_loop(group, engine.runner)
-    replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))
-    replies += drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS, len(PROMPTS)))
+    asked, outputs = [], {}
+    for _ in range(situation.num_rounds):
+        for index in situation.prompts:
+            limit = 3 if situation.has_drafts else 0
+            job = Job(len(asked), PROMPTS[index], NUM_TOKENS, drive.GREEDY, max_draft_tokens=limit)
+            engine.add(job)
+            drafter = HalfRightDrafter(PROMPTS[index] + true_replies[index])
+            engine.scheduler.requests[job.id].drafter = drafter
+            asked.append(index)
+        outputs |= drive.drain(engine)
     group.send(Command.STOP)
-    return [(tokens, torch.stack(engine.runner.seen[i])) for i, tokens in enumerate(replies)]
+
+    replies = []
+    for job_id, index in enumerate(asked):
+        tokens = [token for output in outputs[job_id] for token in output.tokens]
+        seen, last = engine.runner.at_position[job_id], len(PROMPTS[index]) - 1
+        replies.append((index, tokens, torch.stack([seen[last + i] for i in range(len(tokens))])))
+    every = [output for each in outputs.values() for output in each]
+    return Outcome(
+        replies,
+        sum(each[0].num_cached_tokens for each in outputs.values()),
+        engine.scheduler.num_preemptions,
+        sum(output.num_drafted for output in every),
+        sum(output.num_accepted for output in every),
+    )
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to compute with one model on one back end."""
+
+    path: object
+    backend: str
+    situations: tuple = ()
+    true_replies: tuple = ()  # to each of PROMPTS, for drafts
+    text_dtype: torch.dtype | None = None  # also the logits of TEXT, in this dtype
 
 
 @torch.inference_mode()
-def run_models(folders):
-    group = Group.join(torch.device("cpu"), timeout_s=300)
-    results = {}
-    for folder, turn in zip(folders, cycle(SITUATIONS)):
-        for backend in drive.BACKENDS:
-            model = drive.load(folder, backend, torch.float32, group)
-            situations = list(SITUATIONS)
-            # A real model is slow, and so is gloo. The scheduler treats all models alike.
-            if model.config.num_layers >= 8:
-                situations = ["together"]
-            elif backend == "reference" and group.size > 1:
-                situations = [turn]
-            runs = {name: run_situation(model, SITUATIONS[name]) for name in situations}
-            model = drive.load(folder, backend, torch.bfloat16, group)
-            results[folder, backend] = runs, drive.all_logits(model, TEXT)
-    group.leave()
+def run_tasks(tasks):
+    """For each task: its Outcomes by situation, and the logits of TEXT."""
+    is_alone, device = "WORLD_SIZE" not in os.environ, drive.choose_device(tasks[0].backend)
+    # Ranks that share a GPU must use gloo.
+    group = Group(device) if is_alone else Group.join(device, 300, "gloo")
+    results = []
+    for task in tasks:
+        outcomes, logits = {}, None
+        if task.situations:
+            model = drive.load(task.path, task.backend, torch.float32, group)
+            for name in task.situations:
+                outcomes[name] = run_situation(model, SITUATIONS[name], task.true_replies)
+        if task.text_dtype:
+            model = drive.load(task.path, task.backend, task.text_dtype, group)
+            logits = drive.all_logits(model, TEXT).cpu()
+        results.append((outcomes, logits))
+    if not is_alone:
+        group.leave()
     return results

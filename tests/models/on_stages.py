@@ -13,14 +13,16 @@ from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.family import TINY_SIZES
+from llama_serve.layers.source import ModelSource
+from llama_serve.models import mistral
+from llama_serve.models.registry import open_model
 from llama_serve.parallel import point_to_point
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command
 from llama_serve.text.load import read_model_text
-from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
-from llama_serve.weights.random import RandomCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES
 from tests.support import drive
 
 TOKENS = random.Random(0).choices(range(3, 700), k=120)
@@ -44,16 +46,17 @@ DRAFTED = [
 
 def make_engine(folder, backend, groups, num_blocks):
     """The second model is wider and deeper, and quantized."""
-    first = open_checkpoint(folder)
-    shape = {"hidden_size": 96, "ffn_size": 128, "head_dim": 32, "num_layers": 5}
-    config = dataclasses.replace(first.config, **shape, windows=(None, 9, None, 30, None))
-    second = QuantizingCheckpoint(RandomCheckpoint(config, torch.float32), CHOICES["int4"])
-    lanes = []
-    for checkpoint, group in zip((first, second), groups, strict=True):
-        model = Decoder(checkpoint, drive.make_backend(backend, torch.float32, group))
+    first = open_model(folder)
+    shape = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 5}
+    types = ["full_attention", "sliding_attention"] * 3
+    config = mistral.Config(**TINY_SIZES | shape, sliding_window=9, layer_types=types)
+    second = ModelSource.random(mistral.FAMILY, config, torch.float32).quantized(CHOICES["int4"])
+    states = []
+    for source, group in zip((first, second), groups, strict=True):
+        model = Decoder(source, drive.make_backend(backend, torch.float32, group))
         runner = make_runner(model, num_blocks, max_tokens=80)
-        lanes.append(ModelState(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
-    return Engine(*lanes)
+        states.append(ModelState(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
+    return Engine(*states)
 
 
 def serve(engine, folder):
@@ -66,10 +69,10 @@ def serve(engine, folder):
         while engine.is_busy:
             for output in engine.step():
                 outputs.setdefault(output.id, []).append(output)
-            for lane in engine.models:
-                lane.scheduler.check_invariants()
-                preempted |= {r.job.id for r in lane.scheduler.waiting if r.started_at}
-                for request in lane.scheduler.running:
+            for state in engine.models:
+                state.scheduler.check_invariants()
+                preempted |= {r.job.id for r in state.scheduler.waiting if r.started_at}
+                for request in state.scheduler.running:
                     if request.job in CANCELLED and request.num_computed_tokens > 22:
                         engine.remove(request.job.id)
     for job in CANCELLED:
@@ -88,7 +91,7 @@ def run_stages(num_stages, folder):
     for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
         engine = make_engine(folder, backend, groups, num_blocks=8)
         if group.world_rank:
-            worker_loop(group, *(lane.runner for lane in engine.models))
+            worker_loop(group, *(state.runner for state in engine.models))
         else:
             results[backend] = serve(engine, folder)
             group.send(Command.STOP)

@@ -1,21 +1,23 @@
-"""Runs the real engine without a facade, keeping the logits that each token came from."""
+"""Runs the real engine without an API server, keeping the logits that each token came from."""
 
 from collections import defaultdict
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.long_rope import make_scheduler
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step
-from llama_serve.weights.locate import open_checkpoint
 
 ALONE = Group(torch.device("cpu"))
 BACKENDS = ["reference", "cpu"]
@@ -23,14 +25,24 @@ GREEDY = Sampling(temperature=0)
 MAX_TOKENS = 512
 
 
+def choose_device(backend):
+    has_gpu = backend == "cuda" and torch.cuda.is_available()
+    return torch.device("cuda", 0) if has_gpu else torch.device("cpu")
+
+
 def make_backend(name, dtype=torch.float32, group=ALONE):
+    if name == "cuda":  # Imported late, since Triton reads TRITON_INTERPRET when it is imported.
+        from llama_serve.backends.cuda.backend import CudaBackend
+        from tests.kernels.cuda import interpreter  # noqa: F401
+
+        return CudaBackend(Group(choose_device(name)) if group is ALONE else group, dtype)
     if name == "reference":
         return ReferenceBackend(group, dtype)
     return CpuBackend(group, dtype, num_threads=2 if group.size == 1 else 1, timeout_s=120)
 
 
 def load(folder, backend, dtype=torch.float32, group=ALONE):
-    return Decoder(open_checkpoint(folder), make_backend(backend, dtype, group))
+    return Decoder(open_model(folder), make_backend(backend, dtype, group))
 
 
 class SpyRunner(Runner):
@@ -39,19 +51,21 @@ class SpyRunner(Runner):
     def __init__(self, model, num_blocks, overlap=False):
         super().__init__(model, num_blocks, MAX_TOKENS)
         self.overlap = overlap
-        self.seen = defaultdict(list)
+        self.seen = defaultdict(list)  # by job id
+        self.at_position = defaultdict(dict)  # only the latest row for each position
         self.steps = []
         self._sampled = iter(())
 
     def submit(self, plan):
-        self._sampled = iter(plan.sampled)
+        self._sampled = zip(plan.sampled, plan.step.positions[plan.step.logit_rows], strict=False)
         self.steps.append(plan.step)
         super().submit(plan)
 
-    def logits(self, step, parcel=None):
-        for chunk in super().logits(step, parcel):
-            for row, (request, _) in zip(chunk, self._sampled, strict=False):
-                self.seen[request.job.id].append(row.clone())
+    def logits(self, step, upload=None):
+        for chunk in super().logits(step, upload):
+            for row, ((request, _), position) in zip(chunk, self._sampled, strict=False):
+                self.seen[request.job.id].append(copy := row.to("cpu", copy=True))
+                self.at_position[request.job.id][position] = copy
             yield chunk
 
     def is_done(self):
@@ -66,7 +80,8 @@ class OneModel(Engine):
 
 def make_engine(model, num_blocks=256, token_budget=MAX_TOKENS, overlap=False, max_batch_size=128):
     runner = SpyRunner(model, num_blocks, overlap)
-    return OneModel(runner, Scheduler(num_blocks, max_batch_size), TokenBudget(token_budget))
+    scheduler = make_scheduler(model, num_blocks, max_batch_size)
+    return OneModel(runner, scheduler, TokenBudget(token_budget))
 
 
 def drain(engine):
@@ -92,7 +107,10 @@ def greedy_jobs(prompts, max_tokens, first_id=0):
 
 
 def all_logits(model, tokens):
-    """Every rank must call it. The pages are in reverse, so that their order has to be heeded."""
+    """Every rank must call it. The blocks are in reverse, so that their order has to be heeded."""
     table = list(reversed(range(len(tokens) // 16 + 1)))
     runner = Runner(model, len(table), len(tokens))
-    return torch.cat(list(runner.logits(Step.of([tokens], [0], [table], range(len(tokens))))))
+    step = Step.of([tokens], [0], [table], range(len(tokens)))
+    if len(tokens) > (model.short_context or len(tokens)):
+        step = replace(step, rope_variants=np.ones(len(tokens), np.int32))
+    return torch.cat(list(runner.logits(step)))

@@ -1,16 +1,20 @@
-"""Tiny random GGUF files of every family, each beside the same weights for transformers."""
+"""Tiny random GGUF files of any family, each beside the same weights for transformers.
+
+The family's own GgufMapping says which keys to write. `python -m conformance.converter` checks
+those mappings against llama.cpp's converter.
+"""
 
 import itertools
+import re
 
 import gguf
 import numpy as np
 import sentencepiece
 import torch
-import transformers
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from llama_serve.weights.locate import open_checkpoint
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.models import llama
+from llama_serve.models.registry import open_model
+from llama_serve.weights.quantize_on_load import CHOICES
 from tests.support import models
 from tests.support.text_folders import sentencepiece_model
 
@@ -19,16 +23,16 @@ KEPT = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q5_K", "Q5_0")
 MIXED = (*KEPT, "F16", "Q4_1", "BF16")
 
 # K-quants need multiples of 256, which two and three ranks then cut.
-SHAPE = {"vocab_size": 700, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2}
-SHAPE |= {"num_attention_heads": 8}
-# llama.cpp has no windows for these families. Three ranks cut groups among Mistral's heads of 80.
+WIDE = {"vocab_size": 700, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2}
+WIDE |= {"num_attention_heads": 8}
+# Three ranks cut groups among Mistral's heads of 80.
 CHANGES = {
     "llama2": {"num_key_value_heads": 8},
-    "mistral": {"sliding_window": None, "num_key_value_heads": 8},
-    "qwen2": {"use_sliding_window": False},
+    "mistral": {"num_key_value_heads": 8},
     "qwen2.5-yarn": {"num_key_value_heads": 4},
     "qwen3": {"head_dim": 64, "num_key_value_heads": 4},
 }
+NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
 # The gguf package cannot make K-quants, so theirs are random bytes under these scales, at this
 # offset. They have few digits, so that folding them into fp16 is exact.
 K_SCALES = {
@@ -39,33 +43,41 @@ K_SCALES = {
 
 
 def write_tiny(name, folder, types=MIXED, edit=None, **writer_options):
+    """A variant in WIDE sizes. As for llama.cpp, Mistral's architecture is `llama`."""
+    mapping = models.VARIANTS[name].gguf or llama.FAMILY.gguf
+    changes = WIDE | CHANGES.get(name, {})
+    return write(name, mapping, folder, types, edit, changes, **writer_options)
+
+
+def write(name, mapping, folder, types=MIXED, edit=None, changes=(), **writer_options):
     """Writes model.gguf, and the dequantized weights to dense/. Returns the (first) GGUF file.
 
     The matrices take turns at `types`. `edit(writer)` may change what is about to be written.
     """
-    family, options = models.FAMILIES[name]
-    values = models.SHAPE | options | SHAPE | CHANGES.get(name, {})
-    config = transformers.AutoConfig.for_model(family, **values)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    changes = dict(changes)
+    if "sliding_window" not in mapping.keys:  # The file cannot state a window.
+        values = models.VARIANTS[name].tiny_values(name)
+        changes |= {key: value for key, value in NO_WINDOW.items() if key in values}
+    model = models.make_model(models.make_config(name, **changes))
     folder.mkdir(exist_ok=True)
-    architecture = "llama" if family == "mistral" else family
-    writer = gguf.GGUFWriter(folder / "model.gguf", architecture, **writer_options)
+    writer = gguf.GGUFWriter(folder / "model.gguf", mapping.architecture, **writer_options)
     head_dim = model.model.layers[0].self_attn.head_dim
-    _add_config(writer, config, head_dim)
+    _add_sizes(writer, model.config, head_dim)
+    _add_rope(writer, model.config, model.model.rotary_emb)
+    _add_own_keys(writer, model.config, mapping)
     _add_vocabulary(writer)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
     random, turns = np.random.default_rng(0), itertools.cycle(types)
     for key, parameter in model.named_parameters():
-        weights = random.normal("norm" in key, 0.06, parameter.shape).astype(np.float32)
-        type = Type[next(turns)] if weights.ndim == 2 else Type.F32
-        if weights.shape[-1] % gguf.GGML_QUANT_SIZES[type][0]:
-            type = Type.Q5_0
+        std = 0.06 if model.config.hidden_size >= 256 else 0.15
+        weights = random.normal("norm" in key, std, parameter.shape).astype(np.float32)
+        choices = [next(turns), "Q5_0", "F16"] if weights.ndim == 2 else ["F32"]
+        type = next(Type[t] for t in choices if weights.shape[-1] % _block_size(t) == 0)
         data = _encode(weights, type, random)
         parameter.data = torch.from_numpy(gguf.dequantize(data, type))
-        if architecture == "llama" and ("q_proj" in key or "k_proj" in key):
+        if mapping.permutes_qk and ("q_proj" in key or "k_proj" in key):
             data = data[np.arange(len(data)).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()]
-        writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=type)
+        writer.add_tensor(_stored_name(key, mapping, model.config), data, raw_dtype=type)
     model.save_pretrained(folder / "dense")
     (folder / "dense" / "tokenizer.model").write_bytes(sentencepiece_model())
 
@@ -87,7 +99,20 @@ def _encode(weights, type, random):
     return blocks.reshape(len(weights), -1)
 
 
-def _add_config(writer, config, head_dim):
+def _block_size(type_name):
+    return gguf.GGML_QUANT_SIZES[Type[type_name]][0]
+
+
+def _stored_name(key, mapping, config):
+    for module, stored in mapping.names.items():
+        if match := re.fullmatch(rf"(?:model\.layers\.(\d+)\.)?{module}(\.\w+)", key):
+            return (f"blk.{match[1]}." if match[1] else "") + stored + match[2]
+    (number,) = (n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == mapping.architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    return names.get_name(key, (".weight", ".bias"))
+
+
+def _add_sizes(writer, config, head_dim):
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -99,17 +124,33 @@ def _add_config(writer, config, head_dim):
         writer.add_key_length(head_dim)
         writer.add_value_length(head_dim)
 
-    rope = config.rope_parameters
+
+def _add_rope(writer, config, rotary):
+    rope, dim = config.rope_parameters, 2 * len(rotary.inv_freq)
+    writer.add_rope_dimension_count(dim)
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
-        divisors = plain / LlamaRotaryEmbedding(config).inv_freq
-        writer.add_tensor("rope_freqs.weight", divisors.numpy())
+        plain = rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
+        writer.add_tensor("rope_freqs.weight", (plain / rotary.inv_freq).numpy())
+    elif rope["rope_type"] == "longrope":
+        writer.add_rope_scaling_attn_factors(rotary.attention_scaling)
+        for length in ("short", "long"):
+            factors = np.array(rope[f"{length}_factor"], np.float32)
+            writer.add_tensor(f"rope_factors_{length}.weight", factors)
     elif rope["rope_type"] != "default":
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
+    if rope["rope_type"] in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def _add_own_keys(writer, config, mapping):
+    for field, key in mapping.keys.items():
+        parent, _, name = field.rpartition(".")
+        value = config.rope_parameters.get(name) if parent else getattr(config, name, None)
+        if value is not None:
+            type = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{mapping.architecture}.{key}", value, type)
 
 
 def _add_vocabulary(writer):
@@ -126,5 +167,5 @@ def _add_vocabulary(writer):
 
 
 def open_quantized(path, choice):
-    checkpoint = open_checkpoint(path)
-    return QuantizingCheckpoint(checkpoint, CHOICES[choice]) if choice else checkpoint
+    source = open_model(path)
+    return source.quantized(CHOICES[choice]) if choice else source

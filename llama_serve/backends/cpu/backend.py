@@ -12,7 +12,6 @@ from llama_serve.backends.cpu.build import build
 from llama_serve.backends.cpu.memory import map_shared
 from llama_serve.backends.cpu.packing import Matrix, Packer
 from llama_serve.backends.cpu.replay import Argument, Library, Program
-from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import Weights
@@ -49,14 +48,17 @@ class CpuBackend(Backend[Matrix, Tensor]):
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(parts, None if bias is None else self.vector(bias))
 
-    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+    def find_unsupported(self, spec: AttentionSpec) -> str | None:
         if spec.head_dim > (limit := self.library.constant("max_head_dim")):
-            raise FatalError(f"its heads have at most {limit} dimensions, not {spec.head_dim}")
+            return f"its kernels take heads of up to {limit}, not {spec.head_dim}"
+        return None
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         width = self.library.padded(spec.head_dim, "panel_size")
         return spec.num_kv_heads, num_blocks, 2 * BLOCK_SIZE, width
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
-        batch = torch.zeros(6, dtype=torch.int64)
+        batch = torch.zeros(7, dtype=torch.int64)  # batch.h's struct, which each replay fills in
         program = self._recording = Program(self.library, max_tokens)
         try:
             hidden = forward(batch)
@@ -67,7 +69,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
         def replay(step: Step, token_ids: Tensor, _layout: Tensor) -> Tensor:
             arrays = step.positions, step.token_starts, step.block_tables, step.table_starts
             num_sequences = len(step.token_starts) - 1
-            words[:] = num_sequences, token_ids.data_ptr(), *(a.ctypes.data for a in arrays)
+            variants = step.rope_variants.ctypes.data if len(step.rope_variants) else 0
+            addresses = token_ids.data_ptr(), *(a.ctypes.data for a in arrays), variants
+            words[:] = num_sequences, *addresses
             program.run(len(step.positions))
             return hidden[: len(step.positions)]
 
@@ -82,8 +86,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return stage_input  # Each replay says how many rows count.
 
     def rope_table(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-        y = self._output(batch, 2 * len(frequencies))
-        return self._emit("rope_table", batch, frequencies, float(amplitude), len(frequencies), y=y)
+        num_pairs = frequencies.shape[1]
+        y = self._output(batch, 2 * num_pairs)
+        return self._emit("rope_table", batch, frequencies, float(amplitude), num_pairs, y=y)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = self._output(x, matrix.num_outputs)
@@ -92,10 +97,14 @@ class CpuBackend(Backend[Matrix, Tensor]):
             self._emit(f"linear{run.suffix}", x, run.header, run.bias, *place, y=y)
         return y
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        update, total = (None, x) if residual is None else (x, residual)
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else residual
         y = self._output(x, x.shape[1])
-        self._emit("add_norm", update, total, norm.weight, float(norm.eps), x.shape[1], y=y)
+        self._emit(
+            "add_norm", x, float(scale), total, norm.weight, float(norm.eps), x.shape[1], y=y
+        )
         return y, total
 
     def attention(
@@ -106,9 +115,11 @@ class CpuBackend(Backend[Matrix, Tensor]):
         pages = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
         norms = [norm.weight if norm else None for norm in (spec.query_norm, spec.key_norm)]
         eps = float(spec.key_norm.eps) if spec.key_norm else 0.0
-        self._emit("rotate_and_cache", batch, pages, rope_table, *norms, eps, y=qkv)
+        rope, scaling = (rope_table, rope_table.shape[1]), spec.query_scaling
+        growth = (float(scaling.beta), scaling.interval) if scaling else (0.0, 0)
+        self._emit("rotate_and_cache", batch, pages, *rope, *norms, eps, *growth, y=qkv)
         y = self._output(qkv, spec.num_heads * spec.head_dim)
-        return self._emit("attend", batch, pages, qkv, spec.window, y=y)
+        return self._emit("attend", batch, pages, qkv, spec.window, float(spec.softmax_scale), y=y)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         y = self._output(gate_up, gate_up.shape[1] // 2)

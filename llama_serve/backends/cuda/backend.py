@@ -36,15 +36,17 @@ class CudaBackend(Backend[Matrix, Batch]):
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return Matrix.of(parts, bias, self.device, self.dtype)
 
-    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
+    def find_unsupported(self, spec: AttentionSpec) -> str | None:
         if spec.head_dim > MAX_HEAD_DIM:
-            raise FatalError(f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
+            return f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}"
+        return None
+
+    def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
 
     def stage_input(self, max_tokens: int, width: int) -> Tensor:
-        return super().stage_input(
-            max([max_tokens, *self.buckets]), width
-        )  # Padding rows read it too.
+        num_rows = max([max_tokens, *self.buckets])  # A graph's padding rows read it too.
+        return super().stage_input(num_rows, width)
 
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         if self.device.type != "cpu":  # The interpreter compiles nothing.
@@ -69,19 +71,23 @@ class CudaBackend(Backend[Matrix, Batch]):
         return stage_input[: len(batch.positions)]
 
     def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
-        angles = torch.outer(batch.positions, frequencies)
+        if len(frequencies) > 1:
+            frequencies = frequencies.index_select(0, batch.rope_variants)
+        angles = batch.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return gemm.multiply(x, matrix)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return elementwise.add_norm(x, residual, norm, self.dtype)
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        return elementwise.add_norm(x, residual, norm, scale, self.dtype)
 
     def attention(
         self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        queries = rotate_and_cache(qkv, rope_table, batch.slots, cache, spec)
+        queries = rotate_and_cache(qkv, rope_table, batch, cache, spec)
         return attend(queries, cache, batch, spec, self._num_programs)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:

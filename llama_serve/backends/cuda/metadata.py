@@ -1,6 +1,6 @@
 """A Step as the kernels read it: one int32 array, built on the host with a few numpy calls.
 
-    short tiles | long tiles | positions | slots | block tables
+    short tiles | long tiles | positions | RoPE variants | slots | block tables
 
 A tile is some neighbouring tokens of one sequence. Decoding and drafts make short tiles, whose keys
 are split among programs; prompts make long ones. Every part starts on a 16-byte boundary.
@@ -30,6 +30,7 @@ class Batch:
     short_tiles: Tensor  # [tiles * TILE_FIELDS]
     long_tiles: Tensor
     positions: Tensor
+    rope_variants: Tensor
     slots: Tensor  # [tokens]: page * BLOCK_SIZE + place in the page
     block_tables: Tensor
 
@@ -58,10 +59,10 @@ class Shape:
         return cls(num_rows, int(short.sum()), int(long.sum()))
 
     def starts(self) -> list[int]:
-        """Of the array's five parts."""
+        """Of the array's six parts."""
         rows = self.num_rows + -self.num_rows % ALIGNMENT
         tiles = self.num_short_tiles * TILE_FIELDS, self.num_long_tiles * TILE_FIELDS
-        return [0, *accumulate([*tiles, rows, rows])]
+        return [0, *accumulate([*tiles, rows, rows, rows])]
 
     def padding(self, table_words: int) -> Ints:
         """The array of a step that reads and writes no KV."""
@@ -72,12 +73,13 @@ class Shape:
 
     def batch(self, token_ids: Tensor, words: Tensor) -> Batch:
         """Views of the array, once it is on the device."""
-        _, long, positions, slots, tables = self.starts()
+        _, long, positions, variants, slots, tables = self.starts()
         return Batch(
             token_ids[: self.num_rows],
             words[:long],
             words[long:positions],
             words[positions : positions + self.num_rows],
+            words[variants : variants + self.num_rows],
             words[slots : slots + self.num_rows],
             words[tables:],
         )
@@ -111,7 +113,14 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
 
     shape = Shape.of(step, buckets)
     words = shape.padding(len(step.block_tables))
-    parts = short.ravel(), long.ravel(), step.positions, slots, step.block_tables
+    parts = (
+        short.ravel(),
+        long.ravel(),
+        step.positions,
+        step.rope_variants,
+        slots,
+        step.block_tables,
+    )
     for start, part in zip(shape.starts(), parts, strict=True):
         words[start : start + len(part)] = part
     return words

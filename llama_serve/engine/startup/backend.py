@@ -15,8 +15,9 @@ from llama_serve.engine.startup.memory import DEFAULT_BATCH_SIZE
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError, first_line
 from llama_serve.host import usable_cores
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
-from llama_serve.weights.checkpoint import FLOAT_DTYPES, Checkpoint
+from llama_serve.weights.checkpoint import FLOAT_DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +52,10 @@ def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device
     return torch.device("cuda", local_rank)
 
 
-def choose_backend(settings: Settings, group: Group, checkpoint: Checkpoint) -> AnyBackend:
+def choose_backend(settings: Settings, group: Group, source: ModelSource) -> AnyBackend:
     """All ranks come to the same choice."""
     name = group.device.type if settings.backend == "auto" else settings.backend
-    dtype = FLOAT_DTYPES.get(settings.dtype, checkpoint.dtype)
+    dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
     lacks_bfloat16 = any(group.all_gather_int(_lacks_bfloat16(name, group.device)))
     if lacks_bfloat16 and (settings.dtype, dtype) == ("auto", torch.bfloat16):
         dtype = torch.float16
@@ -72,7 +73,12 @@ def choose_backend(settings: Settings, group: Group, checkpoint: Checkpoint) -> 
     if name != "reference":
         problem = None
         try:
-            compare_with_reference(make_tuned(Group(group.device), graph_tokens=0), checkpoint)
+            alone = make_tuned(Group(group.device), graph_tokens=0)
+            problem = next(
+                filter(None, map(alone.find_unsupported, source.whole.cache_specs)), None
+            )
+            if problem is None:
+                compare_with_reference(alone, source)
         except Exception as error:  # Triton and the compilers that it runs raise many kinds.
             problem = explain(error)
             _require_working_device(group, problem)

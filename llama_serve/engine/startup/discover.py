@@ -12,14 +12,13 @@ from pathlib import Path
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.backend import count_gpus
+from llama_serve.engine.startup.placement import Placement, Ranks, open_for_ranks, place
 from llama_serve.errors import FatalError
-from llama_serve.files.model_kind import recognise
 from llama_serve.ipc.messages import Failed, Load, ToEngine
 from llama_serve.ipc.pipe import Pipe
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.sharding import count_stage_ranks, split_heads, split_layers
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.locate import locate, open_checkpoint
+from llama_serve.weights.locate import locate
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class FoundModel:
     name: str
     folder: Path
     settings: Settings
-    checkpoint: Checkpoint  # as stored
+    source: ModelSource  # as stored
 
 
 @contextmanager
@@ -51,57 +50,67 @@ def prefix_errors(model: Settings) -> Iterator[None]:
         raise FatalError(f"model {model.alias}: {error}") from None
 
 
-def identify(model: Settings) -> Load:
-    with prefix_errors(model):
-        try:
-            files = locate(model.model or model.ckpt_dir)
-            kind = recognise(files.folder, model.role)
-        except OSError as error:  # Even asking whether a path exists can fail.
-            raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
-    return Load(model.alias or files.name, str(files.folder), kind)
-
-
-def open_decoder(model: Settings, load: Load, num_ranks: int) -> FoundModel:
-    """Refuses one that cannot run on that many ranks."""
-    stage_size = count_stage_ranks(num_ranks, model.pipeline)
-    with prefix_errors(model):
-        checkpoint = open_checkpoint(Path(load.folder))
-        config = checkpoint.config
-        split_layers(config.num_layers, model.pipeline)
-        split_heads(config.num_heads, config.num_kv_heads, stage_size)
-    return FoundModel(load.name, Path(load.folder), model, checkpoint)
+def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
+    """Downloads the model if need be, and refuses one that can run nowhere."""
+    with _reading(model):
+        files = locate(model.model or model.ckpt_dir)
+        placement = place(files.folder, model, ranks)
+    return Load(model.alias or files.name, str(files.folder), placement.kind), placement
 
 
 def find_decoders(
     settings: Settings, group: Group, pipe: Pipe[ToEngine] | None
 ) -> list[FoundModel]:
-    """Every rank must call it. When it returns, the facade has loaded its part of every model."""
+    """Every rank must call it. On return, the API server has loaded its part of each model."""
     _agree(group, settings.pipeline, "--pipeline")
     _agree(group, len(settings.local_models), "the number of models")
-    sources = []
+    ranks, decoders = Ranks(group.world_size, group.num_local_ranks), []
     for model in settings.local_models:
-        load = identify(model) if pipe else None
-        if group.all_gather_int(bool(load and load.kind == "decoder"))[0]:
-            sources.append(open_decoder(model, load or identify(model), group.world_size))
+        load, placement = find_model(model, ranks) if pipe else (None, None)
+        if group.all_gather_int(bool(placement and placement.source))[0]:  # Rank 0 decides.
+            if load and placement and placement.source:
+                decoders.append(FoundModel(load.name, Path(load.folder), model, placement.source))
+            else:
+                decoders.append(_find_own_copy(model, ranks))
             with prefix_errors(model):
                 what = f"the model's files, its kind of device or --{', --'.join(SHARED_FLAGS)}"
-                _agree(group, _checksum(sources[-1]), what)
-        if pipe and load:
+                _agree(group, _checksum(decoders[-1]), what)
+        if pipe and load and placement:
+            if placement.reason:
+                log.warning(
+                    "%s runs through transformers, unsplit: %s", load.name, placement.reason
+                )
             if load.kind != "decoder":
                 log.info("loading %s in a process of its own", load.name)
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)
-    group.barrier()  # Side models take their time, and their memory.
-    return sources
+    # Wait for the transformers workers to load before any rank measures free memory.
+    group.barrier()
+    return decoders
 
 
-def _checksum(source: FoundModel) -> int:
-    checkpoint, config = source.checkpoint, source.checkpoint.config
-    flags = [getattr(source.settings, flag) for flag in SHARED_FLAGS]
-    files = config.tensor_shapes(), config.trained_seq_len, checkpoint.list_formats()
-    is_on_gpus = count_gpus(source.settings) > 0
-    return zlib.crc32(repr([flags, files, checkpoint.dtype, is_on_gpus]).encode())
+def _find_own_copy(model: Settings, ranks: Ranks) -> FoundModel:
+    with _reading(model):
+        files = locate(model.model or model.ckpt_dir)
+        source = open_for_ranks(files.folder, model, ranks)
+    return FoundModel(model.alias or files.name, files.folder, model, source)
+
+
+@contextmanager
+def _reading(model: Settings) -> Iterator[None]:
+    with prefix_errors(model):
+        try:
+            yield
+        except OSError as error:  # Even asking whether a path exists can fail.
+            raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _checksum(found: FoundModel) -> int:
+    source = found.source
+    flags = [getattr(found.settings, flag) for flag in SHARED_FLAGS]
+    files = source.config, source.whole.shapes, source.list_formats(), source.checkpoint.dtype
+    return zlib.crc32(repr([flags, files, count_gpus(found.settings) > 0]).encode())
 
 
 def _agree(group: Group, value: int, what: str) -> None:

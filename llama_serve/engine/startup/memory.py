@@ -1,6 +1,7 @@
 """Fits the model, the KV cache and the request limits to the memory at hand."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.host import available_memory_bytes
-from llama_serve.models.loader import count_weight_bytes, describe_conversions, layers_of
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.sharding import Shard
 from llama_serve.parallel.step import BLOCK_SIZE, count_blocks
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import ModelConfig
+from llama_serve.quant.format import FORMATS
+from llama_serve.weights.checkpoint import FLOAT_DTYPES
+from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}  # The other stages idle durin
 HOST_MEMORY_FRACTION = 0.5  # of what is free, unless a flag asks for more
 GPU_MEMORY_FRACTION = 0.9  # of the whole card
 GPU_MARGIN_BYTES = 512 * 2**20  # for what CUDA takes behind torch's back, and for fragmentation
+GPU_STEP_BYTES = 2 * 2**30  # a generous guess at the margin, activations and graphs together
 OOM_HINT = (
     "use more GPUs or machines (--ranks), smaller weights (--quantize, --dtype or a quantized "
     "GGUF file) or less context (--max_seq_len, --kv_cache_tokens)"
@@ -57,17 +60,18 @@ def read_gpu_memory(device: torch.device) -> GpuMemory | None:
     return GpuMemory(total, free, torch.cuda.memory_reserved(device))
 
 
-def announce_weights(settings: Settings, checkpoint: Checkpoint, ops: AnyBackend) -> int:
+def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -> int:
     """Say and return the bytes that this rank needs. Refuse now what would get it killed later."""
     group = ops.group
     shard, rank = group.shard, group.world_rank
-    weights = count_weight_bytes(checkpoint, shard, ops.dtype)
+    manifest = source.manifest(shard)
+    weights = manifest.weight_bytes(source.checkpoint.format_of, ops.dtype)
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
-    cache = num_tokens * _count_kv_values(checkpoint.config, shard) * ops.dtype.itemsize
+    cache = num_tokens * manifest.num_kv_values * ops.dtype.itemsize
     spare = spare_bytes(settings, group, host_fraction=1)
-    if checkpoint.converted and rank == 0:
-        log.warning("%s", describe_conversions(checkpoint, ops.dtype))
-    layers = layers_of(checkpoint.config, shard)
+    if rank == 0:
+        _warn_of_conversions(source, ops.dtype)
+    layers = manifest.layers
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.pipeline else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
     log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
@@ -92,6 +96,35 @@ def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
         raise FatalError(
             f"rank {group.world_rank} has too little memory on {group.device} to {goal}; {remedy}"
         ) from None
+
+
+def require_room_for_context(settings: Settings) -> None:
+    """Refuse a --kv_cache_tokens that cannot hold one request of --max_seq_len."""
+    if settings.kv_cache_tokens and settings.max_seq_len:
+        plan_capacity(settings, settings.max_seq_len, count_blocks(settings.kv_cache_tokens))
+
+
+def estimate_context_tokens(
+    settings: Settings, source: ModelSource, shard: Shard, host_ranks: int | None
+) -> int:
+    """About how many tokens of KV a rank has room for, judged before any device is in use.
+
+    `host_ranks` is how many ranks share this machine's memory, or None if each has a GPU.
+    """
+    if settings.quantize:
+        source = source.quantized(CHOICES[settings.quantize])
+    dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
+    manifest = source.manifest(shard)
+    weights = manifest.weight_bytes(source.checkpoint.format_of, dtype)
+    if host_ranks:
+        usual = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
+        room = (available_memory_bytes() / host_ranks - weights) * (
+            settings.memory_fraction or usual
+        )
+    else:
+        total = torch.cuda.get_device_properties(0).total_memory
+        room = total * (settings.memory_fraction or GPU_MEMORY_FRACTION) - weights - GPU_STEP_BYTES
+    return max(int(room / (manifest.num_kv_values * dtype.itemsize)), 0)
 
 
 def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
@@ -132,11 +165,26 @@ def _describe_card(settings: Settings, group: Group) -> str:
     return f" ({_size(card.free)} of {_size(card.total)} is free; --memory_fraction is {fraction})"
 
 
-def _count_kv_values(config: ModelConfig, shard: Shard) -> int:
-    """The numbers that one token adds to a rank's cache."""
-    layers = layers_of(config, shard)
-    heads = sum(len(shard.heads(i, config.num_heads, config.num_kv_heads).kv) for i in layers)
-    return 2 * heads * config.head_dim
+def _warn_of_conversions(source: ModelSource, dtype: torch.dtype) -> None:
+    """Say what the matrices that cannot stay as they are in the file cost, over all ranks."""
+    checkpoint, names = source.checkpoint, {format: name for name, format in FORMATS.items()}
+    conversions, targets, needed = [], set(), 0.0
+    for name, shape in source.whole.matrix_shapes.items():
+        if conversion := checkpoint.conversion_of(name):
+            conversions.append(conversion)
+            format = checkpoint.format_of(name)
+            targets.add(names[format] if format else str(dtype).removeprefix("torch."))
+            needed += math.prod(shape) * (format.bytes_per_weight if format else dtype.itemsize)
+    if conversions:
+        log.warning(
+            "%d tensor(s) in %s have no kernels and are converted to %s: "
+            "%.1f MiB of memory for %.1f MiB of the file",
+            len(conversions),
+            ", ".join(sorted({conversion.type for conversion in conversions})),
+            ", ".join(sorted(targets)),
+            needed / 2**20,
+            sum(conversion.num_bytes for conversion in conversions) / 2**20,
+        )
 
 
 def _size(num_bytes: int) -> str:

@@ -1,6 +1,5 @@
 """Compares a tuned back end with `reference` on small random inputs, on this rank alone."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +10,10 @@ from llama_serve.backends.base import DRAW, AnyBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import UNIT
-from llama_serve.weights.checkpoint import Checkpoint
-from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.quantize_on_load import QuantizingCheckpoint
-from llama_serve.weights.random import RandomCheckpoint
 
 # For logits near 1, on a model that only a wrong kernel could move by much more.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -39,15 +35,16 @@ SAMPLINGS = [
 ]
 
 
-def compare_with_reference(ops: AnyBackend, like: Checkpoint) -> None:
+def compare_with_reference(ops: AnyBackend, like: ModelSource) -> None:
     """Try what serving `like` takes: its kind of attention, its weights' formats, and sampling."""
     reference = ReferenceBackend(ops.group, torch.float32)
     chunks = CHUNKS if ops.name == ops.device.type else INTERPRETED_CHUNKS
     for format in [None, *like.list_formats()]:
-        checkpoint: Checkpoint = RandomCheckpoint(_shrink(like.config, format), ops.dtype)
+        sizes = (3 * UNIT, 5 * UNIT) if format else (72, 100)
+        source = ModelSource.random(like.family, like.config.shrink(VOCAB_SIZE, *sizes), ops.dtype)
         if format:
-            checkpoint = QuantizingCheckpoint(checkpoint, (format, format))
-        ours, expected = (_logits(Decoder(checkpoint, b), chunks) for b in (ops, reference))
+            source = source.quantized((format, format))
+        ours, expected = (_logits(Decoder(source, b), chunks) for b in (ops, reference))
         error = (ours - expected).abs().max().item()
         is_rounded = format and ops.dtype != torch.float32
         if not error <= (QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]):
@@ -57,19 +54,6 @@ def compare_with_reference(ops: AnyBackend, like: Checkpoint) -> None:
             )
     if _samples(ops) != _samples(reference):
         raise FatalError("its sampled tokens differ from the reference back end's")
-
-
-def _shrink(config: ModelConfig, format: str | None) -> ModelConfig:
-    return dataclasses.replace(
-        config,
-        vocab_size=VOCAB_SIZE,
-        hidden_size=3 * UNIT if format else 72,
-        ffn_size=5 * UNIT if format else 100,
-        num_layers=2,
-        num_heads=2 * config.num_heads // config.num_kv_heads,
-        num_kv_heads=2,
-        windows=(None, 24),
-    )
 
 
 def _logits(model: Decoder, chunks: Sequence[int]) -> Tensor:

@@ -13,10 +13,10 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine import loop
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.long_rope import make_scheduler
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
-from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup import memory as capacity
 from llama_serve.engine.startup import warmup
 from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
@@ -25,15 +25,15 @@ from llama_serve.engine.startup.memory import Capacity
 from llama_serve.engine.startup.slices import gather_slices
 from llama_serve.ipc.messages import Ready, ToEngine
 from llama_serve.ipc.pipe import Pipe
+from llama_serve.layers.decoder import Decoder
 from llama_serve.logs import progress
-from llama_serve.models.decoder import Decoder
 from llama_serve.parallel import deadlines
 from llama_serve.parallel.deadlines import GPU_HINT, STALL_HINT, startup_deadline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.text.load import read_served_text
-from llama_serve.weights.quantize_on_load import CHOICES, QuantizingCheckpoint
+from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ LOADING_TIMEOUT_S = 86_400  # Downloads and disks take their time. A rank's deat
 class LoadedModel:
     """A decoder whose weights are in memory."""
 
-    source: FoundModel
+    found: FoundModel
     model: Decoder
     weight_bytes: int  # on this rank
     quantization: str | None
@@ -57,25 +57,25 @@ def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None) -
     with startup_deadline("meet", settings, watchdog, STALL_HINT):
         world = Group.meet(settings.startup_timeout)
     world.set_timeout(LOADING_TIMEOUT_S)
-    sources = find_decoders(settings, world, pipe)
-    device = choose_device([s.settings for s in sources], int(os.environ.get("LOCAL_RANK", 0)))
+    decoders = find_decoders(settings, world, pipe)
+    device = choose_device([s.settings for s in decoders], int(os.environ.get("LOCAL_RANK", 0)))
     with startup_deadline("connect", settings, watchdog, STALL_HINT):
         group = world.divide(device, settings.pipeline, settings.startup_timeout)
     group.set_timeout(LOADING_TIMEOUT_S)
-    _load_and_run(settings, sources, group, watchdog, pipe)
+    _load_and_run(settings, decoders, group, watchdog, pipe)
     warmup.release_memory()
     group.leave()
 
 
 def _load_and_run(
     settings: Settings,
-    sources: Sequence[FoundModel],
+    decoders: Sequence[FoundModel],
     group: Group,
     watchdog: Watchdog,
     pipe: Pipe[ToEngine] | None,
 ) -> None:
     """When this returns, the device is idle and nothing refers to the graphs."""
-    loaded_models = [_load(source, group, watchdog) for source in sources]
+    loaded_models = [_load(found, group, watchdog) for found in decoders]
     backends = {loaded.model.ops.name for loaded in loaded_models}
     if "cpu" in backends:  # torch's threads would spin on the cores that this back end's need.
         torch.set_num_threads(1)
@@ -83,18 +83,18 @@ def _load_and_run(
     if pipe and loaded_models:
         log.info("warming up")
     with startup_deadline("warm up", settings, watchdog, hint):
-        warm = warmup.warm_up([(r.source.settings, r.model) for r in loaded_models], watchdog.renew)
+        warm = warmup.warm_up([(r.found.settings, r.model) for r in loaded_models], watchdog.renew)
         readies = [_describe(r, limits) for r, (_, limits) in zip(loaded_models, warm, strict=True)]
     group.set_timeout(settings.collective_timeout)
 
     if pipe:
         for loaded, ready in zip(loaded_models, readies, strict=True):
             if ready.max_seq_len > (trained := ready.trained_seq_len):
-                name = loaded.source.name
+                name = loaded.found.name
                 log.warning("--max_seq_len is beyond the %d tokens of %s", trained, name)
             pipe.send(ready)
         watchdog.is_serving = True  # Only after the last Ready does the facade expect a Drain.
-        engine = Engine(*(_make_lane(runner, limits) for runner, limits in warm))
+        engine = Engine(*(_make_state(runner, limits) for runner, limits in warm))
         compilers = [loaded.compiler for loaded in loaded_models if loaded.compiler]
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
         deadline = partial(deadlines.step_deadline, settings, group, watchdog)
@@ -107,36 +107,36 @@ def _load_and_run(
     group.synchronize()
 
 
-def _load(source: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
-    settings, checkpoint, compiler = source.settings, source.checkpoint, None
+def _load(found: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
+    settings, source, compiler = found.settings, found.source, None
     group = group if count_gpus(settings) else group.on_host()
     is_on_gpus, is_first = group.device.type == "cuda", group.world_rank == 0
     if settings.quantize:
-        checkpoint = QuantizingCheckpoint(checkpoint, CHOICES[settings.quantize], group.device)
+        source = source.quantized(CHOICES[settings.quantize], group.device)
     with prefix_errors(settings):
         if is_first:
-            log.info("loading %s", source.name)
-            text = read_served_text(source.folder, settings)
-            compiler = GrammarCompiler(text, checkpoint.config.vocab_size)
+            log.info("loading %s", found.name)
+            text = read_served_text(found.folder, settings)
+            compiler = GrammarCompiler(text, source.config.vocab_size)
         if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
             deadlines.extend_deadline_on_compile(watchdog)
             if is_first:
                 log.info("trying the GPU's kernels; compiling them, once, may take minutes")
         trial_deadline = startup_deadline("try the GPU's kernels", settings, watchdog, GPU_HINT)
         with trial_deadline if is_on_gpus else nullcontext():
-            ops = choose_backend(settings, group, checkpoint)
+            ops = choose_backend(settings, group, source)
         torch.cuda.empty_cache()  # of the trial
-        weight_bytes = capacity.announce_weights(settings, checkpoint, ops)
+        weight_bytes = capacity.announce_weights(settings, source, ops)
         show_layers = partial(progress, what="reading weights")
         with capacity.must_fit(group, "load its weights"):
-            model = Decoder(checkpoint, ops, show_layers if is_first else iter)
+            model = Decoder(source, ops, show_layers if is_first else iter)
     group.barrier()  # The next deadline starts once the slowest rank has loaded.
-    return LoadedModel(source, model, weight_bytes, checkpoint.quantization, compiler)
+    return LoadedModel(found, model, weight_bytes, source.checkpoint.quantization, compiler)
 
 
-def _make_lane(runner: Runner, limits: Capacity) -> ModelState:
+def _make_state(runner: Runner, limits: Capacity) -> ModelState:
     group = runner.group
-    scheduler = Scheduler(limits.num_blocks, limits.max_batch_size, group.device.type)
+    scheduler = make_scheduler(runner.model, limits.num_blocks, limits.max_batch_size)
     return ModelState(runner, scheduler, TokenBudget(warmup.count_step_tokens(group, limits)))
 
 

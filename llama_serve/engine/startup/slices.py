@@ -1,15 +1,14 @@
 """What each rank holds of a model, for the page to show."""
 
 from llama_serve.ipc.messages import Slice
-from llama_serve.models.decoder import Decoder
-from llama_serve.models.loader import layers_of
+from llama_serve.layers.decoder import Decoder
 
 
 def gather_slices(model: Decoder, weight_bytes: int, num_blocks: int) -> list[Slice]:
     """Every rank must call it, with the size of its own weights."""
     group, device = model.ops.group, model.ops.device
-    layers = layers_of(model.config, group.shard)
-    heads = [layer.mixer.spec.num_heads for layer in model.layers]
+    layers = model.manifest.layers
+    heads = [spec.num_heads for spec in model.manifest.cache_specs]
     cards = group.all_gather_int(device.index or 0)
     spans = list(
         zip(group.all_gather_int(layers.start), group.all_gather_int(layers.stop), strict=True)

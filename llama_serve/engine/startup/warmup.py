@@ -23,7 +23,7 @@ from llama_serve.engine.startup.discover import prefix_errors
 from llama_serve.engine.startup.memory import Capacity
 from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, Step, count_blocks
 

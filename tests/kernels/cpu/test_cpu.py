@@ -11,13 +11,12 @@ from llama_serve.backends.base import AttentionSpec
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.cpu.build import NATIVE
 from llama_serve.engine.runner import Runner
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.step import Step
 from llama_serve.quant.format import FORMATS, Quantized
-from llama_serve.weights.config import ModelConfig
-from llama_serve.weights.random import RandomCheckpoint
-from llama_serve.weights.rope import Rope
 from tests.support import drive
+from tests.support.shapes import shaped
 
 CPU = Path("/proc/cpuinfo").read_text()
 NATIVE_BITS = 512 if "avx512f" in CPU else 256 if "avx2" in CPU else 128
@@ -148,20 +147,7 @@ def test_the_gate_holds_at_extremes(ops):
     [(9, 3, 64, None), (2, 2, 256, 300), (14, 1, 6, 17), (4, 2, 80, 1)],
 )
 def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, head_dim, window):
-    config = ModelConfig(
-        vocab_size=50,
-        hidden_size=40,
-        ffn_size=24,
-        num_layers=1,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        norm_eps=1e-5,
-        rotary=Rope(),
-        trained_seq_len=1024,
-        windows=(window,),
-        qk_norm=head_dim == 80,
-    )
+    shape = shaped(40, 24, heads, kv_heads, head_dim, (window,), head_dim == 80, vocab_size=50)
     rng = random.Random(0)
     pages, tokens = rng.sample(range(100), 100), rng.choices(range(50), k=600)
     tables = [pages[:50], pages[50:]]
@@ -172,9 +158,10 @@ def test_long_mixed_batches_over_scattered_dirty_pages(ops, heads, kv_heads, hea
     ]
 
     def run(ops, dtype):
-        model = Decoder(RandomCheckpoint(config, dtype), ops)
+        model = Decoder(ModelSource.random(*shape, dtype), ops)
         runner = Runner(model, num_blocks=100, max_tokens=600)
-        model.layers[0].mixer.cache.fill_(torch.nan)
+        for cache in model.caches.values():
+            cache.fill_(torch.nan)
         return torch.cat([chunk for step in steps for chunk in runner.logits(step)])
 
     # The weights are the same, so only the rounding of the cache is left.

@@ -7,24 +7,24 @@ import torch
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.engine.loop import worker_loop
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command
-from llama_serve.weights.random import RandomCheckpoint
 from tests.kernels.cuda.device import HAS_GPU
-from tests.kernels.cuda.shapes import config
 from tests.support import drive
+from tests.support.shapes import shaped
 
 # On two ranks, the query heads split 2 + 1, and change sides in the second layer.
-CONFIG = config(40, 70, heads=3, kv_heads=1, head_dim=12, windows=(None, 9), qk_norm=True)
-# The second shares a page that the first fills in the same step.
+SHAPE = shaped(40, 70, heads=3, kv_heads=1, head_dim=12, windows=(None, 9), qk_norm=True)
+# The second shares a block that the first fills in the same step.
 PROMPTS = [list(range(49)), [*range(16), 99], [5]]
 NUM_TOKENS = 3
 
 
 def generate(ops):
     """On rank 0: the replies, and the logits that they came from. Every rank must call it."""
-    engine = drive.make_engine(Decoder(RandomCheckpoint(CONFIG, ops.dtype), ops), overlap=True)
+    engine = drive.make_engine(Decoder(ModelSource.random(*SHAPE, ops.dtype), ops), overlap=True)
     if ops.group.rank > 0:
         return worker_loop(ops.group, engine.runner)
     replies = drive.generate(engine, drive.greedy_jobs(PROMPTS, NUM_TOKENS))

@@ -11,8 +11,8 @@ from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.cuda.kernels import attention
 from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.layers.rope import Rope
 from llama_serve.parallel.step import BLOCK_SIZE, Step
-from llama_serve.weights.rope import Rope
 from tests.kernels.cuda.device import ALONE, DEVICE
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -58,7 +58,7 @@ def attend_on(ops, spec, step, qkv, history):
     if is_ours:
         cache = cache.unflatten(0, (-1, BLOCK_SIZE)).permute(0, 3, 2, 1, 4).contiguous()
     assert cache.shape == ops.cache_shape(spec, len(history) // BLOCK_SIZE)
-    frequencies = ops.vector(Rope().frequencies(spec.head_dim))
+    frequencies = ops.vector(Rope(dim=spec.head_dim).frequencies())
 
     def forward(batch):
         rotation = ops.rope_table(batch, frequencies, 1.1)

@@ -15,9 +15,9 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import backend as choose
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
+from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
-from llama_serve.weights.locate import open_checkpoint
 from tests.kernels.cuda.device import ALONE
 from tests.support.servers import FORKING, Server, serving
 
@@ -46,7 +46,7 @@ COMPILES_AND_THEN_HANGS = """
 import time, triton
 from llama_serve import cli
 from llama_serve.backends.cuda.graphs import Graphs
-from llama_serve.engine import choose
+from llama_serve.engine.startup import backend
 
 def capture(*_):
     for _ in range(20):
@@ -55,7 +55,7 @@ def capture(*_):
     print("compiled", flush=True)
     time.sleep(300)
 
-Graphs._capture, choose.compare_with_reference = capture, lambda *_: None
+Graphs._capture, backend.compare_with_reference = capture, lambda *_: None
 cli.main()
 """
 
@@ -76,7 +76,7 @@ def pick(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
 
     def pick(group=ALONE, **flags):
-        return choose.choose_backend(Settings(**flags), group, open_checkpoint(tiny))
+        return choose.choose_backend(Settings(**flags), group, open_model(tiny))
 
     yield pick
     torch.set_num_threads(1)
@@ -138,7 +138,7 @@ def test_graphs_cover_a_full_batch_and_a_whole_draft(pick, monkeypatch, flags, l
 
 def test_graphs_that_disagree_are_given_up_unless_cuda_was_asked_for(tiny, monkeypatch, caplog):
     monkeypatch.setattr(graphs, "TOLERANCE", -1)
-    model = Decoder(open_checkpoint(tiny), CudaBackend(ALONE, torch.float32, graph_tokens=1))
+    model = Decoder(open_model(tiny), CudaBackend(ALONE, torch.float32, graph_tokens=1))
     with pytest.raises(FatalError, match="--eager"):
         warm_up([(Settings(backend="cuda", max_seq_len=32), model)])
     warm_up([(Settings(max_seq_len=32), model)])

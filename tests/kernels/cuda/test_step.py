@@ -24,6 +24,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step
 from tests.kernels.cuda.device import ALONE, DEVICE
 from tests.kernels.cuda.shapes import hollow_model
+from tests.support.shapes import VARIANTS
 
 
 def devices_in(values):
@@ -45,12 +46,13 @@ class Crossings(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("graph_tokens", [0, 4])
-def test_a_decode_step_makes_one_copy_each_way_and_never_waits(graph_tokens, monkeypatch):
+@pytest.mark.parametrize("name", ["Gemma-3-4B", *VARIANTS])
+def test_a_decode_step_makes_one_copy_each_way_and_never_waits(name, graph_tokens, monkeypatch):
     """The device is "meta", where whatever would wait for a value raises instead."""
     launch = mock.Mock()
     monkeypatch.setattr(type(elementwise._act_and_mul), "__getitem__", lambda kernel, grid: launch)
     monkeypatch.setattr(graphs.Graphs, "_agrees_with_eager", lambda *_: True)
-    model = hollow_model("Gemma-3-4B", torch.bfloat16, graph_tokens)
+    model = hollow_model(name, torch.bfloat16, graph_tokens)
     model.ops.download = mock.Mock()
     runner, scheduler = Runner(model, 16, 64), Scheduler(16, 8)
     for index, sampling in enumerate([Sampling(), Sampling(top_p=0.9), Sampling({5: 1.0})]):
@@ -129,8 +131,9 @@ def test_recording_fits_torchs_signatures_and_warms_up_outside_the_graph(monkeyp
 
 
 def test_what_the_kernels_cannot_do_is_refused(monkeypatch):
-    with pytest.raises(FatalError, match="up to 256, not 512"):
-        CudaBackend(ALONE, torch.float32).cache(AttentionSpec(1, 1, 512, None, None, None), 1)
+    ops = CudaBackend(ALONE, torch.float32)
+    assert "up to 256, not 512" in ops.find_unsupported(AttentionSpec(1, 1, 512))
+    assert ops.find_unsupported(AttentionSpec(1, 1, 256)) is None
     card = SimpleNamespace(name="Tesla T4", major=7)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     with pytest.raises(FatalError, match=r"8\.0, which Tesla T4 lacks"):

@@ -15,7 +15,7 @@ from llama_serve.engine.startup import memory as capacity
 from llama_serve.engine.startup.warmup import count_step_tokens, warm_up
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
-from llama_serve.weights.locate import open_checkpoint
+from llama_serve.models.registry import open_model
 from tests.support import drive, models
 from tests.support.servers import serving, torchrun
 from tests.support.tiny_gguf import open_quantized
@@ -113,14 +113,14 @@ def test_steps_that_do_not_fit_give_one_line(card, tiny):
 def test_a_context_that_fits_only_without_its_steps_is_refused(card, tiny):
     card.total = 6 * MIB
     settings = Settings(max_seq_len=1200, memory_fraction=0.9)
-    capacity.announce_weights(settings, open_checkpoint(tiny), drive.make_backend("reference"))
+    capacity.announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
     with pytest.raises(FatalError, match="1200 tokens does not fit: free memory"):
         warm_up([(settings, drive.load(tiny, "reference"))])
 
 
 @pytest.mark.parametrize("flag", ["max_seq_len", "kv_cache_tokens"])
 def test_the_context_counts_before_loading(card, smollm, flag):
-    checkpoint, ops = open_checkpoint(smollm), drive.make_backend("reference", torch.bfloat16)
+    checkpoint, ops = open_model(smollm), drive.make_backend("reference", torch.bfloat16)
     card.total = 400 * MIB
     capacity.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
     # 30 layers * 3 KV heads * 64 dimensions * 2 bytes, for keys and for values
@@ -134,7 +134,7 @@ def test_quantizing_makes_room(card, smollm):
     card.total = 200 * MIB
     ops = drive.make_backend("reference", torch.bfloat16)
     with pytest.raises(FatalError, match="--quantize"):
-        capacity.announce_weights(Settings(), open_checkpoint(smollm), ops)
+        capacity.announce_weights(Settings(), open_model(smollm), ops)
     capacity.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
 
 

@@ -1,11 +1,8 @@
 """One request's NaN reaches the pages of the clean tokens before it, which others share."""
 
 import pytest
-import torch
 
 from llama_serve.engine.scheduler import NO_TOKEN_ERROR
-from llama_serve.models.decoder import Decoder
-from llama_serve.weights.locate import open_checkpoint
 from tests.support import drive, models
 from tests.support.damage import POISON, with_nan_embedding
 
@@ -21,12 +18,7 @@ def sound(families):
 @pytest.fixture(scope="module", params=[*drive.BACKENDS, "cuda"])
 def model(request, sound, tmp_path_factory):
     folder = with_nan_embedding(sound, tmp_path_factory.mktemp("nan") / "model")
-    if request.param != "cuda":
-        return drive.load(folder, request.param)
-    from llama_serve.backends.cuda.backend import CudaBackend
-    from tests.kernels.cuda.device import ALONE
-
-    return Decoder(open_checkpoint(folder), CudaBackend(ALONE, torch.float32))
+    return drive.load(folder, request.param)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter

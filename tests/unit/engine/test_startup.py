@@ -14,16 +14,18 @@ from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordab
 from llama_serve.engine.startup.memory import Capacity, plan_capacity
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError
+from llama_serve.layers.source import ModelSource
+from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
 from llama_serve.quant.format import FORMATS, format_of
-from llama_serve.weights.locate import open_checkpoint
 from tests.support import drive
+from tests.support.shapes import shaped
 
 
 @pytest.fixture
 def pick(tiny):
     def pick(group=drive.ALONE, **flags):
-        return choose.choose_backend(Settings(**flags), group, open_checkpoint(tiny))
+        return choose.choose_backend(Settings(**flags), group, open_model(tiny))
 
     yield pick
     torch.set_num_threads(1)
@@ -58,12 +60,21 @@ def test_a_broken_back_end_falls_back_loudly_unless_it_was_asked_for(pick, fault
         pick(backend="cpu")
 
 
+def test_a_back_end_says_what_it_lacks_before_any_weight_is_read(caplog):
+    source = ModelSource.random(*shaped(32, 32, 1, 1, head_dim=512), torch.float32)
+    source.checkpoint.read = None
+    assert choose.choose_backend(Settings(), drive.ALONE, source).name == "reference"
+    assert "up to 256, not 512" in caplog.text
+    with pytest.raises(FatalError, match=r"cpu back end cannot be used.*up to 256, not 512"):
+        choose.choose_backend(Settings(backend="cpu"), drive.ALONE, source)
+    torch.set_num_threads(1)
+
+
 def stored_as(folder, *names):
     """A checkpoint whose matrices are said to take these formats in turn."""
-    checkpoint = open_checkpoint(folder)
-    formats = cycle(FORMATS[name] for name in names)
-    checkpoint.format_of = dict(zip(checkpoint.config.tensor_shapes(), formats, strict=False)).get
-    return checkpoint
+    source, formats = open_model(folder), cycle(FORMATS[name] for name in names)
+    source.checkpoint.format_of = dict(zip(source.whole.matrix_shapes, formats, strict=False)).get
+    return source
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -128,9 +139,7 @@ def test_limits_that_do_not_fit_are_refused(flags, message):
 def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
     monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 300 * 2**20)
     with pytest.raises(FatalError, match=r"needs 513\.0 MiB for its weights but has 300\.0 MiB"):
-        capacity.announce_weights(
-            Settings(), open_checkpoint(smollm), drive.make_backend("reference")
-        )
+        capacity.announce_weights(Settings(), open_model(smollm), drive.make_backend("reference"))
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ POOLED = listing("Transformer", "Pooling", "Normalize")
     ],
 )
 def test_kinds(tmp_path, files, role, kind):
-    assert recognise(write(tmp_path, files), role) == kind
+    assert recognise(write(tmp_path, files), role, decoder_types={"llama", "qwen2"}) == kind
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 from llama_serve.errors import FatalError
-from llama_serve.models.loader import count_weight_bytes
+from llama_serve.models.registry import open_model
 from llama_serve.parallel import step
 from llama_serve.parallel.sharding import Shard, split, split_heads, split_layers
-from llama_serve.weights.locate import open_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -37,14 +37,19 @@ def test_split_leaves_no_gap_and_no_empty_part(count, num_parts):
     assert all(parts)
 
 
+def count_weight_bytes(source, shard):
+    return source.manifest(shard).weight_bytes(source.checkpoint.format_of, torch.bfloat16)
+
+
 @pytest.mark.parametrize("num_ranks", [2, 3, 4, 6])
 def test_memory_is_even_although_heads_are_not(smollm, num_ranks):
-    checkpoint = open_checkpoint(smollm)
-    whole = count_weight_bytes(checkpoint, Shard(0, 1), torch.bfloat16)
-    shapes = checkpoint.config.tensor_shapes().values()
+    source = open_model(smollm)
+    whole = count_weight_bytes(source, Shard(0, 1))
+    with safe_open(smollm / "model.safetensors", "pt") as file:
+        shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
     assert whole == 2 * sum(np.prod(shape) for shape in shapes if len(shape) == 2)
     for rank in range(num_ranks):
-        share = count_weight_bytes(checkpoint, Shard(rank, num_ranks), torch.bfloat16)
+        share = count_weight_bytes(source, Shard(rank, num_ranks))
         assert share == pytest.approx(whole / num_ranks, rel=0.06)
 
 
@@ -65,9 +70,9 @@ def test_no_other_cut_makes_the_slowest_stage_quicker(num_layers, num_stages, he
 
 @pytest.mark.parametrize("num_stages", [2, 3])
 def test_stages_hold_each_weight_once_and_about_as_much_as_each_other(smollm, num_stages):
-    checkpoint = open_checkpoint(smollm)
+    source = open_model(smollm)
     shards = [Shard(0, 1), *(Shard(0, 1, stage, num_stages) for stage in range(num_stages))]
-    whole, *shares = (count_weight_bytes(checkpoint, shard, torch.bfloat16) for shard in shards)
+    whole, *shares = (count_weight_bytes(source, shard) for shard in shards)
     assert sum(shares) == whole
     assert max(shares) < 1.04 * whole / num_stages
 
@@ -83,6 +88,7 @@ def test_steps_and_orders_survive_the_wire():
         "block_tables": [4, 2, 8, 1],
         "table_starts": [0, 3, 4],
         "logit_rows": [],
+        "rope_variants": [],
         "states": [],
         "model": 3,
     }

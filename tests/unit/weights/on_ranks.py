@@ -2,7 +2,7 @@
 
 import torch
 
-from llama_serve.models.decoder import Decoder
+from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.group import Group
 from tests.models.on_ranks import TEXT
 from tests.support import drive

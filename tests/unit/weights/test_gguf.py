@@ -12,19 +12,23 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory as capacity
 from llama_serve.errors import FatalError
 from llama_serve.files.gguf_header import read_header
+from llama_serve.models.registry import open_model
 from llama_serve.quant.format import FORMATS, Quantized
 from llama_serve.quant.ggml import can_decode, decode
-from llama_serve.weights.locate import locate, open_checkpoint
+from llama_serve.weights.locate import locate
 from tests.models.on_ranks import TEXT
 from tests.support import drive, forks, models
 from tests.support.tiny_gguf import KEPT, Type, open_quantized, write_tiny
 from tests.unit.weights import on_ranks
 
+# tests/models/test_contract.py has every family. These are wide enough for K-quants.
+NAMES = ["llama2", "code-llama", "llama3.2", "mistral", "qwen2", "qwen3"]
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     root = tmp_path_factory.mktemp("gguf")
-    return {name: write_tiny(name, root / name) for name in models.FAMILIES}
+    return {name: write_tiny(name, root / name) for name in NAMES}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +53,8 @@ def assert_like_transformers(logits, file):
     torch.testing.assert_close(logits, expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", models.FAMILIES)
-def test_every_family_gives_transformers_logits(results, files, name):
+@pytest.mark.parametrize("name", NAMES)
+def test_a_mixture_of_every_type_gives_transformers_logits(results, files, name):
     for backend in drive.BACKENDS:
         assert_like_transformers(results[str(files[name]), backend], files[name])
 
@@ -108,9 +112,9 @@ def test_the_header_is_what_the_gguf_package_reads(tmp_path):
 @pytest.mark.parametrize("type", KEPT)
 def test_a_slice_stays_quantized_unless_it_cuts_a_group(tmp_path, type, monkeypatch):
     monkeypatch.setattr("llama_serve.quant.format.CHUNK_WEIGHTS", 10_000)
-    checkpoint = open_checkpoint(write_tiny("llama2", tmp_path, [type]))
+    checkpoint = open_model(write_tiny("llama2", tmp_path, [type])).checkpoint
     name, rows = "model.layers.1.mlp.down_proj.weight", range(5, 200)
-    dense = open_checkpoint(tmp_path / "dense")
+    dense = open_model(tmp_path / "dense").checkpoint
     kept = checkpoint.read(name, rows, range(224, 544))
     assert kept.format == checkpoint.format_of(name) == FORMATS[type]
     assert torch.equal(kept.dequantize(), dense.read(name, rows, range(224, 544)))
@@ -129,7 +133,7 @@ def test_no_part_of_the_file_stays_mapped(files):
     [(["F16"], torch.float16), (["F32"], torch.float32), (["F16", "Q8_0"], torch.bfloat16)],
 )
 def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
-    assert open_checkpoint(write_tiny("qwen2", tmp_path, types)).dtype == dtype
+    assert open_model(write_tiny("qwen2", tmp_path, types)).checkpoint.dtype == dtype
 
 
 @pytest.mark.parametrize(
@@ -148,8 +152,8 @@ def test_a_file_goes_by_the_name_of_its_mixture_or_else_of_its_usual_type(tmp_pa
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
 
     named = write_tiny("llama2", tmp_path / "named", ["Q5_0"], edit=name_it)
-    assert open_checkpoint(named).quantization == "Q4_K_M"
-    assert open_checkpoint(write_tiny("llama2", tmp_path, ["Q4_1"])).quantization == "Q4_1"
+    assert open_model(named).checkpoint.quantization == "Q4_K_M"
+    assert open_model(write_tiny("llama2", tmp_path, ["Q4_1"])).checkpoint.quantization == "Q4_1"
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():
@@ -172,7 +176,7 @@ def test_a_split_model_is_found_by_any_part_and_by_its_folder(tmp_path):
 
 def assert_refused(path, message):
     with pytest.raises(FatalError, match=message) as error:
-        open_checkpoint(path)
+        open_model(path)
     assert "\n" not in str(error.value)
     assert str(path.parent) in str(error.value)
 
@@ -211,7 +215,7 @@ def test_a_damaged_header_never_gets_a_traceback(files, tmp_path):
         for at in [*range(500), *range(table - 8, table + 200)]:
             os.pwrite(file.fileno(), bytes([whole[at] ^ 1 << at % 8]), at)
             try:
-                open_checkpoint(path)
+                open_model(path)
             except FatalError as error:
                 refusals.append(str(error))
             os.pwrite(file.fileno(), whole[at : at + 1], at)

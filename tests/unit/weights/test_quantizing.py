@@ -2,13 +2,12 @@ import gguf
 import pytest
 import torch
 
-from llama_serve.models.decoder import Decoder
-from llama_serve.models.loader import count_weight_bytes
+from llama_serve.layers.decoder import Decoder
+from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import FORMATS, quantize
-from llama_serve.weights.config import EMBEDDING
-from llama_serve.weights.locate import open_checkpoint
+from llama_serve.weights.checkpoint import EMBEDDING
 from tests.support import drive
 from tests.support.tiny_gguf import Type, open_quantized, write_tiny
 
@@ -49,7 +48,7 @@ def test_flat_groups_survive(name, value):
 @pytest.mark.parametrize("choice", ["int8", "int4"])
 @pytest.mark.parametrize("columns", [range(32, 288), range(240, 480), range(7, 9)], ids=str)
 def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch):
-    checkpoint = open_quantized(file.with_name("dense"), choice)
+    checkpoint = open_quantized(file.with_name("dense"), choice).checkpoint
     name = "model.layers.0.self_attn.o_proj.weight"
     whole = checkpoint.read(name).dequantize()
     monkeypatch.setattr("llama_serve.quant.format.CHUNK_WEIGHTS", 1)
@@ -59,8 +58,8 @@ def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch)
 
 
 def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
-    stored, rounded = open_checkpoint(file), open_quantized(file, "int4")
-    for name, shape in stored.config.tensor_shapes().items():
+    stored, rounded = open_model(file).checkpoint, open_quantized(file, "int4").checkpoint
+    for name, shape in open_model(file).whole.shapes.items():
         if stored.format_of(name):
             assert torch.equal(rounded.read(name).codes, stored.read(name).codes)
         elif len(shape) == 2:
@@ -68,19 +67,21 @@ def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
             assert rounded.read(name).format == rounded.format_of(name) == expected
         else:
             assert torch.equal(rounded.read(name), stored.read(name))
-    assert open_quantized(file.with_name("dense"), "int4").read(EMBEDDING).format.bits == 6
-    odd = open_quantized(tiny, "int4").read(EMBEDDING)  # 72 wide
-    assert torch.equal(odd, open_checkpoint(tiny).read(EMBEDDING))
+    assert (
+        open_quantized(file.with_name("dense"), "int4").checkpoint.read(EMBEDDING).format.bits == 6
+    )
+    odd = open_quantized(tiny, "int4").checkpoint.read(EMBEDDING)  # 72 wide
+    assert torch.equal(odd, open_model(tiny).checkpoint.read(EMBEDDING))
 
 
 @pytest.mark.parametrize("choice", [None, "int4"])
 @pytest.mark.parametrize(("rank", "num_ranks"), [(0, 1), (0, 3), (2, 3)])
 def test_the_announced_size_is_that_of_the_slices_read(file, choice, rank, num_ranks):
-    checkpoint = open_quantized(file, choice)
+    source = open_quantized(file, choice)
     group = Group(torch.device("cpu"), rank=rank, size=num_ranks)
     ops, held = drive.make_backend("reference", torch.bfloat16, group), []
     ops.matrix = lambda parts, bias: held.extend(parts)
-    Decoder(checkpoint, ops)
+    Decoder(source, ops)
 
     def size(part):
         if torch.is_tensor(part):
@@ -88,5 +89,7 @@ def test_the_announced_size_is_that_of_the_slices_read(file, choice, rank, num_r
         offsets = 0 if part.offsets is None else part.offsets.nbytes
         return part.codes.numel() * part.format.bits // 8 + part.scales.nbytes + offsets
 
-    announced = count_weight_bytes(checkpoint, Shard(rank, num_ranks), torch.bfloat16)
-    assert announced == sum(map(size, held))
+    manifest = source.manifest(Shard(rank, num_ranks))
+    assert manifest.weight_bytes(source.checkpoint.format_of, torch.bfloat16) == sum(
+        map(size, held)
+    )

@@ -2,16 +2,19 @@ import json
 import os
 import shutil
 
+import msgspec
 import pytest
 import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from llama_serve.errors import FatalError
+from llama_serve.layers.family import TINY_SIZES
+from llama_serve.models import llama
+from llama_serve.models.registry import open_model
 from llama_serve.weights import locate as locating
-from llama_serve.weights.locate import locate, open_checkpoint
-from llama_serve.weights.safetensors import read_config
-from tests.support import drive, models
+from llama_serve.weights.locate import locate
+from tests.support import drive
 from tests.unit.weights.fairscale_llama import PROMPT
 
 
@@ -39,12 +42,12 @@ ORIGINAL = {"original_max_position_embeddings": 8192}
     ids=str,
 )
 def test_rotary_settings_as_published_configs_spell_them(tmp_path, scaling):
-    values = models.SHAPE | {"model_type": "llama", "head_dim": 128, "rope_theta": 500_000}
+    values = TINY_SIZES | {"model_type": "llama", "head_dim": 128, "rope_theta": 500_000}
     values |= {"max_position_embeddings": 32_768, "rope_scaling": scaling and scaling | ORIGINAL}
     (tmp_path / "config.json").write_text(json.dumps(values))
     expected = LlamaRotaryEmbedding(transformers.AutoConfig.from_pretrained(tmp_path))
-    rotary = read_config(tmp_path / "config.json").rotary
-    torch.testing.assert_close(rotary.frequencies(128), expected.inv_freq, rtol=1e-6, atol=0)
+    rotary = msgspec.convert(values, llama.Config).rope
+    torch.testing.assert_close(rotary.frequencies()[0], expected.inv_freq, rtol=1e-6, atol=0)
     assert rotary.amplitude == pytest.approx(expected.attention_scaling)
 
 
@@ -64,7 +67,7 @@ def assert_refused(source, tmp_path, pattern, damage, message):
     folder = shutil.copytree(source, tmp_path / "model")
     damage(max(folder.glob(pattern)))
     with pytest.raises(FatalError, match=message) as error:
-        open_checkpoint(folder)
+        open_model(folder)
     assert "\n" not in str(error.value)
 
 
@@ -81,7 +84,8 @@ def assert_refused(source, tmp_path, pattern, damage, message):
         ("config.json", edit(num_hidden_layers=4), "lacks the tensor model.layers.3"),
         ("config.json", edit(num_key_value_heads=4), "impossible shape"),
         ("config.json", edit(hidden_act="gelu"), "hidden_act"),
-        ("config.json", edit(rope_scaling={"type": "longrope"}), "rope_type 'longrope'"),
+        ("config.json", edit(rope_scaling={"type": "dynamic"}), "rope_type 'dynamic'"),
+        ("config.json", edit(rope_scaling={"type": "longrope"}), "short_factor does not fit"),
         ("config.json", edit(quantization_config={"bits": 4}), "quantized"),
     ],
 )
@@ -123,6 +127,6 @@ def test_models_are_found_by_path_by_name_and_by_being_the_only_one(tmp_path, mo
     (folder := tmp_path / "mine").mkdir()
     assert {locate(model).folder for model in (None, "mine", f"{folder}/")} == {folder}
     with pytest.raises(FatalError, match="mine is not a model: it is empty"):
-        open_checkpoint(folder)
+        open_model(folder)
     with pytest.raises(FatalError, match="not a folder, a name under checkpoints/ or"):
         locate("/no/such/folder")

@@ -27,13 +27,16 @@ struct Cache {
 };
 
 // Normalises and rotates queries and keys in place, then writes keys and values to their pages.
+// Only a head's first `rotary_dim` dimensions turn. `beta` and `interval` are base.py's
+// QueryScaling, or zero.
 inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
-                             const float* rope_table, const float* query_norm, const float* key_norm,
-                             double eps, float* qkv) {
-  int64_t dim = cache->head_dim, half = dim / 2;
+                             const float* rope_table, int64_t rotary_dim, const float* query_norm,
+                             const float* key_norm, double eps, double beta, int64_t interval,
+                             float* qkv) {
+  int64_t dim = cache->head_dim, half = rotary_dim / 2;
   for_each_row(rows, [&](int64_t row) {
     float* heads = qkv + row * cache->qkv_width();
-    const float *cos = rope_table + row * dim, *sin = cos + half;
+    const float *cos = rope_table + row * rotary_dim, *sin = cos + half;
     for (int64_t h = 0; h < cache->num_heads + cache->num_kv_heads; h++) {
       float* x = heads + h * dim;
       if (auto* norm = h < cache->num_heads ? query_norm : key_norm) rms_norm(x, norm, eps, dim, x);
@@ -45,6 +48,10 @@ inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cach
       }
     }
     int position = batch->positions[row], slot = position % PAGE;
+    if (interval) {
+      float factor = 1 + beta * std::log1p(double(position / interval));
+      for (int64_t i = 0; i < cache->num_heads * dim; i++) heads[i] *= factor;
+    }
     int block = batch->block_table_of_row(row)[position / PAGE];
     for (int64_t h = 0; h < cache->num_kv_heads; h++) {
       const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
@@ -89,7 +96,7 @@ struct Partial {
 
 template <int ROWS>
 void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk,
-                  Partial& result) {
+                  float scale, Partial& result) {
   int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * PAGE) * (2 * PAGE));
   int end = std::min((chunk + 1) * CHUNK, q.last_key[ROWS - 1] + 1);
   int padded_end = round_up(end, PANEL);
@@ -122,7 +129,6 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
     }
   }
 
-  float scale = 1 / std::sqrt(float(cache.head_dim));
   for (int r = 0; r < ROWS; r++) {
     Vec peaks = splat(-1e30f), sums = {};  // finite, since a row may see none of these keys
     for (int key = begin; key < padded_end; key += LANES) {
@@ -182,7 +188,7 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
 }
 
 inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* qkv,
-                   int64_t window, float* y) {
+                   int64_t window, double softmax_scale, float* y) {
   static std::vector<Queries> tiles;
   static std::vector<Partial> pieces;
   list_queries(*batch, *cache, window, tiles);
@@ -193,7 +199,7 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
     for (int r = 0; r < q.height; r++)
       pack_row(packed, q.height, r, qkv + q.token[r] * cache->qkv_width() + q.head[r] * dim, dim);
     with_rows(q.height, [&](auto ROWS) {
-      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, result);
+      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, softmax_scale, result);
     });
   };
 

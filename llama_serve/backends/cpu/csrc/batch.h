@@ -7,6 +7,7 @@
 struct Batch {
   int64_t num_sequences;
   const int32_t *token_ids, *positions, *token_starts, *block_tables, *table_starts;
+  const int32_t* rope_variants;  // null if every token takes the first
 
   const int32_t* block_table_of_row(int64_t row) const {
     auto after = std::upper_bound(token_starts, token_starts + num_sequences, row);

@@ -65,7 +65,7 @@ def attend(
         chunks = -(-tokens * group // tiling.rows)
         _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
             *(queries, cache, tiles, batch.block_tables, to, logs, window),
-            *(math.log2(math.e) / math.sqrt(dim), kv_heads, group, dim, BLOCK_SIZE, tokens),
+            *(math.log2(math.e) * spec.softmax_scale, kv_heads, group, dim, BLOCK_SIZE, tokens),
             *(tiling.rows, tiling.keys, tiling.columns),
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,

@@ -17,14 +17,15 @@ PROGRAM_ELEMENTS = 1024  # Narrower rows share a program.
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, norm: Norm, dtype: torch.dtype
+    x: Tensor, residual: Tensor | None, norm: Norm, scale: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The norm is in `dtype`, and the sum in fp32."""
     num_rows, width = x.shape
     normed, total = torch.empty_like(x, dtype=dtype), torch.empty_like(x, dtype=torch.float32)
     rows, columns = _tile(width)
     _add_norm[(-(-num_rows // rows),)](
-        *(x, residual, norm.weight, normed, total, num_rows, norm.eps, width, rows, columns),
+        *(x, residual, norm.weight, normed, total, num_rows, float(scale), norm.eps),
+        *(width, rows, columns),
         num_warps=min(max(columns // 256, 4), 16),
     )
     return normed, total
@@ -53,6 +54,7 @@ def _add_norm(
     normed: tl.tensor,
     total: tl.tensor,
     num_rows: int,
+    x_scale: float,
     eps: float,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -62,7 +64,7 @@ def _add_norm(
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
     weights = tl.load(weight + columns, columns < WIDTH)
-    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    values = tl.load(x + at, inside, 0.0).to(tl.float32) * x_scale
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)
     tl.store(total + at, values, inside)

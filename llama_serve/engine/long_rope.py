@@ -1,0 +1,67 @@
+"""Scheduling for LongRoPE (Phi-3.5, Phi-4-mini), whose frequencies depend on a sequence's length.
+
+As in transformers, a sequence of up to `short_context` tokens is rotated by the short frequencies,
+and a longer one, from its first token, by the long ones. So a reply that grows past that length
+must compute its KV again, and the two kinds of KV must never meet in the prefix cache.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from llama_serve.engine.request import Request
+from llama_serve.engine.sampling.grammar import Matcher
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.ipc.messages import Job, Logprobs, Output
+from llama_serve.layers.decoder import Decoder
+from llama_serve.parallel.step import Step
+
+
+def make_scheduler(model: Decoder, num_blocks: int, max_batch_size: int) -> Scheduler:
+    device_type = model.ops.device.type
+    if model.short_context is None:
+        return Scheduler(num_blocks, max_batch_size, device_type)
+    return LongRopeScheduler(num_blocks, max_batch_size, device_type, model.short_context)
+
+
+class LongRopeScheduler(Scheduler):
+    def __init__(
+        self, num_blocks: int, max_batch_size: int, device_type: str, short_context: int
+    ) -> None:
+        super().__init__(num_blocks, max_batch_size, device_type)
+        self._short_context = short_context
+
+    def add(self, job: Job, matcher: Matcher | None = None) -> None:
+        super().add(job, matcher)
+        if self._is_long(request := self.requests[job.id]):
+            _use_long_cache(request)
+
+    def _complete_step(self, step: Step, requests: Sequence[Request]) -> Step:
+        variants = np.array([*map(self._is_long, requests)], np.int32)
+        return replace(step, rope_variants=variants.repeat(np.diff(step.token_starts)))
+
+    def _commit_tokens(
+        self,
+        request: Request,
+        draft: Sequence[int],
+        sampled: list[int],
+        logprobs: list[Logprobs],
+        now: float,
+    ) -> Output:
+        if self._is_long(request):
+            return super()._commit_tokens(request, draft, sampled, logprobs, now)
+        # Only tokens that followed a short sequence count. Rows past that used the wrong RoPE.
+        room = self._short_context - len(request.tokens)
+        output = super()._commit_tokens(request, draft[:room], sampled[: room + 1], logprobs, now)
+        if self._is_long(request) and not output.finish:
+            _use_long_cache(self._requeue(request))
+        return output
+
+    def _is_long(self, request: Request) -> bool:
+        return len(request.tokens) > self._short_context
+
+
+def _use_long_cache(request: Request) -> None:
+    request.set_cache_salt(hashlib.sha256(b"long RoPE" + request.job.cache_salt).digest())

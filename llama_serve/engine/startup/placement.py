@@ -1,0 +1,94 @@
+"""Decides where a model runs: on the ranks, or unsplit in a transformers worker.
+
+The ranks take every text model that a family computes. A folder that they cannot compute goes to
+transformers, so a folder that transformers loads is never refused.
+
+A command line that started once must start in every later release. A model whose family came to
+the ranks later once ran through transformers, which heeds none of the ranks' flags and takes some
+that they do not. So where the flags do not suit the ranks, such a model stays with transformers.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.backend import choose_device, count_gpus
+from llama_serve.engine.startup.memory import estimate_context_tokens, require_room_for_context
+from llama_serve.errors import FatalError, UnsupportedModelError
+from llama_serve.files.model_kind import read_model_type, recognise
+from llama_serve.ipc.messages import Kind
+from llama_serve.layers.source import ModelSource
+from llama_serve.models.registry import BY_MODEL_TYPE, RANKS_ONLY, WRAPPERS, open_model
+from llama_serve.parallel.sharding import Shard, count_stage_ranks
+
+OUR_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+OTHER_TOKENIZER_FILES = ("vocab.json", "tekken.json")  # Only transformers builds one from these.
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """How many there are. None where the launcher has yet to choose that by the models."""
+
+    total: int | None
+    on_this_node: int | None
+
+
+@dataclass(frozen=True)
+class Placement:
+    kind: Kind
+    source: ModelSource | None = None  # of a model for the ranks
+    reason: str = ""  # why a model of one of the families is not
+
+
+def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
+    """`folder` may be a GGUF file."""
+    kind, model_type = recognise(folder, settings.role, RANKS_ONLY), read_model_type(folder)
+    is_of_a_family = model_type in BY_MODEL_TYPE or model_type in WRAPPERS
+    if kind != "decoder" and not (kind == "causal" and is_of_a_family):
+        return Placement(kind)
+    try:
+        source = open_for_ranks(folder, settings, ranks)
+        if model_type:
+            _require_our_tokenizer(folder, settings)
+        if kind == "causal":
+            _require_memory_for_context(source, settings, ranks)
+    except FatalError as error:
+        if kind == "causal" or (model_type and isinstance(error, UnsupportedModelError)):
+            return Placement("causal", reason=str(error))
+        raise
+    return Placement("decoder", source)
+
+
+def open_for_ranks(folder: Path, settings: Settings, ranks: Ranks) -> ModelSource:
+    """Raises FatalError unless the ranks can run the model under these flags."""
+    shard, num_local_ranks = _first_shard(settings, ranks)
+    choose_device([settings], num_local_ranks - 1)
+    require_room_for_context(settings)
+    source = open_model(folder)
+    source.manifest(shard)
+    return source
+
+
+def _first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:
+    """Rank 0's shard, and the number of ranks on this node."""
+    num_ranks = ranks.total or count_gpus(settings) or settings.pipeline
+    stage_size = count_stage_ranks(num_ranks, settings.pipeline)
+    return Shard(0, stage_size, 0, settings.pipeline), ranks.on_this_node or num_ranks
+
+
+def _require_memory_for_context(source: ModelSource, settings: Settings, ranks: Ranks) -> None:
+    """The ranks set a whole context's KV aside at the start. transformers takes it as it goes."""
+    if wanted := settings.kv_cache_tokens or settings.max_seq_len:
+        shard, num_local_ranks = _first_shard(settings, ranks)
+        host_ranks = None if count_gpus(settings) else num_local_ranks
+        if wanted > (room := estimate_context_tokens(settings, source, shard, host_ranks)):
+            flag = "--kv_cache_tokens" if settings.kv_cache_tokens else "--max_seq_len"
+            raise FatalError(f"the ranks have memory for about {room} tokens, less than {flag}")
+
+
+def _require_our_tokenizer(folder: Path, settings: Settings) -> None:
+    place = Path(settings.tokenizer_path or folder).expanduser()
+    names = [place.name] if place.is_file() else [path.name for path in place.glob("*")]
+    others = sorted(set(names).intersection(OTHER_TOKENIZER_FILES))
+    if others and set(names).isdisjoint(OUR_TOKENIZER_FILES):
+        raise UnsupportedModelError(f"{place}: the ranks need a tokenizer.json, not {others[0]}")

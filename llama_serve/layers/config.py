@@ -1,0 +1,103 @@
+"""The values of config.json that every decoder has. A family's config adds its own."""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+import msgspec
+
+from llama_serve.errors import UnsupportedModelError
+from llama_serve.layers.rope import Rope
+from llama_serve.weights.checkpoint import Positive, Size
+
+# Bounded, so that a damaged config cannot start a dry run that never ends.
+NumLayers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
+class Heads(NamedTuple):
+    """An attention layer's heads, over all ranks."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
+class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Fields have Hugging Face's names, and the defaults of transformers' LlamaConfig.
+
+    A family's subclass restates each default that its own class in transformers changes. A value
+    that only some families have belongs in those families' subclasses, never here.
+    """
+
+    vocab_size: Size = 32_000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11_008
+    num_hidden_layers: NumLayers = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None
+    rope_theta: Positive = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # transformers 5's name for the two above
+
+    @property
+    def heads(self) -> Heads:
+        count = self.num_attention_heads
+        head_dim = self.head_dim or self.hidden_size // count
+        return Heads(count, self.num_key_value_heads or count, head_dim)
+
+    @property
+    def rope_values(self) -> dict[str, Any]:
+        """`rope_parameters` as transformers completes it, from whichever spelling the file has."""
+        given = self.rope_scaling or self.rope_parameters or {}
+        values = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": (self.rope_parameters or {}).get("rope_theta", self.rope_theta),
+            "original_max_position_embeddings": self.max_position_embeddings,
+        }
+        values |= {name: value for name, value in given.items() if value is not None}
+        if self.original_max_position_embeddings:
+            values["original_max_position_embeddings"] = self.original_max_position_embeddings
+        original = msgspec.convert(values["original_max_position_embeddings"], Positive)
+        return {"factor": self.max_position_embeddings / original} | values
+
+    @property
+    def rope(self) -> Rope:
+        """Over a whole head. For part of one, override this and call `make_rope` with `dim`."""
+        return self.make_rope(dim=self.heads.head_dim)
+
+    def make_rope(self, **overrides: Any) -> Rope:
+        return msgspec.convert(self.rope_values | overrides, Rope)
+
+    @property
+    def trained_seq_len(self) -> int:
+        return self.rope.stretch(self.max_position_embeddings)
+
+    def shrink(self, vocab_size: int, hidden_size: int, intermediate_size: int) -> Self:
+        """A small model of two layers that launches the same kernels, for the start-up self-test.
+
+        The size of a head and the queries per KV head stay, since kernels specialise on them.
+        """
+        num_heads, num_kv_heads, head_dim = self.heads
+        return msgspec.structs.replace(
+            self,
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            num_hidden_layers=min(self.num_hidden_layers, 2),
+            num_attention_heads=2 * num_heads // num_kv_heads,
+            num_key_value_heads=2,
+            head_dim=head_dim,
+        )
+
+
+def is_sliding(layer_types: list[str], layer: int) -> bool:
+    """Whether a config's `layer_types` gives this layer a sliding window."""
+    if layer >= len(layer_types):
+        raise ValueError(f"layer_types has no entry for layer {layer}")
+    if layer_types[layer] not in ("sliding_attention", "full_attention"):
+        raise UnsupportedModelError(f"unknown layer type {layer_types[layer]!r}")
+    return layer_types[layer] == "sliding_attention"

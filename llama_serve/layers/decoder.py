@@ -1,0 +1,81 @@
+"""One rank's slice of a decoder of any family, loaded into a back end.
+
+Every layer reads the whole hidden state and returns this rank's share of a sum, so it costs one
+all-reduce however unevenly it is split. In a pipeline, a rank holds only its stage's layers, and
+the first stage the embedding and head.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from llama_serve.backends.base import AnyBackend
+from llama_serve.host import return_freed_memory
+from llama_serve.layers.block import ForwardPass, Layer, Residual
+from llama_serve.layers.loader import CheckpointStore, Loader
+from llama_serve.layers.source import ModelSource
+
+
+class Decoder:
+    stage_input: Tensor  # where a later pipeline stage finds the hidden states that it starts from
+
+    def __init__(
+        self,
+        source: ModelSource,
+        ops: AnyBackend,
+        progress: Callable[[range], Iterable[int]] = iter,
+    ) -> None:
+        family, config, checkpoint = source.family, source.config, source.checkpoint
+        self.config = config
+        self.ops = ops
+        self.manifest = source.manifest(ops.group.shard)
+        self.short_context = source.whole.short_context
+        store = CheckpointStore(checkpoint, ops)
+        load = Loader(store, ops.group.shard, config.rms_norm_eps, checkpoint.has_bias)
+        self.ends = family.ends(config, load)
+        self.residuals: list[Residual] = []
+        for index in progress(self.manifest.layers):
+            self.residuals += family.block(config, load.for_layer(index), index)
+            checkpoint.unmap()
+            return_freed_memory()
+        self.caches: dict[Layer, Tensor] = {}
+
+    def block_bytes(self) -> int:
+        """The memory that one block of the KV cache takes on this rank."""
+        shapes = (self.ops.cache_shape(spec, 1) for spec in self.manifest.cache_specs)
+        return sum(map(math.prod, shapes)) * self.ops.dtype.itemsize
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.caches.clear()
+        for residual in self.residuals:
+            if spec := residual.layer.cache_spec:
+                self.caches[residual.layer] = self.ops.cache(spec, num_blocks)
+
+    def allocate_stage_input(self, max_tokens: int) -> None:
+        self.stage_input = self.ops.stage_input(max_tokens, self.config.hidden_size)
+
+    def forward(self, batch: object) -> Tensor:
+        """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
+        ops, ends = self.ops, self.ends
+        step = ForwardPass(ops, batch, self.caches)
+        # `scale * x` is what the hidden state has yet to gain. The next norm's kernel adds it.
+        if ops.group.stage == 0:
+            x = ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))
+            scale = ends.embedding_scale
+        else:
+            x, scale = ops.read_stage_input(batch, self.stage_input), 1.0
+        hidden = None
+        for residual in self.residuals:
+            x, hidden = ops.add_norm(x, hidden, residual.norm, scale)
+            x, scale = ops.all_reduce(residual.layer(x, step)), residual.scale
+        x, hidden = ops.add_norm(x, hidden, ends.norm, scale)
+        return x if ops.group.num_stages == 1 else hidden
+
+    def normalize(self, states: Tensor) -> Tensor:
+        return self.ops.add_norm(states, None, self.ends.norm)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in fp32, on rank 0. Every rank must call it."""
+        ours = self.ops.linear(hidden, self.ends.head)
+        return self.ops.gather(ours, self.ends.vocabularies).float()

@@ -1,0 +1,47 @@
+"""All that the server knows of a model family. Each module of models/ defines one, as FAMILY."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from llama_serve.layers.block import Block, Ends
+from llama_serve.layers.config import DecoderConfig
+from llama_serve.layers.loader import Loader
+from llama_serve.weights.checkpoint import ConfigValues
+from llama_serve.weights.gguf_config import GgufMapping
+
+Config = TypeVar("Config", bound=DecoderConfig)
+
+# The sizes under every family's `tiny` variants. None is a multiple of a vector's width, so that
+# kernels meet ragged edges, and several ranks get unequal shares.
+TINY_SIZES: ConfigValues = {
+    "vocab_size": 701,
+    "hidden_size": 72,
+    "intermediate_size": 150,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16_384,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(Generic[Config]):
+    model_types: tuple[str, ...]  # config.json's; the first is the family's name
+    config: type[Config]
+    # Builds one hidden layer. The Loader is that of `model.layers.N`, and the integer is N.
+    block: Callable[[Config, Loader, int], Block]
+    ends: Callable[[Config, Loader], Ends] = Ends
+    gguf: GgufMapping | None = None
+    # Model types that keep a decoder in `text_config`, beside a vision tower that is not loaded.
+    # Each function gives the decoder's own config values, model_type included.
+    wrappers: Mapping[str, Callable[[ConfigValues], ConfigValues]] = field(default_factory=dict)
+    # Small test models by name, each as its config values beyond TINY_SIZES. Between them they
+    # should use every option, since the contract test compares these alone with transformers.
+    tiny: Mapping[str, ConfigValues]
+
+    def tiny_values(self, name: str) -> dict[str, Any]:
+        return {"model_type": self.model_types[0], **TINY_SIZES, **self.tiny[name]}
+
+
+AnyFamily = Family[Any]

@@ -1,0 +1,143 @@
+"""How a layer asks for its weights: by name and whole shape. It gets this rank's slice.
+
+The same requests either load a checkpoint into a back end (`CheckpointStore`), or are only written
+down (manifest.py). So a layer's constructor is the one statement of its tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import AnyBackend, Norm
+from llama_serve.layers.rope import Rope
+from llama_serve.parallel.sharding import Shard
+from llama_serve.quant.format import Weights, by_rows
+from llama_serve.weights.checkpoint import Checkpoint, Shape
+
+Matrix = Any  # in a back end's own form: only for passing to its ops
+
+
+class Split(NamedTuple):
+    """This rank's `span` of a dimension of size `total`."""
+
+    span: range
+    total: int
+
+
+class TensorSlice(NamedTuple):
+    name: str
+    shape: Shape  # of the whole tensor
+    rows: range
+    columns: range | None = None  # None for all of them
+
+
+class Frequencies(NamedTuple):
+    """A Rope, as a back end's `rope_table` takes it."""
+
+    rope: Rope
+    values: Tensor
+
+
+class Store(Protocol):
+    """Where a Loader's requests go."""
+
+    def matrix(self, parts: Sequence[TensorSlice], biases: Sequence[TensorSlice]) -> Matrix:
+        """`parts` stacked along their outputs, with `biases` likewise if there are any."""
+
+    def vector(self, part: TensorSlice, scale: float) -> Tensor:
+        """A small tensor in fp32, times `scale`."""
+
+    def frequencies(self, rope: Rope) -> Frequencies: ...
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Names are relative to a module. `load / "mlp"` is the Loader of that submodule."""
+
+    store: Store
+    shard: Shard
+    norm_eps: float
+    has_bias: Callable[[str, bool], bool]  # as Checkpoint.has_bias
+    layer: int = 0  # The ranks take turns at the larger shares, layer by layer.
+    prefix: str = ""
+
+    def __truediv__(self, module: str) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def for_layer(self, layer: int) -> "Loader":
+        return replace(self, layer=layer) / f"model.layers.{layer}"
+
+    def norm(self, name: str, width: int, scale: float = 1.0) -> Norm:
+        """An RMS norm, of which every rank holds a copy. `scale` is folded into its weights."""
+        weight = TensorSlice(f"{self.prefix}{name}.weight", (width,), range(width))
+        return Norm(self.store.vector(weight, scale), self.norm_eps)
+
+    def column_parallel(
+        self, names: str | Sequence[str], inputs: int, outputs: Sequence[Split], bias: bool = False
+    ) -> Matrix:
+        """Projections of which each rank computes some outputs, merged for one product.
+
+        `names` has a module for each of `outputs`, or is one fused module that stacks them all.
+        """
+        if isinstance(names, str):
+            total, start, places = sum(split.total for split in outputs), 0, []
+            for span, size in outputs:
+                places.append((names, total, range(start + span.start, start + span.stop)))
+                start += size
+        else:
+            places = [(name, size, span) for name, (span, size) in zip(names, outputs, strict=True)]
+        parts, biases = [], []
+        for name, size, rows in places:
+            parts.append(TensorSlice(f"{self.prefix}{name}.weight", (size, inputs), rows))
+            biases.append(TensorSlice(f"{self.prefix}{name}.bias", (size,), rows))
+        is_biased = any(self.has_bias(self.prefix + name, bias) for name, *_ in places)
+        return self.store.matrix(parts, biases if is_biased else [])
+
+    def row_parallel(self, name: str, inputs: Split, outputs: int, bias: bool = False) -> Matrix:
+        """A projection of which each rank takes some inputs. The ranks' results must be summed."""
+        module, rows = self.prefix + name, range(outputs)
+        part = TensorSlice(f"{module}.weight", (outputs, inputs.total), rows, inputs.span)
+        adds_bias = self.has_bias(module, bias) and self.shard.rank == 0  # once in the sum
+        biases = [TensorSlice(f"{module}.bias", (outputs,), rows)] if adds_bias else []
+        return self.store.matrix([part], biases)
+
+
+class CheckpointStore:
+    """Carries slices from a checkpoint into a back end's own form."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: AnyBackend) -> None:
+        self._checkpoint = checkpoint
+        self._ops = ops
+        self._frequencies: dict[Rope, Frequencies] = {}
+
+    def matrix(self, parts: Sequence[TensorSlice], biases: Sequence[TensorSlice]) -> Matrix:
+        bias = torch.cat([*map(self._read_vector, biases)]) if biases else None
+        return self._ops.matrix([*map(self._read, parts)], bias)
+
+    def vector(self, part: TensorSlice, scale: float) -> Tensor:
+        return self._ops.vector(self._read_vector(part).float() * scale)
+
+    def frequencies(self, rope: Rope) -> Frequencies:
+        """Layers with equal RoPE get the same object, and so share one table in each step."""
+        if rope not in self._frequencies:
+            self._frequencies[rope] = Frequencies(rope, self._ops.vector(rope.frequencies()))
+        return self._frequencies[rope]
+
+    def _read(self, part: TensorSlice) -> Weights:
+        checkpoint = self._checkpoint
+        if not checkpoint.conversion_of(part.name):
+            return checkpoint.read(part.name, part.rows, part.columns)
+
+        def read_narrow(rows: range) -> Weights:  # A whole embedding in fp32 can take gigabytes.
+            chunk = checkpoint.read(part.name, rows, part.columns)
+            return chunk.to(self._ops.dtype) if isinstance(chunk, Tensor) else chunk
+
+        return by_rows(read_narrow, part.rows, part.shape[1], checkpoint.row_unit)
+
+    def _read_vector(self, part: TensorSlice) -> Tensor:
+        vector = self._read(part)
+        assert isinstance(vector, Tensor), "only matrices are quantized"
+        return vector

@@ -1,0 +1,102 @@
+"""What a rank will hold of a model, learnt from a dry run of the family's own constructors.
+
+Checking a checkpoint, sizing memory, cutting pipeline stages, --quantize and random weights all
+read a Manifest, so none of them spells out a layer's tensors again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import AttentionSpec
+from llama_serve.layers.config import DecoderConfig
+from llama_serve.layers.family import AnyFamily
+from llama_serve.layers.loader import Frequencies, Loader, TensorSlice
+from llama_serve.layers.rope import Rope
+from llama_serve.layers.tracing import require_only_ops
+from llama_serve.parallel.sharding import Shard
+from llama_serve.quant.format import Format, is_aligned
+from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Shape
+
+_NO_VALUES = torch.empty(0, device="meta")
+
+
+@dataclass
+class Manifest:
+    """It is also the `Store` of the dry run, which reads nothing and writes each request down."""
+
+    layers: range  # of the rank's pipeline stage
+    matrices: list[TensorSlice] = field(default_factory=list)
+    vectors: list[TensorSlice] = field(default_factory=list)
+    ropes: set[Rope] = field(default_factory=set)
+    cache_specs: list[AttentionSpec] = field(default_factory=list)
+
+    def matrix(self, parts: Sequence[TensorSlice], biases: Sequence[TensorSlice]) -> None:
+        self.matrices += parts
+        self.vectors += biases
+
+    def vector(self, part: TensorSlice, scale: float) -> Tensor:
+        self.vectors.append(part)
+        return _NO_VALUES
+
+    def frequencies(self, rope: Rope) -> Frequencies:
+        self.ropes.add(rope)
+        return Frequencies(rope, _NO_VALUES)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The whole shape of every tensor that the rank reads from."""
+        return {part.name: part.shape for part in (*self.matrices, *self.vectors)}
+
+    @property
+    def matrix_shapes(self) -> dict[str, Shape]:
+        return {part.name: part.shape for part in self.matrices}
+
+    @property
+    def num_layer_weights(self) -> int:
+        """In the matrices of all the layers, which is what a token's products cost."""
+        return sum(_count(part) for part in self.matrices if part.name not in (EMBEDDING, HEAD))
+
+    @property
+    def num_kv_values(self) -> int:
+        """The numbers that one token adds to the KV cache."""
+        return sum(2 * spec.num_kv_heads * spec.head_dim for spec in self.cache_specs)
+
+    @property
+    def short_context(self) -> int | None:
+        """Under LongRoPE, the longest sequence that takes the short frequencies."""
+        return next(filter(None, (rope.short_context for rope in self.ropes)), None)
+
+    def weight_bytes(self, format_of: Callable[[str], Format | None], dtype: torch.dtype) -> int:
+        """The memory that the matrices will take. A slice that cuts a group is kept dense."""
+
+        def size(part: TensorSlice) -> float:
+            format = format_of(part.name) if is_aligned(part.columns or range(0)) else None
+            return _count(part) * (format.bytes_per_weight if format else dtype.itemsize)
+
+        return round(sum(map(size, self.matrices)))
+
+
+def dry_run(
+    family: AnyFamily,
+    config: DecoderConfig,
+    shard: Shard,
+    layers: range,
+    has_bias: Callable[[str, bool], bool] = lambda _, in_config: in_config,
+) -> Manifest:
+    """Raises what the constructors raise of a config that they cannot build."""
+    manifest = Manifest(layers)
+    load = Loader(manifest, shard, config.rms_norm_eps, has_bias)
+    family.ends(config, load)
+    for index in layers:
+        for residual in family.block(config, load.for_layer(index), index):
+            require_only_ops(residual.layer)
+            if spec := residual.layer.cache_spec:
+                manifest.cache_specs.append(spec)
+    return manifest
+
+
+def _count(part: TensorSlice) -> int:
+    return len(part.rows) * (part.shape[1] if part.columns is None else len(part.columns))

@@ -1,0 +1,64 @@
+"""A decoder before it is loaded: its family, its config and where its weights come from."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from llama_serve.layers.config import DecoderConfig
+from llama_serve.layers.family import AnyFamily
+from llama_serve.layers.manifest import Manifest, dry_run
+from llama_serve.parallel.sharding import Shard, split_layers
+from llama_serve.quant.format import FORMATS
+from llama_serve.weights.checkpoint import Checkpoint
+from llama_serve.weights.quantize_on_load import QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
+
+ONE_RANK = Shard(0, 1)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    family: AnyFamily
+    config: DecoderConfig
+    checkpoint: Checkpoint
+
+    @classmethod
+    def random(
+        cls,
+        family: AnyFamily,
+        config: DecoderConfig,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+    ) -> "ModelSource":
+        shapes = dry_run(family, config, ONE_RANK, range(config.num_hidden_layers)).shapes
+        return cls(family, config, RandomCheckpoint(shapes, dtype, device))
+
+    def quantized(
+        self, formats: tuple[str, str], device: torch.device | None = None
+    ) -> "ModelSource":
+        """The same model, rounded as it loads. `formats` is as in quantize_on_load.CHOICES."""
+        rounded = QuantizingCheckpoint(self.checkpoint, self.whole.matrix_shapes, formats, device)
+        return replace(self, checkpoint=rounded)
+
+    @cached_property
+    def whole(self) -> Manifest:
+        """The manifest of the whole model, as one rank would hold it."""
+        return self._dry_run(ONE_RANK, range(self.config.num_hidden_layers))
+
+    def manifest(self, shard: Shard) -> Manifest:
+        """One rank's part. Raises FatalError if the model cannot be split that far."""
+        config = self.config
+        # The first stage also runs the head. A product's time is taken to follow its size.
+        layer_weights = self.whole.num_layer_weights / config.num_hidden_layers
+        head_cost = config.vocab_size * config.hidden_size / layer_weights
+        stages = split_layers(config.num_hidden_layers, shard.num_stages, head_cost)
+        return self._dry_run(shard, stages[shard.stage])
+
+    def list_formats(self) -> list[str]:
+        """The names of the quantized formats in use."""
+        used = set(map(self.checkpoint.format_of, self.whole.matrix_shapes))
+        return [name for name, format in FORMATS.items() if format in used]
+
+    def _dry_run(self, shard: Shard, layers: range) -> Manifest:
+        return dry_run(self.family, self.config, shard, layers, self.checkpoint.has_bias)

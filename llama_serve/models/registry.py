@@ -1,0 +1,91 @@
+"""Finds the families, and opens a model's files as the family that they name.
+
+Every other module in this folder defines a FAMILY. Adding the file is all the registration needed.
+"""
+
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from llama_serve import models
+from llama_serve.errors import FatalError, UnsupportedModelError
+from llama_serve.files.gguf_header import read_header
+from llama_serve.layers.family import AnyFamily
+from llama_serve.layers.source import ModelSource
+from llama_serve.weights.checkpoint import ConfigValues, StoredCheckpoint
+from llama_serve.weights.gguf import GgufCheckpoint
+from llama_serve.weights.locate import open_folder
+
+T = TypeVar("T")
+
+FAMILIES: list[AnyFamily] = [
+    importlib.import_module(f"{models.__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(models.__path__)
+    if module.name != "registry"
+]
+BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
+WRAPPERS = {name: unwrap for family in FAMILIES for name, unwrap in family.wrappers.items()}
+_BY_GGUF_ARCHITECTURE = {f.gguf.architecture: (f, f.gguf) for f in FAMILIES if f.gguf}
+
+# The families that have never run through transformers because of a flag or of their class's name.
+# A new family does not join them: engine/startup/placement.py has the reason.
+RANKS_ONLY = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+
+
+def open_model(path: Path) -> ModelSource:
+    """Read a folder's or GGUF file's config and check its tensors against that, loading none.
+
+    Raises UnsupportedModelError of a sound model that no family computes, and otherwise FatalError.
+    """
+    try:
+        family, values, checkpoint = _open_folder(path) if path.is_dir() else _open_gguf(path)
+        config = msgspec.convert(values, family.config)
+        is_tied = checkpoint.ties_head(config.tie_word_embeddings)
+        config = msgspec.structs.replace(config, tie_word_embeddings=is_tied)
+        source = ModelSource(family, config, checkpoint)
+        checkpoint.check(source.whole.shapes)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{path}: {error}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise FatalError(f"cannot use the config of {path}: {error}") from None
+    checkpoint.unmap()
+    return source
+
+
+def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
+    """The family that config.json's values name, and those values that are its decoder's."""
+    outer = values
+    if unwrap := WRAPPERS.get(str(values.get("model_type"))):
+        values = unwrap(values)
+    family = _look_up(BY_MODEL_TYPE, values.get("model_type"))
+    for given in (outer, values):
+        if given.get("quantization_config"):
+            raise UnsupportedModelError("quantized checkpoints do not load on the ranks")
+        if given.get("is_causal") is False:
+            raise UnsupportedModelError("its attention is not causal")
+        if given.get("per_layer_config"):
+            raise UnsupportedModelError("its layers have configs of their own (per_layer_config)")
+    return family, values
+
+
+def _open_folder(folder: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
+    checkpoint = open_folder(folder)
+    return *find_family(checkpoint.config_values), checkpoint
+
+
+def _open_gguf(path: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
+    header = read_header(path)
+    if (kind := header.metadata.get("general.type", "model")) != "model":
+        raise FatalError(f"{path} is not a whole model: its general.type is {kind!r}")
+    family, mapping = _look_up(_BY_GGUF_ARCHITECTURE, header.metadata.get("general.architecture"))
+    checkpoint = GgufCheckpoint(path, header, mapping)
+    return family, checkpoint.config_values, checkpoint
+
+
+def _look_up(table: dict[str, T], name: Any) -> T:
+    if str(name) not in table:
+        raise UnsupportedModelError(f"unknown architecture {name!r}; known: {', '.join(table)}")
+    return table[name]
