@@ -1,0 +1,95 @@
+"""Which models the ranks take, and which stay with transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.placement import Ranks, place
+from llama_serve.errors import FatalError
+from llama_serve.models.registry import RANKS_ONLY
+from tests.support import models
+
+NEWER = [n for n, family in models.VARIANTS.items() if family.model_types[0] not in RANKS_ONLY]
+ONE = Ranks(1, 1)
+
+# Flags that transformers takes or ignores, and that the ranks refuse.
+CONFLICTS = [
+    ({"device": "cuda:1"}, ONE, "--device cuda:1"),
+    ({"device": "cpu", "backend": "cuda"}, ONE, "--backend cuda"),
+    ({}, Ranks(16, 16), "outnumber the model's"),
+    ({"pipeline": 4}, Ranks(4, 4), "layers"),
+    ({"max_seq_len": 4096, "kv_cache_tokens": 64}, ONE, "--kv_cache_tokens"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+def copy_with(source, tmp_path, **changes):
+    folder = shutil.copytree(source, tmp_path / "model")
+    values = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(values | changes))
+    return folder
+
+
+@pytest.mark.parametrize("name", [*models.VARIANTS, *models.WRAPPED])
+def test_every_family_runs_on_the_ranks(families, name):
+    placement = place(families[name], Settings(max_seq_len=256), Ranks(2, 2))
+    assert (placement.kind, placement.reason) == ("decoder", "")
+
+
+@pytest.mark.parametrize(("flags", "ranks", "reason"), CONFLICTS)
+def test_flags_that_the_ranks_refuse_keep_a_newer_family_on_transformers(
+    families, flags, ranks, reason
+):
+    for name in [*NEWER, *models.WRAPPED]:
+        placement = place(families[name], Settings(**flags), ranks)
+        assert placement.kind == "causal"
+        assert reason in placement.reason
+
+
+@pytest.mark.parametrize(("flags", "ranks", "reason"), CONFLICTS)
+def test_the_same_flags_are_an_error_for_a_family_that_never_ran_there(tiny, flags, ranks, reason):
+    with pytest.raises(FatalError, match=reason):
+        place(tiny, Settings(**flags), ranks)
+
+
+def test_a_context_that_the_ranks_cannot_set_aside_keeps_it_there_too(families, monkeypatch):
+    """A token takes 3 layers * 2 * 6 heads * 12 * 4 bytes, and half of what is free may be used."""
+    weights = (families["phi3"] / "model.safetensors").stat().st_size
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + 2 * 1000 * 1728)
+    assert place(families["phi3"], Settings(max_seq_len=1000), ONE).kind == "decoder"
+    placement = place(families["phi3"], Settings(max_seq_len=1024), ONE)
+    assert placement.kind == "causal"
+    assert "less than --max_seq_len" in placement.reason
+
+
+@pytest.mark.parametrize("name", ["llama2", "granite"])
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+    ],
+)
+def test_maths_that_no_family_has_goes_to_transformers(families, tmp_path, name, changes, reason):
+    placement = place(copy_with(families[name], tmp_path, **changes), Settings(), ONE)
+    assert placement.kind == "causal"
+    assert reason in placement.reason
+
+
+def test_a_tokenizer_that_only_transformers_builds_goes_there(families, tmp_path):
+    folder = copy_with(families["granite"], tmp_path)
+    (folder / "tokenizer.model").rename(folder / "vocab.json")
+    assert "not vocab.json" in place(folder, Settings(), ONE).reason
+
+
+def test_a_role_still_decides_first(families):
+    assert place(families["granite"], Settings(role="embedding"), ONE).kind == "embedding"
