@@ -1,0 +1,91 @@
+"""Check every family's GGUF mapping against files that llama.cpp's own converter wrote.
+
+Each tiny random variant is saved by transformers and converted in fp32. Our log-probabilities from
+that file are compared with transformers' from the folder, and with llama-server's from the file.
+"""
+
+import argparse
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks import BenchmarkError, assets, client
+from benchmarks.servers import serve
+from tests.models.on_ranks import TEXT
+from tests.support import drive, models, tiny_gguf
+
+TOLERANCE = 1e-3
+NUM_TOP_LOGPROBS = 20
+# Its converter has no MinistralForCausalLM, and its Qwen3 has no bias on the output projection.
+NOT_IN_LLAMA_CPP = ("ministral", "qwen3-biased")
+
+
+@dataclass(frozen=True)
+class Peer:
+    program: str
+    path: Path
+
+    def command(self) -> list[str]:
+        flags = "-t 1 -np 1 -c 256 -fa off -ctk f32 -ctv f32 --no-jinja"
+        return [self.program, "-m", str(self.path), *flags.split()]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m conformance.converter", description=__doc__)
+    parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
+    parser.add_argument("names", nargs="*", help="variants or wrappers; by default all")
+    parser.add_argument("--llama-server", help="the program; by default the benchmarks' own build")
+    arguments = parser.parse_args()
+    program = arguments.llama_server or str(assets.build_peer() / "llama-server")
+    transformers.logging.disable_progress_bar()
+    print(f"{'largest difference from':24}{'transformers':>14}{'llama-server':>14}")
+    num_failed = 0
+    every = [name for name in (*models.VARIANTS, *models.WRAPPED) if name not in NOT_IN_LLAMA_CPP]
+    for name in arguments.names or every:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                error, peer_error = compare(name, Path(folder), arguments.source, program)
+            except BenchmarkError as failure:
+                print(f"{name:24}llama.cpp failed: {failure}")
+                num_failed += 1
+                continue
+        is_wrong = not (error <= TOLERANCE and peer_error <= TOLERANCE)
+        print(f"{name:24}{error:14.1e}{peer_error:14.1e}{'  WRONG' * is_wrong}", flush=True)
+        num_failed += is_wrong
+    return int(num_failed > 0)
+
+
+@torch.inference_mode()
+def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float, float]:
+    """Windows are left out, since llama-server applies none in these families."""
+    inner = models.WRAPPED.get(name, name)
+    values = models.VARIANTS[inner].tiny_values(inner)
+    changes = {key: value for key, value in tiny_gguf.NO_WINDOW.items() if key in values}
+    dense, file = models.write_tiny(name, folder / "dense", **changes), folder / "model.gguf"
+    converter = source / "convert_hf_to_gguf.py"
+    assets.run(sys.executable, converter, dense, "--outtype", "f32", "--outfile", file)
+
+    ours = drive.all_logits(drive.load(file, "reference"), TEXT).log_softmax(dim=1)
+    expected = models.oracle_logits(dense, tuple(TEXT)).log_softmax(dim=1)
+    tokens, logprobs = ask_peer(Peer(program, file))
+    return (ours - expected).abs().max().item(), (ours[-1, tokens] - logprobs).abs().max().item()
+
+
+def ask_peer(peer: Peer) -> tuple[list[int], Tensor]:
+    """The likeliest tokens after TEXT, and their log-probabilities."""
+    body = {"prompt": TEXT, "n_predict": 1, "n_probs": NUM_TOP_LOGPROBS, "temperature": 0}
+    body["grammar"] = 'root ::= "a"'  # A reply that ends inside a character would list none.
+    with serve(peer) as running:
+        reply = httpx.post(f"http://{client.HOST}:{running.port}/completion", json=body, timeout=60)
+    top = reply.raise_for_status().json()["completion_probabilities"][0]["top_logprobs"]
+    return [entry["id"] for entry in top], torch.tensor([entry["logprob"] for entry in top])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
