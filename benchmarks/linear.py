@@ -27,8 +27,10 @@ from llama_serve.text.load import read_model_text
 from llama_serve.text.tokenizers.base import Tokenizer
 from llama_serve.text.tokenizers.detokenizer import Detokenizer
 from llama_serve.text.tokenizers.stops import StopMatcher
+from llama_serve.text.tools.base import ToolSyntax
+from llama_serve.text.tools.hermes import HERMES
 from llama_serve.text.tools.parser import ReplyForm, ReplyParser
-from llama_serve.text.tools.syntax import HERMES, QWEN_XML, Syntax
+from llama_serve.text.tools.qwen_xml import QWEN_XML
 
 FACTOR = 10
 NUM_ROUNDS = 3
@@ -139,7 +141,7 @@ def _near_stops(length: int) -> list[str]:
     return [f"{i:03}".rjust(length, "a") for i in range(256)]
 
 
-def _call(syntax: Syntax, arguments: str) -> str:
+def _call(syntax: ToolSyntax, arguments: str) -> str:
     return f"{syntax.start}save{syntax.middle}{arguments}{syntax.end}"
 
 
@@ -163,7 +165,7 @@ def _match(stops: list[str], text: str) -> Work:
     return work
 
 
-def _read(syntax: Syntax, reply: str) -> Work:
+def _read(syntax: ToolSyntax, reply: str) -> Work:
     pieces = _as_tokens(reply)
     form = ReplyForm("possible", syntax, {"save": Tool("save", "", SCHEMA)})
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llama_serve.text.chat import foreign_formats, infill_formats
 from llama_serve.text.tokenizers.base import SHIELD
-from llama_serve.text.tools import syntax as tool_syntax
+from llama_serve.text.tools.registry import SYNTAXES
 
 
 def texts_of(fragments, max_size=12):
@@ -43,13 +43,15 @@ def replies_in(syntax):
     head = syntax.start + "save" + syntax.middle
     own = [head, head, syntax.start, syntax.middle, syntax.between, syntax.end, *syntax.tags]
     body = (
-        [*_XML, "<parameter=text>\n", "<parameter=count>\n"] if syntax.body == "xml" else _MEMBERS
+        [*_XML, "<parameter=text>\n", "<parameter=count>\n"]
+        if syntax.has_untyped_values
+        else _MEMBERS
     )
     rest = texts_of([*own, *body, *_JSON, "<think>", "</think>", *ODD], max_size=20)
     return st.builds(str.__add__, st.sampled_from(["", head, head + body[-1]]), rest)
 
 
-replies = st.one_of([replies_in(syntax) for syntax in tool_syntax.SYNTAXES])
+replies = st.one_of([replies_in(syntax) for syntax in SYNTAXES])
 
 _EDGES = [
     sign * 2**bits + near for bits in (31, 32, 63, 64) for sign in (1, -1) for near in (0, -1)

@@ -17,9 +17,10 @@ from llama_serve.text.chat.messages import Message, Tool
 from llama_serve.text.grammar.compile import from_gbnf
 from llama_serve.text.load import read_model_text
 from llama_serve.text.tokenizers.base import any_of
-from llama_serve.text.tools import syntax as tool_syntax
 from llama_serve.text.tools.grammar import reply_grammar
 from llama_serve.text.tools.parser import ReplyForm
+from llama_serve.text.tools.qwen_xml import QWEN_XML
+from llama_serve.text.tools.registry import SYNTAXES
 from tests.fuzz import strategies as ours
 from tests.fuzz.effort import effort
 from tests.support.text_folders import chat_prompt
@@ -133,7 +134,7 @@ def test_gbnf_without_recursion_means_what_the_regular_expression_does(expressio
 @effort(120)
 @given(
     schema=ours.schemas,
-    syntax=st.sampled_from([*tool_syntax.SYNTAXES, *[tool_syntax.QWEN_XML] * 4]),
+    syntax=st.sampled_from([*SYNTAXES, *[QWEN_XML] * 4]),
     is_strict=st.booleans(),
 )
 def test_only_a_strict_tool_is_ever_refused_for_its_schema(schema, syntax, is_strict):

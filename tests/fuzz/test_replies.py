@@ -11,7 +11,6 @@ from llama_serve.text.chat.messages import Tool
 from llama_serve.text.tokenizers.detokenizer import Detokenizer
 from llama_serve.text.tokenizers.files import Llama3Tokenizer
 from llama_serve.text.tokenizers.stops import StopMatcher
-from llama_serve.text.tools import syntax as tool_syntax
 from llama_serve.text.tools.parser import (
     CallArguments,
     CallStart,
@@ -20,6 +19,7 @@ from llama_serve.text.tools.parser import (
     Text,
     merge,
 )
+from llama_serve.text.tools.registry import SYNTAXES
 from tests.fuzz import strategies as ours
 from tests.fuzz.bodies import SCHEMA
 from tests.fuzz.effort import effort
@@ -28,8 +28,8 @@ from tests.support.text_folders import tiktoken_model
 TOOLS = {"save": Tool("save", "", {"properties": {"text": {"type": "string"}}})}
 TOKENIZER = Llama3Tokenizer(tiktoken_model().decode())  # Its first 256 tokens are the bytes.
 
-syntaxes = st.sampled_from(tool_syntax.SYNTAXES)
-REPLIES = {syntax: ours.replies_in(syntax) for syntax in tool_syntax.SYNTAXES}
+syntaxes = st.sampled_from(SYNTAXES)
+REPLIES = {syntax: ours.replies_in(syntax) for syntax in SYNTAXES}
 forms = st.builds(
     ReplyForm,
     reasoning=st.sampled_from(["possible", "none", "open"]),
@@ -76,7 +76,7 @@ def test_a_reply_with_no_call_loses_nothing(syntax, data):
 def test_any_text_comes_back_as_a_calls_argument(syntax, data):
     text = data.draw(REPLIES[syntax])
     written = json.dumps({"text": text})
-    if syntax.body == "xml":  # which has no way to quote its closing tag
+    if syntax.has_untyped_values:  # which has no way to quote its closing tag
         text = text.replace("</parameter>", "</ parameter>")
         written = f"<parameter=text>\n{text}\n</parameter>\n"
     reply = f"{syntax.start}save{syntax.middle}{written}{syntax.end}"

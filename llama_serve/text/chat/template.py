@@ -38,7 +38,9 @@ from llama_serve.text.chat.messages import (
     quote_message,
     system_as_user,
 )
-from llama_serve.text.tools.syntax import HERMES, Syntax, recognise, tools_as_text
+from llama_serve.text.tools.base import ToolSyntax
+from llama_serve.text.tools.hermes import HERMES, tools_as_text
+from llama_serve.text.tools.registry import find_syntax
 
 _PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
 _EMPTY_REASONING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
@@ -78,7 +80,7 @@ class ChatTemplate:
         self._for_tools: ChatTemplate | None = variant if variant and variant._own_syntax else None
 
     @property
-    def tool_syntax(self) -> Syntax:
+    def tool_syntax(self) -> ToolSyntax:
         return (self._for_tools or self)._own_syntax or HERMES
 
     def render(
@@ -135,10 +137,10 @@ class ChatTemplate:
         return system_as_user(history, keeps_first)
 
     @cached_property
-    def _own_syntax(self) -> Syntax | None:
+    def _own_syntax(self) -> ToolSyntax | None:
         text = self._try([_USER, *_CALL_AND_RESULT], {"tools": [_definition(_TOOL)]})
         shows_all = _TOOL.name in text and _CALL_AND_RESULT[-1].content in text
-        return recognise(text, _CALL) if shows_all else None
+        return find_syntax(text, _CALL) if shows_all else None
 
     @cached_property
     def _keeps_system(self) -> bool:

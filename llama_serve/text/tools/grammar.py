@@ -1,187 +1,127 @@
-"""The grammar that holds a chat reply to its form: a thought, then calls, JSON or free text."""
+"""Builds the grammar that constrains a chat reply: reasoning, then tool calls, JSON or text."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 
 from llama_serve.errors import InputError
 from llama_serve.text.chat.messages import END_THINK, THINK, Tool
-from llama_serve.text.grammar.compile import (
-    ANY_OBJECT,
-    check_size,
-    from_json_schema,
-    from_lark,
-    json_rule,
-)
-from llama_serve.text.tokenizers.base import any_of
-from llama_serve.text.tools.parameters import Schema, parameter, properties, resolve
+from llama_serve.text.grammar.compile import ANY_OBJECT, from_json_schema, from_lark
+from llama_serve.text.tools.lark_rules import LarkRules, quoted
+from llama_serve.text.tools.parameters import JOINT_KEYWORDS, Schema, parameter, properties
 from llama_serve.text.tools.parser import ReplyForm
-from llama_serve.text.tools.syntax import END_PARAMETER, PARAMETER
 
-_ANY_TEXT = "/(?s:.*)/"
 _JSON_TYPES = {"array", "boolean", "integer", "null", "number", "object", "string"}
-# Keywords that tie an object's members together, which rules for one member each cannot follow.
-_JOINT_KEYWORDS = {"allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties"}
-_JOINT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
 
 
 def reply_grammar(form: ReplyForm, markers: Mapping[str, int]) -> str:
-    """It is empty if the form asks for nothing that needs one."""
+    """Return the grammar for `form`, or "" if it has no schema, required call or strict tool."""
     is_strict = any(tool.strict for tool in form.tools.values())
     if form.schema is None and not form.needs_call and not is_strict:
         return ""
     control_ids = {tag: markers[tag] for tag in form.tags if tag in markers}
     try:
-        return _Builder(form, control_ids).build()
-    except InputError:  # Schemas that hold one by one may fail together, or member by member.
-        is_xml = form.syntax.body == "xml"
-        tools = {
-            name: tool if tool.strict else replace(tool, parameters=_loose(tool.parameters, is_xml))
+        return _ReplyGrammar(form, control_ids).build()
+    except InputError:  # A schema that compiles alone may fail beside others, or split by member.
+        is_untyped = form.syntax.has_untyped_values
+        loosened = {
+            name: replace(tool, parameters=_loose(tool.parameters, is_untyped))
             for name, tool in form.tools.items()
+            if not tool.strict
         }
-        return _Builder(replace(form, tools=tools), control_ids).build()
+        return _ReplyGrammar(replace(form, tools={**form.tools, **loosened}), control_ids).build()
 
 
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-class _Builder:
-    """Methods return Lark expressions, and collect the rules that those refer to."""
-
+class _ReplyGrammar(LarkRules):
     def __init__(self, form: ReplyForm, control_ids: Mapping[str, int]) -> None:
+        super().__init__(control_ids)
         self._form = form
-        self._control_ids = control_ids
-        self._rules: list[str] = []
-        self._num_chars = 0
 
     def build(self) -> str:
         form = self._form
         answers = self._answers_with_calls() if form.tools else []
         if form.schema is not None and not form.needs_call:
-            from_json_schema(form.schema, "the reply's schema")  # so that the tools get no blame
-            answers.append(self._rule(json_rule(form.schema)))
-        lark = "\n".join([f"start: {self._reasoning()} ({' | '.join(answers)})", *self._rules])
+            from_json_schema(form.schema, "the reply's schema")  # so that an error names this one
+            answers.append(self.json(form.schema))
+        lark = "\n".join([f"start: {self._reasoning()} ({' | '.join(answers)})", *self.lines])
         return from_lark(lark, "tools")
 
     def _reasoning(self) -> str:
         if self._form.reasoning == "none":
             return ""
-        rest = f"{self._text_through(END_THINK)} /[ \\n]{{1,4}}/?"
+        rest = f"{self.text_through(END_THINK)} /[ \\n]{{1,4}}/?"
         if self._form.reasoning == "open":
             return rest
-        if THINK in self._control_ids:
-            return f"({self._literal(THINK)} {rest})?"
-        # Lazy, or free text would swallow the tag.
-        return f"({self._rule(_string(THINK), '[lazy]')} {rest})?"
+        if THINK in self.control_ids:
+            return f"({self.literal(THINK)} {rest})?"
+        # The rule is lazy, or the lexeme for free text would swallow the tag.
+        return f"({self.rule(quoted(THINK), '[lazy]')} {rest})?"
 
     def _answers_with_calls(self) -> list[str]:
         form, syntax = self._form, self._form.syntax
-        call = self._rule(" | ".join(map(self._call, form.tools.values())))
-        more = form.is_parallel and syntax.between and f"({self._literal(syntax.between)} {call})*"
-        calls = self._rule(f"{call} {more or ''} {self._literal(syntax.end)}")
-        sign = syntax.openers[-1]
-        at_once = f"{self._literal(syntax.start)} {calls}"
-        after_sign = f"{self._literal(syntax.start.rpartition(sign)[2])} {calls}"
+        call = self.rule(" | ".join(map(self._call, form.tools.values())))
+        more = form.is_parallel and syntax.between and f"({self.literal(syntax.between)} {call})*"
+        calls = self.rule(f"{call} {more or ''} {self.literal(syntax.end)}")
+        opener = syntax.openers[-1]
+        at_once = f"{self.literal(syntax.start)} {calls}"
+        after_opener = f"{self.literal(syntax.start.rpartition(opener)[2])} {calls}"
         if syntax.is_bare and form.schema is not None:
-            return [self._bare_call_beside_json(), f"{self._literal(sign)} {after_sign}"]
+            return [self._bare_call_beside_json(), f"{self.literal(opener)} {after_opener}"]
         if form.needs_call or form.schema is not None:
-            return [at_once, f"{self._literal(sign)} {after_sign}"] if syntax.is_bare else [at_once]
+            return (
+                [at_once, f"{self.literal(opener)} {after_opener}"] if syntax.is_bare else [at_once]
+            )
         if syntax.is_bare:
-            text = self._text_without(sign, r"/\s*([^{\s](?s:.*))?/")
-            return [at_once, text, f"{text} {self._literal(sign)} {after_sign}"]
-        if syntax.body == "xml" and syntax.openers[0] in self._control_ids:
-            text = self._text_without(sign)
+            text = self.text_without(opener, r"/\s*([^{\s](?s:.*))?/")
+            return [at_once, text, f"{text} {self.literal(opener)} {after_opener}"]
+        if len(syntax.openers) > 1 and syntax.openers[0] in self.control_ids:
+            text = self.text_without(opener)
             return [text, f"{text} {at_once}"]
-        return [self._text_without(sign), f"{self._text_through(sign)} {after_sign}"]
+        return [self.text_without(opener), f"{self.text_through(opener)} {after_opener}"]
 
     def _bare_call_beside_json(self) -> str:
-        """The lexer never goes back, so a call that begins like the answer must be cut like it."""
+        """Match a bare call in the same lexemes as a JSON answer, which begins alike.
+
+        llguidance's lexer never backtracks, so a longer first lexeme would rule the answer out.
+        """
         heads = (
-            f"{_string(_string(name))} /, ?/ {_string(_string('parameters'))} /: ?/ "
-            + self._rule(json_rule(_enforceable(tool)))
+            f"{quoted(quoted(name))} /, ?/ {quoted(quoted('parameters'))} /: ?/ "
+            + self.json(_enforceable(tool))
             for name, tool in self._form.tools.items()
         )
-        return f'"{{" {_string(_string("name"))} /: ?/ ({" | ".join(heads)}) "}}"'
+        return f'"{{" {quoted(quoted("name"))} /: ?/ ({" | ".join(heads)}) "}}"'
 
     def _call(self, tool: Tool) -> str:
-        is_xml = self._form.syntax.body == "xml"
-        schema = _enforceable(tool, is_xml)
-        arguments = self._xml_arguments(tool, schema) if is_xml else self._rule(json_rule(schema))
-        return f"{self._literal(tool.name + self._form.syntax.middle)} {arguments}"
-
-    def _xml_arguments(self, tool: Tool, root: Schema) -> str:
-        whole, members = resolve(root, root), properties(root)
-        if tool.strict and (joint := _JOINT_KEYWORDS & whole.keys()):
-            raise InputError(f"tools: {tool.name}: {min(joint)} cannot be enforced on this model")
-        required = dict.fromkeys(whole.get("required", ()))
-        if "properties" not in whole and not required and "additionalProperties" not in whole:
-            return f'({_string(PARAMETER)} /[^>\\n]+/ ">\\n" {self._free_value()})*'
-        return " ".join(
-            f"({_string(f'{PARAMETER}{name}>{chr(10)}')} {self._xml_value(root, name)})"
-            + ("" if name in required else "?")
-            for name in {**members, **required}
-            if members.get(name) is not False
-        )
-
-    def _xml_value(self, root: Schema, name: str) -> str:
-        expected, closer = parameter(root, name), f"\n{END_PARAMETER}\n"
-        if expected.choices:
-            words = ("null" if choice is None else choice for choice in expected.choices)
-            return self._rule(" | ".join(_string(word + closer) for word in words))
-        if expected.is_text:
-            return self._free_value()
-        extra = resolve(root, root).get("additionalProperties")
-        schema = _standing_alone(properties(root).get(name, extra), root)
-        return f"{self._rule(json_rule(schema))} {_string(closer)}"
-
-    def _free_value(self) -> str:
-        return f'{self._text_through(END_PARAMETER)} "\\n"'
-
-    def _literal(self, text: str) -> str:
-        parts = filter(None, any_of(self._control_ids).split(text))
-        ids = self._control_ids
-        return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
-
-    def _text_through(self, tag: str) -> str:
-        if tag in self._control_ids:
-            return f"{self._text_without(tag)} {self._literal(tag)}"
-        return self._rule(f"{_ANY_TEXT} {_string(tag)}", "[lazy]")
-
-    def _text_without(self, tag: str, text: str = _ANY_TEXT) -> str:
-        """The parser would take the tag for one even if it were spelled in ordinary tokens."""
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: {text} & ~({_ANY_TEXT} {_string(tag)} {_ANY_TEXT})")
-        return name + "?"
-
-    def _rule(self, body: str, options: str = "") -> str:
-        self._num_chars += len(body)
-        check_size(self._num_chars, "tools")  # as it grows: references can repeat a large schema
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+        syntax = self._form.syntax
+        schema = _enforceable(tool, syntax.has_untyped_values)
+        arguments = syntax.arguments_grammar(tool, schema, self)
+        return f"{self.literal(tool.name + syntax.middle)} {arguments}"
 
 
-def _enforceable(tool: Tool, is_xml: bool = False) -> Schema:
-    """The schema to hold arguments to. Only a strict tool fails for one that llguidance lacks."""
+def _enforceable(tool: Tool, is_untyped: bool = False) -> Schema:
+    """Return the schema to which a tool's arguments are constrained.
+
+    If llguidance cannot compile it, a strict tool is refused, and any other gets a looser schema.
+    """
     schema = {**tool.parameters, **ANY_OBJECT}
     members = schema.get("properties")
-    is_plain = isinstance(members, Mapping) and not schema.keys() & {"$ref", *_JOINT_KEYWORDS}
+    is_plain = isinstance(members, Mapping) and not schema.keys() & {"$ref", *JOINT_KEYWORDS}
     if is_plain and all(name in schema["properties"] for name in _required(schema)):
-        # Left open, the object lets a small model invent members until its tokens run out.
+        # Otherwise a small model invents members until it reaches max_tokens.
         schema.setdefault("additionalProperties", False)
     try:
         from_json_schema(schema, f"tools: {tool.name}")
     except InputError:
         if tool.strict:
             raise
-        return _loose(schema, is_xml)
+        return _loose(schema, is_untyped)
     return schema
 
 
-def _loose(schema: Schema, is_xml: bool) -> Schema:
-    """Only the members' names and types, which can always be enforced."""
-    members = {key: _of_types(parameter(schema, key).types, is_xml) for key in properties(schema)}
+def _loose(schema: Schema, is_untyped: bool) -> Schema:
+    """Keep only the members' names and types, which can always be enforced."""
+    members = {
+        key: _of_types(parameter(schema, key).types, is_untyped) for key in properties(schema)
+    }
     return {**ANY_OBJECT, "properties": members, "required": _required(schema)}
 
 
@@ -190,19 +130,8 @@ def _required(schema: Schema) -> list[str]:
     return [name for name in listed if type(name) is str] if type(listed) is list else []
 
 
-def _of_types(names: frozenset[str], is_xml: bool) -> Schema:
-    """A name that JSON lacks, such as "str", allows any value, which in XML is read as text."""
+def _of_types(names: frozenset[str], is_untyped: bool) -> Schema:
+    """Return a schema for these types. An unknown one, such as "str", allows any value."""
     if names <= _JSON_TYPES:
         return {"type": sorted(names)} if names else {}
-    return {"type": "string"} if is_xml else {}
-
-
-def _standing_alone(member: object, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still lead where they did."""
-    if not isinstance(member, Mapping):
-        return {}
-    if '"$ref": "#' not in json.dumps(member):
-        return member
-    moved = json.dumps({"$defs": {"root": root}, "allOf": [member]})
-    schema: Schema = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-    return schema
+    return {"type": "string"} if is_untyped else {}  # The parser reads such a value as a string.

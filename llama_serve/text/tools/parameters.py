@@ -1,7 +1,7 @@
-"""A tool's parameters, one by one, for a syntax that writes each value as untyped text.
+"""Finds each parameter's type in a tool's schema, for a syntax that writes values as plain text.
 
-Only the schema can say whether `12` is a number or a string. The parser and the grammar both ask
-here, so that they agree.
+Only the schema can say whether `12` is a number or a string. The parser and the grammar both use
+this module, so that they agree.
 """
 
 import json
@@ -12,11 +12,14 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
-# References can form a cycle.
+# Keywords that tie an object's members together, which a grammar with one rule per member misses.
+JOINT_KEYWORDS = {"allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties"}
+JOINT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
+# Bounds on following $ref and anyOf, which can form cycles.
 _MAX_HOPS = 16
 _MAX_BRANCHES = 256
 _STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -30,11 +33,12 @@ _TYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Parameter:
-    types: frozenset[str]  # empty if any will do
-    is_text: bool  # it is written as it is; any other value is written as JSON
-    choices: tuple[str | None, ...]  # of a text, if it is not free
+    types: frozenset[str]  # empty if any type is allowed
+    is_text: bool  # A plain string is written without quotes, and any other value as JSON.
+    choices: tuple[str | None, ...]  # a plain string's enum; empty if it has none
 
     def to_json(self, written: str) -> str:
+        """Convert a value as the model wrote it. One that fits no allowed type is a string."""
         word = _PYTHON_WORDS.get(written.strip(), written.strip())
         if self.is_text:
             is_null = word == "null" and "null" in self.types and written not in self.choices
@@ -48,7 +52,7 @@ class Parameter:
 
 
 def resolve(schema: object, root: Schema) -> Schema:
-    """Follow local references. What is not a schema, or leads nowhere, says nothing."""
+    """Follow local references. Return {} for a broken reference, or for what is not a schema."""
     for _ in range(_MAX_HOPS):
         if not isinstance(schema, Mapping):
             break
@@ -83,7 +87,7 @@ def parameter(root: Schema, name: str) -> Parameter:
 
 
 def _branches(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives that a value may fit. None at all if there are too many to tell."""
+    """Flatten anyOf and oneOf into a list of alternatives. Return [] if there are too many."""
     branches, waiting, num_met = [], [schema], 0
     while waiting:
         branch = resolve(waiting.pop(), root)

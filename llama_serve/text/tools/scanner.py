@@ -20,7 +20,7 @@ _SPACE = re.compile(r"\s*")
 
 @cache
 def _patterns(tags: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One for the tags, and one for an unfinished tag at the end of the text."""
+    """Return a pattern for the tags, and one for an unfinished tag at the end of the text."""
     starts = {tag[:length] for tag in tags for length in range(1, len(tag))}
     return any_of(tags), re.compile(any_of(starts).pattern + r"\Z")
 
@@ -28,14 +28,14 @@ def _patterns(tags: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
 class Scanner:
     def __init__(self) -> None:
         self.has_ended = False
-        self.taken: list[str] = []  # all that has been read, for a parser that changes its mind
+        self.taken: list[str] = []  # all that has been read, so that a parser can give it back
         self._text, self._at = "", 0
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def peek(self) -> Waiting[str]:
-        """The next character, which stays unread, or "" at the end."""
+        """Return the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self.has_ended:
             yield
         return self._text[self._at : self._at + 1]
@@ -49,7 +49,7 @@ class Scanner:
         return "".join(parts)
 
     def accept(self, *tags: str) -> Waiting[str]:
-        """Read the tag that comes next, or nothing if none does."""
+        """Read and return the tag that comes next. Return "" if none of `tags` does."""
         whole, unfinished = _patterns(tags)
         while not (found := whole.match(self._text, self._at)):
             may_come = self._at == len(self._text) or unfinished.match(self._text, self._at)
@@ -59,11 +59,12 @@ class Scanner:
         return self._take(found.end())
 
     def token(self, *tags: str) -> Waiting[str]:
+        """Skip white space, then `accept` one of `tags`."""
         yield from self.space()
         return (yield from self.accept(*tags))
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Waiting[str]:
-        """Pass on the text before the next tag, and return that tag, or "" at the end."""
+        """Pass the text before the next tag to `sink`, and return that tag, or "" at the end."""
         whole, unfinished = _patterns(tags)
         while not (found := whole.search(self._text, self._at)):
             held = None if self.has_ended else unfinished.search(self._text, self._at)
@@ -75,7 +76,7 @@ class Scanner:
         return self._take(found.end())
 
     def json_value(self, sink: Sink, give_up_at: str) -> Waiting[bool]:
-        """Pass on the object, array or string that comes next, and say whether it was closed."""
+        """Pass the next object, array or string to `sink`, and return whether it was closed."""
         depth, marks = 0, ("{", "}", "[", "]", '"', give_up_at)
         while (mark := (yield from self.until(marks, sink))) not in ("", give_up_at):
             sink(mark)

@@ -14,7 +14,7 @@ from llama_serve.errors import FatalError
 from llama_serve.text.chat.messages import Message, Tool
 from llama_serve.text.load import GenerationConfig, read_model_text
 from llama_serve.text.tokenizers.gguf_splitters import SPLITTERS
-from llama_serve.text.tools import syntax
+from llama_serve.text.tools.hermes import HERMES
 from tests.fuzz.effort import effort
 from tests.support import gguf_vocabularies, text_folders
 from tests.support.text_folders import chat_prompt
@@ -233,7 +233,7 @@ def test_tools_use_their_own_template(read):
     template, tools = read(BYTES, templates).prompts.template, [Tool("save", "Save.", {})]
     assert template.render(HELLO, str) == "plain"
     assert "[INST]" in template.render(HELLO, str, tools)
-    assert template.tool_syntax != syntax.HERMES
+    assert template.tool_syntax != HERMES
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,12 @@ from llama_serve.errors import InputError
 from llama_serve.text.chat.messages import Message, Tool, ToolCall
 from llama_serve.text.load import read_model_text
 from llama_serve.text.tokenizers.base import unquote
-from llama_serve.text.tools import syntax as tool_syntax
 from llama_serve.text.tools.grammar import reply_grammar
+from llama_serve.text.tools.hermes import HERMES
+from llama_serve.text.tools.llama3 import LLAMA3
+from llama_serve.text.tools.mistral import MISTRAL, MISTRAL_LIST
 from llama_serve.text.tools.parser import CallStart, Reasoning, ReplyForm, ReplyParser, Text, merge
+from llama_serve.text.tools.qwen_xml import QWEN_XML
 from tests.unit.text.tool_models import FAMILIES, write_family
 
 PLACE = {
@@ -238,18 +241,18 @@ def test_arguments_stream_before_the_call_ends(model):
 @pytest.mark.parametrize(
     ("syntax", "text", "expected"),
     [
-        ("HERMES", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', {"a": 1}),
-        ("HERMES", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', {"a": 1}),
-        ("HERMES", '<tool_call>\n{"name": "f"}\n</tool_call>\n', {}),
-        ("MISTRAL", '[TOOL_CALLS]f[CALL_ID]abc123456[ARGS]{"a": 1}', {"a": 1}),
-        ("MISTRAL_LIST", '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "x"}]', {}),
-        ("LLAMA3", '{"type": "function", "name": "f", "parameters": {"a": 1}}', {"a": 1}),
-        ("QWEN_XML", "<function=f><parameter=a>True</parameter></function>", {"a": True}),
-        ("QWEN_XML", "<function=f>\n<parameter=a>\nNaN\n</parameter>\n</tool_call>", {"a": "NaN"}),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', {"a": 1}),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', {"a": 1}),
+        (HERMES, '<tool_call>\n{"name": "f"}\n</tool_call>\n', {}),
+        (MISTRAL, '[TOOL_CALLS]f[CALL_ID]abc123456[ARGS]{"a": 1}', {"a": 1}),
+        (MISTRAL_LIST, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "x"}]', {}),
+        (LLAMA3, '{"type": "function", "name": "f", "parameters": {"a": 1}}', {"a": 1}),
+        (QWEN_XML, "<function=f><parameter=a>True</parameter></function>", {"a": True}),
+        (QWEN_XML, "<function=f>\n<parameter=a>\nNaN\n</parameter>\n</tool_call>", {"a": "NaN"}),
     ],
 )
 def test_other_spellings_are_understood(syntax, text, expected):
-    form = ReplyForm(syntax=getattr(tool_syntax, syntax), tools={"f": SAVE_ALL})
+    form = ReplyForm(syntax=syntax, tools={"f": SAVE_ALL})
     assert parse(form, text) == ("", "", [("f", expected)])
 
 
@@ -299,7 +302,7 @@ def test_a_schema_whose_references_go_round_in_circles_says_nothing_of_types():
     """Following each circle from each branch would take minutes for every value."""
     options = [{"$ref": "#/$defs/loop"}] * 250 + [{"$ref": "#/properties/a"}]
     schema = {"$defs": {"loop": options[0]}, "properties": {"a": {"anyOf": options}}}
-    form = ReplyForm(syntax=tool_syntax.QWEN_XML, tools={"f": Tool("f", "", schema)})
+    form = ReplyForm(syntax=QWEN_XML, tools={"f": Tool("f", "", schema)})
     text = "<function=f><parameter=a>1</parameter></function>" * 30
     assert parse(form, text) == ("", "", [("f", {"a": 1})] * 30)
 

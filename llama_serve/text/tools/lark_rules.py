@@ -1,0 +1,52 @@
+"""Collects the rules of a grammar in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Mapping
+
+from llama_serve.text.grammar.compile import check_size, json_rule
+from llama_serve.text.tokenizers.base import any_of
+from llama_serve.text.tools.parameters import Schema
+
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def quoted(text: str) -> str:
+    """Return the Lark string that matches `text` in ordinary tokens."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+class LarkRules:
+    """Each method returns a Lark expression, and adds to `lines` the rules that it refers to."""
+
+    def __init__(self, control_ids: Mapping[str, int]) -> None:
+        self.control_ids = control_ids  # of the tags that the vocabulary has as control tokens
+        self.lines: list[str] = []
+        self._num_chars = 0
+
+    def rule(self, body: str, options: str = "") -> str:
+        self._num_chars += len(body)
+        check_size(self._num_chars, "tools")  # at each step, as $ref can repeat a large schema
+        name = f"rule_{len(self.lines)}"
+        self.lines.append(f"{name}{options}: {body}")
+        return name
+
+    def json(self, schema: Schema) -> str:
+        return self.rule(json_rule(schema))
+
+    def literal(self, text: str) -> str:
+        """Match `text`, with its tags as control tokens where the vocabulary has those."""
+        ids = self.control_ids
+        parts = filter(None, any_of(ids).split(text))
+        return " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts)
+
+    def text_through(self, tag: str) -> str:
+        """Match any text up to and including the first `tag`."""
+        if tag in self.control_ids:
+            return f"{self.text_without(tag)} {self.literal(tag)}"
+        return self.rule(f"{_ANY_TEXT} {quoted(tag)}", "[lazy]")
+
+    def text_without(self, tag: str, text: str = _ANY_TEXT) -> str:
+        """Match text that lacks `tag`, which the parser would find even in ordinary tokens."""
+        name = f"TEXT_{len(self.lines)}"
+        self.lines.append(f"{name}: {text} & ~({_ANY_TEXT} {quoted(tag)} {_ANY_TEXT})")
+        return name + "?"

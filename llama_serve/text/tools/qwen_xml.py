@@ -1,0 +1,122 @@
+"""Qwen3-Coder's tool calls: <function=NAME>, then <parameter=KEY>VALUE</parameter> for each."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+
+from llama_serve.errors import InputError
+from llama_serve.text.chat.messages import Tool
+from llama_serve.text.tools.base import CALL, END_CALL, CallSink, ToolSyntax
+from llama_serve.text.tools.lark_rules import LarkRules, quoted
+from llama_serve.text.tools.parameters import (
+    JOINT_KEYWORDS,
+    Parameter,
+    Schema,
+    parameter,
+    properties,
+    resolve,
+)
+from llama_serve.text.tools.scanner import Scanner, Waiting
+
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+
+
+class _XmlSyntax(ToolSyntax):
+    has_untyped_values = True
+
+    def parse(self, source: Scanner, out: CallSink, opener: str) -> Waiting[None]:
+        if opener != _FUNCTION and not (yield from source.token(_FUNCTION)):
+            return
+        if not (name := (yield from _parse_name(source))):
+            return
+        schema, separator = out.tools[name].parameters if name in out.tools else {}, ""
+        out.start_call(name)
+        out.add_arguments("{")
+        while (yield from source.token(_PARAMETER)) and (key := (yield from _parse_name(source))):
+            out.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            if not (yield from _parse_value(source, out, parameter(schema, key))):
+                return
+            separator = ", "
+        if (yield from source.accept(_END_FUNCTION, END_CALL)):
+            out.end_call("}")
+        else:
+            yield from source.until((END_CALL,), lambda _: None)
+
+    def arguments_grammar(self, tool: Tool, schema: Schema, rules: LarkRules) -> str:
+        whole, members = resolve(schema, schema), properties(schema)
+        if tool.strict and (joint := JOINT_KEYWORDS & whole.keys()):
+            raise InputError(f"tools: {tool.name}: {min(joint)} cannot be enforced on this model")
+        required = dict.fromkeys(whole.get("required", ()))
+        if "properties" not in whole and not required and "additionalProperties" not in whole:
+            return f'({quoted(_PARAMETER)} /[^>\\n]+/ ">\\n" {_any_value_grammar(rules)})*'
+        return " ".join(
+            f"({quoted(f'{_PARAMETER}{name}>{chr(10)}')} {_value_grammar(schema, name, rules)})"
+            + ("" if name in required else "?")
+            for name in {**members, **required}
+            if members.get(name) is not False
+        )
+
+
+QWEN_XML = _XmlSyntax(
+    openers=(CALL, _FUNCTION),  # Qwen3-Coder often leaves out <tool_call>.
+    start=f"{CALL}\n{_FUNCTION}",
+    middle=">\n",
+    between=f"{_END_FUNCTION}\n{END_CALL}\n{CALL}\n{_FUNCTION}",
+    end=f"{_END_FUNCTION}\n{END_CALL}",
+    tags=(CALL, END_CALL),
+)
+
+
+def _parse_name(source: Scanner) -> Waiting[str]:
+    written: list[str] = []
+    closer = yield from source.until((">", "\n"), written.append)
+    return "".join(written) if closer == ">" else ""
+
+
+def _parse_value(source: Scanner, out: CallSink, expected: Parameter) -> Waiting[bool]:
+    """Pass on one value as JSON, and return whether its closing tag came."""
+    closers: tuple[str, ...] = ("\n" + _END_PARAMETER, _END_PARAMETER)
+    has_own_line = yield from source.accept("\n")
+    if expected.is_text and "null" not in expected.types:  # It may be a whole file, so stream it.
+        out.add_arguments('"')
+        closer = yield from source.until(closers, partial(_add_escaped, out))
+        out.add_arguments('"' if closer else "")
+        return bool(closer)
+    if has_own_line and not expected.is_text and (yield from source.peek()) in '{["':
+        closers = closers[:1]  # A JSON string can hold the closing tag, but no line break.
+    written: list[str] = []
+    if closer := (yield from source.until(closers, written.append)):
+        out.add_arguments(expected.to_json("".join(written)))
+    return bool(closer)
+
+
+def _add_escaped(out: CallSink, text: str) -> None:
+    out.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
+
+def _value_grammar(root: Schema, name: str, rules: LarkRules) -> str:
+    expected, closer = parameter(root, name), f"\n{_END_PARAMETER}\n"
+    if expected.choices:
+        words = ("null" if choice is None else choice for choice in expected.choices)
+        return rules.rule(" | ".join(quoted(word + closer) for word in words))
+    if expected.is_text:
+        return _any_value_grammar(rules)
+    extra = resolve(root, root).get("additionalProperties")
+    schema = _standalone_schema(properties(root).get(name, extra), root)
+    return f"{rules.json(schema)} {quoted(closer)}"
+
+
+def _any_value_grammar(rules: LarkRules) -> str:
+    return f'{rules.text_through(_END_PARAMETER)} "\\n"'
+
+
+def _standalone_schema(member: object, root: Schema) -> Schema:
+    """Return a part of `root` as a schema of its own, in which each $ref still resolves."""
+    if not isinstance(member, Mapping):
+        return {}
+    if '"$ref": "#' not in json.dumps(member):
+        return member
+    moved = json.dumps({"$defs": {"root": root}, "allOf": [member]})
+    schema: Schema = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return schema
