@@ -1,4 +1,4 @@
-"""How much one request's fields may hold, in every dialect. The manual lists these numbers.
+"""How much one request's fields may hold, in every dialect. docs/api.md lists these numbers.
 
 Each limit is well above what real clients send. Below it, time and memory grow linearly.
 """

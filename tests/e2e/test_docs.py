@@ -6,7 +6,6 @@ The commands run in an empty folder, with these substitutions only:
 - launch.sh finds this venv and installs nothing.
 """
 
-import argparse
 import json
 import os
 import re
@@ -19,22 +18,18 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from torch.distributed.run import get_args_parser
 
-from llama_serve import check
-from llama_serve.accounts.arguments import make_parser
 from llama_serve.api.app import ApiServer
-from llama_serve.config import llama_cpp_flags
-from llama_serve.config.settings import FLAGS, Settings
+from llama_serve.config.settings import Settings
+from scripts import generate_docs
 from tests.support.models import ROOT
 from tests.support.ports import free_port
 from tests.support.servers import serving
 from tests.support.waiting import wait_until
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md")), ROOT / "checkpoints/README.md"]
+PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[a-z]*/README.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 REPLY_TOKENS = 8
 
 # How the README's commands begin. A test runs all that begin alike.
@@ -42,13 +37,12 @@ LAUNCH, CURL, TORCHRUN = "./launch.sh", "curl ", "torchrun "
 ADD_KEY, SERVE_TEAM = "llama-serve keys add ", "llama-serve --config team.toml"
 LEFT_TO_CI = ("pip install ", "./tests/run.sh")  # tests/smoke.sh installs; .ci/run calls both
 
-# Flags of other programs that the manual names outside their command lines.
-OTHERS = {
-    "llama-server": "--lora --rope-scaling --reasoning-budget --api-key-file --offline --hf-token "
-    "--spec-ngram-simple-size-m",
-    "docker": "--stop-timeout --gpus --shm-size --publish --volume",
-    "lm_eval": "--model_args",
-}
+SOURCE_FOLDERS = ("llama_serve", "tests", "benchmarks", "conformance", "scripts")
+SOURCE_NAME = re.compile(r"`(\w[\w/]*\.(?:py|h|cpp)|(?:\w+/){2,})`")
+
+
+def page_id(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, *languages):
@@ -154,52 +148,18 @@ def test_the_team(folder, tiny):
             assert keys[0] not in server.log
 
 
-def flags_of(parser):
-    """Its subcommands' too."""
-    for action in parser._actions:
-        yield from FLAG.findall(" ".join(action.option_strings))
-        if isinstance(action, argparse._SubParsersAction):
-            for subparser in action.choices.values():
-                yield from flags_of(subparser)
+@pytest.mark.parametrize("page", generate_docs.TABLES, ids=lambda page: page.name)
+def test_generated_tables_are_current(page):
+    cure = f"docs/{page.name} is stale; run .venv/bin/python scripts/generate_docs.py"
+    assert page.read_text() == generate_docs.regenerate(page), cure
 
 
-def spelt_alike(flags):
-    return {"--" + flag[2:].replace("-", "_") for flag in flags}
-
-
-@pytest.fixture
-def flags_by_page(capsys):
-    with pytest.raises(SystemExit):
-        check.main(["--help"])
-    serving_flags = [f"--{name}" for name in (*FLAGS, "help", "version")]
-    return {
-        "configuration.md": spelt_alike(serving_flags),
-        "accounts.md": spelt_alike(flags_of(make_parser())) - {"--help"},
-        "check.md": spelt_alike(FLAG.findall(capsys.readouterr().out)) - {"--help"},
-    }
-
-
-def test_every_flag_is_documented(flags_by_page):
-    for page, flags in flags_by_page.items():
-        assert flags - spelt_alike(FLAG.findall((ROOT / "docs" / page).read_text())) == set()
-    text = (ROOT / "docs/configuration.md").read_text()
-    assert [flag for flag in llama_cpp_flags.OURS if f"`{flag}`" not in text] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_flag_that_a_page_names_exists(page, flags_by_page):
-    ours = set().union(*flags_by_page.values())
-    ours |= spelt_alike(FLAG.findall(Path(llama_cpp_flags.__file__).read_text().split('"""', 2)[2]))
-    spans = re.findall(r"`([^`]+)`", BLOCK.sub("", page.read_text()))
-    for line in [*command_lines(page), *spans]:
-        if ours_begin := re.search(r"(?:^llama-serve|launch\.sh|-m llama_serve) (.*)", line):
-            assert spelt_alike(FLAG.findall(ours_begin[1])) - ours == set(), line
-
-    tools = map(Path.read_text, [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("conformance/*.py")])
-    others = [*flags_of(get_args_parser()), *FLAG.findall(" ".join(OTHERS.values()))]
-    others += re.findall(r'add_argument\(\s*"(--[\w-]+)"', "".join(tools))
-    bare = FLAG.findall(" ".join(span for span in spans if span.startswith("-")))
-    assert spelt_alike(bare) - ours - spelt_alike(others) == set()
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_every_source_file_that_a_page_names_exists(page):
+    """A name may leave out leading folders, as `engine/loop.py` and `vec.h` do."""
+    files = [str(path) for top in SOURCE_FOLDERS for path in (ROOT / top).rglob("*")]
+    names = SOURCE_NAME.findall(BLOCK.sub("", page.read_text()))
+    assert [n for n in names if not any(f.endswith(f"/{n.rstrip('/')}") for f in files)] == []
 
 
 def test_every_route_is_documented():
@@ -222,7 +182,7 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_and_anchors_resolve(page):
     for target, anchor in links(page):
         assert target.exists()

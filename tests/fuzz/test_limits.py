@@ -185,6 +185,6 @@ def test_a_call_that_is_nested_deeper_than_a_request_may_be_is_left_out(rig):
 
 
 def test_the_manual_gives_every_number():
-    manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
     numbers = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     assert [name for name, value in numbers.items() if f"{value:,}" not in manual] == []

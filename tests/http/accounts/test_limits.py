@@ -16,7 +16,7 @@ from tests.http.accounts.team import ROUTES, UNSCRIPTED, WORDS, Person, objects,
 from tests.support.scripted_server import END, MESSAGES
 from tests.support.waiting import PATIENCE_S, wait_until
 
-OVERDRAFT = 512  # as docs/accounts.md promises
+OVERDRAFT = 512  # as docs/teams.md promises
 NOBODY = SimpleNamespace(headers={})
 
 

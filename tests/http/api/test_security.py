@@ -1,4 +1,4 @@
-"""What docs/security.md promises: about web pages, the log, and files and URLs in requests."""
+"""What docs/operations.md promises: about web pages, the log, and files and URLs in requests."""
 
 import errno
 import json
