@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.assets import HERE, SMALL
 from benchmarks.report import header, row
-from llama_serve.api.gateway.events import split_frames
+from llama_serve.api.http.streams import SSE
 from llama_serve.text.chat.foreign_formats import parse_chat
 from llama_serve.text.chat.infill_formats import parse_infill
 from llama_serve.text.chat.messages import Message, Tool, ToolCall
@@ -125,7 +125,7 @@ def _replies(scale: int) -> Iterator[Row]:
     yield "200 near-miss tags", _read(HERMES, '<tool_call <tool_call>{"name' * 100 * scale)
     yield "2,000 tokens of white space", _read(HERMES, "a" + " " * len(text))
     packets = [b"a" * 1400] * 100 * scale + [b"\n\n"]
-    yield "An upstream's event in 100 packets", lambda: list(split_frames(packets, b"\n\n"))
+    yield "An upstream's event in 100 packets", lambda: list(SSE.split(packets))
 
 
 def _code(num_chars: int) -> str:

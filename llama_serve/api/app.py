@@ -7,16 +7,15 @@ import flask
 from llama_serve.api import gateway, ui
 from llama_serve.api.core import monitoring
 from llama_serve.api.core.catalog import Catalog, need_of
-from llama_serve.api.dialects import embeddings, rerank
-from llama_serve.api.dialects.anthropic import routes as anthropic
-from llama_serve.api.dialects.llama_cpp import completion as llama_cpp
-from llama_serve.api.dialects.llama_cpp import infill
-from llama_serve.api.dialects.llama_cpp import info as llama_cpp_info
-from llama_serve.api.dialects.ollama import routes as ollama
-from llama_serve.api.dialects.openai import chat as openai
-from llama_serve.api.dialects.openai import completions as openai_text
-from llama_serve.api.dialects.openai import models as openai_models
-from llama_serve.api.dialects.responses import routes as responses
+from llama_serve.api.dialects import (
+    anthropic,
+    embeddings,
+    llama_cpp,
+    ollama,
+    openai,
+    rerank,
+    responses,
+)
 from llama_serve.api.http import access_log
 from llama_serve.api.http.admission import AdmissionLimit
 from llama_serve.api.http.auth import Keys
@@ -25,35 +24,23 @@ from llama_serve.api.http.cors import Origins
 from llama_serve.api.http.errors import (
     ApiError,
     EngineGoneError,
-    as_api_error,
     hide_exception_messages,
 )
 from llama_serve.api.http.routing import forgiving_paths
-from llama_serve.api.http.waitress import REFUSAL
+from llama_serve.api.http.waitress import current_client
 from llama_serve.config.settings import Settings
 
 RETRY_AFTER_S = 1
-_BLUEPRINTS = (
-    llama_cpp.routes,
-    llama_cpp_info.routes,
-    infill.routes,
-    openai.routes,
-    openai_models.routes,
-    openai_text.routes,
-    responses.routes,
-    anthropic.routes,
-    ollama.routes,
-    embeddings.routes,
-    rerank.routes,
-    monitoring.routes,
-    ui.routes,
-    gateway.routes,
+DIALECTS = (
+    llama_cpp.DIALECT,
+    openai.DIALECT,
+    responses.DIALECT,
+    anthropic.DIALECT,
+    ollama.DIALECT,
+    embeddings.DIALECT,
+    rerank.DIALECT,
 )
-_ERROR_SHAPES = {  # by the segment that a dialect's paths have in common
-    "api": ollama.error_response,
-    "messages": anthropic.error_response,
-    "responses": responses.error_response,
-}
+_SPECS = {route: spec for dialect in DIALECTS for route, spec in dialect.specs.items()}
 
 
 class ApiServer:
@@ -76,7 +63,9 @@ class ApiServer:
         app.after_request(_say_when_to_retry)
         app.register_error_handler(Exception, _error_response)
         app.add_url_rule("/health", view_func=_health)
-        for blueprint in _BLUEPRINTS:
+        for dialect in DIALECTS:
+            dialect.register(app)
+        for blueprint in (monitoring.routes, ui.routes, gateway.routes):
             app.register_blueprint(blueprint)
 
     @property
@@ -87,7 +76,7 @@ class ApiServer:
     def _guard(self) -> flask.Response | None:
         """A response from here takes the place of the view's."""
         request = flask.request
-        if refusal := request.environ.get(REFUSAL):
+        if refusal := current_client().refusal:
             raise refusal
         if request.method == "OPTIONS":
             return None
@@ -111,7 +100,7 @@ class ApiServer:
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
             flask.g.model = model = self.catalog.choose_for_request(need)
             if isinstance(model, gateway.RemoteModel):
-                return model.forward()
+                return model.forward(_SPECS[str(request.url_rule)])
         return None
 
 
@@ -139,7 +128,7 @@ def _error_response(error: Exception) -> flask.Response:
     if request.url_rule is None:  # no route matched, so no dialect's handler has been asked
         # What stands before a /v1, as in /api/v1/x, is only a prefix.
         for segment in reversed(request.path.rpartition("/v1/")[2].split("/")):
-            if segment in _ERROR_SHAPES:
-                return _ERROR_SHAPES[segment](error)
-    api_error = as_api_error(error)
-    return json_response(api_error.body, api_error.status)
+            for dialect in DIALECTS:
+                if segment == dialect.path_segment:
+                    return dialect.error_response(error)
+    return llama_cpp.DIALECT.error_response(error)

@@ -112,24 +112,17 @@ def _describe(model: Model) -> str:
 
 def shut_down(api: ApiServer, server: Server, timeout_s: float = 0) -> None:
     """A request that outlasts `timeout_s` gets 503, or its dialect's error event."""
-
-    def is_sending() -> bool:
-        return any(each.total_outbufs_len for each in server.connections())
-
-    def is_answering() -> bool:
-        return any(each.requests for each in server.connections())
-
     api.is_closing = True
     if timeout_s and api.num_requests:
         waited_for = count(api.num_requests, "request")
         log.info("stopping: waiting up to %g s for %s", timeout_s, waited_for)
-    _wait_while(lambda: api.num_requests > 0 or is_sending(), timeout_s)
+    _wait_while(lambda: api.num_requests > 0 or server.is_sending(), timeout_s)
     for model in api.catalog.models:
         if isinstance(model, LocalModel):
             model.link.close()
         elif isinstance(model, RemoteModel):
             model.close()
-    _wait_while(lambda: is_answering() or is_sending(), FLUSH_TIMEOUT_S)
+    _wait_while(lambda: server.is_answering() or server.is_sending(), FLUSH_TIMEOUT_S)
 
 
 def _wait_while(condition: Callable[[], bool], timeout_s: float) -> None:

@@ -61,7 +61,6 @@ class Rig:
             api.catalog.add(EncoderModel(role=role, encoder=encoder, **parts))
         api.is_loading = False
         self._client = api.app.test_client()
-        self._client.environ_base["waitress.client_disconnected"] = lambda: False
 
     def send(self, path, method="POST", **request):
         self.jobs.clear()

@@ -6,7 +6,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.api.gateway import events
+from llama_serve.api.app import DIALECTS
+from llama_serve.api.http.streams import JSON_LINES, SSE
 from llama_serve.text.chat.messages import Tool
 from llama_serve.text.tokenizers.detokenizer import Detokenizer
 from llama_serve.text.tokenizers.files import Llama3Tokenizer
@@ -117,34 +118,44 @@ def test_detokenizing_one_by_one_equals_decoding_all_the_bytes(tokens):
     assert text == TOKENIZER.decode(t for t in tokens if t not in TOKENIZER.marker_ids)
 
 
-def frames_of(pieces, end):
-    return [frame for frames in events.split_frames(pieces, end) for frame in frames]
+def frames_of(pieces, framing):
+    return [frame for frames in framing.split(pieces) for frame in frames]
 
 
 _STREAM = ["data: ", "event: a", "\n", "\r", "\r\n", "\n\n", "{", '{"a": 1}', "[DONE]"]
 
 
 @effort(150)
-@given(stream=ours.texts_of(_STREAM), end=st.sampled_from([b"\n", b"\n\n"]), data=st.data())
-def test_an_upstreams_frames_are_alike_however_they_are_cut(stream, end, data):
+@given(stream=ours.texts_of(_STREAM), framing=st.sampled_from([SSE, JSON_LINES]), data=st.data())
+def test_an_upstreams_frames_are_alike_however_they_are_cut(stream, framing, data):
     pieces = data.draw(ours.pieces_of(stream.encode()))
-    assert frames_of(pieces, end) == frames_of([stream.encode()], end)
+    assert frames_of(pieces, framing) == frames_of([stream.encode()], framing)
 
 
-_KEYS = st.sampled_from(["choices", "finish_reason", "type", "message", "response", "model"])
-_events = st.dictionaries(
-    _KEYS,
-    st.dictionaries(_KEYS, ours.texts) | st.lists(st.dictionaries(_KEYS, st.none())) | ours.texts,
+_NAMES = (
+    "choices finish_reason type message response model index usage prompt_tokens delta content "
+    "output tool_calls function arguments done stop"
 )
+_KEYS = st.sampled_from(_NAMES.split())
+_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | ours.texts,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+SPECS = [spec for dialect in DIALECTS for spec in dialect.specs.values() if spec]
 
 
-@effort(20)
-@given(sent=st.lists(_events, max_size=3), newline=st.sampled_from(["\n", "\r\n"]))
+@effort(40)
+@given(
+    sent=st.lists(st.dictionaries(_KEYS, _values, max_size=4), max_size=3),
+    newline=st.sampled_from(["\n", "\r\n"]),
+)
 def test_an_upstreams_events_are_read_back(sent, newline):
     stream = "".join(f"data: {json.dumps(event)}{newline * 2}" for event in sent).encode()
-    frames = frames_of((bytes([byte]) for byte in stream), b"\n\n")
-    assert [*map(events.parse_frame, frames)] == [(b"data: ", event) for event in sent]
+    frames = frames_of((bytes([byte]) for byte in stream), SSE)
+    assert [*map(SSE.parse, frames)] == [(b"", json.dumps(event).encode()) for event in sent]
     for event in sent:  # whatever its shape
-        events.is_ending(event)
-        events.rename(event, "ours")
-        assert event.get("model", "ours") == "ours"
+        for spec in SPECS:
+            info = spec.read_event(event)
+            assert all(isinstance(text, str) for text in info.texts.values())
+            assert min(info.usage) >= 0

@@ -16,6 +16,7 @@ from llama_serve.accounts.ledger import Ledger
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.body import encode, read_body
 from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.api.http.waitress import current_client
 
 POLL_S = 0.02  # while a request waits to see what the key's others leave of its quota
 
@@ -81,7 +82,7 @@ class _KeyMeter(Meter):
             if self._account.hold(self._num_asked, num_needed, num_held):
                 self._num_held = num_needed
                 return
-            if flask.request.environ["waitress.client_disconnected"]():
+            if current_client().is_gone():
                 raise ClientGoneError
             super().check()
             time.sleep(POLL_S)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from llama_serve.api.core.catalog import LocalModel
 from llama_serve.api.core.meter import current_meter
 from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.api.http.waitress import current_client
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Job
 from llama_serve.text.tokenizers.pairs import EncoderText, Input
@@ -81,7 +82,7 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
     # A text may spell a control token that only the tokenizer has. On a GPU that would be fatal.
     if (token := max(max(item.tokens) for item in inputs)) >= model.limits.vocab_size:
         raise InputError(f"the input has token {token}, which is not in the model's vocabulary")
-    meter, is_abandoned = current_meter(), flask.request.environ["waitress.client_disconnected"]
+    meter, client = current_meter(), current_client()
     meter.admit(count_tokens(inputs), max_completion_tokens=0)
     vectors, num_computed, started_at = [b""] * len(inputs), 0, time.monotonic()
     try:
@@ -91,7 +92,7 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
             ]
             with model.link.submit(jobs) as handle:
                 while handle.unfinished:
-                    if is_abandoned():
+                    if client.is_gone():
                         raise ClientGoneError
                     meter.check()
                     for place, (output,) in handle.take().items():

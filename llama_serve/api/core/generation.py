@@ -9,14 +9,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-import flask
 import msgspec
 
 from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.meter import current_meter
 from llama_serve.api.core.options import Extras, Options, make_job
 from llama_serve.api.http.errors import ApiError, ClientGoneError
-from llama_serve.api.http.waitress import IS_BEHIND
+from llama_serve.api.http.waitress import current_client
 from llama_serve.ipc.messages import Logprobs, Output, Sampling
 from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.tokenizers.detokenizer import Detokenizer
@@ -68,8 +67,7 @@ class Generation:
         self.stop_type: Literal["eos", "word", "limit"] | None = None
         self.stopping_word = ""
         self.num_cached_tokens = 0
-        self.is_abandoned = flask.request.environ["waitress.client_disconnected"]
-        self._is_behind = flask.request.environ.get(IS_BEHIND, lambda: False)
+        self.client = current_client()
         self._texts: list[str] = []
         self._first: Output | None = None
         self._elapsed_s = self._ttft_s = 0.0
@@ -109,7 +107,7 @@ class Generation:
             self._ttft_s = time.monotonic() - self.meter.started_at
             self.meter.add(self.num_charged_prompt_tokens, 0)
             self.model.metrics.watch(self.timings)
-        is_held = self._is_behind() and not outputs[-1].finish
+        is_held = self.client.is_behind() and not outputs[-1].finish
         for output in outputs:
             self._elapsed_s = output.elapsed_s
             if output.num_drafted:
@@ -201,7 +199,7 @@ def stream_all(
     jobs = [generation.job for generation in generations]
     with _accounted(generations), first.model.link.submit(jobs) as handle:
         while handle.unfinished:
-            if first.is_abandoned():
+            if first.client.is_gone():
                 raise ClientGoneError
             first.meter.check()
             for index, outputs in handle.take().items():
@@ -234,7 +232,7 @@ def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
         yield
     except BaseException as error:
         first.meter.break_off(error)
-        if first.is_abandoned():  # The engine may be well into the prompts, or done with them.
+        if first.client.is_gone():  # The engine may be well into the prompts, or done with them.
             waiting = (each for each in generations if not each.has_begun)
             first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
         with contextlib.suppress(ApiError):  # The charge is kept, and the first fault says more.

@@ -2,6 +2,7 @@
 
 import base64
 import time
+from operator import attrgetter
 from typing import Annotated, Literal
 
 import flask
@@ -17,8 +18,8 @@ from llama_serve.api.core.embedding import (
     count_tokens,
     current_encoder,
 )
-from llama_serve.api.dialects.ollama import routes as ollama
-from llama_serve.api.http.body import encode, json_response, read_body, validate
+from llama_serve.api.dialects import base
+from llama_serve.api.http.body import Json, encode, json_response, read_body, validate
 from llama_serve.config.limits import MAX_EMBEDDING_NUMBERS, MAX_INPUTS
 from llama_serve.config.settings import Count
 from llama_serve.errors import InputError
@@ -33,9 +34,7 @@ _FOREIGN_IDS = (
 Texts = str | list[int | str | list[int]]
 
 routes = flask.Blueprint("embeddings", __name__)
-_ollama_routes = flask.Blueprint("ollama", __name__)
-_ollama_routes.register_error_handler(Exception, ollama.error_response)
-routes.register_blueprint(_ollama_routes)
+ollama_routes = flask.Blueprint("embeddings", __name__)  # part of Ollama's Dialect
 
 
 class _Request(Struct):
@@ -87,7 +86,7 @@ def llama_cpp_embeddings() -> flask.Response:
     return json_response([{"index": i, "embedding": [row]} for i, row in enumerate(embeddings)])
 
 
-@_ollama_routes.post("/api/embed")
+@ollama_routes.post("/api/embed")
 @needs("embedding")
 def embed() -> flask.Response:
     model, request = current_encoder(), validate(read_body(), _OllamaRequest)
@@ -108,7 +107,7 @@ def embed() -> flask.Response:
     )
 
 
-@_ollama_routes.post("/api/embeddings")
+@ollama_routes.post("/api/embeddings")
 @needs("embedding")
 def embed_one() -> flask.Response:
     """The older route, which does not scale its vector."""
@@ -188,3 +187,25 @@ def _scale(vectors: Vectors, norm: int) -> Vectors:
     wanted = 32760 if norm == MAX_INT16 else 1
     scaled: Vectors = (vectors * wanted / sizes.clip(1e-12)).astype(np.float32)
     return scaled
+
+
+def read_usage(reply: Json) -> base.EventInfo:
+    """Some servers give only a total."""
+    num_tokens = base.count(reply, "usage.prompt_tokens") or base.count(reply, "usage.total_tokens")
+    return base.EventInfo(usage=(num_tokens, 0))
+
+
+_SPEC = base.RouteSpec(
+    prompt_text=base.prompt_from("input", "content"),
+    with_defaults=lambda body, _: body,
+    reply_fields=["data", "embedding"],
+    read_event=read_usage,
+    streaming=None,
+)
+DIALECT = base.Dialect(
+    name="embeddings",
+    routes=[routes],
+    error_body=attrgetter("body"),
+    path_segment=None,
+    specs=dict.fromkeys(["/v1/embeddings", "/embedding", "/embeddings"], _SPEC),
+)

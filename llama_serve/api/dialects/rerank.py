@@ -1,5 +1,6 @@
 """Reranking: in Jina's shape as llama-server has it, in Voyage's for Continue, and in TEI's."""
 
+from operator import attrgetter
 from typing import Annotated, Literal
 
 import flask
@@ -8,6 +9,8 @@ from msgspec import Meta, Struct
 
 from llama_serve.api.core.catalog import needs
 from llama_serve.api.core.embedding import check_inputs, compute, count_tokens, current_encoder
+from llama_serve.api.dialects import base
+from llama_serve.api.dialects.embeddings import read_usage
 from llama_serve.api.http.body import Json, json_response, read_body, validate
 from llama_serve.config.limits import MAX_DOCUMENTS
 from llama_serve.errors import InputError
@@ -72,3 +75,19 @@ def rerank() -> flask.Response:
     return json_response(
         {"object": "list", "model": model.name, "results": results, "data": results, "usage": usage}
     )
+
+
+_SPEC = base.RouteSpec(
+    prompt_text=base.prompt_from("query", "documents", "texts"),
+    with_defaults=lambda body, _: body,
+    reply_fields=["results", "data", "index"],
+    read_event=read_usage,
+    streaming=None,
+)
+DIALECT = base.Dialect(
+    name="rerank",
+    routes=[routes],
+    error_body=attrgetter("body"),
+    path_segment=None,
+    specs=dict.fromkeys(["/rerank", "/reranking", "/v1/rerank", "/v1/reranking"], _SPEC),
+)

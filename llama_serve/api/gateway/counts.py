@@ -14,12 +14,13 @@ import flask
 from werkzeug.wsgi import ClosingIterator
 
 from llama_serve.api.core.meter import Meter
+from llama_serve.api.http.streams import JSON_LINES, SSE
 
 TICKET_HEADER = "X-Gateway-Ticket"
 COUNTS_HEADER = "X-Token-Counts"
 COUNTS_ROUTE = "/gateway/counts"
 COUNTS_FRAME = b": counts "
-FRAME_ENDS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
+_FRAME_ENDS = {framing.mimetype: framing.end for framing in (SSE, JSON_LINES)}
 
 _meters: WeakValueDictionary[str, Meter] = WeakValueDictionary()  # by ticket
 
@@ -45,7 +46,7 @@ def add_counts(response: flask.Response) -> flask.Response:
     if TICKET_HEADER in flask.request.headers:
         meter = flask.g.get("meter")
         response.headers[COUNTS_HEADER] = _format_counts(meter) if meter else "0 0"
-        if meter and response.is_streamed and (end := FRAME_ENDS.get(response.mimetype or "")):
+        if meter and response.is_streamed and (end := _FRAME_ENDS.get(response.mimetype or "")):
             frames = cast(Iterable[bytes], response.response)
             close = getattr(frames, "close", None)
             response.response = ClosingIterator(_with_counts(frames, meter, end), close)

@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 
 from llama_serve.api.core.catalog import Catalog, LocalModel
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, Peer, bearer, describe
-from llama_serve.api.gateway.refusals import message_of
 from llama_serve.api.gateway.remote import RemoteModel
+from llama_serve.api.gateway.response import message_of
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.http.auth import GATEWAY_KEY
 from llama_serve.api.http.wildcards import matches

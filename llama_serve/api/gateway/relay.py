@@ -13,14 +13,15 @@ from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
-from llama_serve.api.gateway.refusals import NoRouteError, UpstreamError
 from llama_serve.api.gateway.request import ClientRequest, UpstreamRequest
-from llama_serve.api.gateway.response import Reply
+from llama_serve.api.gateway.response import NoRouteError, Reply, UpstreamError
 from llama_serve.api.gateway.translation import TRANSLATED_ROUTES
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.gateway.usage import UsageEstimate
-from llama_serve.api.http.body import STREAM_HEADERS
+from llama_serve.api.http.body import JSON_TYPE
 from llama_serve.api.http.errors import ApiError, ClientGoneError, EngineGoneError, as_api_error
+from llama_serve.api.http.streams import STREAM_HEADERS
+from llama_serve.api.http.waitress import current_client
 
 ASK_EVERY_S = 1  # for the counts of a request that sends nothing
 
@@ -32,7 +33,7 @@ class Relay:
     def __init__(self, model: Model, pool: Pool, request: ClientRequest, meter: Meter) -> None:
         self._model, self._pool, self._request, self._meter = model, pool, request, meter
         self._usage = UsageEstimate(meter, model, request)
-        self._is_abandoned = flask.request.environ["waitress.client_disconnected"]
+        self._client = current_client()
         self._tried: list[Upstream] = []
         self._reply: Reply | None = None  # of the latest attempt
         self._heard_at = self._asked_at = 0.0
@@ -46,13 +47,10 @@ class Relay:
         chunks = self._chunks()
         first = next(chunks)
         assert self._reply
-        if not self._reply.is_stream:
-            return flask.Response(first, self._reply.status, content_type=self._reply.content_type)
-        return flask.Response(
-            ClosingIterator(itertools.chain([first], chunks), chunks.close),
-            headers=STREAM_HEADERS,
-            content_type=self._reply.content_type,
-        )
+        if not (streaming := self._reply.streaming):
+            return flask.Response(first, self._reply.status, content_type=JSON_TYPE)
+        frames = ClosingIterator(itertools.chain([first], chunks), chunks.close)
+        return flask.Response(frames, headers=STREAM_HEADERS, mimetype=streaming.framing.mimetype)
 
     def _chunks(self) -> Generator[bytes, None, None]:
         """However the reply ends, it is charged before the client can see that it has."""
@@ -68,7 +66,7 @@ class Relay:
         except Exception as error:
             if not (self._reply and self._has_begun):
                 raise
-            last = self._reply.failure(as_api_error(error))
+            last = self._reply.error_frame(as_api_error(error))
         yield last
 
     def _try_upstreams(self) -> Exchange:
@@ -129,7 +127,7 @@ class Relay:
             raise TimeoutError  # It need not hang up for the reply to be whole.
         if upstream.is_silent and not self._has_begun and self._pool.up(self._tried):
             raise UpstreamError(504, upstream, "answers no probe")
-        if self._is_abandoned():
+        if self._client.is_gone():
             self._count_abandoned(upstream)
             raise ClientGoneError
         now, counts = time.monotonic(), self._usage.counts

@@ -2,7 +2,7 @@
 
 from llama_serve.api.core.options import RANDOM_SEEDS, Options
 from llama_serve.api.core.unsupported import refuse_unsupported
-from llama_serve.api.gateway.events import choices
+from llama_serve.api.dialects.base import find, join_texts
 from llama_serve.api.http.body import Json, validate
 from llama_serve.errors import InputError
 
@@ -47,10 +47,10 @@ class NativeReply:
         self._stop_type = "none"
 
     def partial(self, chunk: Json) -> Json:
-        choice = next(iter(choices(chunk)), {})
-        if reason := choice.get("finish_reason"):
+        choices = find(chunk, "choices")[:1]
+        if reason := join_texts(choices, "finish_reason"):
             self._stop_type = "limit" if reason == "length" else "eos"
-        return {"index": 0, "content": choice.get("text") or "", "stop": False, "id_slot": -1}
+        return {"index": 0, "content": join_texts(choices, "text"), "stop": False, "id_slot": -1}
 
     def final(self, whole: Json, counts: tuple[int, int]) -> Json:
         return self.partial(whole) | {

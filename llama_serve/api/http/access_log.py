@@ -12,6 +12,7 @@ import flask
 
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.errors import CLIENT_GONE
+from llama_serve.api.http.waitress import current_client
 from llama_serve.config.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,11 +42,11 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
     model = f" {flask.g.model.name}" if "model" in flask.g else ""
     subject = f"{status} {_mask(request.method)} {route}{model}"
     started_at, meter = flask.g.started_at, flask.g.get("meter") or Meter()
-    is_abandoned = request.environ["waitress.client_disconnected"]
+    client = current_client()
 
     def write() -> None:
         # A stream can lose its client before the generation begins.
-        left_before_start = response.is_streamed and not meter.timings and is_abandoned()
+        left_before_start = response.is_streamed and not meter.timings and client.is_gone()
         failure = meter.failure or (CLIENT_GONE if left_before_start else status)
         facts = [*_count(meter), f"{time.monotonic() - started_at:.2f} s in all"]
         if failure == CLIENT_GONE:

@@ -1,34 +1,30 @@
-"""Bytes on the wire: JSON request bodies in, JSON replies and streams of events out."""
+"""JSON on the wire: reading request bodies, and writing replies."""
 
-import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, chain, islice
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import flask
 import msgspec
 
-from llama_serve.api.http.errors import ApiError, as_api_error
 from llama_serve.errors import InputError, first_line
+from llama_serve.files.text import decode_text
 from llama_serve.text.chat.messages import map_strings
 
 MAX_DEPTH = 128  # so that nothing which walks a request by recursion can run out of stack
 MAX_NODES = 500_000  # arrays, objects and keys
 MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and no other thread runs beside it.
-STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+JSON_TYPE = "application/json; charset=utf-8"
 
 Json = dict[str, Any]
-Failure = Callable[[ApiError], Json]  # words the last event of a stream that breaks off
 _Body = TypeVar("_Body")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _NODE_MARKS = b"[{:"
 _DEPTH_STEPS = {ord("["): 1, ord("{"): 1, ord(":"): 0, ord("}"): -1, ord("]"): -1}
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in (*b'"', *_DEPTH_STEPS))
-_JSON_LINES = "application/x-ndjson"
 
 
 def read_body() -> Json:
@@ -43,10 +39,10 @@ def read_body() -> Json:
 
 
 def _read_body() -> Json:
-    data = _as_utf8(flask.request.get_data())
-    check_shape(data)
     try:
-        body = _parse(data)
+        data = as_utf8(flask.request.get_data())
+        check_shape(data)
+        body = parse_json(data)
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
@@ -54,12 +50,9 @@ def _read_body() -> Json:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _as_utf8(data: bytes) -> bytes:
+def as_utf8(data: bytes) -> bytes:
     """Windows PowerShell writes its files in UTF-16, or with a byte order mark."""
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8)
-    return data.decode(encoding, "replace").encode()
+    return decode_text(data, "surrogatepass").encode(errors="surrogatepass")
 
 
 def check_shape(data: bytes) -> None:
@@ -91,17 +84,18 @@ def _marks_outside_strings(data: bytes) -> Iterator[int]:
     return chain.from_iterable(marks.split(b'"')[::2])
 
 
-def _parse(data: bytes) -> object:
+def parse_json(data: bytes, parse_constant: Callable[[str], object] = float) -> Any:
+    """Parse UTF-8, or raise ValueError. `parse_constant` reads NaN and the infinities."""
     try:
         return msgspec.json.decode(data)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         if data.count(b",") > MAX_LENIENT_COMMAS:
             limit = f"past {MAX_LENIENT_COMMAS} commas it must be strict"
             raise ValueError(f"{error}; {limit}") from None
     # Python's parser lets NaN through, for validation to name its field. It also takes half of a
     # surrogate pair, which editors send when they cut text inside an emoji.
-    text = data.decode("utf-8", "surrogatepass")
-    return map_strings(json.loads(text), partial(_LONE_SURROGATE.sub, "\ufffd"))
+    value = json.loads(data, parse_constant=parse_constant)
+    return map_strings(value, partial(_LONE_SURROGATE.sub, "\ufffd"))
 
 
 def validate(body: Json, kind: type[_Body]) -> _Body:
@@ -118,44 +112,8 @@ def encode(value: object) -> bytes:
     data = msgspec.json.encode(value)
     if data.isascii():
         return data
-    return json.dumps(msgspec.json.decode(data), separators=(",", ":")).encode()
+    return json.dumps(json.loads(data), separators=(",", ":")).encode()
 
 
 def json_response(value: object, status: int = 200) -> flask.Response:
-    return flask.Response(encode(value), status, content_type="application/json; charset=utf-8")
-
-
-def event_response(events: Iterable[Json], end: bytes = b"") -> flask.Response:
-    """Stream server-sent events, then `end` unless there was a failure."""
-    return _stream(events, lambda event: b"data: %b\n\n" % encode(event), attrgetter("body"), end)
-
-
-def named_event_response(events: Iterable[Json], failure: Failure) -> flask.Response:
-    """Stream server-sent events, each under the name of its `type`."""
-
-    def frame(event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
-
-    return _stream(events, frame, failure)
-
-
-def line_response(events: Iterable[Json], failure: Failure) -> flask.Response:
-    """Stream one JSON object to a line."""
-    return _stream(events, lambda event: encode(event) + b"\n", failure, b"", _JSON_LINES)
-
-
-def _stream(
-    events: Iterable[Json],
-    frame: Callable[[Json], bytes],
-    failure: Failure,
-    end: bytes = b"",
-    mimetype: str = "text/event-stream",
-) -> flask.Response:
-    def frames() -> Iterator[bytes]:
-        try:
-            yield from map(frame, events)
-            yield end
-        except Exception as error:
-            yield frame(failure(as_api_error(error)))
-
-    return flask.Response(frames(), headers=STREAM_HEADERS, mimetype=mimetype)
+    return flask.Response(encode(value), status, content_type=JSON_TYPE)

@@ -11,10 +11,13 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol, cast
 from wsgiref.types import WSGIApplication
 
+import flask
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser, ParsingError
@@ -34,10 +37,7 @@ MIN_CONNECTIONS = 1024
 FILES_PER_CONNECTION = 2  # A large body goes to a file, and a gateway's request to an upstream.
 SWEEP_S = 0.5
 
-# In the WSGI environment:
-REFUSAL = "llama_serve.refusal"  # the ApiError that must be the answer, if there is one
-IS_BEHIND = "llama_serve.is_behind"  # a function: whether the client has much left to read
-
+_CLIENT = "llama_serve.client"  # in the WSGI environment
 _REFUSALS = {  # for waitress's statuses
     413: f"The body is too large; the limit is {MAX_BODY_BYTES // 2**20} MiB",
     431: f"The URL and headers are too large; the limit is {MAX_HEADER_BYTES // 2**10} KiB",
@@ -45,6 +45,21 @@ _REFUSALS = {  # for waitress's statuses
 }
 
 log = logging.getLogger("waitress")  # whose tracebacks are shown without their messages
+
+
+@dataclass(frozen=True)
+class Client:
+    """The connection behind one request. It stays usable while the response streams."""
+
+    is_gone: Callable[[], bool] = lambda: False
+    is_behind: Callable[[], bool] = lambda: False  # It has much of the response left to read.
+    # The request broke a limit here. The application must answer with this, in the path's dialect.
+    refusal: ApiError | None = None
+
+
+def current_client() -> Client:
+    client: Client = flask.request.environ.get(_CLIENT) or Client()
+    return client
 
 
 class _Request(HTTPRequestParser):
@@ -78,15 +93,17 @@ class _Task(WSGITask):
     def execute(self) -> None:
         connection, error = cast(Connection, self.channel), cast(_Request, self.request).error
         environ = self.get_environment()
-        environ[IS_BEHIND] = connection.is_behind
         if overload_error := connection.overload_error:
             self.set_close_on_finish()
             if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
                 error = error or overload_error
         if error:
-            environ[REFUSAL] = _reword(error) if isinstance(error, Error) else error
             connection.is_refused = True
             self.set_close_on_finish()
+        refusal = _reword(error) if isinstance(error, Error) else error
+        environ[_CLIENT] = Client(
+            environ["waitress.client_disconnected"], connection.is_behind, refusal
+        )
         super().execute()
 
 
@@ -217,7 +234,7 @@ class Server(TcpWSGIServer):
             "max_request_body_size": MAX_BODY_BYTES + 1,
             "recv_bytes": 2**16,  # for each poll, and beside busy streams each poll takes long
             # A thread that blocks here can neither count tokens nor keep to a quota, so streams
-            # hold back long before (connection.IS_BEHIND).
+            # hold back long before (Client.is_behind).
             "outbuf_high_watermark": 2**26,
             "channel_request_lookahead": 1,  # keep reading during a request, to notice a disconnect
             "clear_untrusted_proxy_headers": False,  # origins.py reads X-Forwarded-Host
@@ -268,6 +285,12 @@ class Server(TcpWSGIServer):
             connection.overload_error = ApiError(
                 503, f"The server is overloaded with {limit} connections; try again"
             )
+
+    def is_answering(self) -> bool:
+        return any(each.requests for each in self.connections())
+
+    def is_sending(self) -> bool:
+        return any(each.total_outbufs_len for each in self.connections())
 
     def connections(self) -> list[Connection]:
         """A copy, which any thread may walk while they come and go."""

@@ -30,7 +30,7 @@ def test_one_client_does_not_fatten_every_thread(new_server):
 
 def test_a_body_that_is_too_deep_never_reaches_a_parser(monkeypatch):
     """Its thread would keep the 300 KiB of stack that the parser touches."""
-    monkeypatch.setattr(body, "_parse", lambda _: pytest.fail("it was parsed"))
+    monkeypatch.setattr(body, "parse_json", lambda _: pytest.fail("it was parsed"))
     request = flask.Flask(__name__).test_request_context(data=b"[" * 5000)
     with request, pytest.raises(InputError, match="nested too deeply"):
         body.read_body()

@@ -20,7 +20,9 @@ def message(response):
 def test_the_upstream_gets_its_own_key_name_and_path_and_nothing_of_the_clients(person, foreign):
     secrets = {"Cookie": "c=1", "X-Api-Key": "k", "Api-Key": "k", "Proxy-Authorization": "Basic k"}
     body = {"model": "tuned", "messages": MESSAGES, "unknown": {"a": None}}
-    foreign.answer = lambda call: call.reply({"model": "their/name"}, **{"Set-Cookie": "s=1"})
+    foreign.answer = lambda call: call.reply(
+        {"model": "their/name", "choices": []}, **{"Set-Cookie": "s=1"}
+    )
     response = person.post("/v1/chat/completions?key=k", json=body, headers=secrets)
     (call,) = foreign.calls
     assert call.path == "/team/v1/chat/completions"
@@ -32,7 +34,10 @@ def test_the_upstream_gets_its_own_key_name_and_path_and_nothing_of_the_clients(
     }
     assert call.headers["Authorization"] == "Bearer theirs"
     assert person.key not in str(call.headers) and not any(name in call.headers for name in secrets)
-    assert response.json() == {"model": "tuned"} and "Set-Cookie" not in response.headers
+    assert (
+        response.json() == {"model": "tuned", "choices": []}
+        and "Set-Cookie" not in response.headers
+    )
 
     foreign.probe = lambda call: call.reply({"path": call.path})
     assert person.get("/props?model=tuned&key=k").json() == {
@@ -69,23 +74,36 @@ def test_a_stream_is_charged_by_its_usage_which_only_shows_if_asked_for(
 @pytest.mark.parametrize(
     ("route", "model", "reply", "counts"),
     [
-        ("/v1/chat/completions", "foreign", {"usage": USAGE}, COUNTS),
-        ("/v1/responses", "foreign", {"usage": {"input_tokens": 7, "output_tokens": 3}}, (7, 3)),
+        ("/v1/chat/completions", "foreign", {"choices": [], "usage": USAGE}, COUNTS),
+        (
+            "/v1/responses",
+            "foreign",
+            {"output": [], "usage": {"input_tokens": 7, "output_tokens": 3}},
+            (7, 3),
+        ),
         (
             "/v1/messages",
             "foreign",
-            {"usage": {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3}},
+            {
+                "content": [],
+                "usage": {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3},
+            },
             (7, 3),
         ),
-        ("/api/chat", "foreign", {"prompt_eval_count": 7, "eval_count": 3}, (7, 3)),
+        ("/api/chat", "foreign", {"done": True, "prompt_eval_count": 7, "eval_count": 3}, (7, 3)),
         (
             "/infill",
             "foreign",
             [{"index": i, "tokens_evaluated": 7, "tokens_predicted": 3} for i in range(2)],
             (14, 6),
         ),
-        ("/v1/embeddings", "embed", {"usage": {"prompt_tokens": 7, "total_tokens": 7}}, (7, 0)),
-        ("/v1/rerank", "rerank", {"usage": {"total_tokens": 7}}, (7, 0)),
+        (
+            "/v1/embeddings",
+            "embed",
+            {"data": [], "usage": {"prompt_tokens": 7, "total_tokens": 7}},
+            (7, 0),
+        ),
+        ("/v1/rerank", "rerank", {"results": [], "usage": {"total_tokens": 7}}, (7, 0)),
         # With no usage, or nonsense in its place, four bytes count as a token.
         ("/v1/completions", "foreign", {"choices": [{"text": "word" * 6}]}, (10, 6)),
         ("/v1/completions", "foreign", {"choices": 1, "usage": {"prompt_tokens": -5}}, (10, 0)),

@@ -10,8 +10,9 @@ from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import PING_S, Block, run_blocks, stream_blocks
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.anthropic.request import MessagesRequest
-from llama_serve.api.http.body import Json, json_response, named_event_response
-from llama_serve.api.http.errors import ApiError, ContextOverflowError, as_api_error
+from llama_serve.api.http.body import Json, json_response
+from llama_serve.api.http.errors import ApiError, ContextOverflowError
+from llama_serve.api.http.streams import NAMED_SSE
 from llama_serve.ipc.messages import Sampling
 
 DEFAULTS = Sampling()
@@ -41,7 +42,7 @@ def messages() -> flask.Response:
     request = read_request(MessagesRequest)
     reply = ChatGeneration(current_model(), request.to_chat(), request, DEFAULTS)
     if request.stream:
-        return named_event_response(_events(reply, request), _error_body)
+        return NAMED_SSE.respond(_events(reply, request), error_body)
     content = [_content(block) for block in run_blocks(reply) if _is_shown(block, request)]
     return json_response(_message(reply, content) | _ending(reply))
 
@@ -53,13 +54,7 @@ def count_tokens() -> flask.Response:
     return json_response({"input_tokens": len(chat.prompt(current_model()).tokens)})
 
 
-@routes.errorhandler(Exception)
-def error_response(error: Exception) -> flask.Response:
-    api_error = as_api_error(error)
-    return json_response(_error_body(api_error), api_error.status)
-
-
-def _error_body(error: ApiError) -> Json:
+def error_body(error: ApiError) -> Json:
     details: Json = error.body["error"]
     message = str(error)
     if isinstance(error, ContextOverflowError):  # Claude Code reads both numbers, and compacts

@@ -13,7 +13,8 @@ from llama_serve.api.core.generation import Cutoff, Delta, Generation, run_all, 
 from llama_serve.api.core.inputs import Prompts, TextOptions, build_prompt, split_prompts
 from llama_serve.api.core.options import Extras, NumTopLogprobs, Window, read_request
 from llama_serve.api.core.sampler_names import STAGES, listed_stages
-from llama_serve.api.http.body import Json, event_response, json_response
+from llama_serve.api.http.body import Json, json_response
+from llama_serve.api.http.streams import SSE
 from llama_serve.config.limits import Names
 from llama_serve.ipc.messages import Sampling
 from llama_serve.text.chat.prompts import Prompt
@@ -74,7 +75,7 @@ def respond(
     extras = Extras(num_top_logprobs=request.num_probs or None)
     generations = request.generations(model, prompts, DEFAULTS, extras, request.cutoff)
     if request.stream:
-        return event_response(_events(generations, request))
+        return SSE.respond(_events(generations, request))
     run_all(generations)
     replies = [
         _final(index, each, Delta(each.text, each.tokens, each.logprobs), request)

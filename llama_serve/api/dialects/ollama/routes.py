@@ -11,11 +11,11 @@ from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import stream_blocks
 from llama_serve.api.core.generation import Generation
 from llama_serve.api.core.options import Extras
-from llama_serve.api.dialects.ollama import models as ollama_models
 from llama_serve.api.dialects.ollama.request import ChatRequest, GenerateRequest
 from llama_serve.api.dialects.openai.logprobs import logprob_entries
-from llama_serve.api.http.body import Json, json_response, line_response, read_body, validate
-from llama_serve.api.http.errors import ApiError, ContextOverflowError, as_api_error
+from llama_serve.api.http.body import Json, json_response, read_body, validate
+from llama_serve.api.http.errors import ApiError, ContextOverflowError
+from llama_serve.api.http.streams import JSON_LINES
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Sampling
 from llama_serve.text.grammar.compile import from_json_schema
@@ -27,7 +27,6 @@ _AT_ONCE = (0, "0", "0s", "0m")  # as keep_alive
 Wrap = Callable[[Json], Json]
 
 routes = flask.Blueprint("ollama", __name__)
-routes.register_blueprint(ollama_models.routes)
 
 
 @routes.post("/api/chat")
@@ -55,13 +54,7 @@ def generate() -> flask.Response:
     return _respond(reply.generation, _parts(reply), request.stream, _as_response)
 
 
-@routes.errorhandler(Exception)
-def error_response(error: Exception) -> flask.Response:
-    api_error = as_api_error(error)
-    return json_response(_error_body(api_error), api_error.status)
-
-
-def _error_body(error: ApiError) -> Json:
+def error_body(error: ApiError) -> Json:
     if isinstance(error, ContextOverflowError):  # in the words that Ollama's clients look for
         return {"error": f"the input length exceeds the context length: {error}"}
     return {"error": str(error)}
@@ -107,14 +100,14 @@ def _loaded(
     if request.keep_alive in _AT_ONCE:
         raise InputError("keep_alive: the model stays loaded for as long as the server runs")
     line = _stamp(model) | wrap({}) | {"done": True, "done_reason": "load"}
-    return line_response([line], _error_body) if request.stream else json_response(line)
+    return JSON_LINES.respond([line], error_body) if request.stream else json_response(line)
 
 
 def _respond(
     generation: Generation, parts: Iterable[Json], stream: bool, wrap: Wrap
 ) -> flask.Response:
     if stream:
-        return line_response(_lines(generation, parts, wrap), _error_body)
+        return JSON_LINES.respond(_lines(generation, parts, wrap), error_body)
     (line,) = _lines(generation, parts, wrap, is_whole=True)
     return json_response(line)
 

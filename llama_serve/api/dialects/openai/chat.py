@@ -12,7 +12,8 @@ from llama_serve.api.core.generation import Generation, run_all, stream_all
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.openai.chat_request import ChatRequest
 from llama_serve.api.dialects.openai.logprobs import logprob_entries
-from llama_serve.api.http.body import Json, event_response, json_response
+from llama_serve.api.http.body import Json, json_response
+from llama_serve.api.http.streams import SSE
 from llama_serve.ipc.messages import Logprobs, Sampling
 from llama_serve.text.tools.parser import CallArguments, CallStart, Part, Reasoning, Text
 
@@ -35,7 +36,7 @@ def chat_completions() -> flask.Response:
     ]
     if request.stream:
         chunks = _chunks(envelope("chatcmpl", "chat.completion.chunk"), replies, request)
-        return event_response(chunks, DONE)
+        return SSE.respond(chunks, last_frame=DONE)
     generations = [reply.generation for reply in replies]
     run_all(generations)
     choices = [

@@ -13,7 +13,8 @@ from llama_serve.api.core.inputs import OnePrompt, Prompts, TextOptions, build_p
 from llama_serve.api.core.options import Extras, NumTopLogprobs, read_request
 from llama_serve.api.dialects.openai.chat import DEFAULTS, DONE, envelope, finish_reason, totals
 from llama_serve.api.dialects.openai.chat_request import StreamOptions
-from llama_serve.api.http.body import Json, event_response, json_response, read_body, validate
+from llama_serve.api.http.body import Json, json_response, read_body, validate
+from llama_serve.api.http.streams import SSE
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.text.chat.prompts import Prompt
@@ -71,7 +72,7 @@ def completions() -> flask.Response:
     request = read_request(_Request)
     head, choices = _prepare(request)
     if request.stream:
-        return event_response(_chunks(head, choices, request), DONE)
+        return SSE.respond(_chunks(head, choices, request), last_frame=DONE)
     return json_response(_whole(head, choices, request))
 
 

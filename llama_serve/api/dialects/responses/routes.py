@@ -11,8 +11,9 @@ from llama_serve.api.core.catalog import current_model, needs
 from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import PING_S, Block, run_blocks, stream_blocks
 from llama_serve.api.dialects.responses.request import ToolSpec, flatten, read_responses_request
-from llama_serve.api.http.body import Json, json_response, named_event_response, read_body
-from llama_serve.api.http.errors import ApiError, ContextOverflowError, as_api_error
+from llama_serve.api.http.body import Json, json_response, read_body
+from llama_serve.api.http.errors import ApiError, ContextOverflowError
+from llama_serve.api.http.streams import NAMED_SSE
 from llama_serve.config.limits import check_json_size
 from llama_serve.ipc.messages import Sampling
 
@@ -58,20 +59,14 @@ def responses() -> flask.Response:
     except ContextOverflowError as error:
         # Codex, which names itself in this header, recognises an overflow only inside a stream.
         if request.stream and "Originator" in flask.request.headers:
-            return named_event_response([response.failure(error)], response.failure)
+            return NAMED_SSE.respond([response.failure(error)], response.failure)
         raise
     if request.stream:
-        return named_event_response(response.stream(reply), response.failure)
+        return NAMED_SSE.respond(response.stream(reply), response.failure)
     return json_response(response.run(reply))
 
 
-@routes.errorhandler(Exception)
-def error_response(error: Exception) -> flask.Response:
-    api_error = as_api_error(error)
-    return json_response({"error": _error(api_error)}, api_error.status)
-
-
-def _error(error: ApiError) -> Json:
+def describe_error(error: ApiError) -> Json:
     is_overflow = isinstance(error, ContextOverflowError)
     return {
         "message": str(error),
@@ -125,7 +120,9 @@ class _Response:
         yield self._event(final["status"], response=final)
 
     def failure(self, error: ApiError) -> Json:
-        return self._event("failed", response=self._snapshot("failed") | {"error": _error(error)})
+        return self._event(
+            "failed", response=self._snapshot("failed") | {"error": describe_error(error)}
+        )
 
     def _snapshot(self, status: str = "in_progress") -> Json:
         return self._head | {"status": status, "output": self._output}
