@@ -42,7 +42,7 @@ BUCKETS = metadata.list_buckets(MAX_STREAMS)
 NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
 
 
-class Pending(Download):
+class DelayedDownload(Download):
     def __init__(self, words: Tensor, done_at: float) -> None:
         super().__init__(words)
         self.done_at = done_at
@@ -90,9 +90,9 @@ class StandIn(ReferenceBackend):
         tokens = NUM_CONTROL_TOKENS + draws["key"] % (logits.shape[1] - NUM_CONTROL_TOKENS)
         return torch.from_numpy(tokens.astype("i4"))
 
-    def download(self, words: Tensor) -> Pending:
+    def download(self, words: Tensor) -> DelayedDownload:
         self._free_at = max(self._free_at, time.perf_counter()) + STEP_S
-        return Pending(words, self._free_at)
+        return DelayedDownload(words, self._free_at)
 
 
 @torch.inference_mode()
@@ -104,7 +104,7 @@ def serve(settings: Settings) -> None:
     source = open_model(folder)
     vocab_size, step_tokens = source.config.vocab_size, STEP_TOKENS["cuda"]
     runner = Runner(Decoder(source, StandIn(vocab_size)), NUM_BLOCKS, step_tokens)
-    lane = ModelState(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
+    state = ModelState(runner, Scheduler(NUM_BLOCKS, MAX_STREAMS, "cuda"), TokenBudget(step_tokens))
     compiler = GrammarCompiler(read_served_text(folder, settings), vocab_size)
     pipe.receive()  # Loaded
     ready = Ready(
@@ -118,7 +118,7 @@ def serve(settings: Settings) -> None:
         kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
     )
     pipe.send(ready)
-    loop.driver_loop(runner.group, Engine(lane), [compiler], pipe, lambda: False, heartbeat_s=2.0)
+    loop.driver_loop(runner.group, Engine(state), [compiler], pipe, lambda: False, heartbeat_s=2.0)
 
 
 if __name__ == "__main__":

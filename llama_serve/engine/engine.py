@@ -17,10 +17,10 @@ from llama_serve.ipc.messages import Job, Output
 @dataclass(frozen=True)
 class PendingStep:
     model: ModelState
-    plan: ScheduledStep
+    scheduled: ScheduledStep
     started_at: float
     submit_s: float
-    largest_ahead: int  # the tokens of the largest step that was in flight before it
+    max_tokens_ahead: int  # the tokens of the largest step that was in flight before it
 
 
 class Engine:
@@ -28,7 +28,7 @@ class Engine:
         """One lane for each decoder, in the order that `Job.model` counts."""
         self.models = models
         self._in_flight: deque[PendingStep] = deque()
-        self._turn_s = 0.0  # the `used_s` at which the latest turn began
+        self._turn_used_s = 0.0  # the `used_s` at which the latest turn began
         self._charged_until = 0.0
 
     @property
@@ -37,7 +37,7 @@ class Engine:
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:
         model = self.models[job.model]
-        model.used_s = max(model.used_s, self._turn_s)  # An idle model saves up no time.
+        model.used_s = max(model.used_s, self._turn_used_s)  # An idle model saves up no time.
         model.scheduler.add(job, matcher)
 
     def remove(self, job_id: int) -> None:
@@ -59,15 +59,15 @@ class Engine:
         if not (busy := [model for model in self.models if model.scheduler.requests]):
             return False
         model = min(busy, key=lambda model: model.used_s)
-        self._turn_s, started_at = model.used_s, self._charged_until
-        if plan := model.plan(has_neighbours=len(self.models) > 1):
-            model.runner.submit(plan)
-            sizes = (len(pending.plan.step.token_ids) for pending in self._in_flight)
+        self._turn_used_s, started_at = model.used_s, self._charged_until
+        if scheduled := model.schedule(has_other_models=len(self.models) > 1):
+            model.runner.submit(scheduled)
+            sizes = (len(pending.scheduled.step.token_ids) for pending in self._in_flight)
             pending = PendingStep(
-                model, plan, started_at, self._charge(model), max(sizes, default=0)
+                model, scheduled, started_at, self._charge(model), max(sizes, default=0)
             )
             self._in_flight.append(pending)
-        return plan is not None
+        return scheduled is not None
 
     def _must_collect(self) -> bool:
         oldest = self._in_flight[0]
@@ -75,18 +75,18 @@ class Engine:
         if runner.group.num_stages > 1:
             return len(self._in_flight) >= runner.group.num_stages
         # The newest step may run on while the next is planned, unless that plan needs its tokens.
-        return len(self._in_flight) > 1 or not oldest.plan.may_overlap or runner.is_done()
+        return len(self._in_flight) > 1 or not oldest.scheduled.may_overlap or runner.is_done()
 
     def _collect(self) -> list[Output]:
         pending = self._in_flight.popleft()
-        model, plan = pending.model, pending.plan
+        model, scheduled = pending.model, pending.scheduled
         results = model.runner.collect()
-        num_tokens, step_s = len(plan.step.token_ids), pending.submit_s + self._charge(model)
+        num_tokens, step_s = len(scheduled.step.token_ids), pending.submit_s + self._charge(model)
         if model.runner.group.num_stages == 1:
             model.budget.observe(num_tokens, step_s)
-        elif num_tokens >= pending.largest_ahead:  # A smaller step's time is that of the queue.
+        elif num_tokens >= pending.max_tokens_ahead:  # A smaller step's time is that of the queue.
             model.budget.observe(num_tokens, self._charged_until - pending.started_at)
-        return model.scheduler.update(plan, *results)
+        return model.scheduler.update(scheduled, *results)
 
     def _charge(self, model: ModelState) -> float:
         """The time since the last charge goes to this lane."""

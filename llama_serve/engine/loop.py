@@ -37,7 +37,7 @@ def driver_loop(
         if not engine.is_busy:
             is_compiling = any(compiler.is_busy for compiler in compilers)
             pipe.poll(COMPILING_POLL_S if is_compiling else min(IDLE_POLL_S, heartbeat_s))
-        if not _take_jobs(engine, compilers, pipe):
+        if not _receive_messages(engine, compilers, pipe):
             break
         outputs = []
         if engine.is_busy:
@@ -56,7 +56,9 @@ def driver_loop(
     group.send(Command.STOP)
 
 
-def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]) -> bool:
+def _receive_messages(
+    engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]
+) -> bool:
     """Whether more may come."""
     while pipe.poll():
         match pipe.receive():
@@ -80,7 +82,7 @@ def _take_jobs(engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[
 
 def _occupancy(engine: Engine, compilers: Sequence[GrammarCompiler]) -> list[Occupancy]:
     return [
-        model.scheduler.occupancy(num_coming=compiler.num_jobs)
+        model.scheduler.occupancy(num_compiling=compiler.num_jobs)
         for model, compiler in zip(engine.models, compilers, strict=True)
     ]
 
@@ -90,7 +92,7 @@ def worker_loop(group: Group, *runners: Runner) -> None:
     while (message := group.receive()) is not Command.STOP:
         if isinstance(message, Step):
             runner = runners[message.model]
-            runner.follow(message)
+            runner.execute(message)
             if isinstance(runner, FirstStage):
                 unfinished.append(runner)
         elif message is Command.FINISH:

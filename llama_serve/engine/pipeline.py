@@ -20,8 +20,8 @@ from llama_serve.parallel.step import Command, Step
 
 def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
     group = model.ops.group
-    kind = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
-    return kind(model, num_blocks, max_tokens)
+    runner_class = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
+    return runner_class(model, num_blocks, max_tokens)
 
 
 class FirstStage(Runner):
@@ -29,37 +29,37 @@ class FirstStage(Runner):
         super().__init__(model, num_blocks, max_tokens)
         assert self.group.pipeline
         self._pipeline = self.group.pipeline
-        self._away: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
-        self._plans: deque[tuple[ScheduledStep, list[Chunk]]] = deque()
+        self._in_flight: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
+        self._to_sample: deque[tuple[ScheduledStep, list[Chunk]]] = deque()
 
-    def follow(self, step: Step) -> None:
-        self._begin(step, Upload())
+    def execute(self, step: Step) -> None:
+        self._run_and_forward(step, Upload())
 
     def finish(self) -> None:
         """A worker's part in `collect`."""
         for _ in self._returned_logits():
             pass
 
-    def submit(self, plan: ScheduledStep) -> None:
-        self.group.send(plan.step)
+    def submit(self, scheduled: ScheduledStep) -> None:
+        self.group.send(scheduled.step)
         upload = Upload()
-        self._plans.append((plan, self._prepare(plan, upload)))
-        self._begin(plan.step, upload)
+        self._to_sample.append((scheduled, self._prepare(scheduled, upload)))
+        self._run_and_forward(scheduled.step, upload)
 
     def collect(self) -> tuple[list[int], dict[int, Logprobs]]:
         self.group.send(Command.FINISH)
-        self._sample(*self._plans.popleft(), self._returned_logits())
+        self._sample(*self._to_sample.popleft(), self._returned_logits())
         return super().collect()
 
-    def _begin(self, step: Step, upload: Upload) -> None:
+    def _run_and_forward(self, step: Step, upload: Upload) -> None:
         states, _ = self._run_layers(step, upload)
         self._pipeline.send_forward(step, states)
         rows = states.new_empty(max(len(step.logit_rows), 1), states.shape[1])
-        self._away.append((len(step.logit_rows), self._pipeline.post_receive_back(rows)))
+        self._in_flight.append((len(step.logit_rows), self._pipeline.post_receive_back(rows)))
 
     def _returned_logits(self) -> Iterator[Tensor]:
-        num_rows, arrival = self._away.popleft()
-        rows = arrival()
+        num_rows, wait_for_rows = self._in_flight.popleft()
+        rows = wait_for_rows()
         for start in range(0, num_rows, HEAD_ROWS):
             yield self.model.logits(self.model.normalize(rows[start : start + HEAD_ROWS]))
 
@@ -71,7 +71,7 @@ class LaterStage(Runner):
         assert self.group.pipeline
         self._pipeline = self.group.pipeline
 
-    def follow(self, step: Step) -> None:
+    def execute(self, step: Step) -> None:
         self._pipeline.receive_states(step, into=self.model.stage_input[: len(step.token_ids)])
         states, wanted = self._run_layers(step, Upload())
         if self.group.stage < self.group.num_stages - 1:

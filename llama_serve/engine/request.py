@@ -42,12 +42,12 @@ class Request:
         self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)  # prompt positions
         self.prompt_logprobs: list[Logprobs] = []
         self.block_table = array("i")
-        self.num_published_blocks = 0
+        self.num_cached_blocks = 0
         self.may_use_prefix_cache = job.cache_prompt  # blocks from the prefix cache
         self.used_prefix_cache = False
         self.drafter = Drafter()
         self.started_at: float | None = None
-        self.settled_at = 0.0  # when its latest token came
+        self.committed_at = 0.0  # when its latest token came
         self.set_cache_salt(job.cache_salt)
 
     @property
@@ -81,4 +81,4 @@ class Row(NamedTuple):
     """A row of logits to sample from. Its token counts only if the guesses before it were right."""
 
     request: Request
-    guesses: Sequence[int] = ()
+    draft_tokens: Sequence[int] = ()

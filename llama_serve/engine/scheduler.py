@@ -16,7 +16,7 @@ from typing import Literal
 from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.sampling.grammar import Matcher
-from llama_serve.engine.speculative.ngram import break_even_chance
+from llama_serve.engine.speculative.ngram import break_even_acceptance
 from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
 
@@ -32,7 +32,9 @@ class ScheduledStep:
     @property
     def may_overlap(self) -> bool:
         """Whether the next step can be planned without this one's tokens."""
-        return not any(guesses or request.reads_history for request, guesses in self.sampled)
+        return not any(
+            draft_tokens or request.reads_history for request, draft_tokens in self.sampled
+        )
 
 
 class Scheduler:
@@ -52,30 +54,35 @@ class Scheduler:
     def remove(self, job_id: int) -> None:
         if request := self.requests.pop(job_id, None):
             (self.running if request.block_table else self.waiting).remove(request)
-            self._release(request)
+            self._free_blocks(request)
 
     @property
     def num_decoding(self) -> int:
         return sum(request.num_tokens > len(request.job.prompt) for request in self.running)
 
-    def count_backlog(self) -> int:
+    def count_prefill_backlog(self) -> int:
         """The prompt tokens that the next steps could take, as if none were cached."""
-        coming = islice(self.waiting, self.max_batch_size - len(self.running))
+        admissible = islice(self.waiting, self.max_batch_size - len(self.running))
         gaps = [request.num_uncomputed for request in self.running]
-        return sum(gap for gap in gaps if gap > 1) + sum(request.num_tokens for request in coming)
+        return sum(gap for gap in gaps if gap > 1) + sum(
+            request.num_tokens for request in admissible
+        )
 
-    def occupancy(self, num_coming: int = 0) -> Occupancy:
-        num_waiting, num_tokens = len(self.waiting) + num_coming, self.blocks.num_held * BLOCK_SIZE
+    def occupancy(self, num_compiling: int = 0) -> Occupancy:
+        num_waiting, num_tokens = (
+            len(self.waiting) + num_compiling,
+            self.blocks.num_used * BLOCK_SIZE,
+        )
         return Occupancy(len(self.running), num_waiting, num_tokens, self.num_preemptions)
 
-    def schedule(self, token_budget: int, max_streams: int | None = None) -> ScheduledStep | None:
+    def schedule(self, token_budget: int, max_decodes: int | None = None) -> ScheduledStep | None:
         """With `max_streams`, plan a micro-batch, which needs no token from a step in flight."""
         sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
         requests, token_ids, first_positions, scored_rows = [], [], [], []
         logit_rows: list[int] = []
-        least_chance = self._least_chance()
-        held_back = () if max_streams is None else self._hold_back(max_streams)
+        min_acceptance = self._min_acceptance()
+        held_back = () if max_decodes is None else self._hold_back(max_decodes)
         num_tokens = index = 0
         while num_tokens < token_budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
@@ -84,7 +91,7 @@ class Scheduler:
                 continue  # Its last token is on the way.
             if request in held_back:
                 continue
-            if not self._grow(request):
+            if not self._allocate_slots(request):
                 break
             requests.append(request)
             first_positions.append(request.num_computed_tokens)
@@ -97,9 +104,9 @@ class Scheduler:
                 request.sample_row = len(sampled)
                 sampled.append(Row(request))
                 logit_rows.append(num_tokens - 1)
-                if least_chance:
+                if min_acceptance:
                     spare = (token_budget - num_tokens) // (len(self.running) - index + 1) - 1
-                    draft = self._draft(request, spare, least_chance)
+                    draft = self._propose_draft(request, spare, min_acceptance)
                     sampled += [Row(request, draft[: count + 1]) for count in range(len(draft))]
                     logit_rows += range(num_tokens, num_tokens + len(draft))
                     token_ids[-1] += draft
@@ -113,32 +120,38 @@ class Scheduler:
         return ScheduledStep(self._complete_step(step, requests), sampled, scored)
 
     def update(
-        self, plan: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
+        self, scheduled: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
     ) -> list[Output]:
         """Take in a step's results, by logit row. Requests that have ended are passed over."""
         now = time.perf_counter()
-        for row, (request, _) in enumerate(plan.scored, len(plan.sampled)):
+        for row, (request, _) in enumerate(scheduled.scored, len(scheduled.sampled)):
             request.prompt_logprobs.append(logprobs[row])
         outputs = []
-        starts = [row for row, (_, guesses) in enumerate(plan.sampled) if not guesses]
-        for start, stop in pairwise([*starts, len(plan.sampled)]):
-            request, draft = plan.sampled[stop - 1]
+        starts = [
+            row for row, (_, draft_tokens) in enumerate(scheduled.sampled) if not draft_tokens
+        ]
+        for start, stop in pairwise([*starts, len(scheduled.sampled)]):
+            request, draft = scheduled.sampled[stop - 1]
             if self.requests.get(request.job.id) is not request:
                 continue
-            if tokens[start] < 0 and self._start_over(request):
+            if tokens[start] < 0 and self._retry_without_prefix_cache(request):
                 continue
-            scores = [logprobs[row] for row in range(start, stop)] if start in logprobs else []
-            outputs.append(self._commit_tokens(request, draft, tokens[start:stop], scores, now))
+            own_logprobs = (
+                [logprobs[row] for row in range(start, stop)] if start in logprobs else []
+            )
+            outputs.append(
+                self._commit_tokens(request, draft, tokens[start:stop], own_logprobs, now)
+            )
         return outputs
 
     def _complete_step(self, step: Step, requests: Sequence[Request]) -> Step:
         """A subclass may add what its model needs to know of each sequence's request."""
         return step
 
-    def _hold_back(self, max_streams: int) -> set[Request]:
+    def _hold_back(self, max_decodes: int) -> set[Request]:
         """Those in flight, and all streams but the `max_streams` that have waited longest."""
-        streams = sorted(filter(_is_ready_stream, self.running), key=lambda r: r.settled_at)
-        return {*streams[max_streams:], *(r for r in self.running if r.num_in_flight)}
+        decodes = sorted(filter(_is_ready_to_decode, self.running), key=lambda r: r.committed_at)
+        return {*decodes[max_decodes:], *(r for r in self.running if r.num_in_flight)}
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
@@ -148,12 +161,12 @@ class Scheduler:
         # The cache keeps no logits, so tokens whose logits are wanted are always computed.
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
         num_reusable = first_wanted // BLOCK_SIZE if request.may_use_prefix_cache else 0
-        cached = self.blocks.find(map(request.block_hash, range(num_reusable)))
-        blocks = self.blocks.acquire(count_blocks(request.num_tokens) - len(cached), cached)
+        cached = self.blocks.find_cached_prefix(map(request.block_hash, range(num_reusable)))
+        blocks = self.blocks.allocate(count_blocks(request.num_tokens) - len(cached), cached)
         if blocks is None:
             return False
         request.block_table = array("i", blocks)
-        request.num_published_blocks = len(cached)
+        request.num_cached_blocks = len(cached)
         request.used_prefix_cache = bool(cached)
         request.num_computed_tokens = len(cached) * BLOCK_SIZE
         if request.started_at is None:
@@ -162,14 +175,14 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, request: Request, num_guesses: int = 0) -> bool:
+    def _allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
         """Find room for the next token by preempting the newest requests, perhaps this one."""
-        while len(request.block_table) * BLOCK_SIZE < request.num_tokens + num_guesses:
-            if blocks := self.blocks.acquire(1):
+        while len(request.block_table) * BLOCK_SIZE < request.num_tokens + num_draft_tokens:
+            if blocks := self.blocks.allocate(1):
                 request.block_table.extend(blocks)
                 continue
             newest = self.running.pop()
-            self._release(newest)
+            self._free_blocks(newest)
             self.waiting.appendleft(newest)
             self.num_preemptions += 1
             if newest is request:
@@ -180,28 +193,28 @@ class Scheduler:
         """Count up to `limit` more tokens as computed, and return their ids."""
         start = request.num_computed_tokens
         stop = request.num_computed_tokens = min(request.num_tokens, start + limit)
-        num_known = self._publish(request)
+        num_known = self._cache_full_blocks(request)
         return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
 
-    def _publish(self, request: Request) -> int:
+    def _cache_full_blocks(self, request: Request) -> int:
         """Offer the blocks that are full of known and computed tokens, and count those tokens.
 
         They may not be written yet, so requests that arrive together share them too.
         """
         num_known = min(request.num_computed_tokens, len(request.tokens))
-        for index in range(request.num_published_blocks, num_known // BLOCK_SIZE):
-            self.blocks.publish(request.block_table[index], request.block_hash(index))
-            request.num_published_blocks += 1
+        for index in range(request.num_cached_blocks, num_known // BLOCK_SIZE):
+            self.blocks.cache_block(request.block_table[index], request.block_hash(index))
+            request.num_cached_blocks += 1
         return num_known
 
-    def _least_chance(self) -> float | None:
+    def _min_acceptance(self) -> float | None:
         """How likely a guess must be to earn its row. None while there is better use for rows."""
-        chance = break_even_chance(self.device_type, len(self.running))
-        if chance is None or self.waiting or self.num_decoding < len(self.running):
+        acceptance = break_even_acceptance(self.device_type, len(self.running))
+        if acceptance is None or self.waiting or self.num_decoding < len(self.running):
             return None
-        return chance
+        return acceptance
 
-    def _draft(self, request: Request, limit: int, least_chance: float) -> list[int]:
+    def _propose_draft(self, request: Request, limit: int, min_acceptance: float) -> list[int]:
         """Guesses at the request's next tokens. They leave a free block for each neighbour."""
         num_spare_blocks = max(self.blocks.num_free - (len(self.running) - 1), 0)
         room = (len(request.block_table) + num_spare_blocks) * BLOCK_SIZE
@@ -209,13 +222,13 @@ class Scheduler:
         if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
             return []
         skipped = request.num_in_flight
-        draft = request.drafter.guess(request.tokens, skipped + limit, least_chance)[skipped:]
+        draft = request.drafter.propose(request.tokens, skipped + limit, min_acceptance)[skipped:]
         if request.matcher:
             draft = request.matcher.trim(draft)
-        self._grow(request, len(draft))
+        self._allocate_slots(request, len(draft))
         return draft
 
-    def _start_over(self, request: Request) -> bool:
+    def _retry_without_prefix_cache(self, request: Request) -> bool:
         """For a request with no token to choose. Whether it gets another try, without the cache.
 
         A NaN spreads back over its step's earlier tokens, as a weight of zero does not cancel it.
@@ -223,7 +236,7 @@ class Scheduler:
         """
         if request.matcher and request.matcher.error:
             return False
-        self.blocks.forget(request.block_table)
+        self.blocks.evict(request.block_table)
         if not request.used_prefix_cache:
             return False
         self._requeue(request).may_use_prefix_cache = False
@@ -232,10 +245,10 @@ class Scheduler:
     def _requeue(self, request: Request) -> Request:
         """Drop a request's KV and queue it first, as a copy that steps in flight do not know."""
         self.remove(request.job.id)
-        self.requests[request.job.id] = again = copy.copy(request)
-        again.num_in_flight = 0
-        self.waiting.appendleft(again)
-        return again
+        self.requests[request.job.id] = requeued = copy.copy(request)
+        requeued.num_in_flight = 0
+        self.waiting.appendleft(requeued)
+        return requeued
 
     def _commit_tokens(
         self,
@@ -248,14 +261,14 @@ class Scheduler:
         """Keep the sampled tokens up to the first that differs from the draft, or ends the job."""
         job, num_known = request.job, len(request.tokens)
         request.num_in_flight -= 1
-        request.settled_at = now
-        for token, guess in zip(sampled, [*draft, None], strict=True):
-            if (finish := append_token(request, token)) or token != guess:
+        request.committed_at = now
+        for token, draft_token in zip(sampled, [*draft, None], strict=True):
+            if (finish := append_token(request, token)) or token != draft_token:
                 break
             request.num_computed_tokens += 1
         if finish:
             if draft and request.block_table:
-                self._publish(request)
+                self._cache_full_blocks(request)
             self.remove(job.id)
         tokens, error = request.tokens[num_known:], ""
         if finish == "error":
@@ -274,8 +287,8 @@ class Scheduler:
             len(draft),
         )
 
-    def _release(self, request: Request) -> None:
-        self.blocks.release(request.block_table)
+    def _free_blocks(self, request: Request) -> None:
+        self.blocks.free(request.block_table)
         request.block_table = array("i")
 
     def check_invariants(self) -> None:
@@ -301,6 +314,6 @@ def append_token(request: Request, token: int) -> Literal["stop", "length", "err
     return None
 
 
-def _is_ready_stream(request: Request) -> bool:
+def _is_ready_to_decode(request: Request) -> bool:
     is_decoding = len(request.tokens) > len(request.job.prompt)
     return is_decoding and request.num_uncomputed == 1 and not request.num_in_flight

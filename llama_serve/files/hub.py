@@ -51,7 +51,7 @@ def _cached_folder(repo: str, check: Callable[[Path], object], is_online: bool) 
     with suppress(FatalError):
         folder = _snapshot(repo, local_files_only=True)
         if not _is_causal(folder):
-            return folder if _is_whole(repo, folder) else None
+            return folder if _is_complete(repo, folder) else None
         check(folder)
         has_settings = has_metas_layout(folder) or (folder / "tokenizer_config.json").exists()
         if (has_settings or not is_online) and any(folder.glob("tokenizer.*")):
@@ -70,28 +70,28 @@ def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
     modules = read_modules(folder)
     if wanted := [f"{m.path}/{name}" for m in modules if m.path for name in DOWNLOADS]:
         _snapshot(repo, local_files_only, wanted)
-    places = _places_of_weights(modules)
-    wanted = [str(p / PICKLED_WEIGHTS) for p in places if not _has_safetensors(folder / p)]
-    if not (folder / places[0] / "tokenizer.json").exists():
-        wanted += [str(places[0] / name) for name in VOCABULARIES]
+    subfolders = _weight_folders(modules)
+    wanted = [str(p / PICKLED_WEIGHTS) for p in subfolders if not _has_safetensors(folder / p)]
+    if not (folder / subfolders[0] / "tokenizer.json").exists():
+        wanted += [str(subfolders[0] / name) for name in VOCABULARIES]
     if wanted:
         _snapshot(repo, local_files_only, wanted)
 
 
-def _is_whole(repo: str, folder: Path) -> bool:
+def _is_complete(repo: str, folder: Path) -> bool:
     """Other programs leave parts in the cache: transformers takes no modules.json, for one."""
     _fetch_the_rest(repo, folder, local_files_only=True)  # Newer clients know what is missing.
     if not (modules := read_modules(folder)) and recognise(folder, None) == "embedding":
         return False
-    places = [folder / place for place in _places_of_weights(modules)]
+    subfolders = [folder / subfolder for subfolder in _weight_folders(modules)]
     return (
-        all(map(_has_all_weights, places))
+        all(map(_has_all_weights, subfolders))
         and all((folder / module.path / "config.json").exists() for module in modules[:2])
-        and (places[0] / "tokenizer.json").exists()
+        and (subfolders[0] / "tokenizer.json").exists()
     )
 
 
-def _places_of_weights(modules: Sequence[Module]) -> list[Path]:
+def _weight_folders(modules: Sequence[Module]) -> list[Path]:
     """The transformer's comes first."""
     weighted = [m for m in modules if m.name in ("Transformer", "Dense", "LayerNorm")]
     return [Path(module.path) for module in weighted] or [Path()]
@@ -124,7 +124,7 @@ def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -
             local_files_only=local_files_only,
         )
 
-    with _asking_for(repo):
+    with _hub_request(repo):
         try:
             folder = fetch()
         except LocalEntryNotFoundError as error:
@@ -144,20 +144,20 @@ def _cached_gguf(repo: str, quant: str | None) -> Path | None:
 
     cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     revisions = sorted(cache.glob("snapshots/*"), key=lambda r: r.stat().st_mtime)
-    whole = {
+    complete = {
         model.relative_to(revision): model
         for revision in revisions
         for model in models_among(revision.rglob("*.gguf"))
         if all(part.exists() for part in parts_of(model))
     }
-    model = pick(sorted(whole), quant)
-    return model and whole[model]
+    model = pick(sorted(complete), quant)
+    return model and complete[model]
 
 
 def _download_gguf(repo: str, quant: str | None) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    with _asking_for(repo):
+    with _hub_request(repo):
         models = models_among(map(Path, list_repo_files(repo)))
     if not models:
         wanted = (
@@ -170,13 +170,13 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
         offered = ", ".join(sorted({quant_of(model) for model in models}))
         raise FatalError(f"{repo} has no {quant} file; it has {offered}")
     log.info("fetching %s from Hugging Face", f"{repo}:{model.name}")
-    with _asking_for(repo):
+    with _hub_request(repo):
         paths = [hf_hub_download(repo, part.as_posix()) for part in parts_of(model)]
     return Path(paths[0])
 
 
 @contextmanager
-def _asking_for(repo: str) -> Iterator[None]:
+def _hub_request(repo: str) -> Iterator[None]:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not is_watched():

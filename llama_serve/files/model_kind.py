@@ -15,7 +15,7 @@ from llama_serve.files.layout import has_metas_layout
 from llama_serve.ipc.messages import Kind
 
 # How transformers' classes end, by the head that they put on a model.
-_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASSIFIER = "ForSequenceClassification"
 _AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
@@ -55,12 +55,12 @@ def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = (
         return "decoder"
     config = _read_config(folder)
     if role in ("chat", "infill"):
-        if kind := _writer(config, decoder_types):
+        if kind := _generator_kind(config, decoder_types):
             return kind
         raise FatalError(f"{folder} is a {config.architecture}, which cannot have the role {role}")
     names = [module.name for module in read_modules(folder)]
     if names[1:] or names[:1] not in ([], ["Transformer"]):
-        return _pooled(folder, names, role)
+        return _pooled_kind(folder, names, role)
     if role and not config.model_type:
         raise FatalError(f"the role {role} needs Hugging Face's layout, which {folder} lacks")
     if role == "embedding":
@@ -74,24 +74,24 @@ def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = (
             f"{folder} is a {config.architecture}, which cannot have the role rerank; that needs "
             f"a cross-encoder (*{_CLASSIFIER})"
         )
-    if kind := _writer(config, decoder_types):
+    if kind := _generator_kind(config, decoder_types):
         return kind
     if config.architecture.endswith(_ENCODERS):
         return "embedding"
     raise FatalError(f"{folder} is a {config.architecture}: no text, embedding or rerank model")
 
 
-def _writer(config: _Config, decoder_types: Container[str]) -> Kind | None:
+def _generator_kind(config: _Config, decoder_types: Container[str]) -> Kind | None:
     if config.architecture.endswith(_CLASSIFIER):
         return None
     if config.model_type is None or config.model_type in decoder_types:
         return "decoder"
-    if config.architecture and not config.architecture.endswith(_WRITERS):
+    if config.architecture and not config.architecture.endswith(_GENERATORS):
         return None
     return "seq2seq" if config.is_encoder_decoder else "causal"
 
 
-def _pooled(folder: Path, names: list[str], role: Role | None) -> Kind:
+def _pooled_kind(folder: Path, names: list[str], role: Role | None) -> Kind:
     if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]).issubset(_AFTER_POOLING):
         raise FatalError(
             f"{folder / 'modules.json'} lists {', '.join(names)}; what runs is Transformer, "

@@ -54,14 +54,14 @@ class Step:
         lengths = [*map(len, token_ids)]
         starts = np.array([0, *accumulate(lengths)], np.int32)
         offsets = np.array(first_positions, np.int32) - starts[:-1]  # from a row to its position
-        pages = array("i")  # Extending it by another array is one memcpy.
+        blocks = array("i")  # Extending it by another array is one memcpy.
         for table in block_tables:
-            pages.extend(table)
+            blocks.extend(table)
         return cls(
             token_ids=np.array([token for ids in token_ids for token in ids], np.int32),
             positions=np.arange(starts[-1], dtype=np.int32) + offsets.repeat(lengths),
             token_starts=starts,
-            block_tables=np.array(pages, np.int32),
+            block_tables=np.array(blocks, np.int32),
             table_starts=np.array([0, *accumulate(map(len, block_tables))], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             model=model,
@@ -83,9 +83,9 @@ def encoded_size(header: Ints) -> int:
 
 
 def decode(data: Ints) -> Step | Command:
-    order, model, *lengths = data[:HEADER_SIZE].tolist()
-    if order != Command.RUN:
-        return Command(order)
+    command, model, *lengths = data[:HEADER_SIZE].tolist()
+    if command != Command.RUN:
+        return Command(command)
     edges = accumulate(lengths, initial=HEADER_SIZE)
     values: list[Any] = [data[start:stop] for start, stop in pairwise(edges)]
     return Step(*[*values, model])

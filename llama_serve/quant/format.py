@@ -90,11 +90,15 @@ def quantize(weights: Tensor, format: Format) -> Quantized:
     return Quantized(format, codes, scales[..., 0], None if offsets is None else offsets[..., 0])
 
 
-def _refit(groups: Tensor, scales: Tensor, reach: int) -> Tensor:
+def _refit(groups: Tensor, scales: Tensor, half_range: int) -> Tensor:
     """Try a few grids near the one that ends at the peak, each scaled by least squares."""
     best, best_gain = scales, torch.zeros_like(scales)
     for extra_steps in (-0.6, 0.0, 0.6):
-        steps = (groups * ((1 + extra_steps / reach) / scales)).round_().clamp_(-reach, reach - 1)
+        steps = (
+            (groups * ((1 + extra_steps / half_range) / scales))
+            .round_()
+            .clamp_(-half_range, half_range - 1)
+        )
         overlap = (steps * groups).sum(2, keepdim=True)
         fitted = overlap / steps.mul_(steps).sum(2, keepdim=True)
         gain = fitted * overlap  # what the squared error falls by; NaN for a group of zeros
@@ -105,17 +109,17 @@ def _refit(groups: Tensor, scales: Tensor, reach: int) -> Tensor:
 def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int) -> Weights:
     """Equals `make(rows)`, but asks for few rows at a time, in multiples of `unit`."""
     stride = max(CHUNK_WEIGHTS // (width * unit), 1) * unit
-    wholes: list[Tensor] = []
+    buffers: list[Tensor] = []
     for start in range(0, len(rows), stride):
         part = make(rows[start : start + stride])
         tensors = [part] if isinstance(part, Tensor) else [part.codes, part.scales, part.offsets]
         pieces = [tensor for tensor in tensors if tensor is not None]
-        wholes = wholes or [piece.new_empty(len(rows), piece.shape[1]) for piece in pieces]
-        for whole, piece in zip(wholes, pieces, strict=True):
-            whole[start : start + stride] = piece
+        buffers = buffers or [piece.new_empty(len(rows), piece.shape[1]) for piece in pieces]
+        for buffer, piece in zip(buffers, pieces, strict=True):
+            buffer[start : start + stride] = piece
     if isinstance(part, Tensor):
-        return wholes[0]
-    codes, scales, *offsets = wholes
+        return buffers[0]
+    codes, scales, *offsets = buffers
     return Quantized(part.format, codes, scales, offsets[0] if offsets else None)
 
 

@@ -48,35 +48,35 @@ def decode(data: Array, type: str) -> Weights:
 
 
 def _q8_0(blocks: Array) -> Unpacked:
-    scale, codes = _cut(blocks, 2)
+    scale, codes = _split_fields(blocks, 2)
     return codes ^ 0x80, _half(scale), None
 
 
 def _q4_0(blocks: Array) -> Unpacked:
-    scale, codes = _cut(blocks, 2)
-    return _spread(codes, bits=4, run=16), _half(scale), None
+    scale, codes = _split_fields(blocks, 2)
+    return _unpack_bits(codes, bits=4, run=16), _half(scale), None
 
 
 def _q5_0(blocks: Array) -> Unpacked:
-    scale, high, low = _cut(blocks, 2, 4)
+    scale, high, low = _split_fields(blocks, 2, 4)
     high = np.unpackbits(high.ravel(), bitorder="little")
-    return _spread(low, bits=4, run=16) | high * 16, _half(scale), None
+    return _unpack_bits(low, bits=4, run=16) | high * 16, _half(scale), None
 
 
 def _q4_k(blocks: Array) -> Unpacked:
-    factors, codes = _cut(blocks, 16)
-    return _spread(codes, bits=4, run=32), *_scales_and_offsets(factors)
+    factors, codes = _split_fields(blocks, 16)
+    return _unpack_bits(codes, bits=4, run=32), *_scales_and_offsets(factors)
 
 
 def _q5_k(blocks: Array) -> Unpacked:
-    factors, high, low = _cut(blocks, 16, 32)
-    codes = _spread(low, bits=4, run=32) | _spread(high, bits=1, run=32) * 16
+    factors, high, low = _split_fields(blocks, 16, 32)
+    codes = _unpack_bits(low, bits=4, run=32) | _unpack_bits(high, bits=1, run=32) * 16
     return codes, *_scales_and_offsets(factors)
 
 
 def _q6_k(blocks: Array) -> Unpacked:
-    low, high, steps, scale = _cut(blocks, 128, 64, 16)
-    codes = _spread(low, bits=4, run=64) | _spread(high, bits=2, run=32) * 16
+    low, high, steps, scale = _split_fields(blocks, 128, 64, 16)
+    codes = _unpack_bits(low, bits=4, run=64) | _unpack_bits(high, bits=2, run=32) * 16
     return codes, _half(scale) * steps.view(np.int8), None
 
 
@@ -95,26 +95,26 @@ def _scales_and_offsets(factors: Array) -> tuple[Array, Array]:
 
     The first four groups' take a byte each. The others' lie in nibbles and the spare top bits.
     """
-    scale, offset, scales, offsets, nibbles = _cut(factors, 2, 2, 4, 4)
+    scale, offset, scales, offsets, nibbles = _split_fields(factors, 2, 2, 4, 4)
     scales = np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4])
     offsets = np.hstack([offsets & 63, nibbles >> 4 | offsets >> 6 << 4])
     return _half(scale) * scales, -_half(offset) * offsets
 
 
-def _cut(blocks: Array, *sizes: int) -> list[Array]:
+def _split_fields(blocks: Array, *sizes: int) -> list[Array]:
     """The blocks' fields of these sizes in bytes, and the rest, each contiguous."""
     fields = np.hsplit(blocks, np.cumsum(sizes))
-    return [_lumps(field).copy().view(np.uint8) for field in fields]
+    return [_rows_as_scalars(field).copy().view(np.uint8) for field in fields]
 
 
-def _spread(packed: Array, bits: int, run: int) -> Array:
+def _unpack_bits(packed: Array, bits: int, run: int) -> Array:
     """A byte for each code, flat. Each `run` bytes give their lowest bits first, then the next."""
     runs = packed.reshape(-1, run)
-    planes = [_lumps(runs >> shift & (1 << bits) - 1) for shift in range(0, 8, bits)]
+    planes = [_rows_as_scalars(runs >> shift & (1 << bits) - 1) for shift in range(0, 8, bits)]
     return np.hstack(planes).view(np.uint8).ravel()
 
 
-def _lumps(rows: Array) -> Array:
+def _rows_as_scalars(rows: Array) -> Array:
     """Each row as one element, which numpy copies many times faster than a few bytes."""
     return rows.view(f"V{rows.shape[1]}")
 

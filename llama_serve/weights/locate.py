@@ -35,8 +35,10 @@ class ModelFiles:
 
 def locate(model: str | None) -> ModelFiles:
     model = model or _default_model()
-    shelved = (shelf / name for shelf in SEARCH_DIRS for name in (model, f"{model}.gguf"))
-    for path in (Path(model).expanduser(), *shelved):
+    candidates = (
+        directory / name for directory in SEARCH_DIRS for name in (model, f"{model}.gguf")
+    )
+    for path in (Path(model).expanduser(), *candidates):
         if path.is_dir():
             return ModelFiles(path.absolute().name, _model_in(path.absolute()))
         if path.suffix in (".json", ".model", ".pth", ".safetensors") and path.exists():
@@ -76,8 +78,8 @@ def _model_in(folder: Path) -> Path:
 
 
 def _default_model() -> str:
-    for shelf in SEARCH_DIRS:
-        entries = list(shelf.glob("[!.]*"))
+    for directory in SEARCH_DIRS:
+        entries = list(directory.glob("[!.]*"))
         models = [path for path in entries if path.is_dir()] or models_among(entries)
         if len(models) == 1:
             return str(models[0])

@@ -53,7 +53,7 @@ class HalfRightDrafter:
     def __init__(self, text):
         self.text = text
 
-    def guess(self, tokens, limit, _least_chance):
+    def propose(self, tokens, limit, _min_acceptance):
         right, *others = self.text[len(tokens) :][:3]
         return [right, *(token ^ 1 if token < 700 else 3 for token in others)][:limit]
 

@@ -28,7 +28,7 @@ from tests.support import drive
 TOKENS = random.Random(0).choices(range(3, 700), k=120)
 FEW_TOKENS = dict.fromkeys([5, 6], 9.0)
 SCORED = {"num_top_logprobs": 2, "score_prompt": True}
-CROWD = [
+CONCURRENT = [
     Job(0, TOKENS[:45], 22, drive.GREEDY, **SCORED),
     Job(1, TOKENS[:40], 26, drive.GREEDY),
     Job(2, TOKENS[:20] + TOKENS[50:60], 20, Sampling(seed=1, repeat_penalty=1.3)),
@@ -63,7 +63,7 @@ def serve(engine, folder):
     """Each job's Outputs, and how many requests were preempted."""
     vocabulary = GrammarCompiler(read_model_text(folder), 701)._vocabulary
     outputs, preempted = {}, set()
-    for jobs in ([CANCELLED[0], *CROWD, CANCELLED[1]], DRAFTED):
+    for jobs in ([CANCELLED[0], *CONCURRENT, CANCELLED[1]], DRAFTED):
         for job in jobs:
             engine.add(job, Matcher(vocabulary, job.grammar) if job.grammar else None)
         while engine.is_busy:
@@ -85,10 +85,10 @@ def run_stages(num_stages, folder):
     point_to_point.BUFFER_WORDS = 2000  # so that prompts overflow it
     group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
     # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
-    direct = group.with_nccl_pipeline()
-    beside = dataclasses.replace(direct, device=torch.device("cuda")).on_host()
+    as_nccl = group.with_nccl_pipeline()
+    on_host = dataclasses.replace(as_nccl, device=torch.device("cuda")).on_host()
     results = {}
-    for backend, groups in (("cpu", [group, group]), ("reference", [direct, beside])):
+    for backend, groups in (("cpu", [group, group]), ("reference", [as_nccl, on_host])):
         engine = make_engine(folder, backend, groups, num_blocks=8)
         if group.world_rank:
             worker_loop(group, *(state.runner for state in engine.models))

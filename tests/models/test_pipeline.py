@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.models.on_stages import CROWD, DRAFTED, make_engine, run_stages, serve
+from tests.models.on_stages import CONCURRENT, DRAFTED, make_engine, run_stages, serve
 from tests.support import drive, forks, models
 
 
@@ -23,7 +23,7 @@ def expected(folder):
         engine = make_engine(folder, "reference", [drive.ALONE] * 2, num_blocks=99)
         outputs, num_preempted = serve(engine, folder)
     assert not num_preempted
-    assert joined(outputs[1], "tokens") == models.oracle_greedy(folder, CROWD[1].prompt, 26)
+    assert joined(outputs[1], "tokens") == models.oracle_greedy(folder, CONCURRENT[1].prompt, 26)
     return outputs
 
 
@@ -32,7 +32,7 @@ def test_fp32_tokens_and_logprobs_are_one_ranks(expected, folder, num_ranks, num
     results = forks.on_ranks(num_ranks, run_stages, num_stages, folder)
     assert sorted(results) == sorted(drive.BACKENDS)
     for outputs, num_preempted in results.values():
-        for job in [*CROWD, *DRAFTED]:
+        for job in [*CONCURRENT, *DRAFTED]:
             ours, theirs = outputs[job.id], expected[job.id]
             assert joined(ours, "tokens") == joined(theirs, "tokens"), job.id
             assert ours[-1].finish == theirs[-1].finish != "error"

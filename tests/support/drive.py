@@ -56,10 +56,12 @@ class SpyRunner(Runner):
         self.steps = []
         self._sampled = iter(())
 
-    def submit(self, plan):
-        self._sampled = zip(plan.sampled, plan.step.positions[plan.step.logit_rows], strict=False)
-        self.steps.append(plan.step)
-        super().submit(plan)
+    def submit(self, scheduled):
+        self._sampled = zip(
+            scheduled.sampled, scheduled.step.positions[scheduled.step.logit_rows], strict=False
+        )
+        self.steps.append(scheduled.step)
+        super().submit(scheduled)
 
     def logits(self, step, upload=None):
         for chunk in super().logits(step, upload):

@@ -20,13 +20,13 @@ multiprocessing.set_forkserver_preload([__name__, "fairscale", "tests.support.dr
 
 def on_ranks(num_ranks, function, *arguments):
     """What rank 0 returns, when every rank calls `function` in torchrun's environment."""
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    place |= {"WORLD_SIZE": num_ranks, "LOCAL_WORLD_SIZE": num_ranks}
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"WORLD_SIZE": num_ranks, "LOCAL_WORLD_SIZE": num_ranks}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "result")
         torch.multiprocessing.start_processes(
-            _be_rank,
-            (place, file, function, arguments),
+            _run_rank,
+            (variables, file, function, arguments),
             num_ranks,
             daemon=True,
             start_method="forkserver",
@@ -39,8 +39,8 @@ def helper(**variables):
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _set_up, [variables])
 
 
-def _be_rank(rank, place, file, function, arguments):
-    _set_up(place | {"RANK": rank, "LOCAL_RANK": rank})
+def _run_rank(rank, variables, file, function, arguments):
+    _set_up(variables | {"RANK": rank, "LOCAL_RANK": rank})
     # Ranks outnumber cores. If gloo's polling thread may preempt, it spins on its victim's lock.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     result = function(*arguments)

@@ -16,22 +16,22 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blank: list[int] = []
+        self._ref_counts: Counter[int] = Counter()
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._empty: list[int] = []
         self._num_touched = 0  # Blocks from here on were never used, and take no memory yet.
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._holders)
+        return self.num_blocks - len(self._ref_counts)
 
     @property
-    def num_held(self) -> int:
-        return len(self._holders)
+    def num_used(self) -> int:
+        return len(self._ref_counts)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
+    def find_cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest known prefix."""
         blocks = []
         for digest in hashes:
@@ -40,49 +40,51 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def acquire(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the `shared` blocks and `count` new ones, or nothing if there are too few."""
-        if count + sum(block in self._idle for block in shared) > self.num_free:
+        if count + sum(block in self._evictable for block in cached) > self.num_free:
             return None
-        for block in shared:
-            self._idle.pop(block, None)
-        blocks = [*shared, *(self._vacate() for _ in range(count))]
-        self._holders.update(blocks)
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = [*cached, *(self._take_free_block() for _ in range(count))]
+        self._ref_counts.update(blocks)
         return blocks
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A prefix's end is evicted before its start.
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
                 if block in self._hash_of:
-                    self._idle[block] = None
+                    self._evictable[block] = None
                 else:
-                    self._blank.append(block)
+                    self._empty.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
+    def cache_block(self, block: int, digest: bytes) -> None:
         """Offer a full block to later requests."""
         if self._block_of.setdefault(digest, block) == block:
             self._hash_of[block] = digest
 
-    def forget(self, blocks: Sequence[int]) -> None:
+    def evict(self, blocks: Sequence[int]) -> None:
         """Take back the offer of these blocks, which are held."""
         for block in blocks:
             if digest := self._hash_of.pop(block, None):
                 del self._block_of[digest]
 
-    def _vacate(self) -> int:
-        if self._blank:
-            return self._blank.pop()
+    def _take_free_block(self) -> int:
+        if self._empty:
+            return self._empty.pop()
         if self._num_touched < self.num_blocks:
             self._num_touched += 1
             return self._num_touched - 1
-        block, _ = self._idle.popitem(last=False)
+        block, _ = self._evictable.popitem(last=False)
         del self._block_of[self._hash_of.pop(block)]
         return block
 
     def check_invariants(self, block_tables: Iterable[Sequence[int]]) -> None:
-        assert self._holders == Counter(block for table in block_tables for block in table)
-        assert sorted([*self._holders, *self._idle, *self._blank]) == [*range(self._num_touched)]
+        assert self._ref_counts == Counter(block for table in block_tables for block in table)
+        assert sorted([*self._ref_counts, *self._evictable, *self._empty]) == [
+            *range(self._num_touched)
+        ]
         assert self._hash_of == {block: digest for digest, block in self._block_of.items()}
-        assert self._idle.keys() == self._hash_of.keys() - self._holders.keys()
+        assert self._evictable.keys() == self._hash_of.keys() - self._ref_counts.keys()

@@ -27,12 +27,12 @@ class Matcher:
         reason = self._inner.get_error().partition("\n")[0]
         return reason and f"the grammar cannot be followed: {reason}"
 
-    def allowed(self, guesses: Sequence[int]) -> NDArray[np.int32]:
+    def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
         """A bit for each token that may come next, after some guesses that `trim` has passed."""
         inner = self._inner
-        if guesses:
+        if draft_tokens:
             inner = inner.deep_copy()
-            inner.consume_tokens(list(guesses))
+            inner.consume_tokens(list(draft_tokens))
         return np.frombuffer(inner.compute_bitmask(), np.int32) * np.int32(not inner.is_error())
 
     def trim(self, draft: list[int]) -> list[int]:

@@ -20,18 +20,18 @@ class Sampler:
     """For some rows of one step. Making it puts all that the device needs in the step's parcel."""
 
     def __init__(self, rows: Sequence[Row], vocab_size: int, upload: Upload) -> None:
-        self._parcel = upload
+        self._upload = upload
         self._vocab_size = vocab_size
         self._draws = np.array([_draw(row) for row in rows], DRAW)
         self._draws_key = upload.add(self._draws)
         biased = [(i, row) for i, row in enumerate(rows) if row.request.job.sampling.logit_bias]
-        readers = [(i, row) for i, row in enumerate(rows) if row.request.reads_history]
+        with_history = [(i, row) for i, row in enumerate(rows) if row.request.reads_history]
         self._biases = self._pack({index: row.request.logit_bias for index, row in biased})
-        self._repeats = self._pack({index: _repeat_penalties(row) for index, row in readers})
-        self._counts = self._pack({index: _count_penalties(row) for index, row in readers})
+        self._repeats = self._pack({index: _repeat_penalties(row) for index, row in with_history})
+        self._counts = self._pack({index: _count_penalties(row) for index, row in with_history})
         self._masks = {
-            index: upload.add(request.matcher.allowed(guesses))
-            for index, (request, guesses) in readers
+            index: upload.add(request.matcher.allowed(draft_tokens))
+            for index, (request, draft_tokens) in with_history
             if request.matcher
         }
 
@@ -49,9 +49,9 @@ class Sampler:
             flat.index_add_(0, *self._unpack(*self._counts))
         for row, key in self._masks.items():
             shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-            allowed = (self._parcel[key][:, None] >> shifts & 1).view(-1)[: self._vocab_size]
+            allowed = (self._upload[key][:, None] >> shifts & 1).view(-1)[: self._vocab_size]
             logits[row].masked_fill_(allowed == 0, -torch.inf)
-        return ops.sample(logits, self._draws, self._parcel[self._draws_key].view(len(logits), -1))
+        return ops.sample(logits, self._draws, self._upload[self._draws_key].view(len(logits), -1))
 
     def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
         """The keys of all the rows' tokens, as places in the flat logits, and of their values."""
@@ -59,18 +59,18 @@ class Sampler:
             return None
         tokens, values = zip(*rows.values(), strict=True)
         starts = np.fromiter(rows, np.int32) * self._vocab_size
-        places = starts.repeat(counts) + np.concatenate(tokens)
-        return self._parcel.add(places), self._parcel.add(np.concatenate(values))
+        indices = starts.repeat(counts) + np.concatenate(tokens)
+        return self._upload.add(indices), self._upload.add(np.concatenate(values))
 
-    def _unpack(self, places: int, values: int) -> tuple[Tensor, Tensor]:
-        return self._parcel[places], self._parcel[values].view(torch.float32)
+    def _unpack(self, indices: int, values: int) -> tuple[Tensor, Tensor]:
+        return self._upload[indices], self._upload[values].view(torch.float32)
 
 
 def _draw(row: Row) -> tuple[float, int, float, float, int]:
     # The noise depends on the seed and the position alone: not on neighbours, drafts or preemption.
-    request, guesses = row
-    place = struct.pack("<QQ", request.seed, request.num_tokens + len(guesses))
-    key = int.from_bytes(hashlib.blake2s(place, digest_size=4).digest(), "little")
+    request, draft_tokens = row
+    counter = struct.pack("<QQ", request.seed, request.num_tokens + len(draft_tokens))
+    key = int.from_bytes(hashlib.blake2s(counter, digest_size=4).digest(), "little")
     s = request.job.sampling
     return s.temperature, s.top_k, s.top_p, s.min_p, key
 
@@ -80,7 +80,7 @@ def _repeat_penalties(row: Row) -> TokenValues:
     if s.repeat_penalty == 1 or s.repeat_last_n == 0:
         return NO_VALUES
     window = slice(None if s.repeat_last_n < 0 else -s.repeat_last_n, None)
-    recent = [*row.request.tokens[window], *row.guesses][window]
+    recent = [*row.request.tokens[window], *row.draft_tokens][window]
     return token_values(dict.fromkeys(recent, s.repeat_penalty))
 
 
@@ -89,5 +89,5 @@ def _count_penalties(row: Row) -> TokenValues:
     if not (s.frequency_penalty or s.presence_penalty):
         return NO_VALUES
     seen = row.request.reply_counts
-    tokens, counts = token_values(seen + Counter(row.guesses) if row.guesses else seen)
+    tokens, counts = token_values(seen + Counter(row.draft_tokens) if row.draft_tokens else seen)
     return tokens, -counts * s.frequency_penalty - s.presence_penalty

@@ -73,12 +73,12 @@ def choose_backend(settings: Settings, group: Group, source: ModelSource) -> Any
     if name != "reference":
         problem = None
         try:
-            alone = make_tuned(Group(group.device), graph_tokens=0)
+            single_rank = make_tuned(Group(group.device), graph_tokens=0)
             problem = next(
-                filter(None, map(alone.find_unsupported, source.whole.cache_specs)), None
+                filter(None, map(single_rank.find_unsupported, source.whole.cache_specs)), None
             )
             if problem is None:
-                compare_with_reference(alone, source)
+                compare_with_reference(single_rank, source)
         except Exception as error:  # Triton and the compilers that it runs raise many kinds.
             problem = explain(error)
             _require_working_device(group, problem)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import count_blocks
 
@@ -21,32 +21,32 @@ class CacheRequest:
     block_bytes: int  # on this rank
 
     @property
-    def least_bytes(self) -> int:
+    def min_bytes(self) -> int:
         s = self.settings
         return count_blocks(s.kv_cache_tokens or s.max_seq_len or 1) * self.block_bytes
 
     @property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         s = self.settings
         if s.kv_cache_tokens:
-            return self.least_bytes
+            return self.min_bytes
         context_bytes = count_blocks(s.max_seq_len or self.trained_seq_len) * self.block_bytes
-        return (s.max_batch_size or capacity.DEFAULT_BATCH_SIZE) * context_bytes
+        return (s.max_batch_size or memory.DEFAULT_BATCH_SIZE) * context_bytes
 
 
-def count_affordable_blocks(claims: Sequence[CacheRequest], group: Group) -> list[int]:
+def count_affordable_blocks(requests: Sequence[CacheRequest], group: Group) -> list[int]:
     """Each model's KV blocks, as far as every rank has room beside all that it holds now."""
     group.barrier()  # Ranks on one machine must all have loaded before any looks.
-    shares = divide(_count_cache_bytes(claims, group), claims)
-    blocks = [share // claim.block_bytes for share, claim in zip(shares, claims, strict=True)]
+    shares = divide(_count_cache_bytes(requests, group), requests)
+    blocks = [share // request.block_bytes for share, request in zip(shares, requests, strict=True)]
     return [min(group.all_gather_int(count)) for count in blocks]
 
 
-def divide(total: int, claims: Sequence[CacheRequest]) -> list[int]:
+def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:
     """If the least that they need is too much, the earlier claims are met first."""
 
     def fill_to(level: int) -> list[int]:
-        return [min(max(level, claim.least_bytes), claim.most_bytes) for claim in claims]
+        return [min(max(level, request.min_bytes), request.max_bytes) for request in requests]
 
     level = bisect_right(range(total + 1), total, key=lambda level: sum(fill_to(level))) - 1
     shares: list[int] = []
@@ -55,11 +55,11 @@ def divide(total: int, claims: Sequence[CacheRequest]) -> list[int]:
     return shares
 
 
-def _count_cache_bytes(claims: Sequence[CacheRequest], group: Group) -> int:
-    settings = claims[0].settings  # --memory_fraction is the whole server's.
-    spare = capacity.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
-    if settings.memory_fraction or capacity.read_gpu_memory(group.device):
+def _count_cache_bytes(requests: Sequence[CacheRequest], group: Group) -> int:
+    settings = requests[0].settings  # --memory_fraction is the whole server's.
+    spare = memory.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
+    if settings.memory_fraction or memory.read_gpu_memory(group.device):
         return spare
     # On a host, only the caches whose size is given may take more than a part of what is free.
-    given = min(sum(c.least_bytes for c in claims if c.settings.kv_cache_tokens), spare)
-    return given + int((spare - given) * capacity.HOST_MEMORY_FRACTION)
+    given = min(sum(c.min_bytes for c in requests if c.settings.kv_cache_tokens), spare)
+    return given + int((spare - given) * memory.HOST_MEMORY_FRACTION)

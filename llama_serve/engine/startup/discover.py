@@ -52,7 +52,7 @@ def prefix_errors(model: Settings) -> Iterator[None]:
 
 def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
     """Downloads the model if need be, and refuses one that can run nowhere."""
-    with _reading(model):
+    with _report_read_errors(model):
         files = locate(model.model or model.ckpt_dir)
         placement = place(files.folder, model, ranks)
     return Load(model.alias or files.name, str(files.folder), placement.kind), placement
@@ -62,8 +62,8 @@ def find_decoders(
     settings: Settings, group: Group, pipe: Pipe[ToEngine] | None
 ) -> list[FoundModel]:
     """Every rank must call it. On return, the API server has loaded its part of each model."""
-    _agree(group, settings.pipeline, "--pipeline")
-    _agree(group, len(settings.local_models), "the number of models")
+    _require_same_on_all_ranks(group, settings.pipeline, "--pipeline")
+    _require_same_on_all_ranks(group, len(settings.local_models), "the number of models")
     ranks, decoders = Ranks(group.world_size, group.num_local_ranks), []
     for model in settings.local_models:
         load, placement = find_model(model, ranks) if pipe else (None, None)
@@ -74,7 +74,7 @@ def find_decoders(
                 decoders.append(_find_own_copy(model, ranks))
             with prefix_errors(model):
                 what = f"the model's files, its kind of device or --{', --'.join(SHARED_FLAGS)}"
-                _agree(group, _checksum(decoders[-1]), what)
+                _require_same_on_all_ranks(group, _checksum(decoders[-1]), what)
         if pipe and load and placement:
             if placement.reason:
                 log.warning(
@@ -91,14 +91,14 @@ def find_decoders(
 
 
 def _find_own_copy(model: Settings, ranks: Ranks) -> FoundModel:
-    with _reading(model):
+    with _report_read_errors(model):
         files = locate(model.model or model.ckpt_dir)
         source = open_for_ranks(files.folder, model, ranks)
     return FoundModel(model.alias or files.name, files.folder, model, source)
 
 
 @contextmanager
-def _reading(model: Settings) -> Iterator[None]:
+def _report_read_errors(model: Settings) -> Iterator[None]:
     with prefix_errors(model):
         try:
             yield
@@ -113,7 +113,7 @@ def _checksum(found: FoundModel) -> int:
     return zlib.crc32(repr([flags, files, count_gpus(found.settings) > 0]).encode())
 
 
-def _agree(group: Group, value: int, what: str) -> None:
+def _require_same_on_all_ranks(group: Group, value: int, what: str) -> None:
     first, *others = group.all_gather_int(value)
     for rank, other in enumerate(others, 1):
         if other != first:

@@ -80,7 +80,7 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
             f"rank {rank} needs {_size(weights)} for its weights{context} but has "
-            f"{_size(spare)}{_describe_card(settings, group)}; {OOM_HINT}"
+            f"{_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}"
         )
     return weights
 
@@ -152,17 +152,17 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
 
 def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
     """What this rank may still take."""
-    if not (card := read_gpu_memory(group.device)):
+    if not (gpu := read_gpu_memory(group.device)):
         return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
-    allowed = int(card.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
-    return max(min(allowed - card.held, card.free) - GPU_MARGIN_BYTES, 0)
+    allowed = int(gpu.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
+    return max(min(allowed - gpu.held, gpu.free) - GPU_MARGIN_BYTES, 0)
 
 
-def _describe_card(settings: Settings, group: Group) -> str:
-    if not (card := read_gpu_memory(group.device)):
+def _describe_gpu(settings: Settings, group: Group) -> str:
+    if not (gpu := read_gpu_memory(group.device)):
         return ""
     fraction = settings.memory_fraction or GPU_MEMORY_FRACTION
-    return f" ({_size(card.free)} of {_size(card.total)} is free; --memory_fraction is {fraction})"
+    return f" ({_size(gpu.free)} of {_size(gpu.total)} is free; --memory_fraction is {fraction})"
 
 
 def _warn_of_conversions(source: ModelSource, dtype: torch.dtype) -> None:

@@ -17,8 +17,7 @@ from llama_serve.engine.long_rope import make_scheduler
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
-from llama_serve.engine.startup import memory as capacity
-from llama_serve.engine.startup import warmup
+from llama_serve.engine.startup import memory, warmup
 from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
 from llama_serve.engine.startup.discover import FoundModel, find_decoders, prefix_errors
 from llama_serve.engine.startup.memory import Capacity
@@ -122,13 +121,13 @@ def _load(found: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
             deadlines.extend_deadline_on_compile(watchdog)
             if is_first:
                 log.info("trying the GPU's kernels; compiling them, once, may take minutes")
-        trial_deadline = startup_deadline("try the GPU's kernels", settings, watchdog, GPU_HINT)
-        with trial_deadline if is_on_gpus else nullcontext():
+        self_test_deadline = startup_deadline("try the GPU's kernels", settings, watchdog, GPU_HINT)
+        with self_test_deadline if is_on_gpus else nullcontext():
             ops = choose_backend(settings, group, source)
         torch.cuda.empty_cache()  # of the trial
-        weight_bytes = capacity.announce_weights(settings, source, ops)
+        weight_bytes = memory.announce_weights(settings, source, ops)
         show_layers = partial(progress, what="reading weights")
-        with capacity.must_fit(group, "load its weights"):
+        with memory.must_fit(group, "load its weights"):
             model = Decoder(source, ops, show_layers if is_first else iter)
     group.barrier()  # The next deadline starts once the slowest rank has loaded.
     return LoadedModel(found, model, weight_bytes, source.checkpoint.quantization, compiler)

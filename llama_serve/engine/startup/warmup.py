@@ -17,7 +17,7 @@ from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.discover import prefix_errors
 from llama_serve.engine.startup.memory import Capacity
@@ -29,8 +29,8 @@ from llama_serve.parallel.step import Command, Step, count_blocks
 
 log = logging.getLogger(__name__)
 
-REMEDY = f"lower --max_batch_size or --memory_fraction, or {capacity.OOM_HINT}"
-REHEARSAL_BLOCKS = 8
+WARMUP_OOM_HINT = f"lower --max_batch_size or --memory_fraction, or {memory.OOM_HINT}"
+PROFILE_BLOCKS = 8
 COSTLIEST_JOB = Job(
     id=0,
     prompt=[0],
@@ -48,19 +48,21 @@ def warm_up(
     """Every rank must call it. The models on one device share its memory."""
     warm: dict[Decoder, tuple[Runner, Capacity]] = {}
     for device in dict.fromkeys(model.ops.device for _, model in models):
-        sharers = [(settings, model) for settings, model in models if model.ops.device == device]
-        if capacity.read_gpu_memory(device):
-            plans = _plan_after_rehearsal(sharers, on_progress)
+        on_device = [(settings, model) for settings, model in models if model.ops.device == device]
+        if memory.read_gpu_memory(device):
+            capacities = _profile_and_plan(on_device, on_progress)
         else:
-            plans = _plan(sharers)
+            capacities = _plan_capacities(on_device)
         # Better to run out of memory now than under a client.
-        for runner, limits in zip(_rehearse(sharers, plans, on_progress), plans, strict=True):
+        for runner, limits in zip(
+            _make_warm_runners(on_device, capacities, on_progress), capacities, strict=True
+        ):
             warm[runner.model] = runner, limits
     return [warm[model] for _, model in models]
 
 
 def count_step_tokens(group: Group, limits: Capacity) -> int:
-    sizes = capacity.STEP_TOKENS if group.num_stages == 1 else capacity.PIPELINE_STEP_TOKENS
+    sizes = memory.STEP_TOKENS if group.num_stages == 1 else memory.PIPELINE_STEP_TOKENS
     return max(sizes[group.device.type], 2 * limits.max_batch_size)
 
 
@@ -70,44 +72,51 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _plan(models: Models) -> list[Capacity]:
-    claims = [
+def _plan_capacities(models: Models) -> list[Capacity]:
+    requests = [
         CacheRequest(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models
     ]
-    shares = count_affordable_blocks(claims, models[0][1].ops.group)
-    plans = []
-    for claim, num_blocks in zip(claims, shares, strict=True):
-        with prefix_errors(claim.settings):
-            plans.append(capacity.plan_capacity(claim.settings, claim.trained_seq_len, num_blocks))
-    return plans
+    shares = count_affordable_blocks(requests, models[0][1].ops.group)
+    capacities = []
+    for request, num_blocks in zip(requests, shares, strict=True):
+        with prefix_errors(request.settings):
+            capacities.append(
+                memory.plan_capacity(request.settings, request.trained_seq_len, num_blocks)
+            )
+    return capacities
 
 
-def _plan_after_rehearsal(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
+def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
     release_memory()
     # The first plan is as if steps took no memory, so the real limits are no higher.
-    small = [replace(p, num_blocks=min(p.num_blocks, REHEARSAL_BLOCKS)) for p in _plan(models)]
-    runners = _rehearse(models, small, on_progress)
-    plans = _plan(models)  # while their graphs are still there
+    small = [
+        replace(p, num_blocks=min(p.num_blocks, PROFILE_BLOCKS)) for p in _plan_capacities(models)
+    ]
+    runners = _make_warm_runners(models, small, on_progress)
+    capacities = _plan_capacities(models)  # while their graphs are still there
     runners.clear()
     for _, model in models:
         model.allocate_cache(0)
     release_memory()
-    return plans
+    return capacities
 
 
-def _rehearse(
-    models: Models, plans: Sequence[Capacity], on_progress: Callable[[], None]
+def _make_warm_runners(
+    models: Models, capacities: Sequence[Capacity], on_progress: Callable[[], None]
 ) -> list[Runner]:
     """Every capture comes first: one makes torch give back all that earlier steps have borrowed."""
     group, runners = models[0][1].ops.group, []
-    for (settings, model), limits in zip(models, plans, strict=True):
-        with prefix_errors(settings), capacity.must_fit(group, "warm up", REMEDY):
+    for (settings, model), limits in zip(models, capacities, strict=True):
+        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
             runners.append(_make_runner(settings, model, limits))
         on_progress()
-    is_gpu = capacity.read_gpu_memory(group.device)
-    for (settings, _), runner, limits in zip(models, runners, plans, strict=True):
-        with prefix_errors(settings), capacity.must_fit(group, "warm up", REMEDY):
-            _run(runner, _costliest_steps(group, limits) if is_gpu else [_step(0, [1], context=1)])
+    is_gpu = memory.read_gpu_memory(group.device)
+    for (settings, _), runner, limits in zip(models, runners, capacities, strict=True):
+        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+            _run_steps(
+                runner,
+                _costliest_steps(group, limits) if is_gpu else [_dummy_step(0, [1], context=1)],
+            )
         on_progress()
     return runners
 
@@ -130,7 +139,7 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     return make_runner(model, num_blocks, max_tokens)
 
 
-def _run(runner: Runner, steps: Sequence[Step]) -> None:
+def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
     """By the path that real steps take, and wait for them."""
     group = runner.group
     if group.world_rank == 0:
@@ -152,13 +161,13 @@ def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
     prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
     sampled_id = -1 if group.num_stages == 1 else 0  # -1 is filled in by broadcast.
     return [
-        _step(0, prompts[: limits.max_batch_size], context),
-        _step(sampled_id, [1] * limits.max_batch_size, context),
-        _step(sampled_id, [1], context),
+        _dummy_step(0, prompts[: limits.max_batch_size], context),
+        _dummy_step(sampled_id, [1] * limits.max_batch_size, context),
+        _dummy_step(sampled_id, [1], context),
     ]
 
 
-def _step(token_id: int, lengths: list[int], context: int) -> Step:
+def _dummy_step(token_id: int, lengths: list[int], context: int) -> Step:
     starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
     # Every page is page 0, so a cache of any size will do.
     tables = [[0] * count_blocks(s + n) for s, n in zip(starts, lengths, strict=True)]

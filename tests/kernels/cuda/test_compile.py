@@ -17,7 +17,7 @@ def serve(names, dtype, format=None):
         # Triton tells apart 1, multiples of 16 and other integers, and pointers by alignment.
         for lengths in ([1], [1] * 3, [1] * 16, [49], [160], [1, 7, 600]):
             tables = [range(length // 16 + 1) for length in lengths]
-            runner.follow(Step.of([[0] * n for n in lengths], [0] * len(lengths), tables, [0]))
+            runner.execute(Step.of([[0] * n for n in lengths], [0] * len(lengths), tables, [0]))
         assert set(compiler.variants) == compiled_at_start, f"a step of {name} had to compile"
 
 

@@ -12,7 +12,7 @@ from triton.compiler.errors import CompilationError
 from llama_serve.backends.cuda import graphs
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import backend as choose
+from llama_serve.engine.startup.backend import choose_backend, count_gpus
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
@@ -76,7 +76,7 @@ def pick(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
 
     def pick(group=ALONE, **flags):
-        return choose.choose_backend(Settings(**flags), group, open_model(tiny))
+        return choose_backend(Settings(**flags), group, open_model(tiny))
 
     yield pick
     torch.set_num_threads(1)
@@ -132,7 +132,9 @@ def test_a_trial_that_wrecks_the_gpu_does_not_fall_back(pick, monkeypatch):
     ],
 )
 def test_graphs_cover_a_full_batch_and_a_whole_draft(pick, monkeypatch, flags, largest):
-    monkeypatch.setattr(choose, "compare_with_reference", lambda *_: None)
+    monkeypatch.setattr(
+        "llama_serve.engine.startup.backend.compare_with_reference", lambda *_: None
+    )
     assert pick(backend="cuda", **flags).buckets[-1:] == largest
 
 
@@ -147,10 +149,10 @@ def test_graphs_that_disagree_are_given_up_unless_cuda_was_asked_for(tiny, monke
 
 def test_what_the_back_end_lacks_is_named(monkeypatch):
     settings = Settings(backend="cuda")
-    monkeypatch.setattr(choose, "find_spec", lambda _: None)
+    monkeypatch.setattr("llama_serve.engine.startup.backend.find_spec", lambda _: None)
     with pytest.raises(FatalError, match="needs Triton"):
-        choose.count_gpus(settings)
+        count_gpus(settings)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(FatalError, match="needs a GPU"):
-        choose.count_gpus(settings)
+        count_gpus(settings)

@@ -31,7 +31,7 @@ def make_pipeline(monkeypatch, source, device, dtype, graph_tokens):
 
     def receive(into, _rank, way):
         if way == "back":
-            stages[1].follow(decode(steps.popleft()))
+            stages[1].execute(decode(steps.popleft()))
         into.copy_(sent[way].popleft())
 
     def post(*arguments):

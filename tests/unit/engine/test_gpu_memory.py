@@ -11,7 +11,7 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.warmup import count_step_tokens, warm_up
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
@@ -24,7 +24,7 @@ MIB = 2**20
 MARGIN = MIB // 4
 
 
-class PretendCard(TorchDispatchMode):
+class FakeGpu(TorchDispatchMode):
     """Like torch's allocator, it keeps what tensors have freed until the cache is emptied."""
 
     def __init__(self):
@@ -47,17 +47,17 @@ class PretendCard(TorchDispatchMode):
         self.held = sum(self._live.values())
 
     def read(self, device):
-        return capacity.GpuMemory(self.total, self.total - self.others - self.held, self.held)
+        return memory.GpuMemory(self.total, self.total - self.others - self.held, self.held)
 
 
 @pytest.fixture
-def card(tiny, monkeypatch):
-    card = PretendCard()
-    monkeypatch.setattr(capacity, "read_gpu_memory", card.read)
-    monkeypatch.setattr(capacity, "GPU_MARGIN_BYTES", MARGIN)
-    monkeypatch.setattr(torch.cuda, "empty_cache", card.empty_cache)
-    with torch.inference_mode(), card:
-        yield card
+def gpu(tiny, monkeypatch):
+    gpu = FakeGpu()
+    monkeypatch.setattr(memory, "read_gpu_memory", gpu.read)
+    monkeypatch.setattr(memory, "GPU_MARGIN_BYTES", MARGIN)
+    monkeypatch.setattr(torch.cuda, "empty_cache", gpu.empty_cache)
+    with torch.inference_mode(), gpu:
+        yield gpu
 
 
 def load_heavily(runner, limits):
@@ -73,73 +73,73 @@ def load_heavily(runner, limits):
     [(None, 0, 0.9 * 48), (0.5, 10, 24), (1, 20, 28)],
     ids=["default", "a share", "what is free"],
 )
-def test_a_heavy_load_fills_the_allowance_and_no_more(card, tiny, fraction, others, limit):
-    card.others = others * MIB
+def test_a_heavy_load_fills_the_allowance_and_no_more(gpu, tiny, fraction, others, limit):
+    gpu.others = others * MIB
     settings = Settings(memory_fraction=fraction, max_seq_len=1200)
     model = drive.load(tiny, "reference")
     ((runner, limits),) = warm_up([(settings, model)])
-    card.empty_cache()
+    gpu.empty_cache()
     assert all(load_heavily(runner, limits))
-    assert 0.9 * limit * MIB < card.held <= limit * MIB
+    assert 0.9 * limit * MIB < gpu.held <= limit * MIB
 
 
-def test_two_models_share_what_their_steps_leave(card, families):
+def test_two_models_share_what_their_steps_leave(gpu, families):
     decoders = [drive.load(families[name], "reference") for name in ("llama2", "qwen3")]
     warm = warm_up([(Settings(max_seq_len=1200), model) for model in decoders])
     one, other = (limits.num_blocks * runner.model.block_bytes() for runner, limits in warm)
     assert one == pytest.approx(other, rel=0.01)
-    assert 0.9 * 0.9 * 48 * MIB < card.held <= 0.9 * 48 * MIB
+    assert 0.9 * 0.9 * 48 * MIB < gpu.held <= 0.9 * 48 * MIB
 
 
-def test_a_later_capture_does_not_give_away_what_earlier_steps_need(card, tiny, monkeypatch):
+def test_a_later_capture_does_not_give_away_what_earlier_steps_need(gpu, tiny, monkeypatch):
     def capture(*arguments, capture=ReferenceBackend.capture):
-        card.empty_cache()  # as torch.cuda.graph does
+        gpu.empty_cache()  # as torch.cuda.graph does
         return capture(*arguments)
 
     monkeypatch.setattr(ReferenceBackend, "capture", capture)
     heavy, light = Settings(max_seq_len=1200), Settings(max_seq_len=16, max_batch_size=1)
     (runner, limits), _ = warm_up([(s, drive.load(tiny, "reference")) for s in (heavy, light)])
     assert all(load_heavily(runner, limits))
-    assert card.held <= 0.9 * 48 * MIB
+    assert gpu.held <= 0.9 * 48 * MIB
 
 
-def test_steps_that_do_not_fit_give_one_line(card, tiny):
+def test_steps_that_do_not_fit_give_one_line(gpu, tiny):
     model = drive.load(tiny, "reference")
-    card.total = card.held + 2 * MIB
+    gpu.total = gpu.held + 2 * MIB
     with pytest.raises(FatalError, match=r"^rank 0 has too little memory .* to warm up; .*\)$"):
         warm_up([(Settings(), model)])
 
 
-def test_a_context_that_fits_only_without_its_steps_is_refused(card, tiny):
-    card.total = 6 * MIB
+def test_a_context_that_fits_only_without_its_steps_is_refused(gpu, tiny):
+    gpu.total = 6 * MIB
     settings = Settings(max_seq_len=1200, memory_fraction=0.9)
-    capacity.announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
+    memory.announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
     with pytest.raises(FatalError, match="1200 tokens does not fit: free memory"):
         warm_up([(settings, drive.load(tiny, "reference"))])
 
 
 @pytest.mark.parametrize("flag", ["max_seq_len", "kv_cache_tokens"])
-def test_the_context_counts_before_loading(card, smollm, flag):
+def test_the_context_counts_before_loading(gpu, smollm, flag):
     checkpoint, ops = open_model(smollm), drive.make_backend("reference", torch.bfloat16)
-    card.total = 400 * MIB
-    capacity.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
+    gpu.total = 400 * MIB
+    memory.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
     # 30 layers * 3 KV heads * 64 dimensions * 2 bytes, for keys and for values
     need = r"needs 256\.5 MiB for its weights and 180\.0 MiB for 8192 tokens"
-    ways_out = r"--memory_fraction is 0\.9.*--ranks.*--quantize.*--max_seq_len"
-    with pytest.raises(FatalError, match=f"{need}.*{ways_out}"):
-        capacity.announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
+    hint = r"--memory_fraction is 0\.9.*--ranks.*--quantize.*--max_seq_len"
+    with pytest.raises(FatalError, match=f"{need}.*{hint}"):
+        memory.announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
 
 
-def test_quantizing_makes_room(card, smollm):
-    card.total = 200 * MIB
+def test_quantizing_makes_room(gpu, smollm):
+    gpu.total = 200 * MIB
     ops = drive.make_backend("reference", torch.bfloat16)
     with pytest.raises(FatalError, match="--quantize"):
-        capacity.announce_weights(Settings(), open_model(smollm), ops)
-    capacity.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
+        memory.announce_weights(Settings(), open_model(smollm), ops)
+    memory.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
 
 
 def test_two_ranks_rehearse_agree_on_a_cache_and_leave_in_order(tiny):
-    command = torchrun(2, module="tests.unit.engine.on_cards")
+    command = torchrun(2, module="tests.unit.engine.on_fake_gpus")
     with serving(command, "--model", tiny, "--backend", "reference") as server:
         # Rank 1 has 1 MiB to spare, and a block takes 3 layers * 2 * 3 heads * 12 * 16 * 4 bytes.
         assert f"KV cache of {MIB // 13_824 * 16} tokens" in server.log

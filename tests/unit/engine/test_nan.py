@@ -6,32 +6,32 @@ from llama_serve.engine.scheduler import NO_TOKEN_ERROR
 from tests.support import drive, models
 from tests.support.damage import POISON, with_nan_embedding
 
-STEM = [*range(5, 53)]  # three pages: long enough for cuda to mix their tokens with the next
-CLEAN = [*STEM, 7]
+PREFIX = [*range(5, 53)]  # three pages: long enough for cuda to mix their tokens with the next
+CLEAN = [*PREFIX, 7]
 
 
 @pytest.fixture(scope="module")
-def sound(families):
+def intact(families):
     return families["code-llama"]
 
 
 @pytest.fixture(scope="module", params=[*drive.BACKENDS, "cuda"])
-def model(request, sound, tmp_path_factory):
-    folder = with_nan_embedding(sound, tmp_path_factory.mktemp("nan") / "model")
+def model(request, intact, tmp_path_factory):
+    folder = with_nan_embedding(intact, tmp_path_factory.mktemp("nan") / "model")
     return drive.load(folder, request.param)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
 @pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_request_that_borrows_spoilt_pages_gets_its_own_answer(model, sound, is_cancelled):
+def test_a_request_that_borrows_spoilt_pages_gets_its_own_answer(model, intact, is_cancelled):
     engine = drive.make_engine(model, overlap=True)
-    bad, good = drive.greedy_jobs([[*STEM, POISON], CLEAN], 2)
+    bad, good = drive.greedy_jobs([[*PREFIX, POISON], CLEAN], 2)
     engine.add(bad)
     if is_cancelled:  # before its logits have been seen
         engine.step()
         engine.remove(bad.id)
     engine.add(good)
     outputs = drive.drain(engine)
-    assert [t for o in outputs[good.id] for t in o.tokens] == models.oracle_greedy(sound, CLEAN, 2)
+    assert [t for o in outputs[good.id] for t in o.tokens] == models.oracle_greedy(intact, CLEAN, 2)
     if not is_cancelled:
         assert [(o.tokens, o.error) for o in outputs[bad.id]] == [([], NO_TOKEN_ERROR)]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from llama_serve.engine.budget import MIN_PROMPT_TOKENS, TokenBudget
+from llama_serve.engine.budget import MIN_PREFILL_TOKENS, TokenBudget
 from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job
@@ -15,8 +15,8 @@ from llama_serve.parallel.step import BLOCK_SIZE
 
 def next_token(context):
     """Mostly a copy of an earlier token, so that some drafts hit and some miss."""
-    chance = zlib.crc32(bytes(context)) % 40
-    return context[-7] if chance >= 5 and len(context) >= 7 else chance % 5
+    roll = zlib.crc32(bytes(context)) % 40
+    return context[-7] if roll >= 5 and len(context) >= 7 else roll % 5
 
 
 def continuation(job):
@@ -28,7 +28,7 @@ def continuation(job):
     return tokens[len(job.prompt) :]
 
 
-class Device:
+class FakeDevice:
     def __init__(self):
         self.slots, self.sample = {}, []
 
@@ -49,14 +49,14 @@ class Device:
 @pytest.mark.parametrize("drafts", [0, 20])
 @pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_stages):
-    rng, device = random.Random(seed), Device()
+    rng, device = random.Random(seed), FakeDevice()
     scheduler = Scheduler(num_blocks=rng.randint(8, 30), max_batch_size=rng.randint(1, 8))
-    stems = [rng.choices(range(5), k=70) for _ in range(3)]
+    prefixes = [rng.choices(range(5), k=70) for _ in range(3)]
     jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
     num_drafted = num_accepted = 0
     while len(jobs) < 40 or scheduler.requests:
         if len(jobs) < 40 and rng.random() < (0.05 / num_stages if drafts else 0.3):
-            prompt = rng.choice(stems)[: rng.randint(1, 70)]
+            prompt = rng.choice(prefixes)[: rng.randint(1, 70)]
             if jobs and rng.random() < 0.3:  # the next turn of a conversation
                 earlier = rng.choice(jobs)
                 prompt = (earlier.prompt + continuation(earlier))[:80]
@@ -69,14 +69,14 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_st
             cancelled.add(victim := rng.choice(jobs).id)
             scheduler.remove(victim)
         budget = rng.choice([1, 5, 40, 200])
-        if plan := scheduler.schedule(budget, rng.randint(1, 3) if num_stages > 1 else None):
-            assert num_stages == 1 or plan.step.token_ids.min() >= 0
-            assert len(plan.step.token_ids) <= budget
-            in_flight.append((plan, device.run(plan.step), {}))
+        if scheduled := scheduler.schedule(budget, rng.randint(1, 3) if num_stages > 1 else None):
+            assert num_stages == 1 or scheduled.step.token_ids.min() >= 0
+            assert len(scheduled.step.token_ids) <= budget
+            in_flight.append((scheduled, device.run(scheduled.step), {}))
         scheduler.check_invariants()
-        num_left = bool(plan) and plan.may_overlap and rng.random() < 0.7
+        num_left = bool(scheduled) and scheduled.may_overlap and rng.random() < 0.7
         if num_stages > 1:
-            num_left = num_stages - 1 if plan else max(len(in_flight) - 1, 0)
+            num_left = num_stages - 1 if scheduled else max(len(in_flight) - 1, 0)
         while len(in_flight) > num_left:
             for output in scheduler.update(*in_flight.pop(0)):
                 assert output.id not in finished | cancelled
@@ -97,9 +97,9 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once(cache_prompt
     scheduler = Scheduler(num_blocks=100, max_batch_size=8)
     for i in range(4):
         scheduler.add(Job(i, [1] * 64 + [i] * 3, 1, cache_prompt=cache_prompt))
-    plan = scheduler.schedule(1000)
-    assert len(plan.step.token_ids) == num_tokens
-    cached = [output.num_cached_tokens for output in scheduler.update(plan, [0] * 4, {})]
+    scheduled = scheduler.schedule(1000)
+    assert len(scheduled.step.token_ids) == num_tokens
+    cached = [output.num_cached_tokens for output in scheduler.update(scheduled, [0] * 4, {})]
     assert cached == [0] + [64 * cache_prompt] * 3
 
 
@@ -130,14 +130,14 @@ def test_the_newest_request_is_the_one_preempted():
 
 def test_blank_blocks_go_first_then_untouched_ones_then_the_least_recently_used():
     pool = BlockPool(4)
-    old, new, blank = pool.acquire(3)
-    pool.publish(old, b"old")
-    pool.publish(new, b"new")
-    for block in (old, new, blank):
-        pool.release([block])
-    assert pool.acquire(3) == [blank, 3, old]
-    assert (pool.find([b"old"]), pool.find([b"new"])) == ([], [new])
-    assert pool.acquire(1, shared=[new]) is None
+    old, new, empty = pool.allocate(3)
+    pool.cache_block(old, b"old")
+    pool.cache_block(new, b"new")
+    for block in (old, new, empty):
+        pool.free([block])
+    assert pool.allocate(3) == [empty, 3, old]
+    assert (pool.find_cached_prefix([b"old"]), pool.find_cached_prefix([b"new"])) == ([], [new])
+    assert pool.allocate(1, cached=[new]) is None
 
 
 @pytest.mark.parametrize("s_per_token", [1e-3, 3e-3])
@@ -150,4 +150,4 @@ def test_the_budget_keeps_steps_short_while_anything_decodes(s_per_token):
     assert step_s > 0.15
     assert budget.next(num_decoding=0) == 512
     budget.observe(100, 60)
-    assert budget.next(num_decoding=4) == 4 + MIN_PROMPT_TOKENS
+    assert budget.next(num_decoding=4) == 4 + MIN_PREFILL_TOKENS

@@ -8,8 +8,8 @@ import torch
 
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import backend as choose
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.memory import Capacity, plan_capacity
 from llama_serve.engine.startup.self_test import compare_with_reference
@@ -25,7 +25,7 @@ from tests.support.shapes import shaped
 @pytest.fixture
 def pick(tiny):
     def pick(group=drive.ALONE, **flags):
-        return choose.choose_backend(Settings(**flags), group, open_model(tiny))
+        return choose_backend(Settings(**flags), group, open_model(tiny))
 
     yield pick
     torch.set_num_threads(1)
@@ -42,8 +42,8 @@ def fault(request, monkeypatch):
     if request.param == "wrong sampler":
         monkeypatch.setattr(CpuBackend, "sample", lambda _, logits, *__: logits.argmax(1).int())
         return "sampled tokens differ"
-    rotation = CpuBackend.rope_table
-    monkeypatch.setattr(CpuBackend, "rope_table", lambda *a: rotation(*a[:-1], amplitude=1.1))
+    rope_table = CpuBackend.rope_table
+    monkeypatch.setattr(CpuBackend, "rope_table", lambda *a: rope_table(*a[:-1], amplitude=1.1))
     return "differ from the reference"
 
 
@@ -63,10 +63,10 @@ def test_a_broken_back_end_falls_back_loudly_unless_it_was_asked_for(pick, fault
 def test_a_back_end_says_what_it_lacks_before_any_weight_is_read(caplog):
     source = ModelSource.random(*shaped(32, 32, 1, 1, head_dim=512), torch.float32)
     source.checkpoint.read = None
-    assert choose.choose_backend(Settings(), drive.ALONE, source).name == "reference"
+    assert choose_backend(Settings(), drive.ALONE, source).name == "reference"
     assert "up to 256, not 512" in caplog.text
     with pytest.raises(FatalError, match=r"cpu back end cannot be used.*up to 256, not 512"):
-        choose.choose_backend(Settings(backend="cpu"), drive.ALONE, source)
+        choose_backend(Settings(backend="cpu"), drive.ALONE, source)
     torch.set_num_threads(1)
 
 
@@ -105,7 +105,7 @@ def test_a_failure_on_another_rank_makes_this_one_fall_back(pick, monkeypatch, c
 
 @pytest.mark.parametrize(("flag", "expected"), [(None, 4), (3, 3)])
 def test_the_cores_are_divided_among_the_ranks(pick, monkeypatch, flag, expected):
-    monkeypatch.setattr(choose, "usable_cores", lambda: 13)
+    monkeypatch.setattr("llama_serve.engine.startup.backend.usable_cores", lambda: 13)
     pick(dataclasses.replace(drive.ALONE, num_local_ranks=3), backend="reference", threads=flag)
     assert torch.get_num_threads() == expected
 
@@ -137,9 +137,9 @@ def test_limits_that_do_not_fit_are_refused(flags, message):
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
-    monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 300 * 2**20)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 300 * 2**20)
     with pytest.raises(FatalError, match=r"needs 513\.0 MiB for its weights but has 300\.0 MiB"):
-        capacity.announce_weights(Settings(), open_model(smollm), drive.make_backend("reference"))
+        memory.announce_weights(Settings(), open_model(smollm), drive.make_backend("reference"))
 
 
 @pytest.mark.parametrize(
@@ -159,9 +159,9 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
 )
 def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
     """The second model's blocks are twice as large."""
-    monkeypatch.setattr(capacity, "available_memory_bytes", lambda: 10_000)
-    claims = [CacheRequest(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
-    assert count_affordable_blocks(claims, drive.ALONE) == blocks
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 10_000)
+    requests = [CacheRequest(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
+    assert count_affordable_blocks(requests, drive.ALONE) == blocks
 
 
 @pytest.mark.parametrize(
@@ -175,11 +175,11 @@ def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
 def test_a_device_that_a_decoder_cannot_have_is_refused(monkeypatch, flags, message):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(FatalError, match=message):
-        choose.count_gpus(Settings(**flags))
+        count_gpus(Settings(**flags))
 
 
 def test_the_ranks_take_gpus_only_if_a_decoder_needs_them(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     on_host = Settings(device="cpu")
-    assert choose.choose_device([on_host, Settings()], 1) == torch.device("cuda", 1)
-    assert choose.choose_device([on_host], 5) == choose.choose_device([], 5) == torch.device("cpu")
+    assert choose_device([on_host, Settings()], 1) == torch.device("cuda", 1)
+    assert choose_device([on_host], 5) == choose_device([], 5) == torch.device("cpu")

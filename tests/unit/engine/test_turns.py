@@ -19,7 +19,7 @@ from llama_serve.ipc.messages import Cancel, Failed, Job, Occupancy, Outputs, To
 from llama_serve.ipc.pipe import Pipe
 
 
-class Ranks:
+class FakeRanks:
     """Stages that each run their steps in order. The host itself takes no time."""
 
     def __init__(self, monkeypatch, num_stages=1):
@@ -29,17 +29,17 @@ class Ranks:
     def perf_counter(self):
         return self.now_s
 
-    def lane(self, weights_s, token_s, max_tokens=576, max_batch_size=64):
+    def model_state(self, weights_s, token_s, max_tokens=576, max_batch_size=64):
         num_stages, results, steps = len(self.free_at), deque(), []
 
-        def submit(plan):
-            steps.append(plan.step)
-            stage_s = (weights_s + token_s * len(plan.step.token_ids)) / num_stages
+        def submit(scheduled):
+            steps.append(scheduled.step)
+            stage_s = (weights_s + token_s * len(scheduled.step.token_ids)) / num_stages
             at = self.now_s
             for stage in range(num_stages):
                 at = self.free_at[stage] = max(at, self.free_at[stage]) + stage_s
             self.now_s = self.free_at[0]
-            results.append((at, [1] * len(plan.sampled)))
+            results.append((at, [1] * len(scheduled.sampled)))
 
         def collect():
             at, tokens = results.popleft()
@@ -61,8 +61,8 @@ class Ranks:
 
 @pytest.mark.parametrize("num_stages", [1, 2])
 def test_a_small_model_answers_soon_during_a_large_ones_long_prompt(monkeypatch, num_stages):
-    ranks = Ranks(monkeypatch, num_stages)
-    engine = Engine(ranks.lane(0.03, 0.004), ranks.lane(0.008, 0.001))
+    ranks = FakeRanks(monkeypatch, num_stages)
+    engine = Engine(ranks.model_state(0.03, 0.004), ranks.model_state(0.008, 0.001))
     engine.add(Job(0, list(range(8000)), 1))
     ranks.run(engine, until=5)
     assert ranks.now_s < 5.25, "a step was not paced"
@@ -73,8 +73,8 @@ def test_a_small_model_answers_soon_during_a_large_ones_long_prompt(monkeypatch,
 
 
 def test_a_model_that_was_idle_gets_half_the_time_and_no_more(monkeypatch):
-    ranks = Ranks(monkeypatch)
-    engine = Engine(ranks.lane(0.05, 0), ranks.lane(0.01, 0))
+    ranks = FakeRanks(monkeypatch)
+    engine = Engine(ranks.model_state(0.05, 0), ranks.model_state(0.01, 0))
     engine.add(Job(0, [1], 9000))
     ranks.run(engine, until=10)
     engine.add(Job(1, [1], 9000, model=1))
@@ -85,8 +85,8 @@ def test_a_model_that_was_idle_gets_half_the_time_and_no_more(monkeypatch):
 
 @pytest.mark.parametrize("num_stages", [1, 2, 4])
 def test_all_of_a_models_streams_advance_beside_a_busy_neighbour(monkeypatch, num_stages):
-    ranks = Ranks(monkeypatch, num_stages)
-    engine = Engine(ranks.lane(0.05, 0), ranks.lane(0.01, 0))
+    ranks = FakeRanks(monkeypatch, num_stages)
+    engine = Engine(ranks.model_state(0.05, 0), ranks.model_state(0.01, 0))
     for i in range(16):
         engine.add(Job(i, [i], 900, model=i % 2))
     times = ranks.run(engine, until=5)
@@ -96,11 +96,11 @@ def test_all_of_a_models_streams_advance_beside_a_busy_neighbour(monkeypatch, nu
 
 
 def test_one_model_alone_takes_a_prompt_in_full_steps(monkeypatch):
-    ranks = Ranks(monkeypatch)
-    engine = Engine(lane := ranks.lane(0.03, 0.004))
+    ranks = FakeRanks(monkeypatch)
+    engine = Engine(state := ranks.model_state(0.03, 0.004))
     engine.add(Job(0, list(range(1152)), 1))
     ranks.run(engine)
-    assert [len(step.token_ids) for step in lane.runner.steps] == [576, 576]
+    assert [len(step.token_ids) for step in state.runner.steps] == [576, 576]
 
 
 @pytest.mark.parametrize(("num_stages", "speed_up"), [(2, 1.85), (4, 3.3)])
@@ -110,40 +110,40 @@ def test_one_model_alone_takes_a_prompt_in_full_steps(monkeypatch):
     ids=["a crowd", "a queue", "a long prompt"],
 )
 def test_stages_overlap(monkeypatch, num_stages, speed_up, num_jobs, num_prompt_tokens, max_tokens):
-    ranks = Ranks(monkeypatch, num_stages)
-    engine = Engine(lane := ranks.lane(0.001, 0.002, max_tokens=128, max_batch_size=16))
+    ranks = FakeRanks(monkeypatch, num_stages)
+    engine = Engine(state := ranks.model_state(0.001, 0.002, max_tokens=128, max_batch_size=16))
     for i in range(num_jobs):
         engine.add(Job(i, [i] * num_prompt_tokens, max_tokens))
     ranks.run(engine)
-    sizes = [len(step.token_ids) for step in lane.runner.steps]
+    sizes = [len(step.token_ids) for step in state.runner.steps]
     work_s = sum(0.001 + 0.002 * size for size in sizes)
     assert work_s / ranks.now_s > speed_up
     assert sum(sizes) / len(sizes) >= 0.8 * 16 / num_stages, "split finer than needed"
 
 
-def lead_through(engine, *rounds):
+def run_driver_loop(engine, *rounds):
     """What the facade hears, when it sends one round of messages before each step."""
     ours, theirs = (end.detach() for end in socket.socketpair())
-    facade, rounds, heard = Pipe(theirs, Outputs), list(rounds), []
+    api_server, rounds, received = Pipe(theirs, Outputs), list(rounds), []
 
     def should_stop():
-        while facade.poll():
-            heard.append(facade.receive())
+        while api_server.poll():
+            received.append(api_server.receive())
         for message in rounds[0] if rounds else ():
-            facade.send(message)
+            api_server.send(message)
         return not rounds or rounds.pop(0) is None
 
     compilers = [Mock(num_jobs=0, take_finished=list) for _ in engine.models]
     loop.driver_loop(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
-    return heard
+    return received
 
 
 def test_occupancy_is_sent_when_it_changes_even_with_no_tokens(monkeypatch):
-    ranks = Ranks(monkeypatch)
-    engine = Engine(ranks.lane(0.01, 0), ranks.lane(0.01, 0, max_batch_size=1))
+    ranks = FakeRanks(monkeypatch)
+    engine = Engine(ranks.model_state(0.01, 0), ranks.model_state(0.01, 0, max_batch_size=1))
     jobs = [Job(i, [1] * 20, 50, model=1) for i in range(2)]
-    heard = lead_through(engine, jobs, [], [Cancel(0), Cancel(1)], [])
-    assert [(len(outputs.items), outputs.occupancy) for outputs in heard] == [
+    received = run_driver_loop(engine, jobs, [], [Cancel(0), Cancel(1)], [])
+    assert [(len(outputs.items), outputs.occupancy) for outputs in received] == [
         (1, [Occupancy(), Occupancy(num_running=1, num_waiting=1, num_kv_tokens=32)]),
         (1, []),
         (0, [Occupancy(), Occupancy()]),
@@ -152,5 +152,5 @@ def test_occupancy_is_sent_when_it_changes_even_with_no_tokens(monkeypatch):
 
 def test_the_facades_failure_ends_the_engine_with_its_reason():
     with pytest.raises(FatalError, match=r"^embed has died$"):
-        lead_through(Engine(), [Failed("embed has died")])
+        run_driver_loop(Engine(), [Failed("embed has died")])
     gc.unfreeze()  # A real rank would exit now.

@@ -4,7 +4,6 @@ import huggingface_hub
 import pytest
 
 from llama_serve.errors import FatalError
-from llama_serve.weights import locate as locating
 from llama_serve.weights.locate import DEFAULT_MODEL, locate
 
 FILES = [
@@ -104,8 +103,8 @@ def test_half_a_download_is_completed_or_refused(hub):
 
 
 def test_gguf_files_on_the_shelf(tmp_path, monkeypatch):
-    monkeypatch.setattr(locating, "SEARCH_DIRS", [tmp_path])
-    monkeypatch.setattr(locating, "download", lambda *_: tmp_path / "downloaded")
+    monkeypatch.setattr("llama_serve.weights.locate.SEARCH_DIRS", [tmp_path])
+    monkeypatch.setattr("llama_serve.weights.locate.download", lambda *_: tmp_path / "downloaded")
     for name in ("a-Q4_0.gguf", "mmproj.gguf", "config.json"):
         (tmp_path / name).touch()
     for model in (None, "a-Q4_0", "a-Q4_0.gguf", str(tmp_path)):

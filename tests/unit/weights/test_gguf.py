@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
 from llama_serve.errors import FatalError
 from llama_serve.files.gguf_header import read_header
 from llama_serve.models.registry import open_model
@@ -142,7 +142,7 @@ def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
 def test_converting_says_what_it_costs(tmp_path, caplog, quantize, cost):
     # 2,062,336 weights, of 5 bits in the file.
     checkpoint = open_quantized(write_tiny("llama2", tmp_path, ["Q4_1"]), quantize)
-    capacity.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
+    memory.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
     (line,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert f"Q4_1 have no kernels and are converted to {cost} of memory for 1.2 MiB" in line
 

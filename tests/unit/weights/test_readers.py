@@ -12,7 +12,6 @@ from llama_serve.errors import FatalError
 from llama_serve.layers.family import TINY_SIZES
 from llama_serve.models import llama
 from llama_serve.models.registry import open_model
-from llama_serve.weights import locate as locating
 from llama_serve.weights.locate import locate
 from tests.support import drive
 from tests.unit.weights.fairscale_llama import PROMPT
@@ -121,8 +120,8 @@ def test_pickled_code_is_not_run(meta, tmp_path):
 
 
 def test_models_are_found_by_path_by_name_and_by_being_the_only_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(locating, "SEARCH_DIRS", [tmp_path])
-    monkeypatch.setattr(locating, "download", lambda *_: tmp_path / "downloaded")
+    monkeypatch.setattr("llama_serve.weights.locate.SEARCH_DIRS", [tmp_path])
+    monkeypatch.setattr("llama_serve.weights.locate.download", lambda *_: tmp_path / "downloaded")
     assert locate(None).name == "HuggingFaceTB/SmolLM2-360M-Instruct"
     (folder := tmp_path / "mine").mkdir()
     assert {locate(model).folder for model in (None, "mine", f"{folder}/")} == {folder}

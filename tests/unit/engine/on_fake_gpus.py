@@ -5,7 +5,7 @@ import os
 
 from llama_serve import cli
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.startup import memory as capacity
+from llama_serve.engine.startup import memory
 from llama_serve.parallel.group import Group
 
 
@@ -14,8 +14,8 @@ def count_runners():
 
 
 def main():
-    free = capacity.GPU_MARGIN_BYTES + 2**20 * (2 - int(os.environ["RANK"]))
-    capacity.read_gpu_memory = lambda _: capacity.GpuMemory(total=2**40, free=free, held=0)
+    free = memory.GPU_MARGIN_BYTES + 2**20 * (2 - int(os.environ["RANK"]))
+    memory.read_gpu_memory = lambda _: memory.GpuMemory(total=2**40, free=free, held=0)
     at_waits, leave = [], Group.leave
 
     def report_and_leave(group):

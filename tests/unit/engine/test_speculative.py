@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.speculative.ngram import ROW_COSTS, Drafter, break_even_chance
+from llama_serve.engine.speculative.ngram import ROW_COSTS, Drafter, break_even_acceptance
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.text.load import read_model_text
 from tests.support import drive, models
@@ -57,13 +57,13 @@ def test_a_real_model_copies_in_few_steps_what_transformers_writes(smollm):
     assert len(outputs) <= 4
 
 
-def follow(prompt, reply):
+def simulate(prompt, reply):
     """The steps and the wasted rows that a reply takes."""
     drafter, tokens, whole = Drafter(), list(prompt), prompt + reply
-    least_chance = break_even_chance("cpu", num_streams=1)
+    min_acceptance = break_even_acceptance("cpu", batch_size=1)
     num_steps = num_wasted = 0
     while len(tokens) < len(whole):
-        draft = drafter.guess(tokens, min(47, len(whole) - len(tokens) - 1), least_chance)
+        draft = drafter.propose(tokens, min(47, len(whole) - len(tokens) - 1), min_acceptance)
         while draft and draft[0] == whole[len(tokens)]:
             tokens.append(draft.pop(0))
         tokens.append(whole[len(tokens)])
@@ -73,16 +73,16 @@ def follow(prompt, reply):
 
 def test_a_copy_is_picked_up_again_after_a_change():
     file = random.Random(0).choices(range(200_000), k=600)
-    num_steps, num_wasted = follow(file, [*file[:300], 1, 2, 3, *file[305:]])
+    num_steps, num_wasted = simulate(file, [*file[:300], 1, 2, 3, *file[305:]])
     assert num_steps < 35
     assert num_wasted < 50
 
 
 def test_guessing_stops_when_matches_keep_misleading():
     text = [token for i in range(10, 300) for token in (1, 2, 3, 4, 5, i)]
-    assert follow(text[:30], text[30:])[1] <= 10
+    assert simulate(text[:30], text[30:])[1] <= 10
     dice = random.Random(0).choices(range(16), k=1000)
-    assert follow(dice[:700], dice[700:])[1] <= 6
+    assert simulate(dice[:700], dice[700:])[1] <= 6
 
 
 @pytest.mark.parametrize(
@@ -93,13 +93,13 @@ def test_a_large_or_full_batch_has_no_rows_to_spare(num_jobs, max_batch_size, is
     for i in range(num_jobs):
         scheduler.add(Job(i, [1] * 40, 50, max_draft_tokens=10))
     repeat_ones(scheduler)
-    assert any(row.guesses for row in scheduler.schedule(500).sampled) == is_drafting
+    assert any(row.draft_tokens for row in scheduler.schedule(500).sampled) == is_drafting
 
 
 def repeat_ones(scheduler):
     """Run one step of a model that always says 1."""
-    plan = scheduler.schedule(500)
-    return scheduler.update(plan, [1] * len(plan.sampled), {})
+    scheduled = scheduler.schedule(500)
+    return scheduler.update(scheduled, [1] * len(scheduled.sampled), {})
 
 
 def test_a_reply_that_ends_in_a_draft_is_cached_whole():
