@@ -1,7 +1,7 @@
 """The real server around a stand-in for a fast GPU: `python -m benchmarks.ceiling_server`.
 
-A step takes the stand-in 8 ms and none of the processor's time. All that rank 0's host does for a
-GPU is done here too, except the launching of kernels.
+A step takes the stand-in 8 ms and no CPU time. Rank 0 does all the host work that it would do for a
+GPU, except launching kernels, so this measures host overhead.
 """
 
 import argparse
@@ -43,6 +43,8 @@ NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
 
 
 class DelayedDownload(Download):
+    """A step's result, which becomes available at `done_at`."""
+
     def __init__(self, words: Tensor, done_at: float) -> None:
         super().__init__(words)
         self.done_at = done_at
@@ -56,10 +58,10 @@ class DelayedDownload(Download):
 
 
 class StandIn(ReferenceBackend):
-    """Runs one step at a time, in order, and never the model.
+    """A back end that takes STEP_S for each step, in order, and never runs the model.
 
-    Its tokens are all equally likely, so the drafter searches in vain and a step gives each stream
-    one token.
+    It samples tokens uniformly, so the n-gram drafter searches without finding a match, and a step
+    gives each sequence one token.
     """
 
     name = "stand-in"
@@ -83,7 +85,7 @@ class StandIn(ReferenceBackend):
         return metadata.lay_out(step, BUCKETS)
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        """Only the head gets here."""
+        """Return zero logits. Only the LM head calls this, since the layers never run."""
         return self._logits[: len(x)]
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:

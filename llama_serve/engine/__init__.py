@@ -1,1 +1,1 @@
-"""Scheduling, sampling, and the loops that rank 0 and the workers run."""
+"""The inference engine: continuous batching, the KV cache, sampling and the ranks' loops."""

@@ -1,23 +1,31 @@
-"""How many tokens a step may take, so that a long prompt never freezes the other streams."""
+"""Sizes the chunks of chunked prefill, so that a long prompt does not stall decoding."""
 
 TARGET_STEP_S = 0.2
-MIN_PREFILL_TOKENS = 32  # Below this, the products wait on memory and a step gets no quicker.
+MIN_PREFILL_TOKENS = 32  # A smaller step is bound by memory bandwidth, so it is no faster.
 
 
 class TokenBudget:
+    """Chooses how many tokens a step may compute, from the speed of recent steps."""
+
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self._tokens_per_s = 0.0
 
     def next(self, num_decoding: int, others_may_wait: bool = False) -> int:
-        """`is_awaited`: something besides this model's own streams may be held up by the step."""
+        """Return the next step's token budget.
+
+        It is `max_tokens` if nothing waits for the step, and otherwise what fits in TARGET_STEP_S.
+        `others_may_wait` says that something may wait besides the `num_decoding` sequences, such as
+        another model's request.
+        """
         if not (num_decoding or others_may_wait):
             return self.max_tokens
         paced = max(int(self._tokens_per_s * TARGET_STEP_S), num_decoding + MIN_PREFILL_TOKENS)
         return min(paced, self.max_tokens)
 
     def observe(self, num_tokens: int, elapsed_s: float) -> None:
+        """Update the measured speed with a finished step."""
         if num_tokens >= MIN_PREFILL_TOKENS:
             rate = num_tokens / elapsed_s
-            # Slow down at once, as a prompt's context grows, but speed up with care.
+            # Follow a drop at once, since prefill slows as its context grows. Smooth a rise.
             self._tokens_per_s = min(rate, (rate + (self._tokens_per_s or rate)) / 2)

@@ -1,7 +1,7 @@
-"""Rank 0's cycle: choose a model, schedule a step, submit it, and collect whatever has finished.
+"""The engine's step on rank 0: choose a model, schedule, submit, and collect finished steps.
 
-Models take turns that are fair in time, not in steps. After a large model's step of 200 ms, a small
-one may take twenty of 10 ms.
+Models share the ranks fairly by time, not by steps: after a large model's step of 200 ms, a small
+model may run twenty of 10 ms.
 """
 
 import time
@@ -16,19 +16,21 @@ from llama_serve.ipc.messages import Job, Output
 
 @dataclass(frozen=True)
 class PendingStep:
+    """A step that has been submitted and not yet collected."""
+
     model: ModelState
     scheduled: ScheduledStep
     started_at: float
-    submit_s: float
-    max_tokens_ahead: int  # the tokens of the largest step that was in flight before it
+    submit_s: float  # how long scheduling and submitting took
+    max_tokens_ahead: int  # the size of the largest step in flight when this one was submitted
 
 
 class Engine:
     def __init__(self, *models: ModelState) -> None:
-        """One lane for each decoder, in the order that `Job.model` counts."""
+        """Take one ModelState for each decoder. `Job.model` is an index into `models`."""
         self.models = models
         self._in_flight: deque[PendingStep] = deque()
-        self._turn_used_s = 0.0  # the `used_s` at which the latest turn began
+        self._turn_used_s = 0.0  # the `used_s` of the model that was chosen last
         self._charged_until = 0.0
 
     @property
@@ -37,7 +39,8 @@ class Engine:
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:
         model = self.models[job.model]
-        model.used_s = max(model.used_s, self._turn_used_s)  # An idle model saves up no time.
+        # A model earns no credit while it is idle, or it would starve the others afterwards.
+        model.used_s = max(model.used_s, self._turn_used_s)
         model.scheduler.add(job, matcher)
 
     def remove(self, job_id: int) -> None:
@@ -45,6 +48,7 @@ class Engine:
             model.scheduler.remove(job_id)
 
     def step(self) -> list[Output]:
+        """Submit at most one step, and return the outputs of the steps that had to be collected."""
         if not self._in_flight:
             self._charged_until = time.perf_counter()
         if not self._submit():
@@ -55,7 +59,10 @@ class Engine:
         return outputs
 
     def _submit(self) -> bool:
-        """If the model whose turn it is must wait for a step in flight, so must the others."""
+        """Submit a step of the busy model that has used the least time. Return whether it had one.
+
+        If that model must wait for a step in flight, the other models wait too.
+        """
         if not (busy := [model for model in self.models if model.scheduler.requests]):
             return False
         model = min(busy, key=lambda model: model.used_s)
@@ -63,18 +70,17 @@ class Engine:
         if scheduled := model.schedule(has_other_models=len(self.models) > 1):
             model.runner.submit(scheduled)
             sizes = (len(pending.scheduled.step.token_ids) for pending in self._in_flight)
-            pending = PendingStep(
-                model, scheduled, started_at, self._charge(model), max(sizes, default=0)
-            )
-            self._in_flight.append(pending)
+            submit_s, max_ahead = self._charge(model), max(sizes, default=0)
+            self._in_flight.append(PendingStep(model, scheduled, started_at, submit_s, max_ahead))
         return scheduled is not None
 
     def _must_collect(self) -> bool:
+        """Return whether to collect the oldest step in flight before submitting another."""
         oldest = self._in_flight[0]
         runner = oldest.model.runner
         if runner.group.num_stages > 1:
             return len(self._in_flight) >= runner.group.num_stages
-        # The newest step may run on while the next is planned, unless that plan needs its tokens.
+        # One step may keep running while the next is scheduled, unless the next needs its tokens.
         return len(self._in_flight) > 1 or not oldest.scheduled.may_overlap or runner.is_done()
 
     def _collect(self) -> list[Output]:
@@ -84,12 +90,13 @@ class Engine:
         num_tokens, step_s = len(scheduled.step.token_ids), pending.submit_s + self._charge(model)
         if model.runner.group.num_stages == 1:
             model.budget.observe(num_tokens, step_s)
-        elif num_tokens >= pending.max_tokens_ahead:  # A smaller step's time is that of the queue.
+        elif num_tokens >= pending.max_tokens_ahead:
+            # A step behind a larger one in the pipeline would measure the larger one's time.
             model.budget.observe(num_tokens, self._charged_until - pending.started_at)
         return model.scheduler.update(scheduled, *results)
 
     def _charge(self, model: ModelState) -> float:
-        """The time since the last charge goes to this lane."""
+        """Add the time since the previous charge to the model's `used_s`, and return that time."""
         now = time.perf_counter()
         elapsed_s, self._charged_until = now - self._charged_until, now
         model.used_s += elapsed_s

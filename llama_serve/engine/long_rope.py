@@ -20,6 +20,7 @@ from llama_serve.parallel.step import Step
 
 
 def make_scheduler(model: Decoder, num_blocks: int, max_batch_size: int) -> Scheduler:
+    """Return a LongRopeScheduler if the model uses LongRoPE, and a plain Scheduler otherwise."""
     device_type = model.ops.device.type
     if model.short_context is None:
         return Scheduler(num_blocks, max_batch_size, device_type)
@@ -27,6 +28,8 @@ def make_scheduler(model: Decoder, num_blocks: int, max_batch_size: int) -> Sche
 
 
 class LongRopeScheduler(Scheduler):
+    """Tells each step which frequencies to use, and recomputes a request that becomes long."""
+
     def __init__(
         self, num_blocks: int, max_batch_size: int, device_type: str, short_context: int
     ) -> None:
@@ -52,7 +55,7 @@ class LongRopeScheduler(Scheduler):
     ) -> Output:
         if self._is_long(request):
             return super()._commit_tokens(request, draft, sampled, logprobs, now)
-        # Only tokens that followed a short sequence count. Rows past that used the wrong RoPE.
+        # Drop tokens sampled past `short_context`: their rows used the short frequencies.
         room = self._short_context - len(request.tokens)
         output = super()._commit_tokens(request, draft[:room], sampled[: room + 1], logprobs, now)
         if self._is_long(request) and not output.finish:
@@ -64,4 +67,5 @@ class LongRopeScheduler(Scheduler):
 
 
 def _use_long_cache(request: Request) -> None:
+    """Salt the request's block hashes, so that it shares blocks only with other long sequences."""
     request.set_cache_salt(hashlib.sha256(b"long RoPE" + request.job.cache_salt).digest())

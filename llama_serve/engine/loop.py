@@ -1,4 +1,4 @@
-"""What the ranks do once they are ready: rank 0 leads, and the workers follow."""
+"""The serving loops: rank 0 drives the engine, and the other ranks execute its steps."""
 
 import gc
 import time
@@ -29,8 +29,11 @@ def driver_loop(
     heartbeat_s: float,
     step_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
-    """Until the facade has drained, or `should_stop`. There is a compiler for each lane."""
-    gc.freeze()  # A full collection would walk all of torch's objects, for many steps' time.
+    """Serve on rank 0 until the API server has drained or `should_stop` returns True.
+
+    `compilers` has one grammar compiler for each of the engine's models.
+    """
+    gc.freeze()  # A full collection would walk all of torch's objects and stall many steps.
     last_sent_at = time.monotonic()
     reported = _occupancy(engine, compilers)
     while not should_stop():
@@ -59,7 +62,10 @@ def driver_loop(
 def _receive_messages(
     engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]
 ) -> bool:
-    """Whether more may come."""
+    """Apply the API server's waiting messages. Return False once the API server has drained.
+
+    A job with a grammar reaches the engine only after its grammar has compiled.
+    """
     while pipe.poll():
         match pipe.receive():
             case Job() as job if job.grammar:
@@ -88,6 +94,7 @@ def _occupancy(engine: Engine, compilers: Sequence[GrammarCompiler]) -> list[Occ
 
 
 def worker_loop(group: Group, *runners: Runner) -> None:
+    """Execute rank 0's steps until it sends STOP. `runners` has one runner for each model."""
     unfinished: deque[FirstStage] = deque()
     while (message := group.receive()) is not Command.STOP:
         if isinstance(message, Step):

@@ -1,4 +1,4 @@
-"""One decoder's share of the engine: its runner, its requests and the size of its next step."""
+"""The engine's state for one model: its runner, its scheduler and its token budget."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,9 @@ from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep, Scheduler
 
-SMALLEST_CHUNK = 1 / 4  # of a full step. Each step reads all the weights, however small it is.
+# The smallest prefill chunk in a pipeline, as a fraction of a full step. Smaller chunks would
+# waste time, since every step reads all the weights.
+SMALLEST_CHUNK = 1 / 4
 
 
 @dataclass
@@ -14,19 +16,23 @@ class ModelState:
     runner: Runner
     scheduler: Scheduler
     budget: TokenBudget
-    used_s: float = 0.0  # of the ranks' time. The lane that has had least goes next.
+    used_s: float = 0.0  # time spent on this model's steps; the model with the least goes next
 
     def schedule(self, has_other_models: bool) -> ScheduledStep | None:
-        """A neighbour's request may come at any moment, and must wait for this step."""
+        """Choose a token budget and schedule the model's next step.
+
+        With `has_other_models`, steps are always kept short: another model's request may arrive at
+        any moment, and must wait for the step that is running.
+        """
         scheduler, num_stages = self.scheduler, self.runner.group.num_stages
         if num_stages == 1:
             return scheduler.schedule(self.budget.next(scheduler.num_decoding, has_other_models))
-        # A pipeline holds one step in each stage, and moves at the pace of the largest. So steps
-        # are kept alike: if there will be streams beside a prompt, the pacing starts now.
+        # A pipeline holds one micro-batch in each stage and moves at the pace of the largest, so
+        # decodes and prefill are split evenly over the stages. With several requests, steps are
+        # kept short from the start, since one request will soon decode beside another's prefill.
         num_decodes = -(-scheduler.num_decoding // num_stages)
-        token_budget = self.budget.next(
-            num_decodes, has_other_models or len(scheduler.requests) > 1
-        )
+        others_may_wait = has_other_models or len(scheduler.requests) > 1
+        token_budget = self.budget.next(num_decodes, others_may_wait)
         if backlog := scheduler.count_prefill_backlog():
             chunk = max(-(-backlog // num_stages), int(SMALLEST_CHUNK * self.budget.max_tokens))
             token_budget = min(token_budget, num_decodes + chunk)

@@ -1,7 +1,7 @@
-"""Runners for the stages of a pipeline, behind the same `submit` and `collect`.
+"""Runners for pipeline parallelism, with the same `submit` and `collect` as a single stage.
 
-The first stage embeds a step, runs its layers and passes the hidden states on. It is then free for
-other steps, until `collect` takes the rows that the last stage hands back and runs the head.
+The first stage embeds a step, runs its layers and sends the hidden states on. It is then free for
+other steps, until `collect` receives the last stage's hidden states and runs the LM head on them.
 """
 
 from collections import deque
@@ -19,24 +19,28 @@ from llama_serve.parallel.step import Command, Step
 
 
 def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
+    """Return the runner for this rank's pipeline stage."""
     group = model.ops.group
     runner_class = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
     return runner_class(model, num_blocks, max_tokens)
 
 
 class FirstStage(Runner):
+    """Holds the embedding, the first layers and the LM head. Rank 0 is in this stage."""
+
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
         super().__init__(model, num_blocks, max_tokens)
         assert self.group.pipeline
         self._pipeline = self.group.pipeline
-        self._in_flight: deque[tuple[int, Callable[[], Tensor]]] = deque()  # wanted rows, by step
+        # For each step: its number of logit rows, and a function that waits for them to return.
+        self._in_flight: deque[tuple[int, Callable[[], Tensor]]] = deque()
         self._to_sample: deque[tuple[ScheduledStep, list[Chunk]]] = deque()
 
     def execute(self, step: Step) -> None:
         self._run_and_forward(step, Upload())
 
     def finish(self) -> None:
-        """A worker's part in `collect`."""
+        """Run a worker's tensor-parallel shard of the LM head, while rank 0 is in `collect`."""
         for _ in self._returned_logits():
             pass
 
@@ -52,12 +56,14 @@ class FirstStage(Runner):
         return super().collect()
 
     def _run_and_forward(self, step: Step, upload: Upload) -> None:
+        """Run this stage's layers, send their output on, and post the receive for the result."""
         states, _ = self._run_layers(step, upload)
         self._pipeline.send_forward(step, states)
         rows = states.new_empty(max(len(step.logit_rows), 1), states.shape[1])
         self._in_flight.append((len(step.logit_rows), self._pipeline.post_receive_back(rows)))
 
     def _returned_logits(self) -> Iterator[Tensor]:
+        """Wait for the oldest step to leave the last stage, and yield its logits in chunks."""
         num_rows, wait_for_rows = self._in_flight.popleft()
         rows = wait_for_rows()
         for start in range(0, num_rows, HEAD_ROWS):
@@ -65,6 +71,8 @@ class FirstStage(Runner):
 
 
 class LaterStage(Runner):
+    """Runs its layers on the previous stage's output. The last stage sends the logit rows back."""
+
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
         model.allocate_stage_input(max_tokens)
         super().__init__(model, num_blocks, max_tokens)
@@ -73,10 +81,10 @@ class LaterStage(Runner):
 
     def execute(self, step: Step) -> None:
         self._pipeline.receive_states(step, into=self.model.stage_input[: len(step.token_ids)])
-        states, wanted = self._run_layers(step, Upload())
+        states, logit_rows = self._run_layers(step, Upload())
         if self.group.stage < self.group.num_stages - 1:
             self._pipeline.send_forward(step, states)
         elif len(step.logit_rows):
-            self._pipeline.send_back(states.index_select(0, wanted))
+            self._pipeline.send_back(states.index_select(0, logit_rows))
         else:  # The first stage must still learn that the step is over.
             self._pipeline.send_back(torch.zeros_like(states[:1]))

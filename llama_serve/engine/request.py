@@ -1,4 +1,4 @@
-"""A job's progress through the engine."""
+"""A request's state in the engine: its tokens, its KV blocks and its sampling history."""
 
 import random
 from array import array
@@ -15,7 +15,7 @@ from llama_serve.engine.speculative.ngram import Drafter
 from llama_serve.ipc.messages import Job, Logprobs
 from llama_serve.parallel.step import BLOCK_SIZE
 
-TokenValues = tuple[NDArray[np.int32], NDArray[np.float32]]  # some tokens, and a number for each
+TokenValues = tuple[NDArray[np.int32], NDArray[np.float32]]  # token ids, and a value for each
 
 
 def token_values(values: Mapping[int, float]) -> TokenValues:
@@ -30,28 +30,31 @@ class Request:
         self.seed = random.getrandbits(64) if s.seed is None else s.seed
         self.logit_bias = token_values(s.logit_bias)
         penalties = s.repeat_penalty != 1, s.frequency_penalty, s.presence_penalty
-        self.reads_history = any([matcher, *penalties])  # A draw needs the last token on the host.
-        # Even a job that only fills the cache samples once, which marks the end of its work.
+        # A grammar or a penalty needs every earlier token on the host before the next is sampled.
+        self.reads_history = any([matcher, *penalties])
+        # A prefill-only job (max_tokens == 0) still samples once, to mark the end of its work.
         self.max_num_tokens = len(job.prompt) + max(job.max_tokens, 1)
-        self.tokens = list(job.prompt)  # and then the reply, as far as the host has seen it
-        self.reply_counts: Counter[int] = Counter()  # only if it reads its history
-        self.num_in_flight = 0  # tokens that submitted steps will add
-        self.sample_row = 0  # where the latest of those will be
+        self.tokens = list(job.prompt)  # the prompt, then the committed output tokens
+        self.reply_counts: Counter[int] = Counter()  # output tokens; kept only if `reads_history`
+        self.num_in_flight = 0  # tokens that submitted steps will sample
+        self.sample_row = 0  # the logit row that samples the latest of those tokens
         self.num_computed_tokens = 0  # in the KV cache, once the submitted steps have run
-        self.num_cached_tokens = 0
-        self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)  # prompt positions
+        self.num_cached_tokens = 0  # the prefix cache hit when the request was first admitted
+        # The prompt positions that still need a prompt logprob.
+        self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)
         self.prompt_logprobs: list[Logprobs] = []
         self.block_table = array("i")
-        self.num_cached_blocks = 0
-        self.may_use_prefix_cache = job.cache_prompt  # blocks from the prefix cache
+        self.num_cached_blocks = 0  # leading blocks already found in or added to the prefix cache
+        self.may_use_prefix_cache = job.cache_prompt
         self.used_prefix_cache = False
         self.drafter = Drafter()
         self.started_at: float | None = None
-        self.committed_at = 0.0  # when its latest token came
+        self.committed_at = 0.0  # when the latest token was committed
         self.set_cache_salt(job.cache_salt)
 
     @property
     def num_tokens(self) -> int:
+        """The sequence's length, counting tokens that steps in flight will sample."""
         return len(self.tokens) + self.num_in_flight
 
     @property
@@ -59,17 +62,22 @@ class Request:
         return self.num_tokens - self.num_computed_tokens
 
     def take_scorable(self) -> range:
-        """The unscored positions whose logits, those of the token before, are now computed."""
+        """Remove from `unscored` and return the prompt positions that can now get a logprob.
+
+        A position's logprob comes from the logits of the token before it, so that token must be
+        computed.
+        """
         count = max(self.num_computed_tokens + 1 - self.unscored.start, 0)
         taken, self.unscored = self.unscored[:count], self.unscored[count:]
         return taken
 
     def set_cache_salt(self, salt: bytes) -> None:
-        """Requests share KV blocks only if their salts are equal."""
+        """Seed the block hashes. Requests share KV blocks only if their salts are equal."""
         self._cache_salt = salt
         self._hashes: list[bytes] = []
 
     def block_hash(self, index: int) -> bytes:
+        """Return the prefix cache's key for this request's block at `index`, which must be full."""
         salt = self._cache_salt
         while (known := len(self._hashes)) <= index:
             tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
@@ -78,7 +86,7 @@ class Request:
 
 
 class Row(NamedTuple):
-    """A row of logits to sample from. Its token counts only if the guesses before it were right."""
+    """A row of logits to sample from. Its token is kept only if all `draft_tokens` are accepted."""
 
     request: Request
-    draft_tokens: Sequence[int] = ()
+    draft_tokens: Sequence[int] = ()  # those between the request's last token and this row's

@@ -1,7 +1,7 @@
-"""Runs steps on this rank's slice of the model.
+"""The model runner: executes steps on this rank's tensor-parallel shard of a model.
 
-Rank 0 submits a step and later collects its tokens. On a GPU the step runs in between, and the
-next one may be submitted first: it reads its inputs from the earlier sample, on the device.
+Rank 0 submits a step and later collects its tokens. On a GPU the step runs in between, and the next
+step may be submitted first: it reads its input ids from the previous step's sample, on the device.
 """
 
 from collections import deque
@@ -18,9 +18,9 @@ from llama_serve.ipc.messages import Logprobs
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Step
 
-HEAD_ROWS = 64  # Logits are wide, so only this many rows of them exist at once.
+HEAD_ROWS = 64  # The LM head runs on this many rows at a time, to bound the logits' memory.
 
-Chunk = tuple[Sampler | None, LogprobsGatherer]  # what becomes of that many rows
+Chunk = tuple[Sampler | None, LogprobsGatherer]  # consumes up to HEAD_ROWS rows of logits
 
 
 class Runner:
@@ -34,17 +34,21 @@ class Runner:
         self._results: deque[tuple[Download, list[LogprobsGatherer]]] = deque()
 
     def logits(self, step: Step, upload: Upload | None = None) -> Iterator[Tensor]:
-        """Run a step. Every rank must exhaust this, but only rank 0's logits are whole."""
+        """Run a step and yield its logits, HEAD_ROWS rows at a time.
+
+        Every rank must exhaust the iterator, but only rank 0 gets the whole vocabulary.
+        """
         hidden, logit_rows = self._run_layers(step, upload or Upload())
         for start in range(0, len(logit_rows), HEAD_ROWS):
             yield self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
 
     def execute(self, step: Step) -> None:
-        """A worker's part in a step."""
+        """Run a step on a worker, which takes part in the collectives and samples nothing."""
         for _ in self.logits(step):
             pass
 
     def submit(self, scheduled: ScheduledStep) -> None:
+        """On rank 0, send a step to the workers and launch its forward pass and sampling."""
         self.group.send(scheduled.step)
         upload = Upload()
         self._sample(
@@ -52,11 +56,11 @@ class Runner:
         )
 
     def is_done(self) -> bool:
-        """Whether `collect` would return at once."""
+        """Return whether `collect` would return without waiting."""
         return self._results[0][0].is_done()
 
     def collect(self) -> tuple[list[int], dict[int, Logprobs]]:
-        """The tokens of the oldest step that has not been collected, and logprobs by row."""
+        """Wait for the oldest uncollected step. Return its tokens, and its logprobs by row."""
         download, gatherers = self._results.popleft()
         words = download.wait()
         logprobs: dict[int, Logprobs] = {}
@@ -66,7 +70,7 @@ class Runner:
         return words.tolist(), logprobs
 
     def _run_layers(self, step: Step, upload: Upload) -> tuple[Tensor, Tensor]:
-        """The hidden states, and which of their rows are wanted."""
+        """Return the hidden states of a step, and the indices of the rows that need logits."""
         keys = [*map(upload.add, (step.token_ids, self.model.ops.lay_out(step), step.logit_rows))]
         upload.send(self.group.device)
         token_ids, layout, logit_rows = (upload[key] for key in keys)
@@ -75,6 +79,7 @@ class Runner:
         return self._forward(step, token_ids, layout), logit_rows
 
     def _prepare(self, scheduled: ScheduledStep, upload: Upload) -> list[Chunk]:
+        """Make a Chunk for each HEAD_ROWS logit rows, adding their inputs to `upload`."""
         vocab_size, rows = self.model.config.vocab_size, range(len(scheduled.step.logit_rows))
         chunks = []
         for start in rows[::HEAD_ROWS]:
@@ -88,6 +93,7 @@ class Runner:
     def _sample(
         self, scheduled: ScheduledStep, chunks: list[Chunk], all_logits: Iterator[Tensor]
     ) -> None:
+        """Sample each chunk, and start one download of the packed logprobs and then the tokens."""
         ops, samples, gatherers, words = self.model.ops, [self._no_tokens], [], []
         for logits, (sampler, gatherer) in zip(all_logits, chunks, strict=True):
             if gatherer.num_words:
@@ -101,7 +107,7 @@ class Runner:
         self._results.append((ops.download(result), gatherers))
 
     def _fill_placeholders(self, ids: Tensor) -> Tensor:
-        """Put the previous step's tokens where the ids stand for them."""
+        """Replace each negative id with the token that the previous step sampled for it."""
         if self.group.rank == 0:
             ids = torch.where(ids < 0, self._last_sample[(-1 - ids).clamp(min=0)], ids)
         return self.group.broadcast(ids)

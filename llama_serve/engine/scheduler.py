@@ -1,7 +1,9 @@
-"""Decides what each step computes. Plain Python, with no tensors.
+"""Continuous batching: decides which tokens each step computes. Plain Python, with no tensors.
 
-There are no phases. Each request has tokens that are known and tokens that are computed, and a
-step spends a budget on closing the gap, oldest request first. What is left may go to drafts.
+There are no separate prefill and decode phases. Each request has tokens that are known and tokens
+that are computed, and a step spends its token budget on the difference, oldest request first. A
+prompt that exceeds the budget gets chunked prefill. Spare budget may go to speculative decoding.
+When KV blocks run out, the newest request is preempted and later recomputed.
 """
 
 import copy
@@ -25,16 +27,16 @@ NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every to
 
 @dataclass(frozen=True)
 class ScheduledStep:
+    """A Step for the ranks, and what rank 0 must do with each row of its logits."""
+
     step: Step
-    sampled: list[Row]  # the step's first logit rows; a request's are neighbours
-    scored: list[tuple[Request, int]]  # for the other rows: a prompt, and its next token
+    sampled: list[Row]  # the first logit rows; the rows of one request are adjacent
+    scored: list[tuple[Request, int]]  # the other rows, for prompt logprobs: (request, next token)
 
     @property
     def may_overlap(self) -> bool:
-        """Whether the next step can be planned without this one's tokens."""
-        return not any(
-            draft_tokens or request.reads_history for request, draft_tokens in self.sampled
-        )
+        """Whether the next step can be scheduled before this step's tokens reach the host."""
+        return not any(row.draft_tokens or row.request.reads_history for row in self.sampled)
 
 
 class Scheduler:
@@ -61,7 +63,7 @@ class Scheduler:
         return sum(request.num_tokens > len(request.job.prompt) for request in self.running)
 
     def count_prefill_backlog(self) -> int:
-        """The prompt tokens that the next steps could take, as if none were cached."""
+        """Count the prefill tokens of running and admissible requests, as if none were cached."""
         admissible = islice(self.waiting, self.max_batch_size - len(self.running))
         gaps = [request.num_uncomputed for request in self.running]
         return sum(gap for gap in gaps if gap > 1) + sum(
@@ -69,14 +71,17 @@ class Scheduler:
         )
 
     def occupancy(self, num_compiling: int = 0) -> Occupancy:
-        num_waiting, num_tokens = (
-            len(self.waiting) + num_compiling,
-            self.blocks.num_used * BLOCK_SIZE,
-        )
+        """Report the load. Jobs whose grammars are still compiling count as waiting."""
+        num_waiting = len(self.waiting) + num_compiling
+        num_tokens = self.blocks.num_used * BLOCK_SIZE
         return Occupancy(len(self.running), num_waiting, num_tokens, self.num_preemptions)
 
     def schedule(self, token_budget: int, max_decodes: int | None = None) -> ScheduledStep | None:
-        """With `max_streams`, plan a micro-batch, which needs no token from a step in flight."""
+        """Return the next step, of at most `token_budget` tokens, or None if nothing can run.
+
+        With `max_decodes`, the step is a pipeline micro-batch: it decodes at most that many
+        sequences, and needs no token from a step in flight.
+        """
         sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
         requests, token_ids, first_positions, scored_rows = [], [], [], []
@@ -88,7 +93,7 @@ class Scheduler:
             request = self.running[index]
             index += 1
             if request.num_tokens == request.max_num_tokens:
-                continue  # Its last token is on the way.
+                continue  # The request's final token is in flight.
             if request in held_back:
                 continue
             if not self._allocate_slots(request):
@@ -122,7 +127,10 @@ class Scheduler:
     def update(
         self, scheduled: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
     ) -> list[Output]:
-        """Take in a step's results, by logit row. Requests that have ended are passed over."""
+        """Commit a step's results, given by logit row, and return each sampled request's Output.
+
+        Requests that have finished or been cancelled since the step was scheduled are skipped.
+        """
         now = time.perf_counter()
         for row, (request, _) in enumerate(scheduled.scored, len(scheduled.sampled)):
             request.prompt_logprobs.append(logprobs[row])
@@ -145,20 +153,25 @@ class Scheduler:
         return outputs
 
     def _complete_step(self, step: Step, requests: Sequence[Request]) -> Step:
-        """A subclass may add what its model needs to know of each sequence's request."""
+        """Let a subclass add model-specific inputs. `requests` has one entry for each sequence."""
         return step
 
     def _hold_back(self, max_decodes: int) -> set[Request]:
-        """Those in flight, and all streams but the `max_streams` that have waited longest."""
+        """Return the requests that a micro-batch must skip.
+
+        They are the requests with a token in flight, and all decoding requests but the
+        `max_decodes` that have waited longest.
+        """
         decodes = sorted(filter(_is_ready_to_decode, self.running), key=lambda r: r.committed_at)
         return {*decodes[max_decodes:], *(r for r in self.running if r.num_in_flight)}
 
     def _admit(self) -> bool:
+        """Start the first waiting request from its cached prefix. Return False if it must wait."""
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return False
         if (request := self.waiting[0]).num_in_flight:
-            return False  # It was preempted, and its last step is still to be settled.
-        # The cache keeps no logits, so tokens whose logits are wanted are always computed.
+            return False  # The request was preempted, and its last step is not yet committed.
+        # The prefix cache holds no logits, so a token whose logits are needed is recomputed.
         first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
         num_reusable = first_wanted // BLOCK_SIZE if request.may_use_prefix_cache else 0
         cached = self.blocks.find_cached_prefix(map(request.block_hash, range(num_reusable)))
@@ -176,7 +189,10 @@ class Scheduler:
         return True
 
     def _allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
-        """Find room for the next token by preempting the newest requests, perhaps this one."""
+        """Allocate KV blocks for the request's tokens, preempting the newest requests if need be.
+
+        Return False if this request was itself preempted.
+        """
         while len(request.block_table) * BLOCK_SIZE < request.num_tokens + num_draft_tokens:
             if blocks := self.blocks.allocate(1):
                 request.block_table.extend(blocks)
@@ -190,16 +206,20 @@ class Scheduler:
         return True
 
     def _advance(self, request: Request, limit: int) -> list[int]:
-        """Count up to `limit` more tokens as computed, and return their ids."""
+        """Mark up to `limit` more tokens as computed, and return their ids.
+
+        A token that is still in flight gets a negative placeholder id (see `Step.token_ids`).
+        """
         start = request.num_computed_tokens
         stop = request.num_computed_tokens = min(request.num_tokens, start + limit)
         num_known = self._cache_full_blocks(request)
         return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
 
     def _cache_full_blocks(self, request: Request) -> int:
-        """Offer the blocks that are full of known and computed tokens, and count those tokens.
+        """Add the request's full blocks to the prefix cache. Count its known, computed tokens.
 
-        They may not be written yet, so requests that arrive together share them too.
+        A block is added when it is scheduled, before its KV is written, so that even requests in
+        the same step share it.
         """
         num_known = min(request.num_computed_tokens, len(request.tokens))
         for index in range(request.num_cached_blocks, num_known // BLOCK_SIZE):
@@ -208,20 +228,26 @@ class Scheduler:
         return num_known
 
     def _min_acceptance(self) -> float | None:
-        """How likely a guess must be to earn its row. None while there is better use for rows."""
+        """Return the acceptance probability that a draft token needs, or None not to speculate.
+
+        There is no speculation while the batch is large, or a request is waiting or in prefill.
+        """
         acceptance = break_even_acceptance(self.device_type, len(self.running))
         if acceptance is None or self.waiting or self.num_decoding < len(self.running):
             return None
         return acceptance
 
     def _propose_draft(self, request: Request, limit: int, min_acceptance: float) -> list[int]:
-        """Guesses at the request's next tokens. They leave a free block for each neighbour."""
+        """Return up to `limit` draft tokens for the request, and allocate their KV slots.
+
+        A draft takes only free blocks, and leaves one free for each other running request.
+        """
         num_spare_blocks = max(self.blocks.num_free - (len(self.running) - 1), 0)
         room = (len(request.block_table) + num_spare_blocks) * BLOCK_SIZE
         room = min(room, request.max_num_tokens - 1) - request.num_tokens
         if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
             return []
-        skipped = request.num_in_flight
+        skipped = request.num_in_flight  # The drafter has not seen these tokens yet.
         draft = request.drafter.propose(request.tokens, skipped + limit, min_acceptance)[skipped:]
         if request.matcher:
             draft = request.matcher.trim(draft)
@@ -229,10 +255,11 @@ class Scheduler:
         return draft
 
     def _retry_without_prefix_cache(self, request: Request) -> bool:
-        """For a request with no token to choose. Whether it gets another try, without the cache.
+        """Handle a request for which no token could be sampled. Return whether it is retried.
 
-        A NaN spreads back over its step's earlier tokens, as a weight of zero does not cancel it.
-        So none of these blocks can be trusted, and the fault may be that of whoever wrote them.
+        Masked attention still computes 0 * NaN, so one NaN corrupts the KV of earlier tokens in its
+        step. The request's blocks are therefore evicted. If it had a prefix cache hit, the NaN may
+        be another request's, so it is recomputed without the prefix cache.
         """
         if request.matcher and request.matcher.error:
             return False
@@ -243,7 +270,10 @@ class Scheduler:
         return True
 
     def _requeue(self, request: Request) -> Request:
-        """Drop a request's KV and queue it first, as a copy that steps in flight do not know."""
+        """Free a request's KV and put it first in the queue. Return the queued request.
+
+        That request is a copy, so that `update` ignores the original's steps in flight.
+        """
         self.remove(request.job.id)
         self.requests[request.job.id] = requeued = copy.copy(request)
         requeued.num_in_flight = 0
@@ -258,7 +288,7 @@ class Scheduler:
         logprobs: list[Logprobs],
         now: float,
     ) -> Output:
-        """Keep the sampled tokens up to the first that differs from the draft, or ends the job."""
+        """Append the sampled tokens, up to the first that rejects the draft or ends the request."""
         job, num_known = request.job, len(request.tokens)
         request.num_in_flight -= 1
         request.committed_at = now
@@ -298,6 +328,7 @@ class Scheduler:
 
 
 def append_token(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
+    """Append a sampled token, and return the finish reason if the request ends with it."""
     if token < 0:
         return "error"
     if request.job.max_tokens == 0:

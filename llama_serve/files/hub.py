@@ -1,4 +1,7 @@
-"""Fetches a model from Hugging Face, unless its cache holds one. The client is slow to import."""
+"""Downloads a model from the Hugging Face Hub, unless the local cache has a complete copy.
+
+huggingface_hub is slow to import, so each function imports it only when it is needed.
+"""
 
 import gc
 import logging
@@ -18,16 +21,19 @@ from llama_serve.logs import is_watched
 log = logging.getLogger(__name__)
 
 DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
-# What transformers makes a tokenizer of, where there is no tokenizer.json.
+# The files from which transformers builds a tokenizer if there is no tokenizer.json.
 VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
 
 
 def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
-    """A folder, or a first GGUF file. `check` raises FatalError if a decoder's is not whole."""
+    """Return the model's local folder, or its first GGUF file.
+
+    `check` must raise FatalError if a decoder's folder is incomplete.
+    """
     if quant:
         return _cached_gguf(repo, quant) or _download_gguf(repo, quant)
 
-    # A whole copy in the cache starts with no network; a part of one is completed.
+    # A complete copy in the cache needs no network. A partial copy is completed below.
     if cached := _cached_folder(repo, check, is_online=True):
         return cached
     try:
@@ -35,7 +41,7 @@ def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> P
         folder = _snapshot(repo, local_files_only=False)
         if not has_metas_layout(folder):
             _fetch_the_rest(repo, folder, local_files_only=False)
-        has_modules = (folder / "modules.json").exists()  # They may keep all weights in folders.
+        has_modules = (folder / "modules.json").exists()  # Then weights may all be in subfolders.
         return folder if has_plain_weights(folder) or has_modules else _download_gguf(repo, None)
     except FatalError:
         if cached := _cached_folder(repo, check, is_online=False) or _cached_gguf(repo, None):
@@ -44,9 +50,10 @@ def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> P
 
 
 def _cached_folder(repo: str, check: Callable[[Path], object], is_online: bool) -> Path | None:
-    """The repository's folder in the cache, if it has all that the model needs.
+    """Return the repository's folder in the cache, if it has every file that the model needs.
 
-    A missing tokenizer_config.json may hold the chat template, so only offline is it done without.
+    tokenizer_config.json may hold the chat template, so a folder without it is accepted only
+    offline.
     """
     with suppress(FatalError):
         folder = _snapshot(repo, local_files_only=True)
@@ -62,11 +69,14 @@ def _cached_folder(repo: str, check: Callable[[Path], object], is_online: bool) 
 def _is_causal(folder: Path) -> bool:
     with suppress(FatalError):
         return recognise(folder, None) in ("decoder", "causal")
-    return False  # A role may yet make something of it.
+    return False  # It is not recognised without a role, but may be with one.
 
 
 def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
-    """Modules' folders, and the older forms of whatever the repository lacks in the newer."""
+    """Fetch sentence-transformers' module folders, and legacy files where new ones are missing.
+
+    The legacy files are pickled weights and the VOCABULARIES.
+    """
     modules = read_modules(folder)
     if wanted := [f"{m.path}/{name}" for m in modules if m.path for name in DOWNLOADS]:
         _snapshot(repo, local_files_only, wanted)
@@ -79,8 +89,11 @@ def _fetch_the_rest(repo: str, folder: Path, local_files_only: bool) -> None:
 
 
 def _is_complete(repo: str, folder: Path) -> bool:
-    """Other programs leave parts in the cache: transformers takes no modules.json, for one."""
-    _fetch_the_rest(repo, folder, local_files_only=True)  # Newer clients know what is missing.
+    """Return whether a cached model that is not a causal LM has all its files.
+
+    Other programs leave partial copies in the cache: transformers skips modules.json, for example.
+    """
+    _fetch_the_rest(repo, folder, local_files_only=True)  # Newer clients raise on a missing file.
     if not (modules := read_modules(folder)) and recognise(folder, None) == "embedding":
         return False
     subfolders = [folder / subfolder for subfolder in _weight_folders(modules)]
@@ -92,7 +105,7 @@ def _is_complete(repo: str, folder: Path) -> bool:
 
 
 def _weight_folders(modules: Sequence[Module]) -> list[Path]:
-    """The transformer's comes first."""
+    """Return the subfolders that hold weights, starting with the transformer's."""
     weighted = [m for m in modules if m.name in ("Transformer", "Dense", "LayerNorm")]
     return [Path(module.path) for module in weighted] or [Path()]
 
@@ -111,6 +124,7 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -> Path:
+    """Fetch the files that match `patterns`, by default the top-level DOWNLOADS, into the cache."""
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
@@ -134,12 +148,12 @@ def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -
             # commit's files. A downloaded file's folder is named after the commit that it holds.
             folder = fetch(Path(hf_hub_download(repo, "config.json")).parent.name)
     if not local_files_only:
-        gc.collect()  # The client leaves its bars open, in a cycle, to be drawn again at exit.
+        gc.collect()  # Close the client's leaked progress bars, or they are redrawn at exit.
     return Path(folder)
 
 
 def _cached_gguf(repo: str, quant: str | None) -> Path | None:
-    """From the latest revision that has all its parts."""
+    """Return the first file of a cached GGUF model, from the latest revision with all its parts."""
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
@@ -177,6 +191,7 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
 
 @contextmanager
 def _hub_request(repo: str) -> Iterator[None]:
+    """Turn any failure of a Hub request into a FatalError. Show progress only on a terminal."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not is_watched():

@@ -1,4 +1,4 @@
-"""Tells the two layouts of a model's folder apart, for the readers of weights and of text alike."""
+"""Tells Meta's checkpoint layout from Hugging Face's, for the weight and tokenizer readers."""
 
 from pathlib import Path
 
@@ -6,13 +6,16 @@ PICKLED_WEIGHTS = "pytorch_model*.bin"
 
 
 def has_metas_layout(folder: Path) -> bool:
-    """Some folders carry both params.json and config.json; then the weights decide."""
+    """Return whether the folder has Meta's layout. With both config files, the weights decide."""
     if not (folder / "params.json").is_file():
         return False
     return any(folder.glob("consolidated.*.pth")) or not (folder / "config.json").is_file()
 
 
 def has_plain_weights(folder: Path) -> bool:
-    """In either layout. A folder of GGUF files may carry a config.json too."""
+    """Return whether the folder has weights that are not GGUF, in either layout.
+
+    A config.json does not show this, since a folder of GGUF files may have one too.
+    """
     patterns = "*.safetensors", PICKLED_WEIGHTS, "consolidated.*.pth"
     return any(any(folder.glob(pattern)) for pattern in patterns)

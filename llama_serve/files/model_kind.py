@@ -1,4 +1,4 @@
-"""Tells from a model's files what kind it is: one that writes text, embeds or reranks."""
+"""Tells from a model's files whether it generates text, embeds or reranks."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -14,7 +14,7 @@ from llama_serve.files.json import read_json
 from llama_serve.files.layout import has_metas_layout
 from llama_serve.ipc.messages import Kind
 
-# How transformers' classes end, by the head that they put on a model.
+# Suffixes of transformers' class names, which tell the model's head.
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASSIFIER = "ForSequenceClassification"
@@ -29,7 +29,10 @@ class Module(Struct):
 
     @property
     def name(self) -> str:
-        """The library moves its classes about. Any other class is the repository's own code."""
+        """The bare name of a sentence-transformers class, or the full path of a custom class.
+
+        The library moves its classes between modules from version to version.
+        """
         is_standard = self.type.startswith("sentence_transformers.")
         return self.type.rpartition(".")[2] if is_standard else self.type
 
@@ -46,9 +49,11 @@ class _Config(Struct):
 
 
 def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = ()) -> Kind:
-    """`folder` may be a GGUF file. Files that make no sense are left to the decoder's readers.
+    """Return the kind of the model in `folder`, which may be a GGUF file.
 
-    A causal model in Hugging Face's layout is a "decoder" only if it is of `decoder_types`.
+    A causal LM in Hugging Face's layout is a "decoder" if its model_type is in `decoder_types`, and
+    otherwise "causal". Unreadable files also give "decoder", so that the weight readers report what
+    is wrong with them.
     """
     if folder.is_file():
         _refuse_gguf_encoder(folder, role)
@@ -67,7 +72,7 @@ def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = (
         return "embedding"
     if config.architecture.endswith(_CLASSIFIER):
         if (count := len(config.id2label or ())) > 2:
-            raise FatalError(f"{folder} sorts text into {count} classes; a reranker has 1 or 2")
+            raise FatalError(f"{folder} is a classifier with {count} labels; a reranker has 1 or 2")
         return "rerank"
     if role == "rerank":
         raise FatalError(
@@ -82,6 +87,7 @@ def recognise(folder: Path, role: Role | None, decoder_types: Container[str] = (
 
 
 def _generator_kind(config: _Config, decoder_types: Container[str]) -> Kind | None:
+    """Return the kind of a model that generates text, or None for any other model."""
     if config.architecture.endswith(_CLASSIFIER):
         return None
     if config.model_type is None or config.model_type in decoder_types:
@@ -92,10 +98,11 @@ def _generator_kind(config: _Config, decoder_types: Container[str]) -> Kind | No
 
 
 def _pooled_kind(folder: Path, names: list[str], role: Role | None) -> Kind:
+    """Return the kind of a sentence-transformers model whose modules have these `names`."""
     if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]).issubset(_AFTER_POOLING):
         raise FatalError(
-            f"{folder / 'modules.json'} lists {', '.join(names)}; what runs is Transformer, "
-            f"Pooling, then any of {', '.join(_AFTER_POOLING)}"
+            f"{folder / 'modules.json'} lists {', '.join(names)}; the supported modules are "
+            f"Transformer, Pooling, then any of {', '.join(_AFTER_POOLING)}"
         )
     saved_as = read_json(folder / "config_sentence_transformers.json", dict[str, Any], {})
     kind: Kind = "rerank" if saved_as.get("model_type") == "CrossEncoder" else "embedding"
@@ -118,7 +125,7 @@ def _refuse_gguf_encoder(path: Path, role: Role | None) -> None:
 
 
 def read_model_type(folder: Path) -> str | None:
-    """None unless the model has Hugging Face's layout."""
+    """Return config.json's model_type, or None unless the model has Hugging Face's layout."""
     return _read_config(folder).model_type if folder.is_dir() else None
 
 

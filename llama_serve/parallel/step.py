@@ -1,4 +1,4 @@
-"""A Step is all that a worker is told. On the wire it is a header and a payload of int32."""
+"""The Step and the Commands that rank 0 sends to workers, and their encoding as int32 arrays."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 
-BLOCK_SIZE = 16  # tokens in a page of the KV cache
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
 
 def count_blocks(num_tokens: int) -> int:
@@ -23,23 +23,23 @@ class Command(IntEnum):
     RUN = 0
     WAIT = 1  # a heartbeat, so that an idle worker's wait never times out
     STOP = 2
-    FINISH = 3  # to a pipeline's first stage: run the head on the oldest step's returning rows
+    FINISH = 3  # to a pipeline's first stage: run the LM head for the oldest step in flight
 
 
 @dataclass(frozen=True)
 class Step:
-    """The next tokens of several sequences, laid end to end."""
+    """The input of one forward pass: the new tokens of several sequences, concatenated."""
 
-    token_ids: Ints  # [tokens]; -1 - r stands for row r of this model's previous sample
+    token_ids: Ints  # [tokens]; -1 - r is a placeholder for row r of the previous step's sample
     positions: Ints  # [tokens]
-    token_starts: Ints  # [sequences + 1], into the two above
-    block_tables: Ints  # every sequence's pages, end to end
+    token_starts: Ints  # [sequences + 1], into token_ids and positions
+    block_tables: Ints  # every sequence's block table, concatenated
     table_starts: Ints  # [sequences + 1], into block_tables
-    logit_rows: Ints  # the tokens whose logits are wanted
+    logit_rows: Ints  # indices of the tokens that need logits
     # [tokens]: which set of RoPE frequencies each token takes. Empty means the first for all.
     rope_variants: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
-    model: int = 0  # which decoder
+    model: int = 0  # the decoder's index
 
     @classmethod
     def of(
@@ -53,7 +53,9 @@ class Step:
         """Build a step from one entry per sequence in each of the first three arguments."""
         lengths = [*map(len, token_ids)]
         starts = np.array([0, *accumulate(lengths)], np.int32)
-        offsets = np.array(first_positions, np.int32) - starts[:-1]  # from a row to its position
+        offsets = (
+            np.array(first_positions, np.int32) - starts[:-1]
+        )  # position minus row, by sequence
         blocks = array("i")  # Extending it by another array is one memcpy.
         for table in block_tables:
             blocks.extend(table)
@@ -68,10 +70,11 @@ class Step:
         )
 
 
-HEADER_SIZE = 1 + len(fields(Step))  # the order, the model, then each array's length
+HEADER_SIZE = 1 + len(fields(Step))  # the command, the model, then each array's length
 
 
 def encode(message: Step | Command) -> Ints:
+    """Return a header of HEADER_SIZE words, followed by a step's arrays."""
     if isinstance(message, Command):
         return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
     *arrays, model = vars(message).values()
@@ -79,6 +82,7 @@ def encode(message: Step | Command) -> Ints:
 
 
 def encoded_size(header: Ints) -> int:
+    """Return the length in words of the whole message that starts with `header`."""
     return HEADER_SIZE + sum(map(int, header[2:HEADER_SIZE]))
 
 

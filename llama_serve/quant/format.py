@@ -1,4 +1,7 @@
-"""The one form in which quantized weights pass from the readers to the back ends."""
+"""The in-memory form of quantized weights, which readers produce and back ends consume.
+
+It is group-wise quantization: small integer codes, with a scale and perhaps an offset per group.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-UNIT = 32  # A quantized matrix has a multiple of this many inputs.
-CHUNK_WEIGHTS = 1 << 19  # decoded or rounded at a time: temporaries stay in the processor's cache
+UNIT = 32  # A quantized matrix's number of input features is a multiple of this.
+CHUNK_WEIGHTS = 1 << 19  # weights converted at a time, so that temporaries fit in the CPU's cache
 # The unquantized types, as both safetensors and GGUF name them.
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Format(NamedTuple):
     bits: int
-    group_size: int  # neighbouring inputs that share a scale
+    group_size: int  # how many adjacent input features share a scale
     has_offsets: bool
 
     @property
@@ -24,7 +27,7 @@ class Format(NamedTuple):
         return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
 
 
-# Under the names of the GGUF types that they hold. Every back end has kernels for all of them.
+# Keyed by the GGUF type that each can hold. Every back end has kernels for all of them.
 FORMATS = {
     "Q8_0": Format(8, 32, False),
     "Q6_K": Format(6, 16, False),
@@ -37,15 +40,16 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight is scale * code + offset, or with no offsets, scale * (code - 2 ** (bits - 1)).
+    """A quantized matrix.
 
-    Codes take a byte each here. A back end packs them as tightly as `bits` allows.
+    A weight is scale * code + offset, or without offsets, scale * (code - 2 ** (bits - 1)). Each
+    code takes a byte here; a back end packs codes as tightly as `bits` allows.
     """
 
     format: Format
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # fp16 [outputs, groups]
-    offsets: Tensor | None  # likewise
+    offsets: Tensor | None  # fp16 [outputs, groups]
 
     @property
     def shape(self) -> torch.Size:
@@ -55,14 +59,17 @@ class Quantized:
         return len(self.codes)
 
     def dequantize(self) -> Tensor:
-        """In fp32."""
+        """Return the weights in fp32."""
         codes: Tensor = self.codes.unflatten(1, (-1, self.format.group_size)).float()
         if self.offsets is None:
             return codes.sub_(1 << self.format.bits - 1).mul_(self.scales[..., None]).flatten(1)
         return codes.mul_(self.scales[..., None]).add_(self.offsets[..., None]).flatten(1)
 
     def columns(self, span: range, first: int) -> "Weights":
-        """Some columns, when ours are numbered from `first`. Dense if `span` cuts a group."""
+        """Return the columns in `span`, where this matrix's first column is number `first`.
+
+        The result is dequantized unless `span` starts and stops on multiples of UNIT.
+        """
         start, stop = span.start - first, span.stop - first
         if not is_aligned(span):
             return self.dequantize()[:, start:stop]
@@ -75,14 +82,14 @@ Weights = Tensor | Quantized
 
 
 def quantize(weights: Tensor, format: Format) -> Quantized:
-    """Round a matrix, on its own device. A group's result depends on that group alone."""
+    """Quantize a matrix by round-to-nearest, on its own device. Groups are independent."""
     groups = weights.float().unflatten(1, (-1, format.group_size))
     levels = 1 << format.bits
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     if format.has_offsets:
         scales, offsets = ((high - low) / (levels - 1)).half(), low.half()
         steps = (groups - offsets) / scales
-    else:  # The codes reach one step further below zero than above: give that to the peak.
+    else:  # The codes reach further below zero than above, so map the peak to the lowest.
         scales, offsets = torch.where(high > -low, high, low) / -(levels // 2), None
         scales = (scales if format.bits == 8 else _refit(groups, scales, levels // 2)).half()
         steps = groups / scales + levels // 2
@@ -91,7 +98,7 @@ def quantize(weights: Tensor, format: Format) -> Quantized:
 
 
 def _refit(groups: Tensor, scales: Tensor, half_range: int) -> Tensor:
-    """Try a few grids near the one that ends at the peak, each scaled by least squares."""
+    """Return better scales: try a few grids near the given one, and fit each by least squares."""
     best, best_gain = scales, torch.zeros_like(scales)
     for extra_steps in (-0.6, 0.0, 0.6):
         steps = (
@@ -101,13 +108,13 @@ def _refit(groups: Tensor, scales: Tensor, half_range: int) -> Tensor:
         )
         overlap = (steps * groups).sum(2, keepdim=True)
         fitted = overlap / steps.mul_(steps).sum(2, keepdim=True)
-        gain = fitted * overlap  # what the squared error falls by; NaN for a group of zeros
+        gain = fitted * overlap  # the drop in squared error; NaN for a group of zeros
         best, best_gain = torch.where(gain > best_gain, fitted, best), best_gain.fmax(gain)
     return best
 
 
 def by_rows(make: Callable[[range], Weights], rows: range, width: int, unit: int) -> Weights:
-    """Equals `make(rows)`, but asks for few rows at a time, in multiples of `unit`."""
+    """Return `make(rows)`, built in chunks of whole `unit`s of rows to keep temporaries small."""
     stride = max(CHUNK_WEIGHTS // (width * unit), 1) * unit
     buffers: list[Tensor] = []
     for start in range(0, len(rows), stride):
@@ -128,6 +135,7 @@ def is_aligned(columns: range) -> bool:
 
 
 def enclosing(span: range, unit: int) -> range:
+    """Return the smallest range that contains `span` and has both ends on multiples of `unit`."""
     return range(span.start - span.start % unit, span.stop + -span.stop % unit)
 
 
@@ -136,5 +144,8 @@ def format_of(weights: Weights) -> Format | None:
 
 
 def runs_of_one_format(parts: Sequence[Weights]) -> Iterator[tuple[Format | None, list[Weights]]]:
-    """A file may hold queries, keys and values in different formats, which cannot be stacked."""
+    """Group adjacent parts by format, since only parts of one format can be fused.
+
+    A GGUF file may store the query, key and value projections in different formats.
+    """
     return ((format, list(run)) for format, run in groupby(parts, format_of))

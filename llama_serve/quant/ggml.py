@@ -1,4 +1,4 @@
-"""GGUF's blocks of weights, from bytes to tensors. Those in FORMATS keep their codes."""
+"""Decodes GGML's quantization blocks, as GGUF files store them, into tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ Unpacked = tuple[Array, Array, Array | None]  # codes, scales and offsets, a row
 
 
 def block_shape(type: str) -> tuple[int, int]:
-    """How many weights a block holds, and in how many bytes."""
+    """Return how many weights a block of this GGML type holds, and its size in bytes."""
     import gguf  # Slow to import, and often not needed.
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
@@ -30,7 +30,11 @@ def can_decode(type: str) -> bool:
 
 
 def decode(data: Array, type: str) -> Weights:
-    """From [rows, the bytes of whole blocks]. Floats come as a view, and other types in fp32."""
+    """Decode `data`, which is uint8 [rows, bytes of whole blocks].
+
+    A float type is returned as a view, a type in FORMATS stays quantized, and any other type is
+    dequantized to fp32.
+    """
     if type in STORED_DTYPES:
         return torch.from_numpy(data).view(STORED_DTYPES[type])
     if type not in FORMATS:
@@ -42,7 +46,7 @@ def decode(data: Array, type: str) -> Weights:
         return torch.from_numpy(values).reshape(len(data), -1)
 
     codes, scales, offsets = UNPACKERS[type](data.reshape(-1, block_shape(type)[1]))
-    # A K-quant's two levels of scales are folded into one, which is off by 2 ** -11 at most.
+    # Folding a K-quant's two levels of scales into one fp16 errs by at most 1 part in 2 ** 11.
     folded = None if offsets is None else matrix(offsets).half()
     return Quantized(FORMATS[type], matrix(codes), matrix(scales).half(), folded)
 
@@ -91,9 +95,11 @@ UNPACKERS: dict[str, Callable[[Array], Unpacked]] = {
 
 
 def _scales_and_offsets(factors: Array) -> tuple[Array, Array]:
-    """Each of eight groups has a 6-bit multiple of the block's scale, and one of its offset.
+    """Decode the scales and offsets of the eight groups in a Q4_K or Q5_K super-block.
 
-    The first four groups' take a byte each. The others' lie in nibbles and the spare top bits.
+    Each is a 6-bit multiple of the super-block's own scale or offset. For the first four groups the
+    multiples are the low bits of a byte each. For the others they are split between a nibble and
+    the top two bits of those bytes.
     """
     scale, offset, scales, offsets, nibbles = _split_fields(factors, 2, 2, 4, 4)
     scales = np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4])
@@ -102,20 +108,23 @@ def _scales_and_offsets(factors: Array) -> tuple[Array, Array]:
 
 
 def _split_fields(blocks: Array, *sizes: int) -> list[Array]:
-    """The blocks' fields of these sizes in bytes, and the rest, each contiguous."""
+    """Split each block into fields of these byte `sizes` and the rest, as contiguous arrays."""
     fields = np.hsplit(blocks, np.cumsum(sizes))
     return [_rows_as_scalars(field).copy().view(np.uint8) for field in fields]
 
 
 def _unpack_bits(packed: Array, bits: int, run: int) -> Array:
-    """A byte for each code, flat. Each `run` bytes give their lowest bits first, then the next."""
+    """Unpack codes of `bits` bits into a flat array with one byte per code.
+
+    Each `run` of bytes gives the lowest bits of all its bytes first, then the next bits, and so on.
+    """
     runs = packed.reshape(-1, run)
     planes = [_rows_as_scalars(runs >> shift & (1 << bits) - 1) for shift in range(0, 8, bits)]
     return np.hstack(planes).view(np.uint8).ravel()
 
 
 def _rows_as_scalars(rows: Array) -> Array:
-    """Each row as one element, which numpy copies many times faster than a few bytes."""
+    """View each row as one element, which numpy copies many times faster than a short row."""
     return rows.view(f"V{rows.shape[1]}")
 
 

@@ -1,4 +1,4 @@
-"""From what --model says to files on disk, and from those to their reader."""
+"""Resolves --model to files on disk, and opens a folder with the reader for its layout."""
 
 import re
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from llama_serve.weights.huggingface import HuggingFaceCheckpoint
 from llama_serve.weights.meta import MetaCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Under the working directory, and in the checkout, for a launch.sh that is run from elsewhere.
+# In the working directory, then in the checkout, since launch.sh may be run from elsewhere.
 SEARCH_DIRS = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
 HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
-# Models from before Hugging Face's ids had owners, which people still name without them.
+# The owners of models that predate owner/name ids, and are still commonly named without one.
 OWNERS = {
     "gpt2(-medium|-large|-xl)?": "openai-community",
     "distilgpt2": "distilbert",
@@ -34,6 +34,7 @@ class ModelFiles:
 
 
 def locate(model: str | None) -> ModelFiles:
+    """Resolve a path, a name under checkpoints/ or a Hugging Face id, downloading if need be."""
     model = model or _default_model()
     candidates = (
         directory / name for directory in SEARCH_DIRS for name in (model, f"{model}.gguf")
@@ -60,7 +61,7 @@ def locate(model: str | None) -> ModelFiles:
 
 
 def open_folder(folder: Path) -> StoredCheckpoint:
-    """Raises FatalError if a weights file is missing or damaged."""
+    """Open a checkpoint. Raise FatalError if a weights file is missing or damaged."""
     if has_metas_layout(folder):
         return MetaCheckpoint(folder)
     if (folder / "config.json").exists():
@@ -70,6 +71,7 @@ def open_folder(folder: Path) -> StoredCheckpoint:
 
 
 def _model_in(folder: Path) -> Path:
+    """Return the folder itself, or the first file of its one GGUF model."""
     models = [] if has_plain_weights(folder) else models_among(folder.glob("[!.]*"))
     if len(models) > 1:
         names = ", ".join(model.name for model in models)
@@ -78,6 +80,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def _default_model() -> str:
+    """Return the only model under checkpoints/, or else DEFAULT_MODEL."""
     for directory in SEARCH_DIRS:
         entries = list(directory.glob("[!.]*"))
         models = [path for path in entries if path.is_dir()] or models_among(entries)

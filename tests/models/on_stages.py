@@ -45,7 +45,7 @@ DRAFTED = [
 
 
 def make_engine(folder, backend, groups, num_blocks):
-    """The second model is wider and deeper, and quantized."""
+    """Return an engine with two models. The second is wider, deeper and quantized."""
     first = open_model(folder)
     shape = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 5}
     types = ["full_attention", "sliding_attention"] * 3
@@ -60,7 +60,7 @@ def make_engine(folder, backend, groups, num_blocks):
 
 
 def serve(engine, folder):
-    """Each job's Outputs, and how many requests were preempted."""
+    """Return each job's Outputs, and how many requests were preempted."""
     vocabulary = GrammarCompiler(read_model_text(folder), 701)._vocabulary
     outputs, preempted = {}, set()
     for jobs in ([CANCELLED[0], *CONCURRENT, CANCELLED[1]], DRAFTED):
@@ -84,7 +84,7 @@ def serve(engine, folder):
 def run_stages(num_stages, folder):
     point_to_point.BUFFER_WORDS = 2000  # so that prompts overflow it
     group = Group.join(torch.device("cpu"), timeout_s=120, num_stages=num_stages)
-    # With gloo in NCCL's place, this is the way that hidden states go between GPUs.
+    # With gloo in NCCL's place, this takes the path that hidden states take between GPUs.
     as_nccl = group.with_nccl_pipeline()
     on_host = dataclasses.replace(as_nccl, device=torch.device("cuda")).on_host()
     results = {}

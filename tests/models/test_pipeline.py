@@ -1,4 +1,4 @@
-"""Stages, with and without tensor parallelism inside them, give what one rank gives."""
+"""Pipeline parallelism, with and without tensor parallelism, gives a single rank's results."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def folder(families):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    """On one rank, with room for all."""
+    """The outputs on one rank, with enough KV blocks that nothing is preempted."""
     with torch.inference_mode():
         engine = make_engine(folder, "reference", [drive.ALONE] * 2, num_blocks=99)
         outputs, num_preempted = serve(engine, folder)
@@ -28,7 +28,7 @@ def expected(folder):
 
 
 @pytest.mark.parametrize(("num_ranks", "num_stages"), [(3, 3), (4, 2)])
-def test_fp32_tokens_and_logprobs_are_one_ranks(expected, folder, num_ranks, num_stages):
+def test_fp32_tokens_and_logprobs_match_a_single_rank(expected, folder, num_ranks, num_stages):
     results = forks.on_ranks(num_ranks, run_stages, num_stages, folder)
     assert sorted(results) == sorted(drive.BACKENDS)
     for outputs, num_preempted in results.values():

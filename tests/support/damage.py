@@ -1,4 +1,4 @@
-"""A checkpoint that is sound except for one token."""
+"""Makes a copy of a checkpoint in which the embedding of one token, POISON, is NaN."""
 
 import shutil
 

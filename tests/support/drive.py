@@ -46,7 +46,10 @@ def load(folder, backend, dtype=torch.float32, group=ALONE):
 
 
 class SpyRunner(Runner):
-    """With `overlap`, it acts like a GPU: no step is ever done before the next is submitted."""
+    """Records steps and logits. With `overlap` it acts like a GPU, where a step ends late.
+
+    No step is then done before the next is submitted.
+    """
 
     def __init__(self, model, num_blocks, overlap=False):
         super().__init__(model, num_blocks, MAX_TOKENS)
@@ -87,7 +90,7 @@ def make_engine(model, num_blocks=256, token_budget=MAX_TOKENS, overlap=False, m
 
 
 def drain(engine):
-    """Each job's Outputs, by its id."""
+    """Step until the engine is idle, checking invariants. Return each job's Outputs, by job id."""
     outputs = {job_id: [] for job_id in engine.scheduler.requests}
     while engine.is_busy:
         for output in engine.step():
@@ -98,7 +101,7 @@ def drain(engine):
 
 
 def generate(engine, jobs):
-    """Each job's tokens, when they all arrive together."""
+    """Add the jobs all at once, and return each job's output tokens."""
     for job in jobs:
         engine.scheduler.add(job)
     return [[t for output in outputs for t in output.tokens] for outputs in drain(engine).values()]
@@ -109,7 +112,10 @@ def greedy_jobs(prompts, max_tokens, first_id=0):
 
 
 def all_logits(model, tokens):
-    """Every rank must call it. The blocks are in reverse, so that their order has to be heeded."""
+    """Return the logits at every position of `tokens`. Every rank must call this.
+
+    The block table is reversed, so that a back end that ignores it fails.
+    """
     table = list(reversed(range(len(tokens) // 16 + 1)))
     runner = Runner(model, len(table), len(tokens))
     step = Step.of([tokens], [0], [table], range(len(tokens)))

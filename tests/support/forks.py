@@ -1,6 +1,6 @@
-"""Ranks and helpers for the tests, forked from a process that has imported torch and used none.
+"""Ranks and helper processes for tests, forked from a process that has only imported torch.
 
-An import of torch takes seconds, and a fork takes none. tests/e2e has the real torchrun.
+Importing torch takes seconds, and a fork is instant. tests/e2e uses the real torchrun.
 """
 
 import gc
@@ -19,7 +19,7 @@ multiprocessing.set_forkserver_preload([__name__, "fairscale", "tests.support.dr
 
 
 def on_ranks(num_ranks, function, *arguments):
-    """What rank 0 returns, when every rank calls `function` in torchrun's environment."""
+    """Call `function` on every rank, in torchrun's environment, and return rank 0's result."""
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     variables |= {"WORLD_SIZE": num_ranks, "LOCAL_WORLD_SIZE": num_ranks}
     with tempfile.TemporaryDirectory() as folder:
@@ -35,13 +35,14 @@ def on_ranks(num_ranks, function, *arguments):
 
 
 def helper(**variables):
-    """An executor with one process, which has these variables set before it imports more."""
+    """Return a one-process executor that sets these environment variables before other imports."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _set_up, [variables])
 
 
 def _run_rank(rank, variables, file, function, arguments):
     _set_up(variables | {"RANK": rank, "LOCAL_RANK": rank})
-    # Ranks outnumber cores. If gloo's polling thread may preempt, it spins on its victim's lock.
+    # Ranks outnumber cores. Without SCHED_BATCH, gloo's polling thread can preempt the thread that
+    # holds a lock, and then spin on that lock.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     result = function(*arguments)
     if rank == 0:
@@ -49,6 +50,6 @@ def _run_rank(rank, variables, file, function, arguments):
 
 
 def _set_up(variables):
-    gc.freeze()  # A collection would walk, and so copy, all that the fork has shared.
+    gc.freeze()  # A collection would touch, and so copy, all the memory shared with the parent.
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)

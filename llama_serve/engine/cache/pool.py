@@ -1,4 +1,4 @@
-"""Who holds which pages of the KV cache, and which prefixes those pages still remember."""
+"""The paged KV cache's block allocator, with reference counts and the prefix cache."""
 
 import hashlib
 from array import array
@@ -7,12 +7,15 @@ from collections.abc import Iterable, Sequence
 
 
 def hash_block(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Chained, so that the hash of a block stands for all the tokens up to its end."""
+    """Hash a block's tokens with the `previous` block's hash, which identifies the whole prefix."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
 class BlockPool:
-    """A block is held by requests, or idle with a prefix worth keeping, or blank."""
+    """Allocates KV blocks, and keeps freed ones in the prefix cache until their space is needed.
+
+    A block is in use by requests, evictable (free, but still in the prefix cache) or empty.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -32,7 +35,7 @@ class BlockPool:
         return len(self._ref_counts)
 
     def find_cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest known prefix."""
+        """Return the blocks of the longest prefix of `hashes` that is in the prefix cache."""
         blocks = []
         for digest in hashes:
             if (block := self._block_of.get(digest)) is None:
@@ -41,7 +44,7 @@ class BlockPool:
         return blocks
 
     def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `shared` blocks and `count` new ones, or nothing if there are too few."""
+        """Take the `cached` blocks and `count` new ones. Return None if too few are free."""
         if count + sum(block in self._evictable for block in cached) > self.num_free:
             return None
         for block in cached:
@@ -51,6 +54,7 @@ class BlockPool:
         return blocks
 
     def free(self, blocks: Sequence[int]) -> None:
+        """Drop one reference to each block. A block in the prefix cache stays there, evictable."""
         for block in reversed(blocks):  # A prefix's end is evicted before its start.
             self._ref_counts[block] -= 1
             if not self._ref_counts[block]:
@@ -61,17 +65,18 @@ class BlockPool:
                     self._empty.append(block)
 
     def cache_block(self, block: int, digest: bytes) -> None:
-        """Offer a full block to later requests."""
+        """Add a full block to the prefix cache, unless another block already has that hash."""
         if self._block_of.setdefault(digest, block) == block:
             self._hash_of[block] = digest
 
     def evict(self, blocks: Sequence[int]) -> None:
-        """Take back the offer of these blocks, which are held."""
+        """Remove these blocks from the prefix cache. They stay allocated to their request."""
         for block in blocks:
             if digest := self._hash_of.pop(block, None):
                 del self._block_of[digest]
 
     def _take_free_block(self) -> int:
+        """Take an empty block, else an untouched one, else evict the least recently used."""
         if self._empty:
             return self._empty.pop()
         if self._num_touched < self.num_blocks:

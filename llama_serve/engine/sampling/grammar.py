@@ -1,4 +1,4 @@
-"""Holds replies to their grammars, with llguidance. Compiling happens beside the engine's loop."""
+"""Structured output: llguidance token masks, from grammars compiled in background threads."""
 
 import threading
 from collections.abc import Sequence
@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 from llama_serve.ipc.messages import Job
 from llama_serve.text.load import ModelText
 
-STACK_BYTES = 256 << 20  # far more than the facade had when it found that a grammar compiles
+# For the compiling threads. The API server has already compiled each grammar on a far smaller
+# stack, so none can overflow this one.
+STACK_BYTES = 256 << 20
 
 
 class Matcher:
-    """One reply's place in its grammar. After a failure it bans every token."""
+    """One request's position in its grammar. After an error it bans every token."""
 
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         limits = LLParserLimits(verbose_errors=False)
         self._inner = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-        self._inner.compute_bitmask()  # The first mask is the slowest, and warms the others.
+        self._inner.compute_bitmask()  # Compute the slow first mask off the engine's thread.
 
     @property
     def error(self) -> str:
@@ -28,7 +30,7 @@ class Matcher:
         return reason and f"the grammar cannot be followed: {reason}"
 
     def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
-        """A bit for each token that may come next, after some guesses that `trim` has passed."""
+        """Return the bitmask of tokens that may follow `draft_tokens`, which `trim` has allowed."""
         inner = self._inner
         if draft_tokens:
             inner = inner.deep_copy()
@@ -36,7 +38,7 @@ class Matcher:
         return np.frombuffer(inner.compute_bitmask(), np.int32) * np.int32(not inner.is_error())
 
     def trim(self, draft: list[int]) -> list[int]:
-        """As much of a draft as the grammar allows."""
+        """Return the longest prefix of a draft that the grammar allows."""
         return draft and draft[: self._inner.validate_tokens(draft)]
 
     def accept(self, token: int) -> None:
@@ -44,12 +46,12 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Jobs wait here until their grammars are ready. llguidance lets other threads run."""
+    """Holds jobs while threads compile their grammars. llguidance releases the GIL to compile."""
 
     def __init__(self, text: ModelText, vocab_size: int) -> None:
-        # This holds the interpreter's lock throughout, so it cannot wait until streams are running.
-        spellings = _Spellings(text, vocab_size)
-        self._vocabulary = LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
+        # Building the vocabulary holds the GIL. Done on first use, it would stall decoding.
+        adapter = _TokenizerAdapter(text, vocab_size)
+        self._vocabulary = LLTokenizer(TokenizerWrapper(adapter), eos_token=adapter.end_ids)
         threading.stack_size(STACK_BYTES)
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._pending: dict[int, tuple[Job, Future[Matcher]]] = {}
@@ -74,26 +76,26 @@ class GrammarCompiler:
         return [(job, future.result()) for job, future in map(self._pending.pop, done)]
 
 
-class _Spellings:
-    """A tokenizer, in the shape that llguidance reads."""
+class _TokenizerAdapter:
+    """Presents our tokenizer through the interface that llguidance's TokenizerWrapper reads."""
 
     bos_token_id = None
 
     def __init__(self, text: ModelText, vocab_size: int) -> None:
         self._tokenizer = tokenizer = text.tokenizer
-        # llguidance needs an end token, so one more stands ready for a model that has none.
+        # llguidance needs an end token, so add a spare one for a model that has none.
         self.tokens = [*map(tokenizer.piece, range(vocab_size)), b"<end>"]
         self.end_ids = sorted(token for token in text.end_ids if token < vocab_size) or [vocab_size]
         self.eos_token_id = self.end_ids[0]
         markers = {token for token in tokenizer.marker_ids if token < vocab_size}
         self.special_token_ids = sorted({*markers, *self.end_ids, vocab_size})
         self._byte_ids = {p[0]: token for token, p in enumerate(self.tokens) if len(p) == 1}
-        # sentencepiece puts a space before a text, so forced text is encoded behind a line break.
+        # sentencepiece prepends a space to a text, so forced text is encoded after a line break.
         self._guard = "\n" if tokenizer.adds_space else ""
         self._guard_length = len(tokenizer.encode(self._guard))
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens for text that a grammar forces. They must spell it exactly."""
+        """Tokenize text that a grammar forces. The tokens must decode to exactly that text."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(self._guard + tokenizer.quote(text))[self._guard_length :]
         if b"".join(map(tokenizer.piece, tokens)) == text.encode():

@@ -1,4 +1,4 @@
-"""Log-probabilities for the rows of a step that asked for them."""
+"""Logprobs and top logprobs, for sampled tokens and for prompt tokens."""
 
 import numpy as np
 import torch
@@ -11,13 +11,17 @@ from llama_serve.parallel.step import Ints
 
 
 class LogprobsGatherer:
-    """For some rows of one step. It works on the device, and is read from the step's download."""
+    """Gathers the requested logprobs for one chunk of a step's logit rows.
+
+    `record` and `pack` run on the device. `unpack` reads the packed words on the host, after the
+    step's download.
+    """
 
     def __init__(
         self, scheduled: ScheduledStep, rows: range, vocab_size: int, upload: Upload
     ) -> None:
-        self._num_top: dict[int, int] = {}  # of rivals to list, by row
-        prompt_tokens = []  # The prompt's tokens. Their rows come after the sampled ones.
+        self._num_top: dict[int, int] = {}  # how many top logprobs to return, by row
+        prompt_tokens = []  # Their rows come after the sampled rows.
         for row in rows:
             if row >= len(scheduled.sampled):
                 request, token = scheduled.scored[row - len(scheduled.sampled)]
@@ -33,22 +37,21 @@ class LogprobsGatherer:
             self._prompt_tokens_key = upload.add(np.array(prompt_tokens, np.int32))
 
     def record(self, logits: Tensor) -> None:
-        """Call it before sampling alters them."""
+        """Take the log-softmax. Call this before the sampler applies biases and masks in place."""
         self._logprobs = logits.index_select(0, self._upload[self._rows_key]).log_softmax(dim=1)
 
     def pack(self, sample: Tensor) -> Tensor:
-        """Each row's own token and its rivals, and then their logprobs."""
-        chosen = torch.cat([sample.clamp(min=0), self._upload[self._prompt_tokens_key]])[
-            self._upload[self._rows_key]
-        ]
-        tokens = torch.cat(
-            [chosen[:, None].long(), self._logprobs.topk(self._width - 1).indices], dim=1
-        )
+        """Return int32 words: each row's chosen token and top tokens, then their logprobs' bits."""
+        rows, prompt_tokens = self._upload[self._rows_key], self._upload[self._prompt_tokens_key]
+        chosen = torch.cat([sample.clamp(min=0), prompt_tokens])[rows]
+        top = self._logprobs.topk(self._width - 1).indices
+        tokens = torch.cat([chosen[:, None].long(), top], dim=1)
         logprobs = self._logprobs.gather(1, tokens)
-        del self._logprobs  # A long prompt has many of these, and each is large.
+        del self._logprobs  # It is large, and a long prompt has many chunks.
         return torch.cat([tokens.int(), logprobs.view(torch.int32)]).view(-1)
 
     def unpack(self, words: Ints) -> dict[int, Logprobs]:
+        """Turn the result of `pack` into Logprobs, by logit row."""
         tokens, bits = words.reshape(2, -1, self._width)
         rows = zip(self._num_top.items(), tokens.tolist(), bits.view("f4").tolist(), strict=True)
         return {

@@ -1,4 +1,4 @@
-"""Turns each request's sampling settings into one batched draw on the device."""
+"""Batched sampling on the device: logit bias, penalties and grammar masks, then the draw."""
 
 import hashlib
 import struct
@@ -17,7 +17,7 @@ NO_VALUES = token_values({})
 
 
 class Sampler:
-    """For some rows of one step. Making it puts all that the device needs in the step's parcel."""
+    """Samples one chunk of a step's rows. The constructor adds its inputs to the step's upload."""
 
     def __init__(self, rows: Sequence[Row], vocab_size: int, upload: Upload) -> None:
         self._upload = upload
@@ -36,7 +36,10 @@ class Sampler:
         }
 
     def sample(self, ops: AnyBackend, logits: Tensor) -> Tensor:
-        """One token for each of its rows, which are the first of `logits`."""
+        """Return a token for each of this sampler's rows, which come first in `logits`.
+
+        `logits` is modified in place.
+        """
         logits = logits[: len(self._draws)]
         flat = logits.view(-1)
         if self._biases:
@@ -54,7 +57,10 @@ class Sampler:
         return ops.sample(logits, self._draws, self._upload[self._draws_key].view(len(logits), -1))
 
     def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
-        """The keys of all the rows' tokens, as places in the flat logits, and of their values."""
+        """Upload the rows' tokens, as indices into the flattened logits, and their values.
+
+        Return the two upload keys, or None if no row has a token.
+        """
         if not any(counts := [len(tokens) for tokens, _ in rows.values()]):
             return None
         tokens, values = zip(*rows.values(), strict=True)
@@ -67,7 +73,11 @@ class Sampler:
 
 
 def _draw(row: Row) -> tuple[float, int, float, float, int]:
-    # The noise depends on the seed and the position alone: not on neighbours, drafts or preemption.
+    """Return a row's DRAW record: its sampling parameters and the key of its random noise.
+
+    The key depends only on the seed and the position, so batching, speculative decoding and
+    preemption cannot change a seeded reply.
+    """
     request, draft_tokens = row
     counter = struct.pack("<QQ", request.seed, request.num_tokens + len(draft_tokens))
     key = int.from_bytes(hashlib.blake2s(counter, digest_size=4).digest(), "little")
@@ -76,6 +86,7 @@ def _draw(row: Row) -> tuple[float, int, float, float, int]:
 
 
 def _repeat_penalties(row: Row) -> TokenValues:
+    """Return the tokens among the last `repeat_last_n`, each with `repeat_penalty`."""
     s = row.request.job.sampling
     if s.repeat_penalty == 1 or s.repeat_last_n == 0:
         return NO_VALUES
@@ -85,6 +96,7 @@ def _repeat_penalties(row: Row) -> TokenValues:
 
 
 def _count_penalties(row: Row) -> TokenValues:
+    """Return the output's tokens, each with its frequency and presence penalty as a logit bias."""
     s = row.request.job.sampling
     if not (s.frequency_penalty or s.presence_penalty):
         return NO_VALUES

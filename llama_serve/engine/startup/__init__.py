@@ -1,1 +1,1 @@
-"""From a rank's start to its first step: finding, loading, sizing and warming up models."""
+"""Start-up on each rank: finding models, loading them, sizing their KV caches and warming up."""

@@ -1,4 +1,4 @@
-"""Picks the device, dtype and back end, and trusts a tuned one only after a trial."""
+"""Chooses the device, dtype and back end. A tuned back end is used only if its self-test passes."""
 
 import logging
 import os
@@ -23,12 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def count_gpus(settings: Settings) -> int:
-    """The GPUs that a decoder would use. Triton's interpreter runs `cuda` on none."""
+    """Return how many GPUs a decoder with these settings could use, and refuse conflicting flags.
+
+    Under Triton's interpreter, the cuda back end runs with no GPU.
+    """
     device, backend = settings.device, settings.backend
     if ":" in device:
         raise FatalError(
-            f"--device {device} is for a model in a side process, and this one runs on the ranks; "
-            "use cuda, and choose their GPUs with CUDA_VISIBLE_DEVICES"
+            f"--device {device} is for a model in a transformers worker, and this one runs on the "
+            "ranks; use --device cuda, and choose their GPUs with CUDA_VISIBLE_DEVICES"
         )
     if {device, backend} == {"cpu", "cuda"}:
         raise FatalError(f"--backend {backend} cannot run on --device {device}")
@@ -44,7 +47,7 @@ def count_gpus(settings: Settings) -> int:
 
 
 def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device:
-    """A GPU if any of the decoders needs one."""
+    """Return this rank's GPU if any of the decoders uses GPUs, and otherwise the CPU."""
     if not (num_gpus := max(map(count_gpus, decoders), default=0)):
         return torch.device("cpu")
     if local_rank >= num_gpus:
@@ -53,7 +56,10 @@ def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device
 
 
 def choose_backend(settings: Settings, group: Group, source: ModelSource) -> AnyBackend:
-    """All ranks come to the same choice."""
+    """Return the back end for a model. Every rank must call this, and all make the same choice.
+
+    If the tuned back end fails on any rank, --backend auto falls back to the reference back end.
+    """
     name = group.device.type if settings.backend == "auto" else settings.backend
     dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
     lacks_bfloat16 = any(group.all_gather_int(_lacks_bfloat16(name, group.device)))
@@ -64,22 +70,21 @@ def choose_backend(settings: Settings, group: Group, source: ModelSource) -> Any
     def make_tuned(group: Group, graph_tokens: int) -> AnyBackend:
         if name == "cpu":
             return CpuBackend(group, dtype, num_threads, settings.collective_timeout)
-        from llama_serve.backends.cuda.backend import CudaBackend  # Only a GPU's torch has Triton.
+        from llama_serve.backends.cuda.backend import CudaBackend  # CPU-only torch has no Triton.
 
         return CudaBackend(group, dtype, graph_tokens)
 
-    # torch's threads would spin on the cores that the cpu back end's need.
+    # Idle torch threads spin, and would take cores from the cpu back end's own thread pool.
     torch.set_num_threads(1 if name == "cpu" else num_threads)
     if name != "reference":
         problem = None
         try:
             single_rank = make_tuned(Group(group.device), graph_tokens=0)
-            problem = next(
-                filter(None, map(single_rank.find_unsupported, source.whole.cache_specs)), None
-            )
+            unsupported = map(single_rank.find_unsupported, source.whole.cache_specs)
+            problem = next(filter(None, unsupported), None)
             if problem is None:
                 compare_with_reference(single_rank, source)
-        except Exception as error:  # Triton and the compilers that it runs raise many kinds.
+        except Exception as error:  # Triton and the compilers that it runs raise many types.
             problem = explain(error)
             _require_working_device(group, problem)
         if not any(group.all_gather_int(problem is not None)):
@@ -95,17 +100,18 @@ def choose_backend(settings: Settings, group: Group, source: ModelSource) -> Any
 def _lacks_bfloat16(backend: str, device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) < (8, 0)
-    return backend == "cuda"  # Triton's interpreter gets it wrong.
+    return backend == "cuda"  # Triton's interpreter computes bfloat16 wrongly.
 
 
 def _count_graph_tokens(settings: Settings) -> int:
-    """Enough for a full batch of streams, and for one stream with its longest draft."""
+    """Return the most tokens in a CUDA graph: a full decode batch, or a token and its draft."""
     if settings.eager:
         return 0
     return max(settings.max_batch_size or DEFAULT_BATCH_SIZE, 1 + settings.draft_tokens)
 
 
 def explain(error: BaseException) -> str:
+    """Return one line that gives the root cause of an error."""
     if isinstance(error, FatalError):
         return str(error)
     while error.__cause__:
@@ -116,10 +122,11 @@ def explain(error: BaseException) -> str:
 
 
 def _require_working_device(group: Group, problem: str) -> None:
-    """After a kernel's illegal access, every CUDA call in this process fails."""
+    """Refuse to fall back if the GPU is unusable, as after a kernel's illegal memory access."""
     try:
         group.synchronize()
     except RuntimeError:
         raise FatalError(
-            f"the cuda back end's trial left the GPU unusable: {problem}; use --backend reference"
+            f"the cuda back end's self-test left the GPU unusable: {problem}; "
+            "use --backend reference"
         ) from None

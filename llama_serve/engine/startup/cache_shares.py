@@ -1,7 +1,7 @@
 """Divides the memory for KV caches among the models on one device.
 
-Each gets the same number of bytes, except that flags are honoured first, and what one model cannot
-use goes to the others.
+Each model gets the same number of bytes, with two exceptions: --kv_cache_tokens and --max_seq_len
+are honoured first, and memory that one model cannot use goes to the others.
 """
 
 from bisect import bisect_right
@@ -16,6 +16,8 @@ from llama_serve.parallel.step import count_blocks
 
 @dataclass(frozen=True)
 class CacheRequest:
+    """The least and the most KV cache memory that one model can use."""
+
     settings: Settings
     trained_seq_len: int
     block_bytes: int  # on this rank
@@ -35,15 +37,18 @@ class CacheRequest:
 
 
 def count_affordable_blocks(requests: Sequence[CacheRequest], group: Group) -> list[int]:
-    """Each model's KV blocks, as far as every rank has room beside all that it holds now."""
-    group.barrier()  # Ranks on one machine must all have loaded before any looks.
+    """Return how many KV blocks each model can have, on the rank with the least free memory."""
+    group.barrier()  # All ranks on a machine must have loaded before any measures free memory.
     shares = divide(_count_cache_bytes(requests, group), requests)
     blocks = [share // request.block_bytes for share, request in zip(shares, requests, strict=True)]
     return [min(group.all_gather_int(count)) for count in blocks]
 
 
 def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:
-    """If the least that they need is too much, the earlier claims are met first."""
+    """Split `total` bytes as evenly as each request's bounds allow.
+
+    If the minimums add up to more than `total`, earlier requests are met first.
+    """
 
     def fill_to(level: int) -> list[int]:
         return [min(max(level, request.min_bytes), request.max_bytes) for request in requests]
@@ -56,10 +61,12 @@ def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:
 
 
 def _count_cache_bytes(requests: Sequence[CacheRequest], group: Group) -> int:
-    settings = requests[0].settings  # --memory_fraction is the whole server's.
+    """Return the bytes that all KV caches together may take on this rank."""
+    settings = requests[0].settings  # --memory_fraction is the same for every model.
     spare = memory.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
     if settings.memory_fraction or memory.read_gpu_memory(group.device):
         return spare
-    # On a host, only the caches whose size is given may take more than a part of what is free.
-    given = min(sum(c.min_bytes for c in requests if c.settings.kv_cache_tokens), spare)
+    # In host memory, caches sized by --kv_cache_tokens get their size, and the others share
+    # HOST_MEMORY_FRACTION of the rest.
+    given = min(sum(r.min_bytes for r in requests if r.settings.kv_cache_tokens), spare)
     return given + int((spare - given) * memory.HOST_MEMORY_FRACTION)

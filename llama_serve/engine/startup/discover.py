@@ -1,6 +1,7 @@
-"""Finds each local model's files, and which of them are decoders for the ranks to run.
+"""Finds each local model's files, and which models are decoders for the ranks to run.
 
-Nodes share no files, so each finds its own copy of a decoder. Only rank 0 needs the other kinds.
+Nodes share no file system, so each finds its own copy of a decoder. Only rank 0 needs the files of
+the other kinds of model, which run in transformers workers.
 """
 
 import logging
@@ -22,7 +23,7 @@ from llama_serve.weights.locate import locate
 
 log = logging.getLogger(__name__)
 
-# If ranks differed in one of these, they would wait for each other or compute nonsense.
+# Ranks that differed in one of these flags would deadlock or compute wrong results.
 SHARED_FLAGS = (
     *("dtype", "quantize", "backend", "eager", "draft_tokens"),
     *("max_seq_len", "max_batch_size", "kv_cache_tokens"),
@@ -31,17 +32,17 @@ SHARED_FLAGS = (
 
 @dataclass(frozen=True)
 class FoundModel:
-    """A decoder, before it is loaded."""
+    """A decoder whose files have been found, and whose weights are not yet loaded."""
 
     name: str
     folder: Path
     settings: Settings
-    source: ModelSource  # as stored
+    source: ModelSource  # as stored, before any --quantize
 
 
 @contextmanager
 def prefix_errors(model: Settings) -> Iterator[None]:
-    """Say which model an error is about, if the operator has given it a name."""
+    """Prefix any FatalError with the model's alias, if it has one."""
     try:
         yield
     except FatalError as error:
@@ -51,7 +52,7 @@ def prefix_errors(model: Settings) -> Iterator[None]:
 
 
 def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
-    """Downloads the model if need be, and refuses one that can run nowhere."""
+    """Locate or download a model and decide where it runs. Raise FatalError if it cannot run."""
     with _report_read_errors(model):
         files = locate(model.model or model.ckpt_dir)
         placement = place(files.folder, model, ranks)
@@ -61,7 +62,11 @@ def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
 def find_decoders(
     settings: Settings, group: Group, pipe: Pipe[ToEngine] | None
 ) -> list[FoundModel]:
-    """Every rank must call it. On return, the API server has loaded its part of each model."""
+    """Return the models that run on the ranks. Every rank must call this.
+
+    Rank 0 also sends each model to the API server, and waits until the API server has loaded the
+    tokenizer or started a transformers worker.
+    """
     _require_same_on_all_ranks(group, settings.pipeline, "--pipeline")
     _require_same_on_all_ranks(group, len(settings.local_models), "the number of models")
     ranks, decoders = Ranks(group.world_size, group.num_local_ranks), []
@@ -81,7 +86,7 @@ def find_decoders(
                     "%s runs through transformers, unsplit: %s", load.name, placement.reason
                 )
             if load.kind != "decoder":
-                log.info("loading %s in a process of its own", load.name)
+                log.info("loading %s in a transformers worker", load.name)
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)
@@ -91,6 +96,7 @@ def find_decoders(
 
 
 def _find_own_copy(model: Settings, ranks: Ranks) -> FoundModel:
+    """Open a decoder's files on a rank other than 0."""
     with _report_read_errors(model):
         files = locate(model.model or model.ckpt_dir)
         source = open_for_ranks(files.folder, model, ranks)
@@ -107,6 +113,7 @@ def _report_read_errors(model: Settings) -> Iterator[None]:
 
 
 def _checksum(found: FoundModel) -> int:
+    """Return a checksum of everything about a model that must be the same on all ranks."""
     source = found.source
     flags = [getattr(found.settings, flag) for flag in SHARED_FLAGS]
     files = source.config, source.whole.shapes, source.list_formats(), source.checkpoint.dtype

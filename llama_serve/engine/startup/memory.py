@@ -1,4 +1,4 @@
-"""Fits the model, the KV cache and the request limits to the memory at hand."""
+"""Fits the weights, the KV cache and the request limits into the available memory."""
 
 import logging
 import math
@@ -24,12 +24,13 @@ from llama_serve.weights.quantize_on_load import CHOICES
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
-STEP_TOKENS = {"cpu": 576, "cuda": 2048}
-PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}  # The other stages idle during the first step.
-HOST_MEMORY_FRACTION = 0.5  # of what is free, unless a flag asks for more
-GPU_MEMORY_FRACTION = 0.9  # of the whole card
-GPU_MARGIN_BYTES = 512 * 2**20  # for what CUDA takes behind torch's back, and for fragmentation
-GPU_STEP_BYTES = 2 * 2**30  # a generous guess at the margin, activations and graphs together
+STEP_TOKENS = {"cpu": 576, "cuda": 2048}  # the largest token budget, by device type
+# Smaller in a pipeline, where the later stages are idle while the first chunk of a prefill runs.
+PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}
+HOST_MEMORY_FRACTION = 0.5  # of free memory, unless a flag asks for more
+GPU_MEMORY_FRACTION = 0.9  # of the GPU's total memory
+GPU_MARGIN_BYTES = 512 * 2**20  # for CUDA's allocations outside torch, and for fragmentation
+GPU_STEP_BYTES = 2 * 2**30  # a generous estimate of the margin, activations and CUDA graphs
 OOM_HINT = (
     "use more GPUs or machines (--ranks), smaller weights (--quantize, --dtype or a quantized "
     "GGUF file) or less context (--max_seq_len, --kv_cache_tokens)"
@@ -38,6 +39,8 @@ OOM_HINT = (
 
 @dataclass(frozen=True)
 class Capacity:
+    """A model's KV cache size, and the request limits that follow from it."""
+
     num_blocks: int
     max_seq_len: int
     max_batch_size: int
@@ -45,15 +48,15 @@ class Capacity:
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """A GPU's memory, in bytes. Other programs may hold some."""
+    """A GPU's memory, in bytes. Other programs may hold some of it."""
 
     total: int
     free: int
-    held: int  # by torch in this process: tensors, and what it keeps for the next ones
+    held: int  # reserved by torch in this process: tensors and the allocator's cache
 
 
 def read_gpu_memory(device: torch.device) -> GpuMemory | None:
-    """None for a CPU."""
+    """Return the device's memory, or None if the device is a CPU."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
@@ -61,7 +64,11 @@ def read_gpu_memory(device: torch.device) -> GpuMemory | None:
 
 
 def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -> int:
-    """Say and return the bytes that this rank needs. Refuse now what would get it killed later."""
+    """Log and return the bytes of this rank's weights. Every rank must call this.
+
+    Raise FatalError if the weights and the requested context do not fit, rather than be killed for
+    lack of memory while loading.
+    """
     group = ops.group
     shard, rank = group.shard, group.world_rank
     manifest = source.manifest(shard)
@@ -75,7 +82,7 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.pipeline else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
     log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
-    group.barrier()  # No rank takes memory until all have looked.
+    group.barrier()  # No rank loads weights until every rank has measured free memory.
     if weights + cache > spare:
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         raise FatalError(
@@ -87,7 +94,10 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
 
 @contextmanager
 def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
-    """torch's allocators, CUDA and cuBLAS each report a lack of memory in their own words."""
+    """Turn an out-of-memory error into a FatalError that names the `goal` and the `remedy`.
+
+    torch's allocators, CUDA and cuBLAS each word that error differently.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -107,7 +117,7 @@ def require_room_for_context(settings: Settings) -> None:
 def estimate_context_tokens(
     settings: Settings, source: ModelSource, shard: Shard, host_ranks: int | None
 ) -> int:
-    """About how many tokens of KV a rank has room for, judged before any device is in use.
+    """Estimate how many tokens of KV cache a rank has room for, before any device is in use.
 
     `host_ranks` is how many ranks share this machine's memory, or None if each has a GPU.
     """
@@ -117,10 +127,9 @@ def estimate_context_tokens(
     manifest = source.manifest(shard)
     weights = manifest.weight_bytes(source.checkpoint.format_of, dtype)
     if host_ranks:
-        usual = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
-        room = (available_memory_bytes() / host_ranks - weights) * (
-            settings.memory_fraction or usual
-        )
+        default_fraction = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
+        free = available_memory_bytes() / host_ranks - weights
+        room = free * (settings.memory_fraction or default_fraction)
     else:
         total = torch.cuda.get_device_properties(0).total_memory
         room = total * (settings.memory_fraction or GPU_MEMORY_FRACTION) - weights - GPU_STEP_BYTES
@@ -128,6 +137,7 @@ def estimate_context_tokens(
 
 
 def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
+    """Choose the KV cache size and the limits that no flag sets. Refuse flags that do not fit."""
     num_blocks, limit = affordable_blocks, "free memory"
     remedy = f"raise --memory_fraction, or {OOM_HINT}"
     if settings.kv_cache_tokens:
@@ -151,7 +161,7 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
 
 
 def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
-    """What this rank may still take."""
+    """Return how many more bytes this rank may allocate. `host_fraction` applies only on a CPU."""
     if not (gpu := read_gpu_memory(group.device)):
         return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
     allowed = int(gpu.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
@@ -166,7 +176,7 @@ def _describe_gpu(settings: Settings, group: Group) -> str:
 
 
 def _warn_of_conversions(source: ModelSource, dtype: torch.dtype) -> None:
-    """Say what the matrices that cannot stay as they are in the file cost, over all ranks."""
+    """Warn of tensors whose stored type has no kernel, with their converted size over all ranks."""
     checkpoint, names = source.checkpoint, {format: name for name, format in FORMATS.items()}
     conversions, targets, needed = [], set(), 0.0
     for name, shape in source.whole.matrix_shapes.items():

@@ -1,11 +1,11 @@
-"""Decides where a model runs: on the ranks, or unsplit in a transformers worker.
+"""Decides where a model runs: tensor parallel on the ranks, or unsplit in a transformers worker.
 
-The ranks take every text model that a family computes. A folder that they cannot compute goes to
+The ranks take every text model that one of the model families implements. Any other folder goes to
 transformers, so a folder that transformers loads is never refused.
 
-A command line that started once must start in every later release. A model whose family came to
-the ranks later once ran through transformers, which heeds none of the ranks' flags and takes some
-that they do not. So where the flags do not suit the ranks, such a model stays with transformers.
+A command line that started once must start in every later release. Families outside RANKS_ONLY used
+to run through transformers, which ignores the ranks' flags and accepts some values that the ranks
+refuse. So where the flags do not suit the ranks, such a model stays with transformers.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ OTHER_TOKENIZER_FILES = ("vocab.json", "tekken.json")  # Only transformers build
 
 @dataclass(frozen=True)
 class Ranks:
-    """How many there are. None where the launcher has yet to choose that by the models."""
+    """The number of ranks. None if the launcher has yet to choose it from the models."""
 
     total: int | None
     on_this_node: int | None
@@ -36,12 +36,12 @@ class Ranks:
 @dataclass(frozen=True)
 class Placement:
     kind: Kind
-    source: ModelSource | None = None  # of a model for the ranks
-    reason: str = ""  # why a model of one of the families is not
+    source: ModelSource | None = None  # set if the model runs on the ranks
+    reason: str = ""  # why a model of a supported family runs through transformers instead
 
 
 def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
-    """`folder` may be a GGUF file."""
+    """Decide where the model in `folder`, which may be a GGUF file, runs."""
     kind, model_type = recognise(folder, settings.role, RANKS_ONLY), read_model_type(folder)
     is_of_a_family = model_type in BY_MODEL_TYPE or model_type in WRAPPERS
     if kind != "decoder" and not (kind == "causal" and is_of_a_family):
@@ -60,7 +60,7 @@ def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
 
 
 def open_for_ranks(folder: Path, settings: Settings, ranks: Ranks) -> ModelSource:
-    """Raises FatalError unless the ranks can run the model under these flags."""
+    """Open the model. Raise FatalError unless the ranks can run it under these flags."""
     shard, num_local_ranks = _first_shard(settings, ranks)
     choose_device([settings], num_local_ranks - 1)
     require_room_for_context(settings)
@@ -70,14 +70,17 @@ def open_for_ranks(folder: Path, settings: Settings, ranks: Ranks) -> ModelSourc
 
 
 def _first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:
-    """Rank 0's shard, and the number of ranks on this node."""
+    """Return rank 0's shard, and the number of ranks on this node."""
     num_ranks = ranks.total or count_gpus(settings) or settings.pipeline
     stage_size = count_stage_ranks(num_ranks, settings.pipeline)
     return Shard(0, stage_size, 0, settings.pipeline), ranks.on_this_node or num_ranks
 
 
 def _require_memory_for_context(source: ModelSource, settings: Settings, ranks: Ranks) -> None:
-    """The ranks set a whole context's KV aside at the start. transformers takes it as it goes."""
+    """Refuse a context whose KV cache does not fit.
+
+    The ranks allocate the whole KV cache at start-up, whereas transformers grows it on demand.
+    """
     if wanted := settings.kv_cache_tokens or settings.max_seq_len:
         shard, num_local_ranks = _first_shard(settings, ranks)
         host_ranks = None if count_gpus(settings) else num_local_ranks
@@ -87,6 +90,7 @@ def _require_memory_for_context(source: ModelSource, settings: Settings, ranks: 
 
 
 def _require_our_tokenizer(folder: Path, settings: Settings) -> None:
+    """Refuse a model whose tokenizer only transformers can build."""
     place = Path(settings.tokenizer_path or folder).expanduser()
     names = [place.name] if place.is_file() else [path.name for path in place.glob("*")]
     others = sorted(set(names).intersection(OTHER_TOKENIZER_FILES))

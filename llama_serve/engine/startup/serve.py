@@ -1,4 +1,4 @@
-"""A rank's life, from meeting the others to leaving them."""
+"""One rank from start to exit: join the process group, load the models, warm up and serve."""
 
 import logging
 import os
@@ -36,7 +36,8 @@ from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
 
-LOADING_TIMEOUT_S = 86_400  # Downloads and disks take their time. A rank's death is seen anyway.
+# Downloading and reading weights may take hours. A rank that dies is noticed without this timeout.
+LOADING_TIMEOUT_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,13 @@ class LoadedModel:
 
 @torch.inference_mode()
 def serve(settings: Settings, watchdog: Watchdog, pipe: Pipe[ToEngine] | None) -> None:
-    """Only rank 0 has a pipe, with the facade at its other end."""
+    """Run this rank until shutdown. Only rank 0 has a `pipe`, which leads to the API server."""
     with startup_deadline("meet", settings, watchdog, STALL_HINT):
         world = Group.meet(settings.startup_timeout)
     world.set_timeout(LOADING_TIMEOUT_S)
     decoders = find_decoders(settings, world, pipe)
-    device = choose_device([s.settings for s in decoders], int(os.environ.get("LOCAL_RANK", 0)))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = choose_device([found.settings for found in decoders], local_rank)
     with startup_deadline("connect", settings, watchdog, STALL_HINT):
         group = world.divide(device, settings.pipeline, settings.startup_timeout)
     group.set_timeout(LOADING_TIMEOUT_S)
@@ -73,17 +75,21 @@ def _load_and_run(
     watchdog: Watchdog,
     pipe: Pipe[ToEngine] | None,
 ) -> None:
-    """When this returns, the device is idle and nothing refers to the graphs."""
+    """Load, warm up and serve. On return the device is idle and no CUDA graph is referenced."""
     loaded_models = [_load(found, group, watchdog) for found in decoders]
     backends = {loaded.model.ops.name for loaded in loaded_models}
-    if "cpu" in backends:  # torch's threads would spin on the cores that this back end's need.
+    if "cpu" in backends:  # Idle torch threads spin, and would take cores from its thread pool.
         torch.set_num_threads(1)
     hint = GPU_HINT if "cuda" in backends else STALL_HINT
     if pipe and loaded_models:
         log.info("warming up")
     with startup_deadline("warm up", settings, watchdog, hint):
-        warm = warmup.warm_up([(r.found.settings, r.model) for r in loaded_models], watchdog.renew)
-        readies = [_describe(r, limits) for r, (_, limits) in zip(loaded_models, warm, strict=True)]
+        models = [(loaded.found.settings, loaded.model) for loaded in loaded_models]
+        warm = warmup.warm_up(models, watchdog.renew)
+        readies = [
+            _describe(loaded, limits)
+            for loaded, (_, limits) in zip(loaded_models, warm, strict=True)
+        ]
     group.set_timeout(settings.collective_timeout)
 
     if pipe:
@@ -92,7 +98,7 @@ def _load_and_run(
                 name = loaded.found.name
                 log.warning("--max_seq_len is beyond the %d tokens of %s", trained, name)
             pipe.send(ready)
-        watchdog.is_serving = True  # Only after the last Ready does the facade expect a Drain.
+        watchdog.is_serving = True  # The API server expects a Drain only after the last Ready.
         engine = Engine(*(_make_state(runner, limits) for runner, limits in warm))
         compilers = [loaded.compiler for loaded in loaded_models if loaded.compiler]
         heartbeat_s = min(settings.collective_timeout / 4, 2.0)
@@ -107,28 +113,29 @@ def _load_and_run(
 
 
 def _load(found: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
+    """Choose a model's back end and load this rank's shard of its weights."""
     settings, source, compiler = found.settings, found.source, None
     group = group if count_gpus(settings) else group.on_host()
-    is_on_gpus, is_first = group.device.type == "cuda", group.world_rank == 0
+    is_on_gpus, is_rank_0 = group.device.type == "cuda", group.world_rank == 0
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize], group.device)
     with prefix_errors(settings):
-        if is_first:
+        if is_rank_0:
             log.info("loading %s", found.name)
             text = read_served_text(found.folder, settings)
             compiler = GrammarCompiler(text, source.config.vocab_size)
         if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
             deadlines.extend_deadline_on_compile(watchdog)
-            if is_first:
-                log.info("trying the GPU's kernels; compiling them, once, may take minutes")
-        self_test_deadline = startup_deadline("try the GPU's kernels", settings, watchdog, GPU_HINT)
-        with self_test_deadline if is_on_gpus else nullcontext():
+            if is_rank_0:
+                log.info("self-testing the GPU's kernels; the first compilation may take minutes")
+        deadline = startup_deadline("self-test the GPU's kernels", settings, watchdog, GPU_HINT)
+        with deadline if is_on_gpus else nullcontext():
             ops = choose_backend(settings, group, source)
-        torch.cuda.empty_cache()  # of the trial
+        torch.cuda.empty_cache()  # Release the self-test's memory before measuring what is free.
         weight_bytes = memory.announce_weights(settings, source, ops)
         show_layers = partial(progress, what="reading weights")
         with memory.must_fit(group, "load its weights"):
-            model = Decoder(source, ops, show_layers if is_first else iter)
+            model = Decoder(source, ops, show_layers if is_rank_0 else iter)
     group.barrier()  # The next deadline starts once the slowest rank has loaded.
     return LoadedModel(found, model, weight_bytes, source.checkpoint.quantization, compiler)
 
@@ -140,7 +147,7 @@ def _make_state(runner: Runner, limits: Capacity) -> ModelState:
 
 
 def _describe(loaded: LoadedModel, limits: Capacity) -> Ready:
-    """Every rank must call it."""
+    """Return a model's Ready message for the API server. Every rank must call this."""
     ops, config = loaded.model.ops, loaded.model.config
     return Ready(
         backend=ops.name,

@@ -1,32 +1,25 @@
-"""What each rank holds of a model, for the page to show."""
+"""Gathers each rank's shard of a model, for the web UI to show."""
 
 from llama_serve.ipc.messages import Slice
 from llama_serve.layers.decoder import Decoder
 
 
 def gather_slices(model: Decoder, weight_bytes: int, num_blocks: int) -> list[Slice]:
-    """Every rank must call it, with the size of its own weights."""
-    group, device = model.ops.group, model.ops.device
-    layers = model.manifest.layers
+    """Return a Slice for each rank. Every rank must call this, with its own `weight_bytes`."""
+    group, device, layers = model.ops.group, model.ops.device, model.manifest.layers
     heads = [spec.num_heads for spec in model.manifest.cache_specs]
-    cards = group.all_gather_int(device.index or 0)
-    spans = list(
-        zip(group.all_gather_int(layers.start), group.all_gather_int(layers.stop), strict=True)
-    )
-    num_heads = list(
-        zip(group.all_gather_int(min(heads)), group.all_gather_int(max(heads)), strict=True)
-    )
-    weights, caches = (
-        group.all_gather_int(weight_bytes),
-        group.all_gather_int(num_blocks * model.block_bytes()),
-    )
+    gather = group.all_gather_int
+    gpu_indices = gather(device.index or 0)
+    layer_starts, layer_stops = gather(layers.start), gather(layers.stop)
+    min_heads, max_heads = gather(min(heads)), gather(max(heads))
+    weights, caches = gather(weight_bytes), gather(num_blocks * model.block_bytes())
     return [
         Slice(
             rank=rank,
             stage=rank // group.size,
-            device=f"cuda:{cards[rank]}" if device.type == "cuda" else device.type,
-            layers=spans[rank],
-            num_heads=num_heads[rank],
+            device=f"cuda:{gpu_indices[rank]}" if device.type == "cuda" else device.type,
+            layers=(layer_starts[rank], layer_stops[rank]),
+            num_heads=(min_heads[rank], max_heads[rank]),
             weight_bytes=weights[rank],
             kv_bytes=caches[rank],
         )

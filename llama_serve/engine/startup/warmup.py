@@ -1,7 +1,7 @@
-"""From loaded models to runners that have their KV caches and have shown that they work.
+"""Sizes and allocates each model's KV cache, captures its graphs and runs warm-up steps.
 
-On a GPU, what a step borrows is measured: the costliest steps run over small caches, torch keeps
-the memory that they took, and the real caches get what is left.
+On a GPU, a profile run measures the peak activation memory: the costliest steps run over small KV
+caches, torch's allocator keeps the memory that they used, and the real caches get what is left.
 """
 
 import gc
@@ -45,7 +45,10 @@ Models = Sequence[tuple[Settings, Decoder]]
 def warm_up(
     models: Models, on_progress: Callable[[], None] = lambda: None
 ) -> list[tuple[Runner, Capacity]]:
-    """Every rank must call it. The models on one device share its memory."""
+    """Return a warm runner and the capacity of each model. Every rank must call this.
+
+    The models on one device share its memory.
+    """
     warm: dict[Decoder, tuple[Runner, Capacity]] = {}
     for device in dict.fromkeys(model.ops.device for _, model in models):
         on_device = [(settings, model) for settings, model in models if model.ops.device == device]
@@ -53,7 +56,7 @@ def warm_up(
             capacities = _profile_and_plan(on_device, on_progress)
         else:
             capacities = _plan_capacities(on_device)
-        # Better to run out of memory now than under a client.
+        # Warm up over the real caches, so that a lack of memory shows now and not under load.
         for runner, limits in zip(
             _make_warm_runners(on_device, capacities, on_progress), capacities, strict=True
         ):
@@ -62,17 +65,19 @@ def warm_up(
 
 
 def count_step_tokens(group: Group, limits: Capacity) -> int:
+    """Return the largest token budget that a step can have."""
     sizes = memory.STEP_TOKENS if group.num_stages == 1 else memory.PIPELINE_STEP_TOKENS
     return max(sizes[group.device.type], 2 * limits.max_batch_size)
 
 
 def release_memory() -> None:
-    """Destroy dropped graphs, even those in a cycle, and hand unused memory back to the card."""
+    """Destroy unreferenced CUDA graphs, even those in a cycle, and empty torch's memory cache."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def _plan_capacities(models: Models) -> list[Capacity]:
+    """Divide the memory that is free now among the models' KV caches."""
     requests = [
         CacheRequest(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models
     ]
@@ -87,13 +92,14 @@ def _plan_capacities(models: Models) -> list[Capacity]:
 
 
 def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
+    """Do the profile run, and plan the KV caches in the memory that it leaves."""
     release_memory()
-    # The first plan is as if steps took no memory, so the real limits are no higher.
+    # This first plan ignores activation memory, so its limits are upper bounds on the real ones.
     small = [
         replace(p, num_blocks=min(p.num_blocks, PROFILE_BLOCKS)) for p in _plan_capacities(models)
     ]
     runners = _make_warm_runners(models, small, on_progress)
-    capacities = _plan_capacities(models)  # while their graphs are still there
+    capacities = _plan_capacities(models)  # Measure while the runners' graphs still hold memory.
     runners.clear()
     for _, model in models:
         model.allocate_cache(0)
@@ -104,7 +110,11 @@ def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[C
 def _make_warm_runners(
     models: Models, capacities: Sequence[Capacity], on_progress: Callable[[], None]
 ) -> list[Runner]:
-    """Every capture comes first: one makes torch give back all that earlier steps have borrowed."""
+    """Make each model's runner, and then run its warm-up steps.
+
+    All graphs are captured before any step runs, since a capture empties torch's memory cache and
+    would release the activation memory that earlier steps reserved.
+    """
     group, runners = models[0][1].ops.group, []
     for (settings, model), limits in zip(models, capacities, strict=True):
         with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
@@ -122,7 +132,11 @@ def _make_warm_runners(
 
 
 def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner:
-    """A capture that breaks off leaves CUDA and the other ranks in no known state, so is fatal."""
+    """Make a runner. Under --backend auto, fall back to eager steps if a CUDA graph is wrong.
+
+    A capture that fails midway is fatal, since it leaves CUDA and the other ranks in an unknown
+    state.
+    """
     num_blocks, max_tokens = limits.num_blocks, count_step_tokens(model.ops.group, limits)
     try:
         return make_runner(model, num_blocks, max_tokens)
@@ -140,13 +154,12 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
 
 
 def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
-    """By the path that real steps take, and wait for them."""
+    """Run steps through the same path as real ones, and wait for them to finish."""
     group = runner.group
     if group.world_rank == 0:
         for step in steps:
-            runner.submit(
-                ScheduledStep(step, [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows), [])
-            )
+            rows = [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows)
+            runner.submit(ScheduledStep(step, rows, []))
         for _ in steps:
             runner.collect()
         group.send(Command.STOP)
@@ -156,10 +169,10 @@ def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
 
 
 def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
-    """The most tokens and logits, then the most streams, each step reaching the full context."""
+    """Return the largest prefill, the largest decode batch and one decode, all at full context."""
     context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits)
     prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
-    sampled_id = -1 if group.num_stages == 1 else 0  # -1 is filled in by broadcast.
+    sampled_id = -1 if group.num_stages == 1 else 0  # The placeholder -1 exercises the broadcast.
     return [
         _dummy_step(0, prompts[: limits.max_batch_size], context),
         _dummy_step(sampled_id, [1] * limits.max_batch_size, context),
@@ -168,7 +181,8 @@ def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
 
 
 def _dummy_step(token_id: int, lengths: list[int], context: int) -> Step:
+    """Return a step with sequences of these `lengths`. The first ends at position `context`."""
     starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
-    # Every page is page 0, so a cache of any size will do.
+    # Every block table points at block 0, so a cache of any size will do.
     tables = [[0] * count_blocks(s + n) for s, n in zip(starts, lengths, strict=True)]
     return Step.of([[token_id] * n for n in lengths], starts, tables, range(sum(lengths)))

@@ -72,7 +72,7 @@ def test_the_startup_timeout_spares_compiling_but_ends_a_hang(tiny):
 
 @pytest.fixture
 def pick(tiny, monkeypatch):
-    """With no GPU, the trial is made to fail or is left out, so no device is ever touched."""
+    """With no GPU, the self-test is made to fail or is left out, so no device is ever touched."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
 
     def pick(group=ALONE, **flags):
@@ -112,7 +112,7 @@ def test_a_gpu_falls_back_when_its_kernels_cannot_be_built(
         pick(gpu, backend="cuda")
 
 
-def test_a_trial_that_wrecks_the_gpu_does_not_fall_back(pick, monkeypatch):
+def test_a_self_test_that_wrecks_the_gpu_does_not_fall_back(pick, monkeypatch):
     def fail(*_):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 

@@ -1,4 +1,4 @@
-"""Run under torchrun: the server, as if on GPUs of which each has less memory than the last."""
+"""Run under torchrun: the server on fake GPUs, where each rank has less memory than the last."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""What happens around a request never changes its reply."""
+"""Batching, chunked prefill, the prefix cache, overlap and preemption never change a reply."""
 
 import math
 import random
@@ -19,14 +19,14 @@ def model(request, tiny):
 
 
 @pytest.mark.parametrize("token_budget", [1, 7, 512])
-def test_chunking_does_not_change_the_answer(model, tiny, token_budget):
+def test_chunked_prefill_does_not_change_the_answer(model, tiny, token_budget):
     engine = drive.make_engine(model, token_budget=token_budget)
     assert drive.generate(engine, drive.greedy_jobs([A], 20)) == [models.oracle_greedy(tiny, A, 20)]
     assert max(len(step.token_ids) for step in engine.runner.steps) == min(token_budget, len(A))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_full_hits_and_cancelled_jobs_leave_the_cache_sound(model, tiny, overlap):
+def test_full_hits_and_cancelled_jobs_keep_the_prefix_cache_correct(model, tiny, overlap):
     engine = drive.make_engine(model, token_budget=24, overlap=overlap)
 
     def check(prompt, num_computed):
@@ -45,15 +45,15 @@ def test_full_hits_and_cancelled_jobs_leave_the_cache_sound(model, tiny, overlap
 
 
 @pytest.mark.parametrize("penalties", [{}, {"repeat_penalty": 1.3, "frequency_penalty": 0.5}])
-def test_a_seeded_reply_ignores_neighbours_overlap_and_preemption(model, penalties):
+def test_a_seeded_reply_ignores_batching_overlap_and_preemption(model, penalties):
     def job(seed, job_id=0):
         return Job(job_id, A, 40, Sampling(temperature=1.2, top_p=0.9, seed=seed, **penalties))
 
     (alone,) = drive.generate(drive.make_engine(model), [job(7)])
-    neighbours = [Job(i, B[i : i + 20], 60) for i in range(1, 4)]
+    other_jobs = [Job(i, B[i : i + 20], 60) for i in range(1, 4)]
     engine = drive.make_engine(model, num_blocks=13, token_budget=19, overlap=True)
-    *_, crowded = drive.generate(engine, [*neighbours, job(7)])
-    assert crowded == alone
+    *_, batched = drive.generate(engine, [*other_jobs, job(7)])
+    assert batched == alone
     computed = sum(len(step.token_ids) for step in engine.runner.steps)
     assert computed > 3 * (20 + 59) + 64 + 39, "nothing was preempted"
 
@@ -61,7 +61,7 @@ def test_a_seeded_reply_ignores_neighbours_overlap_and_preemption(model, penalti
     assert len({tuple(reply) for reply in [alone, *others]}) == 4
 
 
-def test_overlapped_steps_feed_on_tokens_that_the_host_has_not_seen(model, tiny):
+def test_overlapped_steps_take_input_tokens_that_the_host_has_not_seen(model, tiny):
     expected = models.oracle_greedy(tiny, A, 10)
     stop_at = next(i for i in range(3, 10) if expected[i] not in expected[:i])
     engine = drive.make_engine(model, overlap=True)
@@ -70,7 +70,7 @@ def test_overlapped_steps_feed_on_tokens_that_the_host_has_not_seen(model, tiny)
     assert all(step.token_ids.tolist() == [-1] for step in engine.runner.steps[1:])
 
 
-def test_more_requests_than_the_head_takes_at_once(model, tiny):
+def test_more_requests_than_the_lm_head_takes_at_once(model, tiny):
     prompts = [[token, 5] for token in range(70)]
     replies = drive.generate(drive.make_engine(model), drive.greedy_jobs(prompts, 2))
     assert replies == [models.oracle_greedy(tiny, prompt, 2) for prompt in prompts]

@@ -1,4 +1,4 @@
-"""How a GPU's memory is shared out, on a pretend card that holds this process's real tensors."""
+"""GPU memory profiling and KV cache sizing, on a fake GPU that counts this process's tensors."""
 
 import weakref
 
@@ -25,7 +25,7 @@ MARGIN = MIB // 4
 
 
 class FakeGpu(TorchDispatchMode):
-    """Like torch's allocator, it keeps what tensors have freed until the cache is emptied."""
+    """Counts memory as torch's caching allocator does: freed memory is held until `empty_cache`."""
 
     def __init__(self):
         super().__init__()
@@ -83,7 +83,7 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(gpu, tiny, fraction, other
     assert 0.9 * limit * MIB < gpu.held <= limit * MIB
 
 
-def test_two_models_share_what_their_steps_leave(gpu, families):
+def test_two_models_share_the_memory_left_after_activations(gpu, families):
     decoders = [drive.load(families[name], "reference") for name in ("llama2", "qwen3")]
     warm = warm_up([(Settings(max_seq_len=1200), model) for model in decoders])
     one, other = (limits.num_blocks * runner.model.block_bytes() for runner, limits in warm)
@@ -91,7 +91,7 @@ def test_two_models_share_what_their_steps_leave(gpu, families):
     assert 0.9 * 0.9 * 48 * MIB < gpu.held <= 0.9 * 48 * MIB
 
 
-def test_a_later_capture_does_not_give_away_what_earlier_steps_need(gpu, tiny, monkeypatch):
+def test_a_later_capture_does_not_release_earlier_activation_memory(gpu, tiny, monkeypatch):
     def capture(*arguments, capture=ReferenceBackend.capture):
         gpu.empty_cache()  # as torch.cuda.graph does
         return capture(*arguments)
@@ -103,14 +103,14 @@ def test_a_later_capture_does_not_give_away_what_earlier_steps_need(gpu, tiny, m
     assert gpu.held <= 0.9 * 48 * MIB
 
 
-def test_steps_that_do_not_fit_give_one_line(gpu, tiny):
+def test_activations_that_do_not_fit_give_a_one_line_error(gpu, tiny):
     model = drive.load(tiny, "reference")
     gpu.total = gpu.held + 2 * MIB
     with pytest.raises(FatalError, match=r"^rank 0 has too little memory .* to warm up; .*\)$"):
         warm_up([(Settings(), model)])
 
 
-def test_a_context_that_fits_only_without_its_steps_is_refused(gpu, tiny):
+def test_a_context_that_fits_only_without_activations_is_refused(gpu, tiny):
     gpu.total = 6 * MIB
     settings = Settings(max_seq_len=1200, memory_fraction=0.9)
     memory.announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
@@ -138,7 +138,7 @@ def test_quantizing_makes_room(gpu, smollm):
     memory.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
 
 
-def test_two_ranks_rehearse_agree_on_a_cache_and_leave_in_order(tiny):
+def test_two_ranks_profile_agree_on_a_cache_size_and_leave_in_order(tiny):
     command = torchrun(2, module="tests.unit.engine.on_fake_gpus")
     with serving(command, "--model", tiny, "--backend", "reference") as server:
         # Rank 1 has 1 MiB to spare, and a block takes 3 layers * 2 * 3 heads * 12 * 16 * 4 bytes.

@@ -1,4 +1,4 @@
-"""Random models have no wish to write JSON, so whatever validates is the grammar's doing."""
+"""Structured output. The models are random, so only the grammar can make a reply valid."""
 
 import json
 import re

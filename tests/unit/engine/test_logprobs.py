@@ -1,3 +1,5 @@
+"""Prompt logprobs, output logprobs and top logprobs, against transformers."""
+
 import random
 
 import pytest
@@ -13,7 +15,7 @@ PROMPT = random.Random(4).choices(range(700), k=150)
 @pytest.mark.parametrize("options", [{}, {"token_budget": 23, "overlap": True, "num_blocks": 13}])
 def test_prompt_and_reply_have_transformers_logprobs(tiny, backend, options):
     engine = drive.make_engine(drive.load(tiny, backend), **options)
-    drive.generate(engine, drive.greedy_jobs([PROMPT[:100]], 1))  # The cache must not hide any.
+    drive.generate(engine, drive.greedy_jobs([PROMPT[:100]], 1))  # A cached prefix is scored too.
     skewed = Sampling({9: 3.0}, repeat_penalty=1.5, temperature=2, top_k=9, seed=0)
     engine.scheduler.add(Job(0, [7] * 30, 40))
     engine.scheduler.add(Job(1, PROMPT, 20, skewed, num_top_logprobs=3, score_prompt=True))

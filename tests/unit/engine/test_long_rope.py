@@ -36,7 +36,9 @@ def test_short_and_long_sequences_with_one_prefix_share_no_kv(model, folder):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("length", range(SHORT_CONTEXT - 2, SHORT_CONTEXT + 2))
-def test_a_reply_that_crosses_the_short_context_is_transformers(model, folder, length, overlap):
+def test_a_reply_that_crosses_the_short_context_matches_transformers(
+    model, folder, length, overlap
+):
     engine = drive.make_engine(model, overlap=overlap)
     engine.add(Job(0, TOKENS[:length], 5, drive.GREEDY, num_top_logprobs=0, score_prompt=True))
     (outputs,) = drive.drain(engine).values()

@@ -1,4 +1,4 @@
-"""One request's NaN reaches the pages of the clean tokens before it, which others share."""
+"""A NaN in one request corrupts its earlier KV blocks, which the prefix cache may have shared."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from llama_serve.engine.scheduler import NO_TOKEN_ERROR
 from tests.support import drive, models
 from tests.support.damage import POISON, with_nan_embedding
 
-PREFIX = [*range(5, 53)]  # three pages: long enough for cuda to mix their tokens with the next
+PREFIX = [*range(5, 53)]  # three blocks: enough for cuda to mix their tokens with the next
 CLEAN = [*PREFIX, 7]
 
 
@@ -23,7 +23,7 @@ def model(request, intact, tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
 @pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_request_that_borrows_spoilt_pages_gets_its_own_answer(model, intact, is_cancelled):
+def test_a_prefix_cache_hit_on_corrupt_blocks_is_recomputed(model, intact, is_cancelled):
     engine = drive.make_engine(model, overlap=True)
     bad, good = drive.greedy_jobs([[*PREFIX, POISON], CLEAN], 2)
     engine.add(bad)

@@ -55,12 +55,12 @@ def test_flags_that_the_ranks_refuse_keep_a_newer_family_on_transformers(
 
 
 @pytest.mark.parametrize(("flags", "ranks", "reason"), CONFLICTS)
-def test_the_same_flags_are_an_error_for_a_family_that_never_ran_there(tiny, flags, ranks, reason):
+def test_the_same_flags_are_an_error_for_a_ranks_only_family(tiny, flags, ranks, reason):
     with pytest.raises(FatalError, match=reason):
         place(tiny, Settings(**flags), ranks)
 
 
-def test_a_context_that_the_ranks_cannot_set_aside_keeps_it_there_too(families, monkeypatch):
+def test_a_context_that_does_not_fit_keeps_a_newer_family_on_transformers(families, monkeypatch):
     """A token takes 3 layers * 2 * 6 heads * 12 * 4 bytes, and half of what is free may be used."""
     weights = (families["phi3"] / "model.safetensors").stat().st_size
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + 2 * 1000 * 1728)
@@ -85,7 +85,7 @@ def test_maths_that_no_family_has_goes_to_transformers(families, tmp_path, name,
     assert reason in placement.reason
 
 
-def test_a_tokenizer_that_only_transformers_builds_goes_there(families, tmp_path):
+def test_a_tokenizer_that_only_transformers_builds_goes_to_transformers(families, tmp_path):
     folder = copy_with(families["granite"], tmp_path)
     (folder / "tokenizer.model").rename(folder / "vocab.json")
     assert "not vocab.json" in place(folder, Settings(), ONE).reason

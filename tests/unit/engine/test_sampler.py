@@ -1,3 +1,5 @@
+"""The sampler's distributions and penalties, against transformers' logits processors."""
+
 import math
 from collections import Counter
 
@@ -87,14 +89,14 @@ def test_the_back_ends_choose_alike_in_a_mixed_batch_over_a_large_vocabulary():
 
 
 class Logits:
-    """A back end that returns what it was to sample from."""
+    """A back end that returns the processed logits instead of sampling from them."""
 
     def sample(self, logits, draws, uploaded):
         return logits
 
 
 @pytest.mark.parametrize(("last_n", "seen"), [(-1, [1, 2, 3, 3, 4]), (2, [3, 4]), (0, [])])
-def test_repeat_penalty_is_transformers_over_the_last_tokens(last_n, seen):
+def test_repeat_penalty_matches_transformers_over_the_last_tokens(last_n, seen):
     request = request_with([1, 2], [3, 3, 4], repeat_penalty=1.7, repeat_last_n=last_n)
     penalty = transformers.RepetitionPenaltyLogitsProcessor(1.7)
     expected = penalty(torch.tensor([seen], dtype=torch.int64), LOGITS[None])

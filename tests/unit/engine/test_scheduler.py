@@ -1,4 +1,4 @@
-"""The scheduler against a pretend device, whose pages hold token ids in place of keys."""
+"""The scheduler against a fake device, whose KV blocks hold token ids in place of keys."""
 
 import random
 import zlib
@@ -111,7 +111,7 @@ def test_only_jobs_with_the_same_salt_share_a_prefix():
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32]
 
 
-def test_streams_advance_in_every_step_of_a_long_prompt():
+def test_decoding_advances_in_every_step_of_a_chunked_prefill():
     scheduler = Scheduler(num_blocks=100, max_batch_size=8)
     scheduler.add(Job(0, [1], 100))
     scheduler.add(Job(1, [2] * 1000, 1))
@@ -128,7 +128,7 @@ def test_the_newest_request_is_the_one_preempted():
     assert scheduler.occupancy().num_preemptions == 1
 
 
-def test_blank_blocks_go_first_then_untouched_ones_then_the_least_recently_used():
+def test_empty_blocks_go_first_then_untouched_ones_then_the_least_recently_used():
     pool = BlockPool(4)
     old, new, empty = pool.allocate(3)
     pool.cache_block(old, b"old")

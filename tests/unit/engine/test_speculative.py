@@ -1,4 +1,4 @@
-"""Speculation saves steps where a reply copies, costs few rows where not, and changes nothing."""
+"""Speculative decoding saves steps on copied text, wastes few rows, and never changes a reply."""
 
 import random
 
@@ -34,7 +34,7 @@ def joined(outputs, field):
 @pytest.mark.parametrize("backend", drive.BACKENDS)
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "num_blocks": 9}], ids=str)
-def test_a_reply_is_the_same_with_and_without(tiny, backend, sampling, options, monkeypatch):
+def test_a_reply_is_the_same_with_and_without_drafts(tiny, backend, sampling, options, monkeypatch):
     monkeypatch.setitem(ROW_COSTS, "cpu", 0.02)  # for many long drafts, right and wrong
     model = drive.load(tiny, backend)
     jobs = [Job(i, [9 + i] * 20, 70, SAMPLINGS[sampling], num_top_logprobs=2) for i in range(2)]
@@ -46,7 +46,7 @@ def test_a_reply_is_the_same_with_and_without(tiny, backend, sampling, options, 
         assert len(ours) < len(theirs)
 
 
-def test_a_real_model_copies_in_few_steps_what_transformers_writes(smollm):
+def test_a_real_model_copies_text_in_few_steps_and_matches_transformers(smollm):
     code = "def area(width, height):\n    result = width * height\n    return round(result, 2)\n\n"
     prompt = read_model_text(smollm).tokenizer.encode(code * 3 + "def")
     job = Job(0, prompt, 24, drive.GREEDY, max_draft_tokens=40)
@@ -58,27 +58,27 @@ def test_a_real_model_copies_in_few_steps_what_transformers_writes(smollm):
 
 
 def simulate(prompt, reply):
-    """The steps and the wasted rows that a reply takes."""
+    """Return how many steps the reply takes, and how many draft tokens are rejected."""
     drafter, tokens, whole = Drafter(), list(prompt), prompt + reply
     min_acceptance = break_even_acceptance("cpu", batch_size=1)
-    num_steps = num_wasted = 0
+    num_steps = num_rejected = 0
     while len(tokens) < len(whole):
         draft = drafter.propose(tokens, min(47, len(whole) - len(tokens) - 1), min_acceptance)
         while draft and draft[0] == whole[len(tokens)]:
             tokens.append(draft.pop(0))
         tokens.append(whole[len(tokens)])
-        num_steps, num_wasted = num_steps + 1, num_wasted + len(draft)
-    return num_steps, num_wasted
+        num_steps, num_rejected = num_steps + 1, num_rejected + len(draft)
+    return num_steps, num_rejected
 
 
 def test_a_copy_is_picked_up_again_after_a_change():
     file = random.Random(0).choices(range(200_000), k=600)
-    num_steps, num_wasted = simulate(file, [*file[:300], 1, 2, 3, *file[305:]])
+    num_steps, num_rejected = simulate(file, [*file[:300], 1, 2, 3, *file[305:]])
     assert num_steps < 35
-    assert num_wasted < 50
+    assert num_rejected < 50
 
 
-def test_guessing_stops_when_matches_keep_misleading():
+def test_drafting_stops_when_drafts_keep_being_rejected():
     text = [token for i in range(10, 300) for token in (1, 2, 3, 4, 5, i)]
     assert simulate(text[:30], text[30:])[1] <= 10
     dice = random.Random(0).choices(range(16), k=1000)
@@ -88,7 +88,7 @@ def test_guessing_stops_when_matches_keep_misleading():
 @pytest.mark.parametrize(
     ("num_jobs", "max_batch_size", "is_drafting"), [(2, 8, True), (8, 8, False), (2, 1, False)]
 )
-def test_a_large_or_full_batch_has_no_rows_to_spare(num_jobs, max_batch_size, is_drafting):
+def test_a_large_or_full_batch_does_not_speculate(num_jobs, max_batch_size, is_drafting):
     scheduler = Scheduler(num_blocks=100, max_batch_size=max_batch_size)
     for i in range(num_jobs):
         scheduler.add(Job(i, [1] * 40, 50, max_draft_tokens=10))
@@ -97,7 +97,7 @@ def test_a_large_or_full_batch_has_no_rows_to_spare(num_jobs, max_batch_size, is
 
 
 def repeat_ones(scheduler):
-    """Run one step of a model that always says 1."""
+    """Run one step of a model that always samples 1."""
     scheduled = scheduler.schedule(500)
     return scheduler.update(scheduled, [1] * len(scheduled.sampled), {})
 
@@ -110,7 +110,7 @@ def test_a_reply_that_ends_in_a_draft_is_cached_whole():
     assert repeat_ones(scheduler)[0].num_cached_tokens == 64
 
 
-def test_a_draft_leaves_its_neighbour_the_last_block():
+def test_a_draft_leaves_the_last_block_to_another_request():
     scheduler = Scheduler(num_blocks=9, max_batch_size=2)
     scheduler.add(Job(0, [1] * 60, 30, max_draft_tokens=47))
     scheduler.add(Job(1, list(range(64)), 8))

@@ -48,7 +48,7 @@ def fault(request, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_the_tuned_back_end_passes_its_trial(pick, dtype):
+def test_the_tuned_back_end_passes_its_self_test(pick, dtype):
     ops = pick(dtype=dtype)
     assert (ops.name, ops.dtype) == ("cpu", getattr(torch, dtype))
 
@@ -78,11 +78,11 @@ def stored_as(folder, *names):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_every_quantized_format_passes_the_trial(tiny, dtype):
+def test_every_quantized_format_passes_the_self_test(tiny, dtype):
     compare_with_reference(drive.make_backend("cpu", dtype), stored_as(tiny, *FORMATS))
 
 
-def test_the_trial_covers_just_the_formats_in_use(tiny, monkeypatch):
+def test_the_self_test_covers_just_the_formats_in_use(tiny, monkeypatch):
     matrix = CpuBackend.matrix
 
     def misread(ops, parts, bias=None):
@@ -157,7 +157,7 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
     ],
     ids=str,
 )
-def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
+def test_kv_caches_on_a_cpu_share_a_fraction_of_free_memory(monkeypatch, flags, blocks):
     """The second model's blocks are twice as large."""
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: 10_000)
     requests = [CacheRequest(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
@@ -167,7 +167,7 @@ def test_a_cpus_caches_share_a_part_of_free_memory(monkeypatch, flags, blocks):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"device": "cuda:1"}, "side process"),
+        ({"device": "cuda:1"}, "transformers worker"),
         ({"device": "cuda"}, "--device cuda needs a GPU"),
         ({"device": "cpu", "backend": "cuda"}, "--backend cuda cannot run on --device cpu"),
     ],

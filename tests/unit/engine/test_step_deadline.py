@@ -16,7 +16,7 @@ from llama_serve.parallel.watchdog import Watchdog
 
 
 def end_of_a_stuck_step(group, patience_s):
-    """Why the watchdog ends the rank. Raises Empty if it does not."""
+    """Return the watchdog's reason for ending the rank. Raise Empty if it does not end it."""
     ends, reasons = Queue(), []
     watchdog = Watchdog(lambda reason: (ends.put(reason), threading.Event().wait()))
     engine = Mock(models=[], step=lambda: reasons.append(ends.get(timeout=patience_s)))
@@ -37,6 +37,6 @@ def test_a_stuck_step_on_several_gpus_ends_the_rank():
 
 
 @pytest.mark.parametrize(("device", "size"), [("cuda", 1), ("cpu", 2)])
-def test_elsewhere_a_step_may_take_its_time(device, size):
+def test_a_step_on_one_gpu_or_on_cpus_has_no_deadline(device, size):
     with pytest.raises(Empty):
         end_of_a_stuck_step(Group(torch.device(device), size=size), patience_s=0.6)

@@ -1,4 +1,4 @@
-"""Who gets the ranks when, on pretend devices whose steps take the time of a pretend clock."""
+"""Time sharing between models and pipeline overlap, on fake ranks with a simulated clock."""
 
 import gc
 import socket
@@ -20,7 +20,7 @@ from llama_serve.ipc.pipe import Pipe
 
 
 class FakeRanks:
-    """Stages that each run their steps in order. The host itself takes no time."""
+    """Pipeline stages that each run their steps in order. The host itself takes no time."""
 
     def __init__(self, monkeypatch, num_stages=1):
         self.now_s, self.free_at = 0.0, [0.0] * num_stages
@@ -51,7 +51,7 @@ class FakeRanks:
         return ModelState(runner, Scheduler(2000, max_batch_size), TokenBudget(max_tokens))
 
     def run(self, engine, until=None):
-        """When each of a job's tokens came."""
+        """Step the engine, and return the times of each job's tokens."""
         times = {}
         while engine.is_busy and not (until and self.now_s >= until):
             for output in engine.step():
@@ -60,7 +60,7 @@ class FakeRanks:
 
 
 @pytest.mark.parametrize("num_stages", [1, 2])
-def test_a_small_model_answers_soon_during_a_large_ones_long_prompt(monkeypatch, num_stages):
+def test_a_small_model_answers_soon_during_a_large_ones_prefill(monkeypatch, num_stages):
     ranks = FakeRanks(monkeypatch, num_stages)
     engine = Engine(ranks.model_state(0.03, 0.004), ranks.model_state(0.008, 0.001))
     engine.add(Job(0, list(range(8000)), 1))
@@ -84,7 +84,7 @@ def test_a_model_that_was_idle_gets_half_the_time_and_no_more(monkeypatch):
 
 
 @pytest.mark.parametrize("num_stages", [1, 2, 4])
-def test_all_of_a_models_streams_advance_beside_a_busy_neighbour(monkeypatch, num_stages):
+def test_all_of_a_models_sequences_advance_beside_another_busy_model(monkeypatch, num_stages):
     ranks = FakeRanks(monkeypatch, num_stages)
     engine = Engine(ranks.model_state(0.05, 0), ranks.model_state(0.01, 0))
     for i in range(16):
@@ -95,7 +95,7 @@ def test_all_of_a_models_streams_advance_beside_a_busy_neighbour(monkeypatch, nu
         assert min(counts) >= max(counts) - 2 > 10
 
 
-def test_one_model_alone_takes_a_prompt_in_full_steps(monkeypatch):
+def test_one_model_alone_prefills_with_the_full_token_budget(monkeypatch):
     ranks = FakeRanks(monkeypatch)
     engine = Engine(state := ranks.model_state(0.03, 0.004))
     engine.add(Job(0, list(range(1152)), 1))
@@ -107,7 +107,7 @@ def test_one_model_alone_takes_a_prompt_in_full_steps(monkeypatch):
 @pytest.mark.parametrize(
     ("num_jobs", "num_prompt_tokens", "max_tokens"),
     [(16, 64, 64), (40, 5, 100), (1, 4000, 1)],
-    ids=["a crowd", "a queue", "a long prompt"],
+    ids=["a full batch", "a queue", "a long prompt"],
 )
 def test_stages_overlap(monkeypatch, num_stages, speed_up, num_jobs, num_prompt_tokens, max_tokens):
     ranks = FakeRanks(monkeypatch, num_stages)
@@ -122,7 +122,7 @@ def test_stages_overlap(monkeypatch, num_stages, speed_up, num_jobs, num_prompt_
 
 
 def run_driver_loop(engine, *rounds):
-    """What the facade hears, when it sends one round of messages before each step."""
+    """Return what the API server receives, when it sends one round of messages before each step."""
     ours, theirs = (end.detach() for end in socket.socketpair())
     api_server, rounds, received = Pipe(theirs, Outputs), list(rounds), []
 
@@ -150,7 +150,7 @@ def test_occupancy_is_sent_when_it_changes_even_with_no_tokens(monkeypatch):
     ]
 
 
-def test_the_facades_failure_ends_the_engine_with_its_reason():
+def test_the_api_servers_failure_ends_the_engine_with_its_reason():
     with pytest.raises(FatalError, match=r"^embed has died$"):
         run_driver_loop(Engine(), [Failed("embed has died")])
     gc.unfreeze()  # A real rank would exit now.

@@ -86,7 +86,7 @@ def test_the_default_in_other_repositories(hub, files, chosen):
     assert locate("org/repo").folder == hub.snapshot / chosen
 
 
-def test_an_unknown_quant_lists_those_there_are(hub):
+def test_an_unknown_quant_lists_the_available_ones(hub):
     offered = "BF16, F16, IQ4_XS, Q2_K_XL, Q4_K_S, Q8_0, q4_k_m"
     with pytest.raises(FatalError, match=f"^org/repo has no Q4_K file; it has {offered}$"):
         locate("org/repo:Q4_K")
@@ -102,7 +102,7 @@ def test_half_a_download_is_completed_or_refused(hub):
     assert FILES[-1] in hub.fetched
 
 
-def test_gguf_files_on_the_shelf(tmp_path, monkeypatch):
+def test_gguf_files_under_checkpoints(tmp_path, monkeypatch):
     monkeypatch.setattr("llama_serve.weights.locate.SEARCH_DIRS", [tmp_path])
     monkeypatch.setattr("llama_serve.weights.locate.download", lambda *_: tmp_path / "downloaded")
     for name in ("a-Q4_0.gguf", "mmproj.gguf", "config.json"):

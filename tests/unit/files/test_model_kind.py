@@ -153,7 +153,9 @@ def test_only_what_is_needed_is_fetched(tmp_path, monkeypatch, needed, spare):
 
 
 @pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "model.safetensors"])
-def test_a_part_in_the_cache_is_completed_and_then_starts_offline(tmp_path, monkeypatch, lost):
+def test_a_partial_copy_in_the_cache_is_completed_and_then_starts_offline(
+    tmp_path, monkeypatch, lost
+):
     hub = Hub(tmp_path, DENSE | blank("model.safetensors", "tokenizer.json"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
     (write(tmp_path, hub.files) / lost).unlink()

@@ -1,3 +1,5 @@
+"""Splitting heads, weights and layers over ranks and stages, and the Step's encoding."""
+
 from itertools import combinations
 
 import numpy as np
@@ -14,7 +16,7 @@ from llama_serve.parallel.sharding import Shard, split, split_heads, split_layer
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (7, 1), (40, 40)]
 )
-def test_every_query_head_has_one_home_beside_its_keys(num_heads, num_kv_heads):
+def test_every_query_head_is_on_one_rank_with_its_kv_head(num_heads, num_kv_heads):
     group = num_heads // num_kv_heads
     for num_ranks in range(1, num_heads + 1):
         shares = split_heads(num_heads, num_kv_heads, num_ranks)
@@ -77,7 +79,7 @@ def test_stages_hold_each_weight_once_and_about_as_much_as_each_other(smollm, nu
     assert max(shares) < 1.04 * whole / num_stages
 
 
-def test_steps_and_orders_survive_the_wire():
+def test_steps_and_commands_survive_encoding():
     sent = step.Step.of([[5, 6, 7], [-2]], [30, 9], [[4, 2, 8], [1]], logit_rows=[], model=3)
     data = step.encode(sent)
     assert step.encoded_size(data[: step.HEADER_SIZE]) == len(data)

@@ -11,7 +11,7 @@ import pytest
 from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerFast
 
-from llama_serve.engine.sampling.grammar import Matcher, _Spellings
+from llama_serve.engine.sampling.grammar import Matcher, _TokenizerAdapter
 from llama_serve.errors import InputError
 from llama_serve.text.chat.messages import Message, Tool, ToolCall
 from llama_serve.text.load import read_model_text
@@ -79,7 +79,7 @@ class Model:
         self.template, self.tokenizer = self.text.prompts.template, self.text.tokenizer
         self.form = ReplyForm(syntax=self.template.tool_syntax, tools=TOOLS)
         self.is_single = self.form.syntax.between is None
-        spellings = _Spellings(self.text, self.tokenizer.size)
+        spellings = _TokenizerAdapter(self.text, self.tokenizer.size)
         self._vocabulary = LLTokenizer(TokenizerWrapper(spellings), eos_token=spellings.end_ids)
 
     def reply(self, calls, content="", reasoning=""):
