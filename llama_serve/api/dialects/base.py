@@ -20,6 +20,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.ipc.messages import Sampling
 
 _LIMIT_ALIASES = ("n_predict", "max_completion_tokens", "max_tokens")  # `Options` takes them all
+_USAGE_PATHS = ("usage.prompt_tokens", "usage.total_tokens")
 
 _Value = TypeVar("_Value")
 Restore = Callable[[Json], Json | None]  # an event as the client asked for it, or None to drop it
@@ -32,9 +33,7 @@ class EventInfo(NamedTuple):
     usage: tuple[int, int] = (0, 0)  # prompt and completion tokens so far; 0 if not reported
     usage_index: int = 0  # the reply that `usage` is for, where each is counted apart
     finished: Collection[int] = ()  # the replies that end here. When all have, the stream is whole.
-    is_closing: bool = (
-        False  # A client may take this event for the end, though another must follow.
-    )
+    is_closing: bool = False  # A client may take this event for the end, though more must follow.
     is_last: bool = False  # The stream is whole, and nothing follows.
 
 
@@ -141,13 +140,29 @@ def prompt_from(*fields: str, skipped: Collection[str] = ()) -> Callable[[Json],
                 found += texts([v for k, v in value.items() if k != "type" and k not in skipped])
             elif isinstance(value, list):
                 found += texts(value)
-            elif isinstance(
-                value, int
-            ):  # a token id: with its separator, as long as a token's text
+            elif isinstance(value, int):
+                # A token id becomes four bytes with its separator, about a token's worth of text.
                 found.append(f"{value % 16**3:03x}")
         return found
 
     return lambda body: "\n".join(texts(map(body.get, fields)))
+
+
+def encoder_spec(
+    prompt_fields: list[str], reply_fields: list[str], usage_paths: Sequence[str] = _USAGE_PATHS
+) -> RouteSpec:
+    """The spec of a route that embeds or ranks. The first of `usage_paths` that is set counts."""
+
+    def read_reply(reply: Json) -> EventInfo:
+        return EventInfo(usage=(next(filter(None, (count(reply, p) for p in usage_paths)), 0), 0))
+
+    return RouteSpec(
+        prompt_text=prompt_from(*prompt_fields),
+        with_defaults=lambda body, _: body,
+        reply_fields=reply_fields,
+        read_event=read_reply,
+        streaming=None,
+    )
 
 
 def with_sampling(asked: Json, settings: Settings, limit_name: str) -> Json:

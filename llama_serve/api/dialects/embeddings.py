@@ -19,7 +19,7 @@ from llama_serve.api.core.embedding import (
     current_encoder,
 )
 from llama_serve.api.dialects import base
-from llama_serve.api.http.body import Json, encode, json_response, read_body, validate
+from llama_serve.api.http.body import encode, json_response, read_body, validate
 from llama_serve.config.limits import MAX_EMBEDDING_NUMBERS, MAX_INPUTS
 from llama_serve.config.settings import Count
 from llama_serve.errors import InputError
@@ -90,7 +90,7 @@ def llama_cpp_embeddings() -> flask.Response:
 @needs("embedding")
 def embed() -> flask.Response:
     model, request = current_encoder(), validate(read_body(), _OllamaRequest)
-    if not request.input:  # asks Ollama to load the model
+    if not request.input:  # An empty request asks Ollama to load the model.
         return json_response({"model": model.name, "embeddings": []})
     started_ns = time.monotonic_ns()
     texts = [request.input] if isinstance(request.input, str) else request.input
@@ -133,7 +133,7 @@ def _read_ollamas_inputs(
 def _read_inputs(
     model: EncoderModel, request: _Request, field: str, given: Texts, needs_frame: bool = False
 ) -> list[Input]:
-    """A text or a list of ids, or a list of those. Ids run as they are written."""
+    """Read a text, a list of token ids, or a list of those. Ids are run as they are given."""
     limit, vocab_size = model.limits.max_seq_len, model.limits.vocab_size
     if (width := model.limits.embedding_size) < (request.dimensions or 0):
         raise InputError(f"dimensions: this model's embeddings have {width}")
@@ -176,7 +176,7 @@ def _embed(model: EncoderModel, request: _Request, inputs: list[Input]) -> list[
 
 
 def _as_json(vectors: Vectors) -> list[Raw]:
-    """Row by row. One call for millions of numbers would hold up every other thread's stream."""
+    """Encode row by row. One call for millions of numbers would hold the GIL, stalling streams."""
     return [Raw(encode(row.tolist())) for row in vectors]
 
 
@@ -189,19 +189,7 @@ def _scale(vectors: Vectors, norm: int) -> Vectors:
     return scaled
 
 
-def read_usage(reply: Json) -> base.EventInfo:
-    """Some servers give only a total."""
-    num_tokens = base.count(reply, "usage.prompt_tokens") or base.count(reply, "usage.total_tokens")
-    return base.EventInfo(usage=(num_tokens, 0))
-
-
-_SPEC = base.RouteSpec(
-    prompt_text=base.prompt_from("input", "content"),
-    with_defaults=lambda body, _: body,
-    reply_fields=["data", "embedding"],
-    read_event=read_usage,
-    streaming=None,
-)
+_SPEC = base.encoder_spec(["input", "content"], ["data", "embedding"])
 DIALECT = base.Dialect(
     name="embeddings",
     routes=[routes],

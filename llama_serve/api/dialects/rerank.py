@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from llama_serve.api.core.catalog import needs
 from llama_serve.api.core.embedding import check_inputs, compute, count_tokens, current_encoder
 from llama_serve.api.dialects import base
-from llama_serve.api.dialects.embeddings import read_usage
 from llama_serve.api.http.body import Json, json_response, read_body, validate
 from llama_serve.config.limits import MAX_DOCUMENTS
 from llama_serve.errors import InputError
@@ -77,13 +76,7 @@ def rerank() -> flask.Response:
     )
 
 
-_SPEC = base.RouteSpec(
-    prompt_text=base.prompt_from("query", "documents", "texts"),
-    with_defaults=lambda body, _: body,
-    reply_fields=["results", "data", "index"],
-    read_event=read_usage,
-    streaming=None,
-)
+_SPEC = base.encoder_spec(["query", "documents", "texts"], ["results", "data", "index"])
 DIALECT = base.Dialect(
     name="rerank",
     routes=[routes],

@@ -103,6 +103,7 @@ def test_a_stream_is_charged_by_its_usage_which_only_shows_if_asked_for(
             {"data": [], "usage": {"prompt_tokens": 7, "total_tokens": 7}},
             (7, 0),
         ),
+        ("/api/embed", "embed", {"embeddings": [], "prompt_eval_count": 7}, (7, 0)),
         ("/v1/rerank", "rerank", {"results": [], "usage": {"total_tokens": 7}}, (7, 0)),
         # With no usage, or nonsense in its place, four bytes count as a token.
         ("/v1/completions", "foreign", {"choices": [{"text": "word" * 6}]}, (10, 6)),
@@ -147,7 +148,7 @@ def test_the_plainest_server_will_do(person, stream):
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
-def test_a_stream_ends_at_its_last_word_though_the_connection_stays(person, foreign, is_chunked):
+def test_a_stream_ends_at_done_though_the_connection_stays(person, foreign, is_chunked):
     wire = b'data: {"choices":[{"delta":{"content":"One"}}]}\n\ndata: [DONE]\n\n'
 
     def answer(call):

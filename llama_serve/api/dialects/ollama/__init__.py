@@ -35,13 +35,7 @@ _GENERATE = base.RouteSpec(
         is_default=True,
     ),
 )
-_EMBED = base.RouteSpec(
-    prompt_text=base.prompt_from("input", "prompt"),
-    with_defaults=lambda body, _: body,
-    reply_fields=["embeddings", "embedding"],
-    read_event=_read_event,
-    streaming=None,
-)
+_EMBED = base.encoder_spec(["input", "prompt"], ["embeddings", "embedding"], ["prompt_eval_count"])
 DIALECT = base.Dialect(
     name="ollama",
     routes=[routes.routes, models.routes, embeddings.ollama_routes],
