@@ -1,1 +1,1 @@
-"""The HTTP facade: a child process of rank 0 that turns requests into Jobs, without torch."""
+"""The API server: a child process of rank 0 that turns HTTP requests into Jobs, without torch."""

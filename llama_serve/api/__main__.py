@@ -1,6 +1,6 @@
-"""The facade's life: `python -m llama_serve.api LISTEN_FD PIPE_FD`, started by rank 0.
+"""The API server's process: `python -m llama_serve.api LISTEN_FD PIPE_FD`, started by rank 0.
 
-The main thread reads the pipe, from Start until it closes; waitress serves in other threads.
+The main thread reads the pipe from the engine until it closes. waitress serves in other threads.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
             api.is_loading = False
             if settings.register:
                 register_with_gateway(settings, api.catalog, listener.getsockname()[1])
-        gc.freeze()  # All streams wait while the collector walks what is not frozen.
+        gc.freeze()  # A collection stalls every stream, so keep start-up's objects out of it.
         gc.set_threshold(GC_THRESHOLD)
         threading.Thread(target=drain, name="drain", daemon=True).start()
         link.deliver_outputs()
@@ -74,7 +74,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
 
 
 def _share_one_heap() -> None:
-    """glibc gives threads eight heaps a core, and each keeps what its longest prompt needed."""
+    """Limit malloc to one arena. glibc's default is eight a core, and each keeps its peak size."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_ARENA_MAX, 1)
 
@@ -89,7 +89,7 @@ def _failure_goes_to_rank_0(pipe: Pipe[ToApiServer]) -> Iterator[None]:
         if not isinstance(error, FatalError | InputError | OSError):  # a bug of ours
             traceback.print_exc()
         report_failure(pipe, first_line(error))
-        while True:  # until rank 0 has said it, and closes the pipe
+        while True:  # until rank 0 has printed the failure and closed the pipe
             pipe.receive()
 
 

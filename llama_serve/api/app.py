@@ -1,4 +1,4 @@
-"""The Flask application, and what precedes every dialect: origins, keys, places, routing."""
+"""The Flask application, and the checks before every view: origin, key, admission and model."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,7 @@ class ApiServer:
         self.catalog = Catalog(settings.takes_members)
         self.admission = AdmissionLimit(settings, self.catalog)
         self.is_loading = True
-        self.is_closing = False  # It admits nothing more. Requests under way go on.
+        self.is_closing = False  # New requests get 503, while those under way go on.
         self._keys = Keys(settings)
         self._origins = Origins(settings)
 
@@ -70,11 +70,11 @@ class ApiServer:
 
     @property
     def num_requests(self) -> int:
-        """Admitted, and not yet fully answered."""
+        """How many requests have been admitted and not yet fully answered."""
         return self.admission.num_admitted
 
     def _guard(self) -> flask.Response | None:
-        """A response from here takes the place of the view's."""
+        """Check the request and choose its model. A remote model's response replaces the view's."""
         request = flask.request
         if refusal := current_client().refusal:
             raise refusal
@@ -95,7 +95,7 @@ class ApiServer:
         if request.method == "POST" and not is_open:
             self.admission.acquire()
             _when_sent(self.admission.release)
-        if self.is_closing:  # after the place is taken, so that `num_requests` misses nobody
+        if self.is_closing:  # after admission, so that `num_requests` misses none
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
             flask.g.model = model = self.catalog.choose_for_request(need)
@@ -105,7 +105,7 @@ class ApiServer:
 
 
 def _when_sent(action: Callable[[], None]) -> None:
-    """However the response ends: whole, as an error, or dropped by the client."""
+    """Run `action` when the response ends, whether whole, as an error or by a disconnect."""
 
     @flask.after_this_request
     def arrange(response: flask.Response) -> flask.Response:

@@ -23,14 +23,14 @@ from llama_serve.ipc.port import url_of
 from llama_serve.logs import count, flush_log
 from llama_serve.text.load import read_served_text
 
-FLUSH_TIMEOUT_S = 2.0  # at most, for ended requests to be charged and their clients told
+FLUSH_TIMEOUT_S = 2.0  # for aborted requests to be charged and their errors sent
 POLL_S = 0.02
 
 log = logging.getLogger(__name__)
 
 
 def load_models(pipe: Pipe[ToApiServer], link: EngineLink, settings: Settings) -> list[Model]:
-    """In the order of `settings.models`, once all are ready."""
+    """Load the models in step with rank 0, and return them in the order of `settings.models`."""
     prepared = [
         remote_model(own) if own.upstreams else _answer_load(pipe, own) for own in settings.models
     ]
@@ -48,7 +48,7 @@ def load_models(pipe: Pipe[ToApiServer], link: EngineLink, settings: Settings) -
 
 
 def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callable[..., ServedModel]:
-    """A decoder is not complete until the ranks have said what its limits are."""
+    """Answer one Load. For a decoder, return a factory that awaits the limits from the ranks."""
     load = pipe.receive()
     assert isinstance(load, Load)
     model: Model | Callable[..., ServedModel]
@@ -62,7 +62,7 @@ def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callabl
             ServedModel, name=load.name, role=role, settings=settings, folder=load.folder, text=text
         )
     else:
-        # Rank 0 now waits for an answer. All that can come from it is the pipe's end.
+        # Rank 0 sends nothing until it has an answer, so a readable pipe means that it has exited.
         on_death = partial(report_failure, pipe)
         model = start_worker_model(load, settings, on_death, is_abandoned=pipe.poll)
     pipe.send(Loaded())
@@ -70,12 +70,13 @@ def _answer_load(pipe: Pipe[ToApiServer], settings: Settings) -> Model | Callabl
 
 
 def report_failure(pipe: Pipe[ToApiServer], reason: str) -> None:
-    """Rank 0 prints it and ends the server, unless it has gone already."""
+    """Send `reason` to rank 0, which prints it and ends the server, unless rank 0 has exited."""
     with contextlib.suppress(EOFError):
         pipe.send(Failed(reason))
 
 
 def announce(models: Sequence[Model], settings: Settings, listener: socket.socket) -> None:
+    """Log where the server listens, and a line for each model."""
     log.info("serving at %s", url_of(listener))
     width = max((len(model.name) for model in models), default=0)
     for model in models:
@@ -87,7 +88,7 @@ def announce(models: Sequence[Model], settings: Settings, listener: socket.socke
             "WARNING: anyone who can reach this port may use the server; set --api_key or "
             "--database, or listen on --host 127.0.0.1"
         )
-    flush_log()  # Whoever finds the server ready finds these lines too.
+    flush_log()  # These lines must be out before /health says that the server is ready.
 
 
 def _describe(model: Model) -> str:
@@ -111,7 +112,7 @@ def _describe(model: Model) -> str:
 
 
 def shut_down(api: ApiServer, server: Server, timeout_s: float = 0) -> None:
-    """A request that outlasts `timeout_s` gets 503, or its dialect's error event."""
+    """Drain the server. A request that outlasts `timeout_s` gets 503 or an error event."""
     api.is_closing = True
     if timeout_s and api.num_requests:
         waited_for = count(api.num_requests, "request")

@@ -1,4 +1,4 @@
-"""The facade's app in this process, with tiny vocabularies and pretend engines that check jobs."""
+"""The API server in this process, with tiny vocabularies and fake engines that check jobs."""
 
 import contextlib
 import math
@@ -125,7 +125,7 @@ def _broken_rules(job, limits):
         "repeats": sampling.repeat_penalty > 0 and -1 <= sampling.repeat_last_n < 2**31,
         "seed": 0 <= (sampling.seed or 0) < 2**64,
         "drafts": 0 <= job.max_draft_tokens <= SETTINGS.draft_tokens,
-        "rivals": 0 <= (job.num_top_logprobs or 0) < limits.vocab_size,
+        "top logprobs": 0 <= (job.num_top_logprobs or 0) < limits.vocab_size,
     }
     return [name for name, holds in rules.items() if not holds]
 

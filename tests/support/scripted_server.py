@@ -1,4 +1,4 @@
-"""The real facade process on a loopback socket, with a scripted engine at the end of its pipe."""
+"""The real API server process on a loopback socket, with a scripted engine behind its pipe."""
 
 import contextlib
 import http.client

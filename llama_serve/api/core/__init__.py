@@ -1,1 +1,1 @@
-"""What every dialect shares: the catalog of models, and the way from a prompt to a reply."""
+"""What every dialect shares: the catalog of models, and the path from a prompt to a reply."""

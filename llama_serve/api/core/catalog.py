@@ -23,12 +23,12 @@ from llama_serve.text.load import ModelText
 
 # In llama-server's form, "b<build>-<commit>", with the build whose protocol this server follows.
 FINGERPRINT = "b9222-llama_serve"
-MAX_NAME_LENGTH = 256  # of what an error repeats
+MAX_NAME_LENGTH = 256  # of a model's name, as quoted in an error
 
 Need = Role | Literal["any"]
 _View = TypeVar("_View", bound=Callable[..., flask.Response])
 
-# The roles that can meet each need. The first that some model has is the needed kind.
+# The roles that can meet each need, best first.
 _ROLES: dict[Need, tuple[Role, ...]] = {
     "chat": ("chat", "infill"),
     "infill": ("infill", "chat"),
@@ -40,23 +40,23 @@ _ROLES: dict[Need, tuple[Role, ...]] = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
-    """Whatever a request can name."""
+    """Any model that a request can name, local or remote."""
 
     name: str
     role: Role
-    settings: Settings  # its own
+    settings: Settings  # this model's own, over the server's
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def max_seq_len(self) -> int | None:
-        """Another server keeps its limits to itself."""
+        """The context length. For a remote model it is known only from the settings."""
         return self.settings.max_seq_len
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LocalModel(Model):
-    """One that this server runs, on its ranks or in a side process."""
+    """A model that this server runs, on its ranks or in a transformers worker."""
 
     folder: str
     limits: Ready
@@ -70,12 +70,12 @@ class LocalModel(Model):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ServedModel(LocalModel):
-    """A local model that writes text."""
+    """A local model that generates text."""
 
     text: ModelText
 
     def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
-        """Flags come first, then the model's generation_config.json, then the dialect's habits."""
+        """The sampling defaults: flags first, then generation_config.json, then the dialect's."""
         config = self.text.generation_config
         layers = (
             {"temperature": 0.2, "top_p": 0.95},
@@ -93,7 +93,7 @@ class ServedModel(LocalModel):
 
 
 def current_model() -> ServedModel:
-    """The model that the request in hand is for."""
+    """The model that the current request is for."""
     model: ServedModel = flask.g.model
     return model
 
@@ -102,7 +102,7 @@ class Catalog:
     def __init__(self, takes_members: bool = False) -> None:
         self.takes_members = takes_members
         self._models: dict[str, Model] = {}  # replaced and never changed, so readers need no lock
-        self._departed: dict[str, Model] = {}  # Their requests must not fall to another model.
+        self._departed: dict[str, Model] = {}  # Their names get 503, not another model.
         self._lock = threading.Lock()
 
     @property
@@ -125,7 +125,7 @@ class Catalog:
             self._models = {key: each for key, each in self._models.items() if key != name.lower()}
 
     def choose(self, asked: str, need: Need) -> Model:
-        """`asked` is the request's name for the model, or empty."""
+        """The model that answers to the name `asked`, which may be empty, and can meet `need`."""
         models, name = self.models, asked.lower().removesuffix(":latest")  # Ollama's default tag
         is_fim = need in ("chat", "infill", "any") and "fim" in (name[:3], name[-3:])
         roles = _ROLES["infill" if is_fim else need]
@@ -171,7 +171,7 @@ def _aliased(models: Sequence[Model], *names: str) -> Model | None:
 
 
 def _answers_to(model: Model, name: str) -> bool:
-    """By a wildcard, or by the name of its weights, which several models may share."""
+    """Whether `name` matches a wildcard alias, or the weights' name, which models may share."""
     settings = model.settings
     return name == (settings.model or "").lower() or matches(name, settings.aliases)
 
@@ -183,7 +183,7 @@ def _is_infill(body: Json) -> bool:
 
 
 def needs(need: Need) -> Callable[[_View], _View]:
-    """Under a route's decorator: the view finds a model of this kind in `flask.g.model`."""
+    """Mark a view as needing a model of this kind, which it then finds in `flask.g.model`."""
 
     def mark(view: _View) -> _View:
         vars(view)["need"] = need

@@ -1,4 +1,4 @@
-"""The meter of a server with a database: it keeps a key to its limits, and charges it."""
+"""The Meter of a server with --database: it enforces a key's limits and records its charges."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from llama_serve.api.http.body import encode, read_body
 from llama_serve.api.http.errors import ApiError, ClientGoneError
 from llama_serve.api.http.waitress import current_client
 
-POLL_S = 0.02  # while a request waits to see what the key's others leave of its quota
+POLL_S = 0.02  # while a request waits for the key's other requests to release reserved quota
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Billing:
             raise NoDatabaseError from None
 
     def meter(self, key_id: int | None, cache_salt: bytes, timeout_s: float | None) -> Meter:
-        """With no `key_id`, it is for an --api_key, which has no limits."""
+        """A meter for one request. `key_id` is None for an --api_key, which has no limits."""
         return _KeyMeter(self._ledger, key_id, self._logs_dialogs, cache_salt, timeout_s)
 
 
@@ -77,7 +77,7 @@ class _KeyMeter(Meter):
                 self._refuse_for_quota()
             if not self._is_open:
                 self._open()
-            # A request that waits holds nothing, so no two can wait for each other.
+            # A waiting request gives up its reserved quota, so two requests cannot deadlock.
             num_held, self._num_held = self._num_held, 0
             if self._account.hold(self._num_asked, num_needed, num_held):
                 self._num_held = num_needed
@@ -139,7 +139,8 @@ class _KeyMeter(Meter):
                 self._commit()
 
     def _commit(self) -> None:
-        # The place is given up first, so a client that has its reply may send the next at once.
+        # Leave the key's count of requests first, so that a client with its reply may send the next
+        # at once.
         if self._is_open:
             self._account.leave(self._num_held)
             self._is_open, self._num_held = False, 0

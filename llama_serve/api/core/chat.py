@@ -1,4 +1,4 @@
-"""A conversation and the model's reply to it, in no dialect's words."""
+"""A chat request and the model's reply to it, independent of any dialect."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,12 +28,12 @@ from llama_serve.text.tools.parser import (
     merge,
 )
 
-_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]+')  # every syntax can write it as it is
+_TOOL_NAME = re.compile(r'[^\s\x00-\x1f"\\<>\[\]{}]+')  # needs no escaping in any tool syntax
 
 
 @dataclass(frozen=True)
 class Ping:
-    """Nothing has come for a while."""
+    """A keep-alive event: the engine has sent nothing for a while."""
 
 
 class PreparedChat(NamedTuple):
@@ -92,7 +92,8 @@ class Chat:
         )
         is_free = form.schema is None and not form.needs_call
         if form.reasoning == "possible" and not is_free and not template.can_think:
-            form = replace(form, reasoning="none")  # or a thought would be a way out of the grammar
+            # Otherwise reasoning would be a way out of the grammar.
+            form = replace(form, reasoning="none")
         return PreparedChat(prompt, form, reply_grammar(form, model.text.tokenizer.markers))
 
     def _callable_tools(self) -> dict[str, Tool]:
@@ -119,7 +120,7 @@ class Chat:
 
 
 class ChatGeneration:
-    """Making one checks the request. Several choices can share one `prepared`."""
+    """One reply to a chat. The constructor validates the request; choices can share `prepared`."""
 
     def __init__(
         self,
@@ -153,7 +154,7 @@ class ChatGeneration:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The arguments of a call that was cut off are as far as they got."""
+        """The calls so far. A call that was cut off has incomplete arguments."""
         parts = merge(self._parser.parts)
         arguments = {part.index: part.text for part in parts if isinstance(part, CallArguments)}
         starts = (part for part in parts if isinstance(part, CallStart))
@@ -179,7 +180,7 @@ class ChatGeneration:
         yield from self.take_parts()
 
     def take_parts(self) -> list[Part]:
-        """What is new since the last call, for a caller that streams `generation` itself."""
+        """The parts parsed since the last call, for a caller that streams `generation` itself."""
         parts = self._parser.parts[self._num_taken :]
         self._num_taken += len(parts)
         return merge(parts) if len(parts) > 1 else parts

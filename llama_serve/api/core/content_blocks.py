@@ -1,4 +1,4 @@
-"""A chat reply as a row of blocks, one open at a time: thoughts, text and tool calls.
+"""A chat reply as a sequence of blocks, one open at a time: reasoning, text and tool calls.
 
 Anthropic's content blocks, OpenAI's output items and Ollama's whole calls are all made from these.
 """
@@ -31,17 +31,15 @@ class Block:
 
     @property
     def arguments(self) -> Json | None:
-        """None if the model left them unfinished or malformed."""
+        """A call's parsed arguments, or None if they are unfinished or malformed."""
         try:
-            check_shape(self.text.encode())  # or they might be read here, and be too deep to write
+            check_shape(self.text.encode())  # Arguments that parse may still be too deep to encode.
             return msgspec.json.decode(self.text, type=Json)
         except (msgspec.DecodeError, InputError):
             return None
 
 
-BlockEvent = tuple[
-    Literal["open", "grow", "close"], Block
-]  # "grow" has added the last of the pieces
+BlockEvent = tuple[Literal["open", "grow", "close"], Block]  # "grow" has appended to `pieces`
 
 
 def stream_blocks(

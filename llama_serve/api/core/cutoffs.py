@@ -7,14 +7,14 @@ from llama_serve.api.core.generation import Cutoff
 
 
 def make_cutoff(n_indent: int, t_max_predict_ms: int) -> Cutoff | None:
-    """One for each reply. Values below 1 switch their rule off."""
+    """A new cutoff for one reply, or None if both rules are off, as values below 1 make them."""
     if n_indent <= 0 and t_max_predict_ms <= 0:
         return None
     return LineCutoff(n_indent, t_max_predict_ms / 1000)
 
 
 class LineCutoff:
-    """Ends at the text of a line that is indented too little, or at a newline that comes late.
+    """Ends a reply at a line that is indented too little, or at the first newline after a timeout.
 
     As in llama-server, that line's indentation and that newline are part of the reply, so nothing
     is ever held back.
@@ -27,7 +27,7 @@ class LineCutoff:
         self._min_indent = min_indent
         self._timeout_s = timeout_s
         self._clock = clock
-        self._started_at: float | None = None  # at the first token: the prompt's time is free
+        self._started_at: float | None = None  # at the first token, so prefill does not count
         self._indent: int | None = None  # None on the first line, and once a line has text
 
     def add(self, text: str) -> str:

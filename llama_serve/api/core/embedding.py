@@ -21,9 +21,7 @@ from llama_serve.text.tokenizers.pairs import EncoderText, Input
 log = logging.getLogger(__name__)
 
 TRUNCATED_HEADER = "X-Truncated-Inputs"
-MAX_QUEUED_TOKENS = (
-    8192  # A request queues no more at once, so a query never waits for a whole corpus.
-)
+MAX_QUEUED_TOKENS = 8192  # per request, so that a query never waits behind a whole corpus
 
 Vectors = NDArray[np.float32]  # [inputs, width]
 
@@ -45,7 +43,7 @@ def count_tokens(inputs: Sequence[Input]) -> int:
 
 
 def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: bool) -> None:
-    """If some text was cut to fit, the reply and the log say so."""
+    """Refuse empty and overlong inputs. If any was truncated, say so in a header and the log."""
     for index, item in enumerate(inputs):
         if not item.tokens:
             raise InputError(f"{field}[{index}]: it is empty")
@@ -78,8 +76,9 @@ def _warn_once(model: EncoderModel) -> None:
 
 
 def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
-    """What was computed is charged, however the request ends."""
-    # A text may spell a control token that only the tokenizer has. On a GPU that would be fatal.
+    """Run the model on `inputs`. What was computed is charged, however the request ends."""
+    # A text may spell a control token beyond the model's vocabulary. On a GPU, that index would be
+    # fatal.
     if (token := max(max(item.tokens) for item in inputs)) >= model.limits.vocab_size:
         raise InputError(f"the input has token {token}, which is not in the model's vocabulary")
     meter, client = current_meter(), current_client()
@@ -95,12 +94,12 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
                     if client.is_gone():
                         raise ClientGoneError
                     meter.check()
-                    for place, (output,) in handle.take().items():
+                    for index, (output,) in handle.take().items():
                         if output.finish == "error":
                             raise ApiError(500, output.error)
-                        vectors[batch[place]] = output.vector
-                        num_computed += len(jobs[place].prompt)
-                        meter.add(len(jobs[place].prompt), 0)
+                        vectors[batch[index]] = output.vector
+                        num_computed += len(jobs[index].prompt)
+                        meter.add(len(jobs[index].prompt), 0)
     finally:
         elapsed_ms = 1000 * (time.monotonic() - started_at)
         model.metrics.count({"prompt_n": num_computed, "prompt_ms": elapsed_ms})
@@ -109,7 +108,7 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
 
 
 def _batches(inputs: Sequence[Input]) -> Iterator[list[int]]:
-    """Places in `inputs`. Those of like length go together, as they need the least padding."""
+    """Batches of indexes into `inputs`, sorted by length to need the least padding."""
     batch: list[int] = []
     num_tokens = 0
     for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index].tokens)):

@@ -1,4 +1,4 @@
-"""The facade's end of the pipe: sends Jobs, and deals each step's Outputs out to their readers."""
+"""The API server's end of the pipe: sends Jobs, and routes each step's Outputs to requests."""
 
 import contextlib
 import itertools
@@ -15,35 +15,34 @@ from llama_serve.api.http.errors import EngineGoneError
 from llama_serve.ipc.messages import Cancel, Drain, Job, Occupancy, Output, Outputs
 from llama_serve.ipc.pipe import Pipe
 
-POLL_S = 0.1  # how soon a client is missed while its job is queued or in prefill
-EVENT_S = 0.00025  # generously, what one event costs when hundreds of threads are streaming
+POLL_S = 0.1  # how soon a disconnect is noticed while a job is queued or in prefill
+EVENT_S = 0.00025  # the CPU time of one event when hundreds of threads stream, rounded up
 MIN_SWITCH_S = sys.getswitchinterval()
-MAX_LAGGING_READERS = (
-    64  # With more readers than this a step behind, the next step's news waits for them.
-)
+MAX_LAGGING_READERS = 64  # Beyond this many, outputs are delivered several steps at a time.
 
-_READERS_BY_LINK: dict["EngineLink", int] = {}  # The links share one interpreter.
+_READERS_BY_LINK: dict["EngineLink", int] = {}  # across links, since they share one GIL
 
 
 class EngineLink:
-    """To rank 0's engine, which may run several models, or to a side process."""
+    """A connection to rank 0's engine, with all its models, or to a transformers worker."""
 
     def __init__(self, pipe: Pipe[Any]) -> None:
         self.drain_requested = threading.Event()
         self._pipe = pipe
         self._job_ids = itertools.count()
-        # Unbounded, so that no reader can hold up the others. None says that the pipe has closed.
+        # By job id. Unbounded, so that no reader can hold up the others. None means that the pipe
+        # has closed.
         self._inboxes: dict[int, SimpleQueue[Output | None]] = {}
-        self._models: dict[int, int] = {}  # of the same jobs
+        self._models: dict[int, int] = {}  # each job's model, by job id
         self._occupancy: list[Occupancy] = []
         self._is_closed = False
 
     def count_jobs(self, model: int) -> int:
-        """Running and queued."""
+        """How many of the model's jobs are running or queued."""
         return list(self._models.values()).count(model)
 
     def occupancy(self, model: int) -> Occupancy:
-        """Jobs that the engine has not yet seen, as it may not in a long step, are waiting too."""
+        """The engine's last report, with the jobs that it has not yet read counted as waiting."""
         heard = self._occupancy[model] if self._occupancy else Occupancy()
         num_jobs = self.count_jobs(model)
         num_running = min(heard.num_running, num_jobs)
@@ -54,8 +53,8 @@ class EngineLink:
         """Drain the pipe until it closes, which raises EOFError."""
         while True:
             outputs = self._receive()
-            # Threads that wait for the interpreter wake at this interval, in vain, and lose their
-            # places in its queue. So it must outlast a round of all the streams.
+            # Threads that wait for the GIL wake at the switch interval, in vain, and lose their
+            # places in its queue. So the interval must outlast one event for every stream.
             inboxes = {*self._inboxes.values()}  # One reader may have thousands of jobs.
             _READERS_BY_LINK[self] = len(inboxes)
             num_readers = sum([*_READERS_BY_LINK.values()])
@@ -64,7 +63,7 @@ class EngineLink:
             if num_behind > MAX_LAGGING_READERS:
                 # Fewer and fuller events leave time for new requests, and a core for the engine.
                 time.sleep(num_behind * EVENT_S)
-                with contextlib.suppress(EOFError):  # It comes again, once these are dealt out.
+                with contextlib.suppress(EOFError):  # raised again by the next receive
                     while self._pipe.poll():
                         outputs += self._receive()
             for output in outputs:
@@ -96,7 +95,8 @@ class EngineLink:
         try:
             if self._is_closed:  # checked after the inbox is listed, so `close` cannot miss it
                 raise EOFError
-            # Outputs may have come before the pipe closed, so the end is left to `close` to tell.
+            # Outputs may have come before the pipe closed, so leave it to `close` to report the
+            # end.
             with contextlib.suppress(EOFError):
                 for job in jobs:
                     self._pipe.send(job)
@@ -110,7 +110,7 @@ class EngineLink:
 
 
 class JobHandle:
-    """One request's jobs, known by their places in the list that was submitted."""
+    """One request's jobs, known by their indexes in the list that was submitted."""
 
     def __init__(self, pipe: Pipe[Any], job_ids: list[int]) -> None:
         self.inbox: SimpleQueue[Output | None] = SimpleQueue()
@@ -124,7 +124,7 @@ class JobHandle:
                 self._pipe.send(Cancel(self._job_ids[index]))
 
     def take(self) -> dict[int, list[Output]]:
-        """All that has arrived for each job. After a short wait, that may be nothing."""
+        """The outputs that have arrived, by job index. Empty if none comes within POLL_S."""
         taken: dict[int, list[Output]] = {}
         while not taken or not self.inbox.empty():
             try:
@@ -134,7 +134,7 @@ class JobHandle:
             if output is None:
                 if not taken:
                     raise EOFError
-                self.inbox.put(None)  # what came before the end is still owed to the client
+                self.inbox.put(None)  # Deliver these outputs first, and raise on the next call.
                 break
             if (index := self.unfinished.get(output.id)) is not None:
                 taken.setdefault(index, []).append(output)

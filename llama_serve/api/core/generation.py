@@ -36,13 +36,13 @@ class Cutoff(Protocol):
     is_reached: bool
 
     def add(self, text: str) -> str:
-        """Take more of the reply, and give back what is sure to belong to it."""
+        """Take more of the reply's text, and return the part that is sure to be kept."""
 
     def flush(self) -> str: ...
 
 
 class Generation:
-    """Making one checks and admits the request. The engine sees nothing until it is streamed."""
+    """One reply. The constructor validates and admits the request; streaming submits its job."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Generation:
         self.num_charged_prompt_tokens = 0 if extras.choice else len(job.prompt)
         self.tokens: list[int] = []  # up to and including the one that ended the reply
         self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] = []  # there by the first Delta
+        self.prompt_logprobs: list[Logprobs] = []  # filled in before the first Delta
         self.stop_type: Literal["eos", "word", "limit"] | None = None
         self.stopping_word = ""
         self.num_cached_tokens = 0
@@ -96,10 +96,11 @@ class Generation:
         return (delta for _, delta in stream_all([self], ping_s) if ping_s or any(delta))
 
     def take(self, outputs: Sequence[Output]) -> Iterator[Delta]:
-        """A Delta for each token, even of one step, since clients count llama-server's events.
+        """Consume the engine's outputs, and yield what is new.
 
-        Several steps at once make one Delta. A client with much left to read gets none until it
-        has caught up or the reply ends, and its tokens are charged all the same.
+        One step gives a Delta for each of its tokens, since llama-server's clients count events.
+        Several steps at once give one Delta. A client with much left to read gets none until it has
+        caught up or the reply ends, and its tokens are charged all the same.
         """
         if self._first is None:
             self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
@@ -166,7 +167,7 @@ class Generation:
             self._texts.append(self._cutoff.flush())
 
     def timings(self) -> dict[str, float]:
-        """In llama-server's terms. The first token comes out of the prompt's time."""
+        """llama-server's `timings`. The first token's time counts as prefill."""
         assert self._first is not None
         num_computed = len(self.prompt.tokens) - self.num_cached_tokens
         num_decoded = max(len(self.tokens) - len(self._first.tokens), 0)
@@ -191,7 +192,7 @@ class Generation:
 def stream_all(
     generations: Sequence[Generation], ping_s: float | None = None
 ) -> Iterator[tuple[int, Delta]]:
-    """Run one request's generations side by side, and yield each one's place with its news.
+    """Run one request's generations together, and yield each Delta with its generation's index.
 
     A generation has its `stop_type` from its last Delta on, which may be empty.
     """
@@ -208,11 +209,11 @@ def stream_all(
                     if generation.stop_type:
                         handle.cancel(index)  # free the engine before waiting on the client
                         if all(each.stop_type for each in generations):
-                            _settle(generations)  # A client with a whole reply has paid for it.
+                            _settle(generations)  # Charge before the client sees the end.
                     if generation.stop_type or any(delta):
                         yield index, delta
                 if outputs[-1].finish == "error" and not generation.stop_type:
-                    # A grammar that leads to a dead end is the caller's, and no use retrying.
+                    # A dead end in a grammar is the client's error, and a retry would not help.
                     raise ApiError(400 if generation.job.grammar else 500, outputs[-1].error)
                 heard_at = time.monotonic()
             if ping_s and time.monotonic() - heard_at > ping_s:
@@ -232,10 +233,10 @@ def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
         yield
     except BaseException as error:
         first.meter.break_off(error)
-        if first.client.is_gone():  # The engine may be well into the prompts, or done with them.
+        if first.client.is_gone():  # The engine may have done the prefill, so charge for it.
             waiting = (each for each in generations if not each.has_begun)
             first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
-        with contextlib.suppress(ApiError):  # The charge is kept, and the first fault says more.
+        with contextlib.suppress(ApiError):  # The charge is kept; report the first error.
             _settle(generations)
         raise
     finally:

@@ -30,7 +30,7 @@ Schema = dict[str, Any]
 
 
 def split_prompts(given: Prompts) -> list[OnePrompt]:
-    """A list with an id in it is one prompt, of ids and texts. Any other list is a batch."""
+    """Split `prompt` into prompts. A list that holds a token id is one; any other is a batch."""
     if isinstance(given, str):
         return [given]
     batch = [item for item in given if not isinstance(item, int)]
@@ -60,7 +60,7 @@ def encode_parts(
     model: ServedModel,
     parts: Sequence[int | str],
     field: str,
-    add_bos: bool = True,  # it goes only before a text
+    add_bos: bool = True,  # only if the first part is a text
     parse_markers: bool = True,
 ) -> list[int]:
     tokenizer = model.text.tokenizer
@@ -88,7 +88,7 @@ class _NamedSchema(Struct, frozen=True):
 class _ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _NamedSchema = _NamedSchema()
-    schema: Schema | None = None  # where llama-server takes it
+    schema: Schema | None = None  # llama-server's place for the schema
 
 
 class TextOptions(Options, kw_only=True):
@@ -110,7 +110,7 @@ class TextOptions(Options, kw_only=True):
         extras: Extras,
         cutoff: Callable[[], Cutoff | None] = lambda: None,
     ) -> list[Generation]:
-        """All of the first prompt's choices, then the next one's."""
+        """A Generation for each choice of each prompt, grouped by prompt."""
         grammar = self._grammar()
         self.check_replies(prompts, grammar)
         choices = [

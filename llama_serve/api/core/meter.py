@@ -1,4 +1,4 @@
-"""One request's account: what it has used, how long it may last, and whose cache it shares."""
+"""One request's accounting: its token counts, its deadline and its prefix cache salt."""
 
 import time
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from llama_serve.api.http.errors import CLIENT_GONE, ApiError
 
 
 class Meter:
-    """This one counts, but charges nobody. With a database, requests get charging.py's."""
+    """Counts tokens and charges nobody. With --database, requests get charging.py's subclass."""
 
     def __init__(self, cache_salt: bytes = b"", timeout_s: float | None = None) -> None:
         self.cache_salt = cache_salt
@@ -20,10 +20,10 @@ class Meter:
         # For the request's line in the log:
         self.timings: list[dict[str, float]] = []  # of each prompt's first reply
         self.stop_type: str | None = None
-        self.failure = 0  # the status of what broke the reply off
+        self.failure = 0  # the status of the error that cut the reply short, if any
 
     def admit(self, num_prompt_tokens: int, max_completion_tokens: int | None = None) -> None:
-        """Call it before any work, and before headers are sent: it may refuse the request.
+        """Reserve quota, or refuse the request. Call it before any work, and before headers go out.
 
         A request with several replies may call it for each, and the numbers add up.
         """
@@ -34,12 +34,12 @@ class Meter:
         self.num_completion_tokens += num_completion_tokens
 
     def check(self) -> None:
-        """Call it while waiting or streaming: it raises if the request must end."""
+        """Raise if the request must end. Call it regularly while waiting or streaming."""
         if self.timeout_s and time.monotonic() - self.started_at > self.timeout_s:
             raise ApiError(408, f"The request ran past the server's limit of {self.timeout_s:g} s")
 
     def break_off(self, error: BaseException) -> None:
-        """GeneratorExit, which is no Exception, ends a stream whose client has gone."""
+        """Record why the reply was cut short. GeneratorExit means that the client has gone."""
         unforeseen = 500 if isinstance(error, Exception) else CLIENT_GONE
         self.failure = error.status if isinstance(error, ApiError) else unforeseen
 
@@ -50,10 +50,10 @@ class Meter:
         """
 
     def close(self) -> None:
-        """The response has ended. It never raises."""
+        """Release what the request holds, once its response has ended. It never raises."""
 
 
 def current_meter() -> Meter:
-    """The meter of the request in hand. Take it before streaming, which has no such request."""
+    """The current request's meter. Take it before streaming, which runs outside the request."""
     meter: Meter = flask.g.meter
     return meter

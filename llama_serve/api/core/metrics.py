@@ -1,4 +1,4 @@
-"""What one model has done since the start. A reply counts once, so a token costs nothing here."""
+"""One model's totals since start-up. They are updated once per reply, and never per token."""
 
 import threading
 from collections import defaultdict
@@ -32,7 +32,7 @@ class Metrics:
         self._lock = threading.Lock()
 
     def watch(self, progress: Progress) -> None:
-        """Let `live_sums` look at a reply until it is counted."""
+        """Include a running reply in `live_sums` until it is counted."""
         with self._lock:
             self._under_way.add(progress)
 
@@ -41,7 +41,7 @@ class Metrics:
             self._under_way.discard(progress)
 
     def count(self, timings: Timings, watched: Progress | None = None) -> None:
-        """Once for each reply, however it ended."""
+        """Add a reply to the totals. Call it once for each reply, however that ended."""
         with self._lock:
             self._under_way.discard(watched)
             self._sums["replies"] += 1
@@ -57,7 +57,7 @@ class Metrics:
             return self._sums.copy()
 
     def live_sums(self) -> defaultdict[str, float]:
-        """With the replies under way. Whoever asks does the adding, and not their threads."""
+        """The totals with the running replies added, at the caller's cost and not the streams'."""
         with self._lock:
             sums, under_way = self._sums.copy(), list(self._under_way)
         for timings in (progress() for progress in under_way):

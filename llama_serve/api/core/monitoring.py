@@ -12,7 +12,7 @@ from llama_serve.api.http.body import json_response
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# For each of a model's sums: its counter, and what that means.
+# For each of a model's sums: its counter's name and help text.
 _COUNTERS = {
     "replies": ("llama_serve:replies", "Replies, finished or not"),
     "prompt_n": ("llamacpp:prompt_tokens", "Prompt tokens computed"),
@@ -20,8 +20,8 @@ _COUNTERS = {
     "prompt_ms": ("llamacpp:prompt_seconds", "Time from leaving the queue to the first token"),
     "predicted_n": ("llamacpp:tokens_predicted", "Tokens generated"),
     "predicted_ms": ("llamacpp:tokens_predicted_seconds", "Time from the first token to the last"),
-    "draft_n": ("llamacpp:spec_decode_num_draft_tokens", "Guesses tried"),
-    "draft_n_accepted": ("llamacpp:spec_decode_num_accepted_tokens", "Guesses that were right"),
+    "draft_n": ("llamacpp:spec_decode_num_draft_tokens", "Draft tokens proposed"),
+    "draft_n_accepted": ("llamacpp:spec_decode_num_accepted_tokens", "Draft tokens accepted"),
 }
 
 routes = flask.Blueprint("monitoring", __name__)

@@ -31,7 +31,7 @@ from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.text.tokenizers.base import Tokenizer
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
-MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows; it is greedy in all but name
+MIN_TEMPERATURE = 1e-5  # lower ones overflow in division, and count as 0
 MAX_BIAS = 1e6
 
 TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
@@ -46,7 +46,7 @@ _BiasPairs = Annotated[list[tuple[int | _BiasText, _Bias]], Meta(max_length=MAX_
 
 
 class Options(Struct, kw_only=True):
-    """None leaves the choice to the defaults."""
+    """The generation fields of a request. None stands for the default."""
 
     stream: bool = False
     return_tokens: bool = False
@@ -82,7 +82,7 @@ class Options(Struct, kw_only=True):
 
 
 class Extras(Struct, frozen=True, kw_only=True):
-    """What each dialect asks for in words of its own."""
+    """Generation settings that each dialect reads from fields of its own."""
 
     grammar: str = ""  # from text/grammar/compile.py
     num_top_logprobs: int | None = None  # None: no logprobs
@@ -104,7 +104,7 @@ def read_request(kind: type[_Request], body: Json | None = None) -> _Request:
 def make_job(
     model: ServedModel, prompt: list[int], options: Options, defaults: Sampling, extras: Extras
 ) -> Job:
-    """`defaults` are the dialect's. The job gets its id when it is submitted."""
+    """Validate a request into a Job, whose id is set later. `defaults` are the dialect's."""
     limits, markers = model.limits, model.text.tokenizer.markers
     if not prompt:
         raise InputError("prompt: it is empty")
@@ -198,7 +198,7 @@ def _logit_bias(model: ServedModel, options: Options) -> dict[int, float]:
     return biases
 
 
-@lru_cache(MAX_BIAS_TEXTS)  # Each of a request's replies asks for the same.
+@lru_cache(MAX_BIAS_TEXTS)  # Each of a request's replies encodes the same texts.
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text)
 

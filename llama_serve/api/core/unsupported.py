@@ -1,7 +1,8 @@
 """Request fields that would change the reply and that a route may be unable to honour.
 
-A route takes one on by declaring it in its request struct. Elsewhere it passes only when it is
-switched off, as clients send many of them. Any other value is refused, never ignored.
+A route supports such a field by declaring it in its request struct. On other routes the field
+passes only with a neutral value, which many clients send. Any other value is refused, never
+ignored.
 """
 
 from collections.abc import Collection
@@ -72,7 +73,8 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "lora": _EMPTY,
     "image_data": _EMPTY,
 }
-# The stage that reads each of these. They do nothing when `samplers` leaves it out.
+# The sampler stage that reads each of these fields. A field does nothing if `samplers` omits its
+# stage.
 _STAGES = {
     "adaptive_target": "adaptive_p",
     "dry_multiplier": "dry",
@@ -97,7 +99,7 @@ class _Samplers(Struct):
 
 
 def _is_neutral(name: str, value: object) -> bool:
-    if name == "logprobs":  # 0 still asks for the chosen token's
+    if name == "logprobs":  # 0 still asks for the sampled token's logprob
         return value is False
     if name == "adaptive_target":
         return isinstance(value, int | float) and value < 0

@@ -1,4 +1,4 @@
-"""Starts the process in which transformers runs a model, and watches over it."""
+"""Starts the transformers worker for a model, and reports if it dies."""
 
 import signal
 import socket
@@ -28,9 +28,9 @@ def start_worker_model(
     load: Load,
     settings: Settings,
     on_death: Callable[[str], None],
-    is_abandoned: Callable[[], bool],  # asked while it loads, which may take minutes
+    is_abandoned: Callable[[], bool],  # polled during loading, which may take minutes
 ) -> LocalModel:
-    """Returns once the weights are in memory. The process ends when this one's pipe closes."""
+    """Start a worker, and wait until its weights are loaded. It exits when its pipe closes."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-m", "llama_serve.hf_worker", str(theirs.fileno())]

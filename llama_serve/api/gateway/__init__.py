@@ -1,8 +1,8 @@
 """Models that other servers run: passing requests on to them, and letting such servers register.
 
-A request is rewritten (outgoing), given to an upstream (pool) and sent (peer). Its answer is
-rewritten (reply) and counted (tally). relay.py leads it through those steps, so start there.
-Registration is apart from all that: heartbeats on one side, members on the other.
+Start at relay.py. It has a request rewritten (request.py), given an upstream (pool.py) and sent
+(http_client.py), and the answer rewritten (response.py) and counted (usage.py). What differs
+between dialects is in their `RouteSpec`s. registration.py is apart from all that.
 """
 
 from llama_serve.api.gateway.registration import register_with_gateway

@@ -37,7 +37,7 @@ def note_ticket() -> None:
 
 
 def report_counts() -> flask.Response:
-    """Needs no key: only the sender of a request knows its ticket."""
+    """The counts of the request with this ticket. No key is needed: only its sender knows that."""
     meter = _meters.get(flask.request.headers.get(TICKET_HEADER, ""))
     return flask.Response(_format_counts(meter) if meter else "", mimetype="text/plain")
 

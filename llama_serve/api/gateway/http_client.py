@@ -21,17 +21,17 @@ from llama_serve.errors import FatalError, first_line
 CONNECT_TIMEOUT_S = 3
 SEND_TIMEOUT_S = 30
 POLL_S = 0.1
-MAX_IDLE_S = 30  # Firewalls forget an idle connection without a word.
+MAX_IDLE_S = 30  # Firewalls silently drop idle connections.
 MAX_IDLE_CONNECTIONS = 32
 READ_BYTES = 2**16
 
 NETWORK_ERRORS = (OSError, HTTPException)
-Wait = Callable[[], None]  # called throughout a silence; it ends the call by raising
+Wait = Callable[[], None]  # called every POLL_S while nothing arrives; it aborts by raising
 
 
 class Peer:
     def __init__(self, url: str) -> None:
-        shown = re.sub(r"(?<=//).*@|\?.*", "", url)  # Either may hold a key.
+        shown = re.sub(r"(?<=//).*@|\?.*", "", url)  # The user part and the query may hold a key.
         bad_url = FatalError(f"bad URL for {shown}: give only a host, a port and a path")
         try:
             parts = urlsplit(url)
@@ -50,7 +50,7 @@ class Peer:
     def call(
         self, method: str, path: str, headers: Mapping[str, str], body: bytes | None, wait: Wait
     ) -> Iterator[HTTPResponse]:
-        """To leave the block before the reply's end hangs up, which is how work is cancelled."""
+        """Send a request. Leaving the block before the reply's end hangs up, which cancels it."""
 
         def send(connection: HTTPConnection) -> HTTPResponse:
             connection.response_class = functools.partial(_respond, wait)  # type: ignore[assignment]
@@ -84,7 +84,7 @@ class Peer:
     def fetch(
         self, path: str, headers: Mapping[str, str], timeout_s: float, body: bytes | None = None
     ) -> tuple[HTTPResponse, bytes]:
-        """A small exchange, whole. With a body it is a POST."""
+        """Send a small request, a POST if it has a body, and return the whole reply."""
         deadline = time.monotonic() + timeout_s
 
         def wait() -> None:
@@ -146,7 +146,7 @@ def _respond(wait: Wait, sock: socket.socket, **options: Any) -> HTTPResponse:
 
 
 class _PollingReader(io.RawIOBase):
-    """Stands in for a socket's own file, which cannot be read again after a timeout."""
+    """Reads a socket, calling `wait` meanwhile. A socket's own file is unusable after a timeout."""
 
     def __init__(self, sock: socket.socket, wait: Wait) -> None:
         self._socket, self._wait = sock, wait
@@ -164,7 +164,7 @@ class _PollingReader(io.RawIOBase):
             try:
                 return self._socket.recv_into(buffer)
             except TimeoutError as error:
-                if error.errno:  # the network's own, so the connection is lost
+                if error.errno:  # a TCP timeout and not our poll's, so the connection is lost
                     raise
             self._wait()
 

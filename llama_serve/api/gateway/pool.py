@@ -1,4 +1,4 @@
-"""Which of a model's upstreams gets a request."""
+"""Load balancing: which of a model's upstreams gets a request."""
 
 import contextlib
 import itertools
@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterator, Sequence
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.http.errors import ApiError
 
-# In bytes. They grow by a factor, so that a long prompt has few of them.
+# The prompt prefixes that are hashed, in bytes. They grow by a factor, so a long prompt has few.
 PREFIX_LENGTHS = [round(64 * 2 ** (step / 2)) for step in range(30)]
 MIN_LEAD = 2  # requests that a shared prefix may put an upstream ahead of the idlest
-LEAD_SHARE = 1 / 4  # and this much of the idlest one's load
+LEAD_SHARE = 1 / 4  # plus this share of the idlest upstream's load
 
 
 def hash_prefixes(prompt: bytes, cache_salt: bytes) -> list[int]:
-    """Salted, as requests that cannot share a cache gain nothing from sharing a server."""
+    """Hash a prompt's prefixes. Salted: requests that share no cache need not share a server."""
     hashes = [zlib.crc32(cache_salt)]
     for start, stop in itertools.pairwise([0, *PREFIX_LENGTHS]):
         if stop > len(prompt):
@@ -44,7 +44,7 @@ class Pool:
         return [each for each in self.upstreams if not each.problem and each not in tried]
 
     def available(self, tried: Collection[Upstream]) -> list[Upstream]:
-        """With none known to be up, look again: one may have started since its last probe."""
+        """The untried upstreams that are up. If none is, probe again: one may have just started."""
         stale = (each for each in self.upstreams if not each.is_slow and each not in tried)
         while not (candidates := self.up(tried)) and (upstream := next(stale, None)):
             upstream.probe()
@@ -52,7 +52,7 @@ class Pool:
 
     @contextlib.contextmanager
     def lease(self, candidates: Sequence[Upstream], prefixes: Sequence[int]) -> Iterator[Upstream]:
-        """Of those not far busier than the idlest, the one that has seen most of the prompt."""
+        """Choose the upstream that has seen most of the prompt, unless it is much too busy."""
         with self._lock:
             least = min(each.num_requests for each in candidates)
             limit = least + MIN_LEAD + int(least * LEAD_SHARE)

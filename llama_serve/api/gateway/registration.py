@@ -20,7 +20,7 @@ from llama_serve.config.settings import Count, Role, Seconds, Settings, Text, Ur
 
 REGISTER_ROUTE = "/gateway/register"
 LEASE_S = 7.0
-HEARTBEAT_EVERY_S = 2  # The lease outlasts two that are lost.
+HEARTBEAT_EVERY_S = 2  # LEASE_S outlasts two lost heartbeats.
 HEARTBEAT_TIMEOUT_S = 3
 _TAKEN = "a model of the gateway's own has this name"
 
@@ -35,18 +35,18 @@ class Offer(Struct, frozen=True):
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True):
-    """Each says everything, so a gateway that has restarted needs only the next one."""
+    """A member's whole state, so that a restarted gateway needs only the next heartbeat."""
 
     models: Annotated[tuple[Offer, ...], Meta(max_length=256)]
-    port: Annotated[int, Meta(ge=1, le=65_535)]  # at the address that it comes from
-    url: Url | None = None  # in place of those
+    port: Annotated[int, Meta(ge=1, le=65_535)]  # on the address that the heartbeat comes from
+    url: Url | None = None  # overrides that address and port
     api_key: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None = None
-    lease_s: Seconds = LEASE_S  # how long to wait for the next
+    lease_s: Seconds = LEASE_S  # how long the member is kept without another heartbeat
 
 
 class Receipt(Struct):
     refusals: list[str] = []
-    unreachable: str = ""  # where the gateway looks for the member in vain, and why
+    unreachable: str = ""  # the URL at which the gateway cannot reach the member, and why
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Members:
         return model, upstream
 
     def _new_model(self, offer: Offer) -> RemoteModel:
-        """It takes no name from a configured model. Sampling defaults are left to the members."""
+        """A model for a name that no configured model has. Its members set its sampling."""
         taken = {
             name.lower()
             for model in self._catalog.models
@@ -141,7 +141,7 @@ class Members:
 
 
 def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> None:
-    """Returns at once. A thread keeps trying for as long as the server runs."""
+    """Start a thread that sends heartbeats to the gateway for as long as the server runs."""
     assert settings.register
     gateway = Peer(settings.register)
     headers = bearer(settings.registration_secret) | {"Content-Type": "application/json"}
@@ -166,7 +166,7 @@ def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> No
 
 
 def _beat(gateway: Peer, headers: dict[str, str], heartbeat: Heartbeat, host: str) -> str:
-    """Send one, and tell how it went."""
+    """Send one heartbeat, and return the outcome as words for the log."""
     try:
         response, body = gateway.fetch(
             REGISTER_ROUTE, headers, HEARTBEAT_TIMEOUT_S, msgspec.json.encode(heartbeat)

@@ -1,4 +1,4 @@
-"""One request's way through an upstream and back: retries, silences, hang-ups and the account."""
+"""Relays one request to an upstream and back, with retries, timeouts, cancellation and charging."""
 
 import contextlib
 import itertools
@@ -23,9 +23,9 @@ from llama_serve.api.http.errors import ApiError, ClientGoneError, EngineGoneErr
 from llama_serve.api.http.streams import STREAM_HEADERS
 from llama_serve.api.http.waitress import current_client
 
-ASK_EVERY_S = 1  # for the counts of a request that sends nothing
+ASK_EVERY_S = 1  # how often a silent upstream is asked for the request's token counts
 
-# Yields what the client may have at once. Returns the end, which must wait for the account.
+# Yields what the client may have at once. Returns the reply's end, which must wait for the charge.
 Exchange = Generator[bytes, None, bytes]
 
 
@@ -43,7 +43,7 @@ class Relay:
         return self._reply is not None and self._reply.has_begun
 
     def respond(self) -> flask.Response:
-        """Until the first chunk is in hand, a failure can still be an HTTP status."""
+        """The client's response. It awaits the first chunk, so that early failures get a status."""
         chunks = self._chunks()
         first = next(chunks)
         assert self._reply
@@ -53,13 +53,13 @@ class Relay:
         return flask.Response(frames, headers=STREAM_HEADERS, mimetype=streaming.framing.mimetype)
 
     def _chunks(self) -> Generator[bytes, None, None]:
-        """However the reply ends, it is charged before the client can see that it has."""
+        """The response's body. The request is charged before the client can see any kind of end."""
         try:
             try:
                 last = yield from self._try_upstreams()
             except BaseException as error:
                 self._meter.break_off(error)
-                with contextlib.suppress(ApiError):  # The first fault says more.
+                with contextlib.suppress(ApiError):  # Report the first error.
                     self._usage.settle()
                 raise
             self._usage.settle()
@@ -81,11 +81,11 @@ class Relay:
                     if self._has_begun:
                         raise
                     self._usage.restart()
-                    failure = failure if upstream.problem else error  # An outage says it better.
+                    failure = failure if upstream.problem else error  # `outage` says more.
         raise failure or self._pool.outage(self._model.name)
 
     def _ask(self, upstream: Upstream) -> Exchange:
-        """On the client's own route, or failing that on OpenAI's."""
+        """Send the request on the client's route, or on OpenAI's if the upstream lacks that."""
         can_translate = self._request.route in TRANSLATED_ROUTES
         if not (can_translate and upstream.needs_translation):
             try:
@@ -122,9 +122,9 @@ class Relay:
             raise UpstreamError(502, upstream, f"failed: {describe(error)}") from None
 
     def _wait(self, upstream: Upstream) -> None:
-        """The upstream sends nothing. If its counts grow meanwhile, it is at work."""
+        """Called while the upstream is silent; raises to give up. Growing counts show progress."""
         if self._reply and self._reply.is_over:
-            raise TimeoutError  # It need not hang up for the reply to be whole.
+            raise TimeoutError  # The reply is whole, though the upstream has not hung up.
         if upstream.is_silent and not self._has_begun and self._pool.up(self._tried):
             raise UpstreamError(504, upstream, "answers no probe")
         if self._client.is_gone():
@@ -148,9 +148,9 @@ class Relay:
             self._usage.take_counts(upstream.ask_counts(self._request.ticket))
 
     def _count_abandoned(self, upstream: Upstream) -> None:
-        """Before hanging up, while the ticket still holds."""
+        """Take the counts of a request whose client has gone, while the upstream still has them."""
         self._ask_counts(upstream)
-        self._usage.assume_prompt()  # Before its first token, it may be well into that.
+        self._usage.assume_prompt()  # With no token yet, the upstream may still have done prefill.
 
     def _check(self) -> None:
         if self._pool.is_closed:

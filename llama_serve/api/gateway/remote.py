@@ -25,7 +25,7 @@ class RemoteModel(Model):
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def forward(self, spec: RouteSpec | None) -> flask.Response:
-        """Answer the request in hand, in place of its view."""
+        """Answer the current request from an upstream, in place of its view."""
         via, meter = read_via(), current_meter()
         if self.id in via:
             raise ApiError(508, f"The upstreams of {self.name} lead back to it; check their URLs")
@@ -41,7 +41,7 @@ class RemoteModel(Model):
 
 
 def remote_model(settings: Settings) -> RemoteModel:
-    """For a model with `upstreams`. A bad URL is a FatalError."""
+    """Make the model for a table with `upstreams`, and start probing. A bad URL is a FatalError."""
     name = settings.alias or settings.model or UNNAMED
     model = RemoteModel(name=name, role=settings.role or "chat", settings=settings)
     for url in dict.fromkeys(settings.upstreams):

@@ -20,13 +20,13 @@ from llama_serve.config.settings import Settings
 VIA_HEADER = "X-Gateway-Via"  # the ids of the remote models that a request has passed
 BYTES_PER_TOKEN = 4  # for estimates
 
-# Nothing else of the client's headers or query goes on, least of all keys and cookies.
+# No other header or query field of the client's is passed on, least of all keys and cookies.
 _PASSED_QUERY = ("model", "fail_on_no_slot")
 _PASSED_HEADERS = ("Anthropic-Version", "Anthropic-Beta", "Originator")
 
 
 class UpstreamRequest(NamedTuple):
-    """One attempt's request, and how it differs from the client's."""
+    """The request of one attempt, and how to read the answer to it."""
 
     upstream: Upstream
     route: str  # with its query, if it has one
@@ -36,11 +36,11 @@ class UpstreamRequest(NamedTuple):
     num_streamed: int | None = None  # the replies to expect in a stream; None for a whole reply
     restore: Restore = lambda event: event
     is_translated: bool = False
-    tgi_opening: str | None = None  # of the `generated_text` that the client expects
+    tgi_opening: str | None = None  # what precedes the reply in TGI's `generated_text`
 
 
 class ClientRequest:
-    """Made inside the request's context, and usable outside it."""
+    """What the client has asked. It is made in Flask's request context, and outlives that."""
 
     def __init__(
         self, spec: RouteSpec | None, settings: Settings, via: list[str], cache_salt: bytes
@@ -51,7 +51,7 @@ class ClientRequest:
         self.route = request.url_rule.rule
         self.spec = spec
         body, self._tgi_opening = read_body() if self.method == "POST" else {}, None
-        if self.route == "/generate":  # Every upstream has the same under OpenAI's name.
+        if self.route == "/generate":  # Sent as OpenAI's route, which every upstream has.
             self.route = "/v1/completions"
             if "inputs" in body:
                 asked = validate(body, TgiRequest)

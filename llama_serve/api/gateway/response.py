@@ -177,10 +177,10 @@ class Reply:
 
 
 def refusal(upstream: Upstream, route: str, status: int, body: bytes) -> ApiError | None:
-    """None for an error that is the client's own, in its dialect, and is passed on as it is."""
+    """The error for a status other than 200, or None to pass the upstream's own on."""
     said = message_of(body)
     answered = f"answered with status {status}" + (said and f": {said}")
-    if status in (401, 402, 403, 407):  # Its words are left out, as they may repeat the key.
+    if status in (401, 402, 403, 407):  # The message is left out, as it may repeat the key.
         what = f"refused the gateway's key with status {status}; check upstream_api_key"
         return UpstreamError(502, upstream, what)
     if status < 400:

@@ -15,7 +15,7 @@ class _Request(Options, kw_only=True):
 
 
 def as_openai_request(body: Json) -> Json:
-    """What is switched off is left out, as a strict server refuses fields that it lacks."""
+    """The body for /v1/completions. Neutral fields are left out, as strict servers refuse them."""
     try:
         refuse_unsupported(body)
         request = validate(body, _Request)
@@ -42,6 +42,8 @@ def as_openai_request(body: Json) -> Json:
 
 
 class NativeReply:
+    """Rewrites OpenAI's text completion, whole or chunk by chunk, as llama-server's reply."""
+
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
         self._stop_type = "none"

@@ -14,7 +14,7 @@ PROBE_EVERY_S = 2
 PROBE_TIMEOUT_S = 5
 SLOW_S = 1
 COUNTS_TIMEOUT_S = 1
-MAX_PREFIXES = 20_000  # those of a thousand long prompts
+MAX_PREFIXES = 20_000  # enough for a thousand long prompts
 _DOWN_STATUSES = (
     500,
     *range(502, 600),
@@ -27,10 +27,10 @@ logger = logging.getLogger(__name__)
 class Upstream:
     def __init__(self, url: str, model_name: str | None, api_key: str | None) -> None:
         self.peer = Peer(url)
-        self.model_name = model_name  # None: whichever the client names
+        self.model_name = model_name  # None passes on the client's name for the model
         self.credentials = bearer(api_key)
         self.problem: str | None = _UNKNOWN  # None while it is up
-        self.is_slow = False  # to fail, so that no request should wait for a probe
+        self.is_slow = False  # Its last probe or failure was slow, so no request waits for a probe.
         self.reports_counts = False  # as llama_serve does
         self.needs_translation = False  # It has only OpenAI's route for text completions.
         self.num_requests = 0
@@ -48,7 +48,7 @@ class Upstream:
 
     @property
     def is_silent(self) -> bool:
-        """Frozen or cut off, so its connections will hang and not break."""
+        """Whether it is frozen or cut off, so that its connections hang instead of breaking."""
         return self.has_failed and self.is_slow
 
     def watch(self) -> None:
@@ -72,7 +72,7 @@ class Upstream:
         except NETWORK_ERRORS as error:
             self.fail(error)
         else:
-            # It answers. If the key or the path is wrong, requests will say so, and go elsewhere.
+            # A wrong key or path counts as up: requests then report it, and go elsewhere.
             self._set_problem(
                 f"its health probe got status {status}" if status in _DOWN_STATUSES else None
             )

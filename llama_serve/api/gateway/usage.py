@@ -1,6 +1,6 @@
-"""What a forwarded request has cost and said, as far as its upstream's reply shows.
+"""A forwarded request's token counts and reply texts, as far as the upstream's answer shows them.
 
-llama_serve's own counts come first, then the dialect's usage. Until either comes, we estimate.
+A llama_serve upstream's exact counts come first, then the dialect's usage, then an estimate.
 """
 
 import time
@@ -24,7 +24,7 @@ class UsageEstimate:
         model.metrics.watch(self._measures)
 
     def restart(self) -> None:
-        """A failed attempt costs the client nothing."""
+        """Forget the attempt so far, since one that fails costs the client nothing."""
         self._has_exact_counts = False
         self._texts: defaultdict[int, list[str]] = defaultdict(list)  # by reply
         self._reported: dict[int, tuple[int, int]] = {}  # by EventInfo.usage_index

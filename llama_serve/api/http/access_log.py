@@ -1,6 +1,7 @@
-"""One line for each request, when it ends.
+"""The access log: one line for each request, when it ends.
 
-It holds nothing that the client wrote but the method and route: an error's text may quote a prompt.
+A line holds nothing that the client wrote but the method and route, since an error may quote a
+prompt.
 """
 
 import logging
@@ -23,7 +24,7 @@ _PLAIN_WORD = re.compile(r"[A-Za-z_.]{0,20}|v\d")
 
 
 def attach(app: flask.Flask, settings: Settings) -> None:
-    """Call it before any other hook is registered."""
+    """Log the app's requests. Call it before any other hook is registered."""
     if not settings.quiet:
         app.before_request(_start_clock)
         app.after_request(_log_when_sent)
@@ -37,7 +38,7 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
     request, status = flask.request, response.status_code
     if _is_routine(request) and (status < 400 or status == 503):
         return response
-    # The request is gone by the time that a stream ends.
+    # Flask's request context has ended by the time that a stream does, so read it now.
     route = request.url_rule.rule if request.url_rule else _mask(request.path)
     model = f" {flask.g.model.name}" if "model" in flask.g else ""
     subject = f"{status} {_mask(request.method)} {route}{model}"
@@ -62,14 +63,14 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
 
 
 def _is_routine(request: flask.Request) -> bool:
-    """Probes, preflights, the page's files and polling, and the talk between gateway and member."""
+    """Whether it is a probe, a preflight, the web page's polling, or a gateway's own traffic."""
     if request.method == "OPTIONS" or request.blueprint == "gateway":
         return True
     return request.method != "POST" and (request.blueprint == "page" or request.path in PROBES)
 
 
 def _mask(path: str) -> str:
-    """An unknown path shows a client's misconfiguration, but some put their key in it."""
+    """Star out all but plain words. An unknown path is worth logging, but may hold an API key."""
     return "/".join(part if _PLAIN_WORD.fullmatch(part) else "*" for part in path.split("/", 8))
 
 

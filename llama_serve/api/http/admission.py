@@ -1,4 +1,4 @@
-"""The places for requests, running and queued together. Each holds a thread while it lasts."""
+"""The limit on requests, running and queued together. Each holds a thread while it lasts."""
 
 import threading
 
@@ -24,7 +24,7 @@ class AdmissionLimit:
             return
         if settings.takes_members or any(model.upstreams for model in settings.models):
             self._num_beyond_batches += DEFAULT_MAX_REQUESTS  # Upstreams have queues of their own.
-        # Threads are started before the models have said how many requests they run at once.
+        # An upper bound, since threads are started before the models report their batch sizes.
         num_running = sum(size or LARGEST_DEFAULT_BATCH for size in batch_sizes)
         self.max_requests = num_running + self._num_beyond_batches
 
@@ -32,7 +32,7 @@ class AdmissionLimit:
         limit = self._current_limit()
         with self._lock:
             if self.num_admitted >= limit:
-                # Continue tries again when it reads "overloaded".
+                # The Continue editor extension retries when it reads "overloaded".
                 raise ApiError(
                     503,
                     f"The server is overloaded with {limit} requests; try again, or raise "

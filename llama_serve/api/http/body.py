@@ -16,7 +16,7 @@ from llama_serve.text.chat.messages import map_strings
 
 MAX_DEPTH = 128  # so that nothing which walks a request by recursion can run out of stack
 MAX_NODES = 500_000  # arrays, objects and keys
-MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and no other thread runs beside it.
+MAX_LENIENT_COMMAS = 100_000  # Python's parser is slow, and holds the GIL.
 JSON_TYPE = "application/json; charset=utf-8"
 
 Json = dict[str, Any]
@@ -51,26 +51,26 @@ def _read_body() -> Json:
 
 
 def as_utf8(data: bytes) -> bytes:
-    """Windows PowerShell writes its files in UTF-16, or with a byte order mark."""
+    """Re-encode as plain UTF-8. Windows PowerShell writes UTF-16, or a byte order mark."""
     return decode_text(data, "surrogatepass").encode(errors="surrogatepass")
 
 
 def check_shape(data: bytes) -> None:
     """Refuse JSON, in UTF-8, that would do harm merely by being parsed.
 
-    Three bytes make a list, and no other thread runs while millions of them are parsed. Parsers
-    recurse, and a thread keeps for life all the stack that it has ever touched.
+    A 16 MiB body can hold 5 million `[],`, and parsing holds the GIL, which stalls every stream.
+    Parsers also recurse, and a thread keeps all the stack that it has ever touched.
     """
     if sum(map(data.count, _NODE_MARKS)) <= MAX_DEPTH:
         return
-    # A parser stops at an end that closes nothing, so a longer outline has too many nodes.
+    # A parser stops at a bracket that closes nothing, so it reads at most two marks for each node.
     outline = bytes(islice(_marks_outside_strings(data), 2 * MAX_NODES + 1))
     if sum(map(outline.count, _NODE_MARKS)) > MAX_NODES:
         raise InputError(
             f"the body has too many arrays, objects and keys; the limit is {MAX_NODES}"
         )
     if max(accumulate(map(_DEPTH_STEPS.__getitem__, outline), initial=0)) > MAX_DEPTH:
-        # After such a quote, the brackets in strings are the ones that count.
+        # After an unescaped quote, the brackets inside strings are the ones that were counted.
         raise InputError(
             "the body is nested too deeply, or a string in it holds a quote that is not escaped; "
             f"the limit is {MAX_DEPTH} levels"
@@ -78,7 +78,7 @@ def check_shape(data: bytes) -> None:
 
 
 def _marks_outside_strings(data: bytes) -> Iterator[int]:
-    """Without escapes, every other quote opens a string."""
+    """The brackets and colons outside strings. With escapes gone, every other quote opens one."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _PLAIN_BYTES).replace(b'""', b"")
     return chain.from_iterable(marks.split(b'"')[::2])
@@ -99,7 +99,7 @@ def parse_json(data: bytes, parse_constant: Callable[[str], object] = float) -> 
 
 
 def validate(body: Json, kind: type[_Body]) -> _Body:
-    """Unknown fields are dropped."""
+    """Convert a body to `kind`, dropping unknown fields. An InputError names the bad field."""
     try:
         return msgspec.convert(body, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -108,7 +108,7 @@ def validate(body: Json, kind: type[_Body]) -> _Body:
 
 
 def encode(value: object) -> bytes:
-    """Compact, and ASCII: clients guess Latin-1, or split lines at U+2028."""
+    """Compact JSON in ASCII, since some clients guess Latin-1 or split lines at U+2028."""
     data = msgspec.json.encode(value)
     if data.isascii():
         return data

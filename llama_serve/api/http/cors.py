@@ -18,9 +18,9 @@ _APPS = (
     *("app://*", "file://*", "vscode-file://*", "vscode-webview://*"),
     *("tauri://*", "http://tauri.localhost", "https://tauri.localhost"),
 )
-# The browser lets one read replies if its user has allowed that, so it needs no CORS headers.
+# The browser lets an extension read replies if its user allows that, so it needs no CORS headers.
 _EXTENSIONS = ("chrome-extension://*", "moz-extension://*", "safari-web-extension://*")
-# Nobody can register these. Docker's host.docker.internal is among them.
+# Nobody can register these names. Docker's host.docker.internal is among them.
 _PRIVATE_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
 
 
@@ -30,15 +30,16 @@ class Origins:
         advertised = urlsplit(settings.advertise_url or "").netloc
         names = (socket.gethostname(), settings.host, advertised, *settings.allowed_hosts)
         self._names = [*_PRIVATE_NAMES, *map(_name_in, names)]
-        # A page that gets past the name still lacks the key, and a network's names are not known.
+        # By default, check Host only on a keyless loopback server. A key stops a rebinding page
+        # anyway, and the host names of a server on a network are not known.
         is_unguarded = not settings.needs_key and is_loopback(settings.host)
         self._checks_host = is_unguarded or bool(settings.allowed_hosts)
 
     def check(self) -> None:
-        """403 for a request from a foreign page. Without CORS it could still be sent blind."""
+        """Raise 403 for a foreign page. CORS alone would only hide the reply from the page."""
         request = flask.request
         name = _name_in(request.headers.get("Host", ""))
-        # DNS rebinding: a site that points its own name at this machine is no foreign origin.
+        # Against DNS rebinding: a site that points its name at this machine passes for our origin.
         if self._checks_host and name and not (_is_address(name) or matches(name, self._names)):
             raise ApiError(
                 403,
@@ -68,7 +69,7 @@ class Origins:
 
 
 def _is_own(origin: str) -> bool:
-    """Our own page, perhaps behind a proxy. A foreign one can set none of these headers."""
+    """Whether `origin` is this server, perhaps behind a proxy. No page can forge these headers."""
     headers = flask.request.headers
     if relation := headers.get("Sec-Fetch-Site"):  # sent only over https, and to localhost
         return relation == "same-origin"

@@ -68,7 +68,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def hide_exception_messages(*logger_names: str) -> None:
-    """A message may quote a prompt or a key, so a logged traceback shows only places and types."""
+    """Log tracebacks without their exceptions' messages, which may quote a prompt or a key."""
     for name in (__name__, *logger_names):
         logging.getLogger(name).addFilter(_hide_messages)
 

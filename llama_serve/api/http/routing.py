@@ -1,4 +1,4 @@
-"""Paths as people type them: with or without /v1, under any prefix, with slashes to spare."""
+"""Lenient paths: a route is found with or without /v1, under any prefix, and with extra slashes."""
 
 import re
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def _last_segments(path: str) -> list[str]:
 
 
 def _is_openai_sdk(environ: WSGIEnvironment) -> bool:
-    """Stainless generates the SDKs, and its headers remain when an app sets its own User-Agent."""
+    """Whether OpenAI's SDK is calling. Its X-Stainless headers outlast a changed User-Agent."""
     is_named = "OpenAI/" in environ.get("HTTP_USER_AGENT", "")
     return is_named or any(key.startswith("HTTP_X_STAINLESS_") for key in environ)
 

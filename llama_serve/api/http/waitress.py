@@ -1,7 +1,7 @@
-"""All that depends on waitress's internals: its server, connections and threads, adapted to many
-long streams and given limits on size and time. pyproject.toml pins the version for this module.
+"""waitress, adapted to many long streams, with limits on each connection's size and time.
 
-The rest of the API server sees a connection only as a `Client`.
+Only this module touches waitress's internals, for which pyproject.toml pins its version. The rest
+of the API server sees a connection as a `Client`.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ MAX_HEADER_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 120
 GRACE_S = 2  # for a connection to send its request, when there are too many
-BEHIND_BYTES = 2**20  # unsent, beyond what the kernel holds
+BEHIND_BYTES = 2**20  # A client is behind if this much is unsent, beyond the kernel's buffer.
 SPARE_THREADS = 16  # never given to a generation, so that probes and refusals are always served
 MIN_CONNECTIONS = 1024
 FILES_PER_CONNECTION = 2  # A large body goes to a file, and a gateway's request to an upstream.
@@ -63,7 +63,7 @@ def current_client() -> Client:
 
 
 class _Request(HTTPRequestParser):
-    # One that breaks off in its headers gets an answer too.
+    # Defaults, so that a request that breaks off in its headers can be answered too.
     command: Any = "GET"
     path, query, request_uri, url_scheme = "/", "", "/", "http"
     error: Any  # waitress's own, or an ApiError
@@ -78,7 +78,7 @@ class _Request(HTTPRequestParser):
             with contextlib.suppress(OSError):
                 self.close()
             num_used, self.completed, self.body_rcv = len(data), True, None
-        if self.completed:  # waitress would ask for a body that it has refused, and wait for it.
+        if self.completed:  # Or waitress would send 100 Continue for a refused body, and wait.
             self.expect_continue = False
         return num_used
 
@@ -114,7 +114,7 @@ def _reword(error: Error) -> ApiError:
 
 
 class Connection(HTTPChannel):
-    """Times are by the wall clock, as waitress's `last_activity` is."""
+    """One client's connection. Times are by the wall clock, as waitress's `last_activity` is."""
 
     parser_class = _Request
     task_class = _Task
@@ -123,7 +123,9 @@ class Connection(HTTPChannel):
     requests: list[HTTPRequestParser]  # being answered
     requests_lock: threading.Lock
 
-    overload_error: ApiError | None = None  # Past the server's limit it gets one GET, or else this.
+    # Set when the server is over its connection limit: one GET is still served, and any other
+    # request gets this 503.
+    overload_error: ApiError | None = None
     is_refused = False
     _lingers_since = _caught_up_at = 0.0
 
@@ -135,9 +137,10 @@ class Connection(HTTPChannel):
         return 0 if is_busy else now - (self._lingers_since or self.last_activity)
 
     def check_time(self, now: float, timeout_s: float) -> None:
-        """Call it often, from the thread that polls."""
+        """Enforce the read, write and keep-alive timeouts. The polling thread calls this."""
         if self.total_outbufs_len:
-            # The kernel says that there is room only when there is much, so try before judging.
+            # poll() reports room only once much of the buffer is free, so try a write before
+            # judging.
             self.handle_write()
             if now - max(self._caught_up_at, self.last_activity) > timeout_s:
                 self.drop()
@@ -163,7 +166,7 @@ class Connection(HTTPChannel):
         return not self.is_refused and super().received(data)
 
     def handle_close(self) -> None:
-        """After a refusal, go on reading: a client that is still sending would see only a reset."""
+        """Close, but linger after a refusal: a client still sending would see only a reset."""
         if self.is_refused and self.connected and self.will_close and not self._lingers_since:
             self._lingers_since, self.will_close, self.request = time.time(), False, None
             with contextlib.suppress(OSError):
@@ -172,7 +175,7 @@ class Connection(HTTPChannel):
             self.drop()
 
     def drop(self) -> None:
-        """Its request's thread sees a client that has hung up."""
+        """Close at once. The thread that serves the request sees a client that has disconnected."""
         super().handle_close()
 
 
@@ -181,13 +184,18 @@ class Task(Protocol):
 
 
 class ThreadPool:
-    """In place of waitress's task dispatcher."""
+    """A LIFO thread pool, in place of waitress's task dispatcher.
+
+    A thread keeps the stack that it has touched, and glibc keeps up to 240 KiB of freed memory for
+    it. Reusing the most recently idle thread confines that memory to a few threads.
+    """
 
     def __init__(self, num_threads: int) -> None:
         self._lock = threading.Lock()
         self._idle: list[SimpleQueue[Task]] = []  # inboxes, the longest idle first
         self._waiting: deque[Task] = deque()  # only while no thread is idle
-        # All at once: starting one waits for the interpreter, which takes long beside busy streams.
+        # Start all threads now: starting one waits for the GIL, which takes long beside busy
+        # streams.
         for number in range(num_threads):
             threading.Thread(target=self._work, name=f"request-{number}", daemon=True).start()
 
@@ -227,17 +235,18 @@ class Server(TcpWSGIServer):
         wanted = max(MIN_CONNECTIONS, 4 * max_requests)
         self._max_connections = _allow_files(FILES_PER_CONNECTION * wanted) // FILES_PER_CONNECTION
         adjustments: dict[str, Any] = {
-            # Those beyond our limit are let in to be told so. Beyond this one they must wait.
+            # Connections over our own limit are accepted, to get a 503. Those over this one must
+            # wait.
             "connection_limit": self._max_connections * 5 // 4,
             "backlog": wanted,
             "max_request_header_size": MAX_HEADER_BYTES + 1,
             "max_request_body_size": MAX_BODY_BYTES + 1,
-            "recv_bytes": 2**16,  # for each poll, and beside busy streams each poll takes long
+            "recv_bytes": 2**16,  # per poll, and beside busy streams each poll takes long
             # A thread that blocks here can neither count tokens nor keep to a quota, so streams
             # hold back long before (Client.is_behind).
             "outbuf_high_watermark": 2**26,
             "channel_request_lookahead": 1,  # keep reading during a request, to notice a disconnect
-            "clear_untrusted_proxy_headers": False,  # origins.py reads X-Forwarded-Host
+            "clear_untrusted_proxy_headers": False,  # cors.py reads X-Forwarded-Host
             "log_socket_errors": False,
             "ident": "llama_serve",
         }
@@ -255,7 +264,8 @@ class Server(TcpWSGIServer):
     def run(self) -> None:
         sweep_at = 0.0
         while True:
-            # select() ends at 1,024 descriptors. None may be closed in the middle of a round.
+            # select() cannot pass 1,024 descriptors. One round at a time, since no connection may
+            # be closed during a round.
             wasyncore.loop(SWEEP_S, use_poll=True, map=self._map, count=1)  # type: ignore[attr-defined]
             if time.monotonic() >= sweep_at:
                 sweep_at, now = time.monotonic() + SWEEP_S, time.time()
@@ -265,17 +275,17 @@ class Server(TcpWSGIServer):
                 self._make_room()
 
     def maintenance(self, now: int) -> None:
-        """`run` sees to it."""
+        """Disable waitress's own timeouts, which `run` replaces."""
 
     def handle_accept(self) -> None:
-        """waitress takes one connection per poll, and beside busy streams each poll takes long."""
+        """Accept every waiting connection. waitress takes one per poll, too slow under load."""
         num_open = -1
         while len(self.active_channels) > num_open and self.readable():
             num_open = len(self.active_channels)
             super().handle_accept()
 
     def _make_room(self) -> None:
-        """The longest idle give way to the newest. If there are too few, those are turned away."""
+        """Get under the connection limit: close the longest idle, then refuse the newest."""
         now, limit = time.time(), self._max_connections
         idle = [each for each in self.connections() if each.idle_s(now) > GRACE_S]
         idle.sort(key=lambda each: each.last_activity)
@@ -293,12 +303,12 @@ class Server(TcpWSGIServer):
         return any(each.total_outbufs_len for each in self.connections())
 
     def connections(self) -> list[Connection]:
-        """A copy, which any thread may walk while they come and go."""
+        """A copy of the open connections, which any thread may iterate over."""
         return [*self.active_channels.values()]
 
 
 def _allow_files(num_wanted: int) -> int:
-    """Returns how many of them this process may have open."""
+    """Raise the limit on open files towards `num_wanted`, and return how many it allows."""
     allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     if ceiling != resource.RLIM_INFINITY:
         num_wanted = min(num_wanted, ceiling)

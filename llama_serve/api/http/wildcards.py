@@ -5,5 +5,5 @@ from fnmatch import fnmatchcase
 
 
 def matches(text: str, patterns: Iterable[str]) -> bool:
-    """Whatever the case. Brackets stand for themselves, as in an IPv6 address or `sonnet[1m]`."""
+    """Match ignoring case. Brackets are literal, as in an IPv6 address or `sonnet[1m]`."""
     return any(fnmatchcase(text.lower(), each.lower().replace("[", "[[]")) for each in patterns)

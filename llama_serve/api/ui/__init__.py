@@ -13,5 +13,5 @@ routes.get("/page/<name>")(file)
 routes.get("/page/status")(status)
 routes.post("/page/inspect")(inspect)
 
-# These need no key and answer while the model loads, so that the page can say how things stand.
+# These need no key and answer while the model loads, so that the page can show the server's state.
 OPEN_ENDPOINTS = {"page.file"}

@@ -1,4 +1,4 @@
-"""The page's static files, and the headers that keep a browser to them."""
+"""The web page's static files, and the security headers that confine a browser to them."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import flask
 from werkzeug.exceptions import NotFound
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-# A request chooses among these, and never spells a path.
+# A request can only choose among these files, and so can never name a path.
 _FILES = {
     path.name: path
     for path in Path(__file__).with_name("static").iterdir()

@@ -48,7 +48,7 @@ def _describe(reading: Infill | Conversation | None) -> Json:
 
 
 def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[Json]:
-    """Control tokens one by one, and the texts between them. A quoted marker is text."""
+    """Split a prompt into control tokens and the texts between them. A quoted marker is text."""
     pieces: list[Json] = []
     for is_control, run in groupby(tokens, tokenizer.marker_ids.__contains__):
         if is_control:

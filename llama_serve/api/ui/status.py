@@ -16,7 +16,7 @@ def status() -> flask.Response:
     settings: Settings = flask.current_app.extensions["settings"]
     response = json_response(
         {
-            "time_s": time.time(),  # Rates are by this clock, so the network cannot distort them.
+            "time_s": time.time(),  # The page computes rates by this clock, free of network delay.
             "needs_key": settings.needs_key,
             "models": [_describe(model) for model in current_catalog().models],
         }
@@ -37,7 +37,7 @@ def _describe(model: Model) -> Json:
     if isinstance(model, LocalModel):
         facts["local"] = msgspec.structs.asdict(model.limits)
     elif isinstance(model, RemoteModel):
-        upstreams = model.pool.upstreams  # Their addresses are the operator's business.
+        upstreams = model.pool.upstreams  # Their addresses are not shown to users.
         facts["upstreams"] = {"all": len(upstreams), "up": len(model.pool.up(tried=()))}
         facts["totals"] |= {"running": sum(each.num_requests for each in upstreams), "queued": 0}
     return facts

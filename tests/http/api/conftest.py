@@ -1,4 +1,4 @@
-"""One facade serves most tests; those that need other settings or end it start their own."""
+"""One API server serves most tests; those that need other settings or end it start their own."""
 
 import queue
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.scripted_server import END, smollm_tokenizer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-THOUGHTFUL = "<think>Let me see.</think>It is four."
+WITH_REASONING = "<think>Let me see.</think>It is four."
 TOO_LONG = "word " * 300
 TOKENIZER = smollm_tokenizer()
 

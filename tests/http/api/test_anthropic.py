@@ -5,8 +5,8 @@ import pytest
 
 from tests.http.api.dialects import (
     CITY,
-    THOUGHTFUL,
     TOO_LONG,
+    WITH_REASONING,
     answered_with,
     broken_off,
     call,
@@ -88,9 +88,9 @@ def test_a_call_that_is_cut_off_ends_with_max_tokens(server, ask):
 
 @both_ways
 def test_thinking_is_shown_to_those_who_ask(server, ask):
-    say(server, THOUGHTFUL)
-    thought, text = ask(server, thinking={"type": "enabled", "budget_tokens": 1024}).content
-    assert (thought.thinking, text.text) == ("Let me see.", "It is four.")
+    say(server, WITH_REASONING)
+    block, text = ask(server, thinking={"type": "enabled", "budget_tokens": 1024}).content
+    assert (block.thinking, text.text) == ("Let me see.", "It is four.")
     assert [block.text for block in ask(server).content] == ["It is four."]
 
 

@@ -1,4 +1,4 @@
-"""Tools, thoughts, schemas and choices on the chat route, through OpenAI's own client."""
+"""Tools, reasoning, schemas and choices on the chat route, through OpenAI's own client."""
 
 import json
 
@@ -72,7 +72,7 @@ def test_two_streamed_calls_have_indexes_stable_ids_and_string_arguments(server,
     ]
 
 
-def test_a_thought_text_and_calls(ask):
+def test_reasoning_text_and_calls(ask):
     assert ask(f"<think>\nHm.\n</think>\n\nWell.\n{call(1)}\n{call(2)}", tools=TOOLS) == {
         "reasoning": "Hm.",
         "content": "Well.",
@@ -231,7 +231,7 @@ def test_logprobs_of_held_back_tokens_are_streamed_too(server, encode):
     assert all(entry["top_logprobs"][0]["bytes"] == entry["bytes"] for entry in entries)
 
 
-def test_a_template_that_opens_the_thought_and_has_control_tags(new_server, tmp_path):
+def test_a_template_that_opens_the_reasoning_and_has_control_tags(new_server, tmp_path):
     server = new_server().start(write_family(tmp_path, "xml_control"))
     tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
 

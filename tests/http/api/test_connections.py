@@ -1,4 +1,4 @@
-"""Limits on a request's bytes and time, and clients that misbehave, against the real facade."""
+"""Limits on a request's bytes and time, and clients that misbehave, against the real API server."""
 
 import contextlib
 import http.client
@@ -15,7 +15,7 @@ from tests.http.accounts.team import UNSCRIPTED, Person, TeamServer
 from tests.support.waiting import PATIENCE_S, wait_until
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_CONNECTIONS = 1024  # with so few places
+MAX_CONNECTIONS = 1024  # with so low a --max_queue
 HEAD = b"POST /completion HTTP/1.1\r\nHost: localhost\r\n"
 FLOOD_TOKENS = 100_000  # of 64 characters: more than the kernel's buffers and ours hold
 
@@ -90,7 +90,7 @@ def test_chunks_are_taken_up_to_the_limit(server):
     assert error_from(client)[0] == 413
 
 
-def test_these_errors_are_in_the_paths_dialect_too(server):
+def test_http_level_errors_are_in_the_paths_dialect_too(server):
     response = server.http.post("/api/chat", content=padded(MAX_BODY_BYTES + 1))
     assert response.json() == {"error": "The body is too large; the limit is 16 MiB"}
 
@@ -210,7 +210,7 @@ def test_a_client_that_never_reads_is_dropped_and_charged(hasty, encode):
             assert is_healthy(hasty)
         await_cancel(hasty, job)
         wait_until(lambda: ann.charged() == (len(job.prompt), FLOOD_TOKENS + 10))
-        with hasty.waiting(ann):  # One place is taken, so this needs the one that was dropped.
+        with hasty.waiting(ann):  # One request runs, so this needs the dropped one released.
             wait_until(lambda: hasty.ask(ann).status_code == 200)
         with pytest.raises(http.client.IncompleteRead):
             connection.getresponse().read()

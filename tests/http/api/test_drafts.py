@@ -50,7 +50,7 @@ def server(server, monkeypatch):
 
 
 @pytest.mark.parametrize("route", REQUESTS)
-def test_every_route_lets_the_engine_guess(server, route):
+def test_every_route_lets_the_engine_draft_tokens(server, route):
     body = {name: value for name, value in REQUESTS[route].items() if name != "logprobs"}
     assert server.job_for(route, **body).max_draft_tokens == 47
 
@@ -60,7 +60,7 @@ def test_a_request_can_only_lower_the_draft(server, asked, given):
     assert server.job_for("/completion", **{"speculative.n_max": asked}).max_draft_tokens == given
 
 
-def test_the_flag_turns_guessing_off(server, new_server):
+def test_the_flag_turns_speculation_off(server, new_server):
     assert server.http.get("/slots").json()[0]["speculative"] is True
     plain = new_server(draft_tokens=0).start()
     assert plain.job_for("/completion", **{"speculative.n_max": 5}).max_draft_tokens == 0
@@ -91,7 +91,7 @@ def test_each_token_of_a_step_has_its_own_event(server, encode, route):
 
 
 @both_ways
-def test_timings_count_the_guesses(server, stream):
+def test_timings_count_the_draft_tokens(server, stream):
     steps = [
         step([10]),
         step([11, 12, 13], num_drafted=5),

@@ -1,4 +1,4 @@
-"""The facade's part in a gentle stop. Once it has said Drained, it may be killed."""
+"""The API server's part in a gentle stop. Once it has said Drained, it may be killed."""
 
 import json
 import queue

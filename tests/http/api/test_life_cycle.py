@@ -1,4 +1,4 @@
-"""The facade as a process: loading, keys, overload, disconnects and the end."""
+"""The API server as a process: loading, keys, overload, disconnects and the end."""
 
 import json
 import signal
@@ -32,7 +32,7 @@ def test_a_bad_tokenizer_is_reported_to_the_engine(new_server, tmp_path):
     assert "broken.model" in answer.reason
 
 
-def test_the_facade_imports_neither_torch_nor_transformers():
+def test_the_api_server_imports_neither_torch_nor_transformers():
     code = "import sys, llama_serve.api.__main__; print({'torch', 'transformers'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
@@ -121,7 +121,7 @@ def test_the_excess_gets_503_while_health_passes(new_server):
         connection.close()
 
 
-def test_refused_requests_give_their_places_back(server):
+def test_refused_requests_release_their_admission(server):
     assert {server.post("/completion", top_p=2).status_code for _ in range(520)} == {400}
 
 

@@ -45,7 +45,7 @@ def test_a_sender_that_meets_the_end_still_gets_its_outputs(ends):
     assert taken == STEPS
 
 
-def test_steps_gathered_for_a_crowd_outlive_the_pipe(ends, monkeypatch):
+def test_steps_gathered_for_lagging_readers_outlive_the_pipe(ends, monkeypatch):
     monkeypatch.setattr(link_module, "MAX_LAGGING_READERS", 0)
     (link, engine), taken = ends, []
     with pytest.raises(EngineGoneError), link.submit([Job(0, [5], 9)]) as handle:

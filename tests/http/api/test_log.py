@@ -1,4 +1,4 @@
-"""What the facade writes to stderr: the summary, and a line for each request."""
+"""What the API server writes to stderr: the summary, and a line for each request."""
 
 import fcntl
 import os

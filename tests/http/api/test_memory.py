@@ -1,4 +1,4 @@
-"""Requests must leave nothing behind in the facade, nor in its threads."""
+"""Requests must leave nothing behind in the API server, nor in its threads."""
 
 import queue
 import threading
@@ -14,15 +14,15 @@ from llama_serve.errors import InputError
 from tests.support.waiting import PATIENCE_S
 
 
-def test_one_client_does_not_fatten_every_thread(new_server):
-    """ThreadPool that take turns gain about 13 MiB here."""
+def test_one_client_does_not_grow_every_threads_memory(new_server):
+    """Threads that take turns gain about 13 MiB here."""
     server = new_server().start()
-    facade = psutil.Process(server.process.pid)
+    process = psutil.Process(server.process.pid)
 
     def memory_after(num_requests):
         for _ in range(num_requests):
             server.post("/v1/chat/completions").raise_for_status()
-        return facade.memory_info().rss
+        return process.memory_info().rss
 
     before = memory_after(20)
     assert memory_after(500) - before < 5 * 2**20

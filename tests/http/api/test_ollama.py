@@ -10,8 +10,8 @@ from llama_serve.api.http.body import validate
 from llama_serve.ipc.messages import Logprobs
 from tests.http.api.dialects import (
     CITY,
-    THOUGHTFUL,
     TOO_LONG,
+    WITH_REASONING,
     answered_with,
     broken_off,
     call,
@@ -96,7 +96,7 @@ def test_a_call_that_is_cut_off_is_left_out(server, stream):
 
 @both_ways
 def test_thinking_comes_apart(server, stream):
-    say(server, THOUGHTFUL)
+    say(server, WITH_REASONING)
     chat = lines(connect(server).chat, stream, messages=MESSAGES, think=True)
     generated = lines(connect(server).generate, stream, prompt="Hi", think="high")
     for found, key in ([line.message for line in chat], "content"), (generated, "response"):

@@ -10,7 +10,7 @@ from tests.support.waiting import wait_until
 
 
 @contextmanager
-def facade_with(folder, changes, **settings):
+def server_with(folder, changes, **settings):
     parts = json.loads((text_folders.smollm_folder() / "tokenizer.json").read_text())
     text_folders.write_folder(folder, {"tokenizer.json": parts | changes})
     server = Server(tokenizer_path=str(folder / "tokenizer.json"), **settings)
@@ -23,11 +23,11 @@ def facade_with(folder, changes, **settings):
     assert "Traceback" not in log
 
 
-def test_a_text_that_the_tokenizer_fails_on_is_refused_and_frees_its_place(tmp_path):
+def test_a_text_that_the_tokenizer_fails_on_is_refused_and_releases_its_admission(tmp_path):
     backtracks = {"Regex": "(a|aa)+b$"}
     split = {"type": "Split", "pattern": backtracks, "behavior": "Isolated", "invert": False}
-    one_place = {"max_queue": 0, "max_batch_size": 1}
-    with facade_with(tmp_path, {"pre_tokenizer": split}, **one_place) as server:
+    one_at_a_time = {"max_queue": 0, "max_batch_size": 1}
+    with server_with(tmp_path, {"pre_tokenizer": split}, **one_at_a_time) as server:
         response = server.start().post("/completion", prompt="a" * 60 + "bc")
         assert response.status_code == 400
         assert "the tokenizer failed: Onig" in response.json()["error"]["message"]
@@ -36,7 +36,7 @@ def test_a_text_that_the_tokenizer_fails_on_is_refused_and_frees_its_place(tmp_p
 
 def test_a_file_that_the_tokenizer_fails_on_is_named(tmp_path):
     normalizer = {"type": "Precompiled", "precompiled_charsmap": None}
-    with facade_with(tmp_path, {"normalizer": normalizer}) as server:
+    with server_with(tmp_path, {"normalizer": normalizer}) as server:
         answer = server.load()
     assert isinstance(answer, Failed)
     assert "tokenizer.json: the tokenizer failed: Precompiled" in answer.reason

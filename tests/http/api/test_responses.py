@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.http.api.dialects import (
     CITY,
-    THOUGHTFUL,
     TOO_LONG,
+    WITH_REASONING,
     broken_off,
     call,
     in_order,
@@ -72,7 +72,7 @@ def test_the_token_limit_leaves_it_incomplete(server, ask):
 
 @both_ways
 def test_reasoning_is_an_item_of_its_own(server, ask, encode):
-    say(server, THOUGHTFUL)
+    say(server, WITH_REASONING)
     response = ask(server, reasoning={"effort": "high"})
     assert (response.output[0].content[0].text, response.output_text) == (
         "Let me see.",
@@ -82,7 +82,7 @@ def test_reasoning_is_an_item_of_its_own(server, ask, encode):
 
 
 def test_the_streaming_helper_follows_every_kind_of_item(server):
-    say(server, THOUGHTFUL + call("weather", city="Oslo"))
+    say(server, WITH_REASONING + call("weather", city="Oslo"))
     with server.openai().responses.stream(**ASK, tools=[WEATHER]) as stream:
         snapshots = {event.type: event.snapshot for event in stream if hasattr(event, "snapshot")}
         kinds = [item.type for item in stream.get_final_response().output]

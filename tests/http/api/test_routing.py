@@ -1,4 +1,4 @@
-"""Several models behind one facade: which one a request reaches, and how they are listed."""
+"""Several models behind one API server: which one a request reaches, and how they are listed."""
 
 import queue
 
@@ -227,7 +227,7 @@ def catalog_of(*entries):
         (["c chat", "d chat *[1m]"], "opus[1m]", "chat", "d"),
     ],
 )
-def test_choosing(entries, name, need, expected):
+def test_a_name_and_a_need_choose_the_model(entries, name, need, expected):
     assert catalog_of(*entries).choose(name, need).name == expected
 
 

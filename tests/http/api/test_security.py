@@ -47,7 +47,7 @@ def test_a_foreign_page_cannot_drive_the_server(server, headers):
     assert server.jobs.empty()
 
 
-def test_our_own_page_can_even_behind_a_proxy(server):
+def test_our_own_page_can_call_the_server_even_behind_a_proxy(server):
     for headers in [
         {"Origin": server.url},
         {"Origin": "https://localhost:8443", "Host": "localhost:8443"},
@@ -57,7 +57,7 @@ def test_our_own_page_can_even_behind_a_proxy(server):
         assert simple_post(server, **headers).status_code == 200
 
 
-def test_so_can_editors_and_extensions(server):
+def test_editors_and_extensions_can_call_the_server(server):
     for origin in ("vscode-webview://1a2b", "app://obsidian.md", "file://", "tauri://localhost"):
         response = simple_post(server, Origin=origin, Sec_Fetch_Site="cross-site")
         assert response.status_code == 200
@@ -100,14 +100,14 @@ def test_a_name_that_was_pointed_at_us_is_refused(server):
     ],
     ids=str,
 )
-def test_flags_widen_and_narrow_that(settings, headers, is_let_in):
+def test_flags_widen_and_narrow_the_allowed_hosts_and_origins(settings, headers, is_let_in):
     api = ApiServer(Settings(quiet=True, **settings))
     api.is_loading = False
     response = api.app.test_client().get("/api/version", headers=headers | {"X-Api-Key": "one"})
     assert response.status_code == (200 if is_let_in else 403)
 
 
-def test_a_traceback_shows_places_and_types_but_no_messages(caplog):
+def test_a_traceback_shows_frames_and_types_but_no_messages(caplog):
     api = ApiServer(Settings(quiet=True))
     api.is_loading = False
 

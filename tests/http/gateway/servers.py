@@ -1,4 +1,4 @@
-"""A gateway's neighbours in the tests: real facades, and a small server of another make."""
+"""A gateway's neighbours in the tests: real API servers, and a small server of another make."""
 
 import json
 import queue
@@ -15,7 +15,7 @@ WORDS = ["One", " two", " three"]
 
 
 class Node(Server):
-    """A facade that may write to its log."""
+    """An API server that may write to its log."""
 
     def __init__(self, **settings):
         super().__init__(**settings)

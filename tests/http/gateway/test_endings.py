@@ -131,7 +131,7 @@ def test_an_answer_that_is_not_the_dialects_is_502_and_free(person, foreign, rou
     ("route", "model"),
     [("/v1/embeddings", "embed"), ("/api/embed", "embed"), ("/rerank", "rerank")],
 )
-def test_so_it_is_on_routes_that_never_stream(person, foreign, route, model):
+def test_a_foreign_answer_is_502_on_routes_that_never_stream(person, foreign, route, model):
     for name in ("plain text", "nothing", "other events", "other JSON"):
         foreign.answer = NO_REPLIES[name]
         assert person.post(route, json={"model": model}).status_code == 502, name

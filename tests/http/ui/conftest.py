@@ -1,4 +1,4 @@
-"""One scripted facade with three kinds of model serves most of the page's tests."""
+"""One scripted API server with three kinds of model serves most of the page's tests."""
 
 import json
 import queue
@@ -35,7 +35,7 @@ def team(tmp_path_factory, shared_server):
     try:
         assert server.load(name=MARKUP) == server.load(name="code") == Loaded()
         server.pipe.send(msgspec.structs.replace(LIMITS, slices=SLICES))
-        server.pipe.send(LIMITS)  # with no slices, as from a side process
+        server.pipe.send(LIMITS)  # with no slices, as from a transformers worker
         wait_until(lambda: server.http.get("/health").status_code == 200)
         yield server
     finally:

@@ -116,7 +116,9 @@ def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, serve
                 "Rank 1cuda:1 · layers 0–29 · 4 headsweights 130 MiBKV cache up to 512 MiB",
             ]
         )
-        expect(page.locator(".model")).to_contain_text(["context 256", "side process", "1 of 1 up"])
+        expect(page.locator(".model")).to_contain_text(
+            ["context 256", "transformers worker", "1 of 1 up"]
+        )
 
         connection = server.begin("/completion", prompt=[5, 6, 7, 8], n=3, stream=True)
         output = Output(server.next_job().id, [100] * 50, 3, 0.1)

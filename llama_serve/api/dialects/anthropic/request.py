@@ -139,7 +139,7 @@ class MessagesRequest(Options, kw_only=True):
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None  # the earlier place of output_config.format
+    output_format: _Format | None = None  # the older name of output_config.format
     context_management: _ContextManagement | None = None
     mcp_servers: object = None
     container: object = None
@@ -181,7 +181,7 @@ class MessagesRequest(Options, kw_only=True):
             if getattr(self, name):
                 raise InputError(f"{name}: this server does not support it; leave it out")
         for edit in self.context_management.edits if self.context_management else ():
-            # Claude Code always sends this one. Which thoughts are kept is up to the template.
+            # Claude Code always sends clear_thinking. The template decides which reasoning is kept.
             if not edit.type.startswith("clear_thinking"):
                 raise InputError(f"context_management: this server does not support {edit.type}")
 

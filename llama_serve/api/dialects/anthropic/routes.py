@@ -86,7 +86,7 @@ def _events(reply: ChatGeneration, request: MessagesRequest) -> Iterator[Json]:
 
 
 def _is_shown(block: Block, request: MessagesRequest) -> bool:
-    """Some models think unasked, and a caller who did not ask takes the first block for text."""
+    """Hide reasoning that was not asked for: such a client takes the first block for the text."""
     return block.kind != "reasoning" or request.thinking.is_shown
 
 
@@ -121,7 +121,7 @@ def _ending(reply: ChatGeneration) -> Json:
 
 
 def _usage(reply: ChatGeneration) -> Json:
-    """The three counts of input add up to the prompt."""
+    """Anthropic's `usage`, whose three counts of input add up to the prompt."""
     generation = reply.generation
     return {
         "input_tokens": len(generation.prompt.tokens) - generation.num_cached_tokens,

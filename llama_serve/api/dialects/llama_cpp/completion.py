@@ -21,7 +21,7 @@ from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.tokenizers.base import Tokenizer
 
 DEFAULTS = Sampling(top_k=40, min_p=0.05)
-# Clients fill their settings panels from these.
+# Settings that we lack, reported as off, since clients fill their settings panels from them.
 _ALWAYS_OFF = {
     "dry_multiplier": 0.0,
     "dynatemp_range": 0.0,
@@ -71,7 +71,7 @@ def completion() -> flask.Response:
 def respond(
     model: ServedModel, prompts: Sequence[Prompt], request: CompletionOptions
 ) -> flask.Response:
-    """Several replies come as an array, or as one stream whose events differ in `index`."""
+    """Generate and answer. Several replies make an array, or one stream with differing `index`."""
     extras = Extras(num_top_logprobs=request.num_probs or None)
     generations = request.generations(model, prompts, DEFAULTS, extras, request.cutoff)
     if request.stream:
@@ -142,7 +142,7 @@ def _final(index: int, generation: Generation, delta: Delta, request: Completion
 
 
 def _select(reply: Json, paths: Sequence[str]) -> Json:
-    """The keys stay flat, as in "timings/prompt_n". A path that leads nowhere is left out."""
+    """Apply `response_fields`. Keys stay flat, as "timings/prompt_n"; unknown ones are left out."""
     selected = {}
     for path in paths:
         value: Any = reply

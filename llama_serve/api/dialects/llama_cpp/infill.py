@@ -15,7 +15,7 @@ from llama_serve.api.http.errors import ApiError
 from llama_serve.config.limits import MAX_TEXT_PARTS
 from llama_serve.text.chat.infill import NoInfillMarkers
 
-MAX_REPLY_SHARE = 1 / 4  # of the context, that trimming keeps free
+MAX_REPLY_SHARE = 1 / 4  # of the context, which trimming keeps free for the reply
 
 routes = flask.Blueprint("infill", __name__)
 

@@ -67,7 +67,7 @@ def _spell(tokenizer: Tokenizer, token: int | None) -> str:
 @routes.get("/slots")
 @needs("any")
 def slots() -> flask.Response:
-    """A slot is a place in the batch. It keeps nothing, so only the number of busy ones counts."""
+    """List a slot for each place in the batch. Slots hold no state; only the busy count is real."""
     model: LocalModel = flask.g.model
     limits, num_jobs = model.limits, model.link.count_jobs(model.index)
     if flask.request.args.get("fail_on_no_slot") and num_jobs >= limits.max_batch_size:

@@ -19,7 +19,7 @@ from llama_serve.text.grammar.compile import ANY_OBJECT
 
 
 class _Options(Options, kw_only=True):
-    """Those that say how to load a model, such as num_ctx, were settled by the server's flags."""
+    """Ollama's `options`. Those for loading, such as num_ctx, are ignored: flags have set them."""
 
     num_predict: TokenLimit | None = None
 
@@ -85,7 +85,7 @@ class _Wrapper(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "user", "assistant", "tool", "thinking"]  # the last is Continue's
+    role: Literal["system", "user", "assistant", "tool", "thinking"]  # Continue sends "thinking"
     content: str | None = None
     thinking: str | None = None
     images: list[object] | None = None

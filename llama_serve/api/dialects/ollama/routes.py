@@ -21,7 +21,7 @@ from llama_serve.ipc.messages import Sampling
 from llama_serve.text.grammar.compile import from_json_schema
 
 DEFAULTS = Sampling(top_k=40)
-_AT_ONCE = (0, "0", "0s", "0m")  # as keep_alive
+_AT_ONCE = (0, "0", "0s", "0m")  # values of keep_alive that ask to unload the model
 
 # Puts some of a reply ("content", "thinking", "tool_calls") where the route's clients look.
 Wrap = Callable[[Json], Json]
@@ -73,7 +73,7 @@ def _continuation(model: ServedModel, request: GenerateRequest) -> Generation:
     prompts, schema = model.text.prompts, request.schema
     if request.suffix:
         prompt = prompts.from_infill(request.prompt, request.suffix)
-    else:  # Continue sends as raw what it has rendered for the model that it believes is here.
+    else:  # Continue's raw prompts are in the format of the model that it believes is here.
         prompt = prompts.from_text(request.prompt)
     grammar = "" if schema is None else from_json_schema(schema, "format")
     extras = Extras(grammar=grammar, num_top_logprobs=request.num_top_logprobs)
@@ -81,7 +81,7 @@ def _continuation(model: ServedModel, request: GenerateRequest) -> Generation:
 
 
 def _parts(reply: ChatGeneration) -> Iterator[Json]:
-    """A call is sent whole, with an object for its arguments, or not at all."""
+    """The reply's pieces. A call is sent whole, with an object for its arguments, or not at all."""
     num_calls = 0
     for change, block in (step for step in stream_blocks(reply) if not isinstance(step, Ping)):
         if block.kind != "call":
@@ -96,7 +96,7 @@ def _parts(reply: ChatGeneration) -> Iterator[Json]:
 def _loaded(
     model: ServedModel, request: ChatRequest | GenerateRequest, wrap: Wrap
 ) -> flask.Response:
-    """An empty request asks Ollama to load the model, or to unload it."""
+    """Answer an empty request, which asks Ollama to load the model or to unload it."""
     if request.keep_alive in _AT_ONCE:
         raise InputError("keep_alive: the model stays loaded for as long as the server runs")
     line = _stamp(model) | wrap({}) | {"done": True, "done_reason": "load"}

@@ -73,7 +73,7 @@ def finish_reason(generation: Generation) -> str:
 
 
 def usage(generations: Sequence[Generation], num_choices: int) -> Json:
-    """A prompt counts once, however many choices follow from it."""
+    """OpenAI's `usage`. A prompt counts once, however many choices follow from it."""
     firsts = generations[::num_choices]
     num_prompt_tokens = sum(len(first.prompt.tokens) for first in firsts)
     num_generated = sum(len(generation.tokens) for generation in generations)
@@ -101,7 +101,7 @@ def _message(reply: ChatGeneration, request: ChatRequest) -> Json:
 
 
 def _calls(calls: list[Json], request: ChatRequest) -> Json:
-    """Who asks with the older `functions` is answered in their terms."""
+    """The field for calls: `function_call` if the request used the older `functions`."""
     return {"function_call": calls[0]["function"]} if request.functions else {"tool_calls": calls}
 
 

@@ -128,7 +128,7 @@ class ChatRequest(TextOptions, kw_only=True):
     function_call: Literal["auto", "none"] | _Function = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    reasoning_format: Literal["auto", "deepseek"] = "auto"  # thoughts are always set apart
+    reasoning_format: Literal["auto", "deepseek"] = "auto"  # reasoning always has its own field
     verbosity: Verbosity | None = None
     skip_special_tokens: bool = True
     timings_per_token: bool = False
@@ -182,7 +182,8 @@ class ChatRequest(TextOptions, kw_only=True):
     def _schema(self) -> Schema | None:
         schemas = self.schemas()
         for field, schema in schemas.items():
-            from_json_schema(schema, field)  # so that a bad one is named as the caller knows it
+            # Compiled here so that an error names the request's field.
+            from_json_schema(schema, field)
         return next(iter(schemas.values()), None)
 
     def _template_variables(self) -> dict[str, Any]:

@@ -29,6 +29,8 @@ routes = flask.Blueprint("openai_text", __name__)
 
 
 class TgiRequest(Struct):
+    """The body that Text Generation Inference's clients, such as llm.nvim, send to /generate."""
+
     inputs: str
     parameters: Json = {}
     stream: bool = False
@@ -38,7 +40,7 @@ class TgiRequest(Struct):
         return self.inputs if self.parameters.get("return_full_text") else ""
 
     def as_completion(self) -> Json:
-        """In the words of /v1/completions, which checks the values."""
+        """The same request as a body for /v1/completions, which validates the values."""
         if self.stream:
             raise InputError("stream: to get a stream, send prompt in place of inputs")
         for name in filter(self.parameters.get, _UNSUPPORTED.split()):
@@ -54,7 +56,7 @@ class _Request(TextOptions, kw_only=True):
     raw: bool = False
     suffix: str = ""
     echo: bool = False
-    logprobs: NumTopLogprobs | bool = False  # 0 still asks for each token's own
+    logprobs: NumTopLogprobs | bool = False  # 0 still asks for the sampled token's
     best_of: int = 1
     stream_options: StreamOptions = StreamOptions()
 
@@ -170,7 +172,7 @@ def _chunks(head: Json, choices: Sequence[_Choice], request: _Request) -> Iterat
 
 
 def _top(tokenizer: Tokenizer, token: int, score: Logprobs) -> dict[str, float]:
-    """The rivals and the token itself. Where two are spelled alike, the likelier one stands."""
+    """The top logprobs and the sampled token's. Of two tokens spelled alike, the likelier stays."""
     top: dict[str, float] = {}
     for candidate, logprob in [*score.top, (token, score.logprob)]:
         top.setdefault(_spell(tokenizer, candidate), logprob)
@@ -186,7 +188,7 @@ def _spell(tokenizer: Tokenizer, token: int) -> str:
 
 
 def _prompt_offsets(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    """Counted back from the end, as the text lacks the BOS and the space that encoding may add."""
+    """Each prompt token's offset, counted from the end, as encoding may add a BOS and a space."""
     utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
     lengths = (len(utf8.decode(tokenizer.piece(token))) for token in prompt.tokens)
     *starts, end = accumulate(lengths, initial=0)

@@ -10,7 +10,7 @@ from llama_serve.ipc.messages import Logprobs
 def logprob_entries(
     generation: Generation, tokens: Sequence[int], scores: Sequence[Logprobs]
 ) -> list[Json]:
-    """One for each of `tokens` but an end token; none at all if they were not asked for."""
+    """An entry for each of `tokens` but an end token. Empty if logprobs were not asked for."""
     if not scores:
         return []
 

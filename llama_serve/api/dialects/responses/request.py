@@ -28,6 +28,12 @@ class _Syntax(Struct):
 
 
 class ToolSpec(Struct):
+    """A tool of /v1/responses, which a chat template must see as a plain function.
+
+    A namespace is flattened into its members' names. A custom tool, which takes free text, becomes
+    a function of one string, `input`. A hosted tool would have to run here, and is left out.
+    """
+
     type: str
     name: Name = ""
     namespace: str | None = None  # set by `flatten`
@@ -48,7 +54,7 @@ class ToolSpec(Struct):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """Codex files its own tools under "functions", and its prompts use their bare names."""
+    """A tool's name for the model. Codex's prompts omit its own namespace, "functions"."""
     if not namespace or namespace == "functions":
         return name
     return f"{namespace.removesuffix('__')}__{name}"

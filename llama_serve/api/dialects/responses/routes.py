@@ -167,7 +167,7 @@ class _Response:
     def _closing(self, item: Json) -> Iterator[Json]:
         _, key = _STREAMS[item["type"]]
         text = item.get("content", [item])[0][key]
-        if item["type"] == "custom_tool_call":  # only now can its text be taken out of the JSON
+        if item["type"] == "custom_tool_call":  # Its input is known only once the JSON is whole.
             yield self._text_event(item, "delta", delta=text)
         yield self._text_event(item, "done", **{key: text})
         for part in item.get("content", ()):

@@ -50,12 +50,12 @@ async function stream(messages, reply) {
   let frame;
   for await (const event of events(response)) {
     reply.take(event);
-    cancelAnimationFrame(frame); // However fast the tokens come, a frame is drawn once.
+    cancelAnimationFrame(frame); // However fast the tokens come, draw once per frame.
     frame = requestAnimationFrame(() => keepingEndInView(() => reply.draw()));
   }
 }
 
-/** Unless the reader has scrolled up. */
+/** Keeps the end of the conversation in view, unless the reader has scrolled up. */
 function keepingEndInView(change) {
   const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
   change();

@@ -19,7 +19,7 @@ async function copy(node) {
     await navigator.clipboard.writeText(node.textContent);
     return true;
   } catch {
-    // Over plain http, browsers offer that interface to localhost only.
+    // Over plain http, browsers offer navigator.clipboard to localhost only.
     getSelection().selectAllChildren(node);
     return document.execCommand("copy");
   }

@@ -1,4 +1,4 @@
-// Asks for the server's status every second, and says how it stands.
+// Polls the server's status every second, and shows whether the server is reachable.
 
 import { byId } from "./dom.js";
 import { askForKey, showKeyControls } from "./key.js";

@@ -2,7 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** As in el("p.hint", "Some ", el("b", "text")). Children that are false or empty are left out. */
+/** Makes an element: el("p.hint", "Some ", el("b", "text")). Falsy children are skipped. */
 export function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
@@ -25,7 +25,7 @@ export function whenChanged(draw) {
   };
 }
 
-/** Returns a function that sets the choices, as [label, value], and keeps the one made. */
+/** Returns a function that sets the choices, as [label, value], and keeps the selected one. */
 export function choicesOf(select) {
   return whenChanged((choices) => {
     const chosen = select.value;

@@ -25,5 +25,5 @@ keyForm.addEventListener("submit", (event) => {
 
 forgetKey.addEventListener("click", () => {
   setKey("");
-  location.reload(); // The conversation goes with it.
+  location.reload(); // This also clears the conversation.
 });

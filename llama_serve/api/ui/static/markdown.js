@@ -9,7 +9,7 @@ const INLINE = /`([^`\n]+)`|\*\*([^*\n]+)\*\*|^#{1,6} +([^#\n].*)$/gm;
 
 const drawnFrom = new WeakMap();
 
-/** Blocks that have not changed stay in place, and can be selected while the reply grows. */
+/** Draws a reply. Unchanged blocks stay in place, so they can be selected while it grows. */
 export function drawMarkdown(container, text) {
   const blocks = split(text);
   blocks.forEach((block, index) => {
@@ -24,7 +24,7 @@ export function drawMarkdown(container, text) {
   while (container.children.length > blocks.length) container.lastChild.remove();
 }
 
-/** Prose and code by turns. A fence that is still open holds the rest. */
+/** Splits text into blocks of prose and code. An unclosed fence takes the rest of the text. */
 function split(text) {
   const blocks = [{ lines: [] }];
   for (const line of text.split(/\r?\n/)) {

@@ -1,4 +1,4 @@
-// Each model, and where it runs: on the ranks, in a side process, or on other servers.
+// Each model, and where it runs: on the ranks, in a transformers worker, or on other servers.
 
 import { byId, el, whenChanged } from "./dom.js";
 import { bytes, count, dotted, span, whole } from "./units.js";
@@ -30,7 +30,7 @@ function elsewhere({ up, all }) {
 }
 
 function here({ slices, kv_cache_tokens, num_stages, device }, numHeld) {
-  if (!slices.length) return [el("p.hint", dotted("In a side process", device))];
+  if (!slices.length) return [el("p.hint", dotted("In a transformers worker", device))];
   const largest = Math.max(...slices.map((slice) => slice.weight_bytes + slice.kv_bytes));
   const part = (kind, numBytes) => {
     const node = el(`span.${kind}`);

@@ -22,7 +22,7 @@ export function update(status) {
     samples = [...samples.filter(isRecent), measure(status, previous ?? status)];
     draw(samples.at(-1));
   }
-  previous = status; // After a gap, the totals may be another run's.
+  previous = status; // After a gap the server may have restarted, resetting its totals.
 }
 
 function measure(now, before) {

@@ -1,5 +1,5 @@
 // How to point each client at this server. A recipe gives a note, a title and the text to copy.
-// Names are quoted for the language at hand: on a gateway, other servers choose them.
+// Model names are always quoted, since on a gateway other servers choose them.
 
 import { writesText } from "./roles.js";
 
@@ -11,7 +11,7 @@ const shell = (text) => (/^[\w:./-]+$/.test(text) ? text : `'${text.replaceAll("
 const vim = (text) => `'${text.replaceAll("'", "''").replaceAll("\n", " ")}'`;
 const lines = (...parts) => parts.flat().filter((line) => typeof line === "string").join("\n");
 
-/** Each takes `address`, `models`, the name of one for `chat`, and a `key` if one is needed. */
+/** Each recipe takes `address`, `models`, a model's name for `chat`, and a `key` if needed. */
 export const RECIPES = {
   Continue: ({ address, models, key }) => ({
     note: "Each model is listed with the roles that it can fill.",

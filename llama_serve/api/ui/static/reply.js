@@ -4,7 +4,7 @@ import { el } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
 import { count, dotted, rate, whole } from "./units.js";
 
-const MIN_TIMED_S = 0.5; // Over less, a burst of tokens would pass for the speed.
+const MIN_TIMED_S = 0.5; // Over a shorter time, a burst of tokens would distort the speed.
 
 export class Reply {
   content = "";
@@ -15,26 +15,26 @@ export class Reply {
   #totals = {};
   #remark = "";
 
-  #thought = el("p");
-  #thoughts = el("details.reasoning", el("summary", "Reasoning"), this.#thought);
+  #detailsText = el("p");
+  #details = el("details.reasoning", el("summary", "Reasoning"), this.#detailsText);
   #body = el("div.body");
   #footer = el("footer");
-  node = el("article.assistant", this.#thoughts, this.#body, this.#footer);
+  node = el("article.assistant", this.#details, this.#body, this.#footer);
 
   constructor() {
-    this.node.ariaBusy = "true"; // A screen reader waits for the whole.
-    this.#thoughts.open = true;
+    this.node.ariaBusy = "true"; // A screen reader waits for the whole reply.
+    this.#details.open = true;
     this.draw();
   }
 
   take({ choices, usage, timings }) {
     const { delta, finish_reason } = choices?.[0] ?? {};
     const text = delta?.content ?? "";
-    const thought = delta?.reasoning_content ?? delta?.reasoning ?? "";
-    if (text && !this.content) this.#thoughts.open = false;
+    const reasoning = delta?.reasoning_content ?? delta?.reasoning ?? "";
+    if (text && !this.content) this.#details.open = false;
     this.content += text;
-    this.#reasoning += thought;
-    if (text || thought) {
+    this.#reasoning += reasoning;
+    if (text || reasoning) {
       this.#numPieces += 1;
       this.#lastAt = performance.now();
       this.#firstAt ||= this.#lastAt;
@@ -52,8 +52,10 @@ export class Reply {
   }
 
   draw() {
-    this.#thoughts.hidden = !this.#reasoning;
-    if (this.#thought.textContent !== this.#reasoning) this.#thought.textContent = this.#reasoning;
+    this.#details.hidden = !this.#reasoning;
+    if (this.#detailsText.textContent !== this.#reasoning) {
+      this.#detailsText.textContent = this.#reasoning;
+    }
     drawMarkdown(this.#body, this.content);
     this.#footer.textContent = this.#summary();
   }

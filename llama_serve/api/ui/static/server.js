@@ -14,13 +14,13 @@ export class Refusal extends Error {
   }
 }
 
-/** What to tell the user. Any error but a Refusal is the network's. */
+/** The message to show for an error. Any error but a Refusal is the network's. */
 export const explain = (error) =>
   error instanceof Refusal ? error.message : "The connection to the server was lost.";
 
 /** A GET, or with a `body` a POST. Any status but success is thrown. */
 export async function request(path, { body, signal } = {}) {
-  // A header holds bytes. This one leaves Authorization to a proxy that has its own log-in.
+  // A header holds bytes. X-Api-Key leaves Authorization free for a proxy's own log-in.
   const key = String.fromCharCode(...new TextEncoder().encode(getKey()));
   const response = await fetch(path, {
     method: body ? "POST" : "GET",

@@ -5,7 +5,7 @@ import { button, byId, el, whenChanged } from "./dom.js";
 import { RECIPES } from "./recipes.js";
 import { address } from "./server.js";
 
-const KEY = "YOUR_KEY"; // The real one stays off the screen.
+const KEY = "YOUR_KEY"; // The real key stays off the screen.
 
 let client = Object.keys(RECIPES)[0];
 let facts = { address, models: [], chat: "MODEL", key: null };
