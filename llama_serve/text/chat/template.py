@@ -1,20 +1,16 @@
-"""Chat templates: renders a conversation in Jinja2's sandbox, with the dialect of transformers.
+"""Renders a conversation with a chat template, reshaping it only where the template needs that.
 
-What a template can do, such as tools or a late system message, is found out by trying it.
+What a template can do is found by probing: rendering sample messages, and reading the output.
+A probe that raises proves nothing, since the sample may lack something that real requests have.
 """
 
-import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from llama_serve.config.limits import (
     MAX_MESSAGES,
@@ -24,8 +20,9 @@ from llama_serve.config.limits import (
     check_limit,
 )
 from llama_serve.config.settings import SERVERS_VARIABLES
-from llama_serve.errors import InputError, first_line
+from llama_serve.errors import InputError
 from llama_serve.files.text import read_text
+from llama_serve.text.chat.jinja import JinjaTemplate
 from llama_serve.text.chat.messages import (
     END_THINK,
     THINK,
@@ -38,21 +35,21 @@ from llama_serve.text.chat.messages import (
     quote_message,
     system_as_user,
 )
-from llama_serve.text.tools.base import ToolSyntax
+from llama_serve.text.tools.base import CALL, ToolSyntax
 from llama_serve.text.tools.hermes import HERMES, tools_as_text
 from llama_serve.text.tools.registry import find_syntax
 
-_PLACEHOLDER = "\ufdd2"  # stands in for the open turn, which the template must not touch
+_Context = Mapping[str, object]  # a template's variables, other than `messages`
+
+_PLACEHOLDER = "\ufdd2"  # a Unicode noncharacter, which stands in for a prefill
 _EMPTY_REASONING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_LABEL = re.compile(r"probe-(\d{1,9})-label")
 
 _SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
 _CALL = ToolCall("probe0001", "probe_call", '{"text": "a"}')
-_CALL_AND_RESULT = [
-    Message("assistant", "", (_CALL,)),
-    Message("tool", "probe-result", (), _CALL.id),
-]
-_TEXT = {"type": "string", "description": "Text."}
-_TOOL = Tool("probe_tool", "A tool.", {"type": "object", "properties": {"text": _TEXT}})
+_RESULT = Message("tool", "probe-result", tool_call_id=_CALL.id)
+_MEMBERS = {"text": {"type": "string", "description": "Text."}}
+_TOOL = Tool("probe_tool", "A tool.", {"type": "object", "properties": _MEMBERS, "required": []})
 
 
 def builtin_template(name: str) -> str:
@@ -60,125 +57,186 @@ def builtin_template(name: str) -> str:
 
 
 class ChatTemplate:
+    """Raises TemplateError if `source` does not compile."""
+
     def __init__(
         self,
         source: str,
         special_tokens: Mapping[str, str],
-        stops: Sequence[str] = (),  # they end a turn in a format that has no control token for it
-        tool_source: str = "",  # a variant for requests that have tools
+        stops: Sequence[str] = (),  # strings that end a turn, if no control token does
+        tool_use: "ChatTemplate | None" = None,  # the model's template for requests with tools
     ) -> None:
         self.source = source
         self.stops = tuple(stops)
-        self.can_think = END_THINK in source or THINK in source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-        self._template = environment.from_string(source, {**special_tokens, **helpers})
-        variant = ChatTemplate(tool_source, special_tokens) if tool_source else None
-        self._for_tools: ChatTemplate | None = variant if variant and variant._own_syntax else None
+        self._jinja = JinjaTemplate(source, special_tokens)
+        # Calls that cannot be parsed are of no use, so such a model is asked for Hermes's syntax.
+        self._tool_use = tool_use if tool_use and not tool_use._writes_unknown_calls else None
+        sources = source + (self._tool_use.source if self._tool_use else "")
+        self.can_think: bool = THINK in sources or END_THINK in sources
 
     @property
     def tool_syntax(self) -> ToolSyntax:
-        return (self._for_tools or self)._own_syntax or HERMES
+        return (self._tool_use or self)._own_syntax or HERMES
 
     def render(
         self,
         messages: Sequence[Message],
-        quote: Callable[[str], str],
+        quote: Callable[[str], str],  # keeps a client's text from becoming control tokens
         tools: Sequence[Tool] = (),
-        variables: Mapping[str, object] | None = None,
+        variables: _Context | None = None,
     ) -> str:
-        """The text that the reply continues. A final assistant message stays open, unaltered."""
-        if tools and self._for_tools:
-            return self._for_tools.render(messages, quote, tools, variables)
+        """Return the prompt. A final assistant message is a prefill, and is appended unaltered."""
         if taken := SERVERS_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
         _check_size(messages, tools, variables)
+        template = self._tool_use if tools and self._tool_use else self
         messages = [quote_message(message, quote) for message in messages]
         history = messages[:-1] if messages[-1].is_open else messages
         definitions = map_strings(list(map(_definition, tools)), quote)
-        context = map_strings(variables or {}, quote)
-        if self._own_syntax:
-            history = list(self._own_syntax.fit_history(history))
-            context["tools"] = definitions or None
+        context = {**map_strings(variables or {}, quote), "tools": template._no_tools}
+        if syntax := template._own_syntax:
+            history = list(syntax.fit_history(history))
+            context["tools"] = definitions or context["tools"]
+        elif template is self._tool_use:  # It describes the tools itself, whatever its syntax.
+            history = history if template._writes_calls else tools_as_text(history, [])
+            context["tools"] = definitions
         else:
             history = tools_as_text(history, [tool["function"] for tool in definitions])
-        history = self._fit_system_messages(history)
+
+        history, prompt = template._render_reshaped(history, context)
+        prefill = open_turn(messages)
+        return template._with_prefill(prompt, prefill, history, context) if prefill else prompt
+
+    def _render_reshaped(
+        self, history: list[Message], context: _Context
+    ) -> tuple[list[Message], str]:
+        """Return the least changed form of `history` that the template renders, and its text."""
+        tried: list[list[Message]] = []
+        for candidate in _reshapings(history):
+            if candidate in tried:
+                continue
+            tried.append(candidate)
+            try:
+                text = self._render(candidate, context)
+            except InputError as error:
+                refusal = error
+                continue
+            if not self._misplaces_system_messages(candidate, context):
+                return candidate, text
+        raise refusal  # The last forms have no system message to misplace, so they were refused.
+
+    def _misplaces_system_messages(self, history: list[Message], context: _Context) -> bool:
+        """Whether the template drops a system message, or moves one before an earlier turn.
+
+        The probe is this very conversation, with a numbered label in place of each text.
+        """
+        if all(message.role != "system" for message in history):
+            return False
+        labelled = [
+            replace(message, content=f"probe-{index}-label")
+            if message.content or message.role == "system"
+            else message
+            for index, message in enumerate(history)
+        ]
         try:
-            opening = self._render(history, context)
-        except InputError:  # Many templates insist that roles alternate, and clients do not.
-            history = alternate(history)
-            opening = self._render(history, context)
+            shown = _LABEL.findall(self._render(labelled, context))
+        except InputError:
+            return False
+        first_places = {int(index): place for place, index in reversed(list(enumerate(shown)))}
+        last_places = {int(index): place for place, index in enumerate(shown)}
+        latest_turn = -1
+        for index, message in enumerate(history):
+            if message.role != "system":
+                latest_turn = max(latest_turn, first_places.get(index, -1))
+            elif last_places.get(index, -1) <= latest_turn:
+                return True
+        return False
 
-        if not (prefill := open_turn(messages)):
-            return opening
-        if prefill.startswith(THINK):  # it takes the place of the template's own thought
-            head, tag, tail = opening.rpartition(THINK)
-            return (head if _EMPTY_REASONING.match(tag + tail) else opening) + prefill
-        if opening.rstrip().endswith(THINK):
-            return close_reasoning(opening) + prefill
-        # A written turn may start with a space that the generation prompt lacks, as after [/INST].
+    def _with_prefill(
+        self, prompt: str, prefill: str, history: list[Message], context: _Context
+    ) -> str:
+        if prefill.startswith(THINK):  # It replaces reasoning that the template has left empty.
+            head, tag, tail = prompt.rpartition(THINK)
+            return (head if _EMPTY_REASONING.match(tag + tail) else prompt) + prefill
+        if prompt.rstrip().endswith(THINK):
+            return close_reasoning(prompt) + prefill
+        # A finished turn may start with a space that the generation prompt lacks, as after [/INST].
         # That is kept, unless the prefill brings its own. Other differences are not: templates
-        # move the system text, or add an empty thought, when they take the turn for finished.
-        finished = [*history, Message("assistant", _PLACEHOLDER)]
-        closed = self._try(finished, context | {"add_generation_prompt": False})
-        head, found, _ = closed.rpartition(_PLACEHOLDER)
-        gap = head.removeprefix(opening)
-        needs_gap = found and gap.isspace() and not prefill.startswith(gap)
-        return opening + gap + prefill if needs_gap else opening + prefill
+        # move the system text, or add empty reasoning, when they take the turn for finished.
+        with suppress(InputError):
+            finished = [*history, Message("assistant", _PLACEHOLDER)]
+            text = self._render(finished, {**context, "add_generation_prompt": False})
+            head, found, _ = text.rpartition(_PLACEHOLDER)
+            gap = head.removeprefix(prompt)
+            if found and gap.isspace() and not prefill.startswith(gap):
+                return prompt + gap + prefill
+        return prompt + prefill
 
-    def _fit_system_messages(self, history: list[Message]) -> list[Message]:
-        after_result = bool(history) and history[-1].role == "tool"
-        keeps_first = self._keeps_system_after_result if after_result else self._keeps_system
-        if keeps_first and self._keeps_late_system:
-            return history
-        return system_as_user(history, keeps_first)
+    @cached_property
+    def _no_tools(self) -> list[object] | None:
+        """The value of `tools` if there are none: None, as in transformers, unless that fails."""
+        needs_list = not self._probe([_USER], None) and self._probe([_USER], [])
+        return [] if needs_list else None
+
+    @cached_property
+    def _sample_call(self) -> str:
+        """The template's output for a conversation with one tool, one call and its result."""
+        messages = [_USER, Message("assistant", "", (_CALL,)), _RESULT]
+        return self._probe(messages, [_definition(_TOOL)])
 
     @cached_property
     def _own_syntax(self) -> ToolSyntax | None:
-        text = self._try([_USER, *_CALL_AND_RESULT], {"tools": [_definition(_TOOL)]})
-        shows_all = _TOOL.name in text and _CALL_AND_RESULT[-1].content in text
-        return find_syntax(text, _CALL) if shows_all else None
+        """The syntax of the template's calls, if it is known and tools and results show too."""
+        text = self._sample_call
+        return find_syntax(text, _CALL) if _TOOL.name in text and _RESULT.content in text else None
 
-    @cached_property
-    def _keeps_system(self) -> bool:
-        return _SYSTEM.content in self._try([_SYSTEM, _USER], {})
+    @property
+    def _writes_calls(self) -> bool:
+        return _CALL.name in self._sample_call
 
-    @cached_property
-    def _keeps_system_after_result(self) -> bool:
-        """Mistral's older templates write it only into a final user message."""
-        return _SYSTEM.content in self._try([_SYSTEM, _USER, *_CALL_AND_RESULT], {})
+    @property
+    def _writes_unknown_calls(self) -> bool:
+        """Hermes's parser takes any spacing, so <tool_call> tags are enough to count as known."""
+        text = self._sample_call
+        return self._writes_calls and CALL not in text and not find_syntax(text, _CALL)
 
-    @cached_property
-    def _keeps_late_system(self) -> bool:
-        reply = Message("assistant", "probe-reply")
-        text = self._try([_USER, reply, _SYSTEM, _USER], {})
-        return _SYSTEM.content in text.partition(reply.content)[2]
+    def _probe(self, messages: list[Message], tools: list[object] | None) -> str:
+        """Render sample messages. Return "" if the template fails on them even with help.
 
-    def _try(self, messages: Sequence[Message], context: Mapping[str, object]) -> str:
-        try:
-            return self._render(messages, context)
-        except InputError:
-            return ""
+        The help is what a real request might bring: a system message, a value for each variable,
+        and whatever else would keep the template from calling raise_exception.
+        """
+        with suppress(InputError):
+            return self._render(messages, {"tools": tools})
+        variables = dict.fromkeys(self._jinja.variable_names() - {"add_generation_prompt"}, "")
+        context = {**variables, "raise_exception": lambda _: "", "tools": tools}
+        with suppress(InputError):
+            return self._render([_SYSTEM, *messages], context)
+        return ""
 
-    def _render(self, messages: Sequence[Message], context: Mapping[str, object]) -> str:
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+    def _render(self, messages: Sequence[Message], context: _Context) -> str:
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         turns = [_turn(message, names) for message in messages]
-        try:
-            return _join(self._template.generate({**defaults, **context, "messages": turns}))
-        except InputError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            reason = first_line(error)
-            raise InputError(f"the model's chat template refuses the messages: {reason}") from None
+        defaults = {"add_generation_prompt": True, "documents": None}
+        return self._jinja.render({**defaults, **context, "messages": turns})
 
 
 def close_reasoning(text: str) -> str:
-    """End the thought in which a prompt stops, so that the model answers at once."""
+    """Close the <think> tag that a prompt ends with, so that the model answers at once."""
     return f"{text}\n{END_THINK}\n\n"
+
+
+def _reshapings(history: list[Message]) -> Iterator[list[Message]]:
+    """Yield forms of a conversation, from the client's own to the most changed.
+
+    Many templates take one system message or none, or insist that roles alternate.
+    """
+    yield history
+    yield (one_system := system_as_user(history, keep_first=True))
+    yield alternate(history)
+    yield alternate(one_system)
+    yield (no_system := system_as_user(history, keep_first=False))
+    yield alternate(no_system)
 
 
 def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: object) -> None:
@@ -192,23 +250,13 @@ def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: o
     check_json_size("chat_template_kwargs", variables)
 
 
-def _join(pieces: Iterable[str]) -> str:
-    """A template can make much of little, as when it repeats a variable in every turn."""
-    taken, num_chars = [], 0
-    for piece in pieces:
-        taken.append(piece)
-        if (num_chars := num_chars + len(piece)) > MAX_TEXT_CHARS:
-            raise InputError(f"messages: as a prompt, they are over {MAX_TEXT_CHARS} characters")
-    return "".join(taken)
-
-
 def _definition(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
 def _turn(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
-    """Templates ask whether a key is there, so those with nothing to say are left out."""
+    """Convert a message to the dict that a template reads."""
     turn: dict[str, Any] = {"role": message.role, "content": message.content}
     name = message.name
     if message.role == "tool":
@@ -223,37 +271,5 @@ def _turn(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
         for call in message.tool_calls
     ]
     optional = {"name": name, "reasoning_content": message.reasoning, "tool_calls": calls}
+    # Templates test whether these keys are present, so empty ones are left out.
     return turn | {key: value for key, value in optional.items() if value}
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here only its body counts."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    encoder = json.JSONEncoder(
-        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-    # Indenting multiplies the size of what is nested deeply.
-    return _join(encoder.iterencode(value)) if indent else encoder.encode(value)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -17,6 +17,8 @@ from llama_serve.config.limits import MAX_TEXT_CHARS, check_limit
 from llama_serve.errors import InputError, first_line
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
+# Put before a text, it takes sentencepiece's leading space, and merges with nothing that follows.
+NO_MERGE = "☺"
 
 # Encoding takes some 250 bytes of memory per character, so long texts take turns.
 LONG_TEXT_CHARS = 50_000
@@ -101,7 +103,7 @@ class Tokenizer(ABC):
         return tokens
 
     def _encode_continuation(self, text: str) -> list[int]:
-        lead = "☺" if self.adds_space else ""  # it takes the space, and merges with nothing
+        lead = NO_MERGE if self.adds_space else ""
         return self.encode(lead + text)[len(self.encode(lead)) :] if text else []
 
     @abstractmethod
@@ -137,16 +139,3 @@ class Tokenizer(ABC):
         if self.bos_id is None or tokens[:1] == [self.bos_id]:
             return tokens
         return [self.bos_id, *tokens]
-
-
-class SplittingTokenizer(Tokenizer):
-    """For libraries that know no markers: each stretch between two is encoded on its own."""
-
-    @abstractmethod
-    def _encode_plain(self, text: str) -> list[int]: ...
-
-    def _encode(self, text: str) -> list[int]:
-        tokens: list[int] = []
-        for index, part in enumerate(self._marker_pattern.split(text)):
-            tokens += [self.markers[part]] if index % 2 else self._encode_plain(unquote(part))
-        return tokens

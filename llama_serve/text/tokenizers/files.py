@@ -2,37 +2,20 @@
 
 import base64
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
-from pathlib import Path
 
 import msgspec
 import sentencepiece
 import tiktoken
 import tokenizers
 
-from llama_serve.errors import FatalError, first_line
-from llama_serve.files.text import decode_text
-from llama_serve.text.tokenizers.base import SHIELD, SplittingTokenizer, Tokenizer, catching_panics
+from llama_serve.text.tokenizers.base import NO_MERGE, SHIELD, Tokenizer, unquote
+from llama_serve.text.tokenizers.config import AddedToken
 
-# Control tokens that their files often fail to declare as such.
+# Control tokens that tokenizer files often declare as ordinary ones.
 _CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
 UNDECLARED_MARKER = re.compile("|".join((r"<[|｜].+[|｜]>", *_CODE_LLAMA_MARKERS)))
-
-
-def read_tokenizer(path: Path, added_tokens: Mapping[str, int]) -> Tokenizer:
-    """`added_tokens` are those of tokenizer_config.json, which a sentencepiece file lacks."""
-    try:
-        data = path.read_bytes()
-        start = decode_text(data[:256], "replace")  # sentencepiece's file is not text
-        if start.startswith("{") or path.suffix == ".json":
-            with catching_panics():
-                return JsonTokenizer(decode_text(data))
-        if re.match(r"[\w+/=]+ 0\r?\n", start):
-            return Llama3Tokenizer(decode_text(data))
-        return SentencePieceTokenizer(data, added_tokens)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise FatalError(f"cannot read the tokenizer {path}: {first_line(error)}") from None
 
 
 def sentencepiece_bytes(piece: str) -> bytes:
@@ -60,40 +43,49 @@ def byte_level_bytes(piece: str) -> bytes:
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, added_tokens: Sequence[AddedToken] = ()) -> None:
+        """As in transformers, `added_tokens` from tokenizer_config.json amend the file's own."""
         # Raw values leave the vocabulary, which is most of the file, unparsed.
         parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         if "model" not in parts:
             raise ValueError("it is not a tokenizer.json")
-        added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
-        markers = {}
-        for token in added:
-            if token["special"] or UNDECLARED_MARKER.fullmatch(token["content"]):
-                markers[token["content"]] = token["id"]
-                token["normalized"] = False  # match it before the normalizer lifts the shields
+        listed = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+        added = {token["content"]: token for token in listed}
+        for amended in added_tokens:  # The library gives a new token its id.
+            token = added.setdefault(amended.content, {"id": 0, "special": False})
+            is_special = token["special"] or amended.special
+            token |= msgspec.structs.asdict(amended) | {"special": is_special}
+        names = [
+            t for t, token in added.items() if token["special"] or UNDECLARED_MARKER.fullmatch(t)
+        ]
+        for name in names:
+            added[name]["normalized"] = False  # Match it before the normalizer removes SHIELD.
 
         normalizers = [{"type": "Replace", "pattern": {"String": SHIELD}, "content": ""}]
         if own_normalizer := msgspec.json.decode(parts.get("normalizer", b"null")):
             normalizers.append(own_normalizer)
         changes = {
-            "added_tokens": added,
+            "added_tokens": list(added.values()),
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "truncation": None,
             "padding": None,
         }
         self._inner = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(parts | changes))
-        if self._inner.token_to_id("▁<PRE>") is not None:  # perhaps as an ordinary token
+        ids = {name: self._inner.token_to_id(name) for name in (*names, *_CODE_LLAMA_MARKERS)}
+        markers = {name: id_ for name in names if (id_ := ids[name]) is not None}
+        if ids["▁<PRE>"] is not None:  # perhaps as an ordinary token
             for piece in _CODE_LLAMA_MARKERS:
-                if piece not in markers and (id_ := self._inner.token_to_id(piece)) is not None:
+                if piece not in markers and (id_ := ids[piece]) is not None:
                     markers[piece] = id_
                     self._inner.add_special_tokens([tokenizers.AddedToken(piece, normalized=False)])
         super().__init__(markers)
-        self._added_ids = {token["id"] for token in added}
+        self._added_ids = set(map(self._inner.token_to_id, added))
         self._is_byte_level = b'"ByteLevel"' in bytes(parts.get("decoder", b""))
         self.size = self._inner.get_vocab_size()
 
         if not self._is_byte_level and self._inner.token_to_id("▁") is None:
             raise ValueError("it is neither byte-level BPE nor in sentencepiece's style")
+        # Encoding a sample shows which tokens the post-processor puts around a text.
         plain, framed = self.encode("a"), self._inner.encode("a").ids
         self.adds_space = bool(plain) and self.piece(plain[0]).startswith(b" ")
         if framed[:1] != plain[:1]:
@@ -115,8 +107,8 @@ class JsonTokenizer(Tokenizer):
         return piece.encode() if token in self._added_ids else byte_level_bytes(piece)
 
 
-class SentencePieceTokenizer(SplittingTokenizer):
-    def __init__(self, data: bytes, added_tokens: Mapping[str, int]) -> None:
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, data: bytes, added_tokens: Mapping[int, AddedToken], legacy: bool) -> None:
         self._inner = inner = sentencepiece.SentencePieceProcessor()
         try:
             inner.load_from_serialized_proto(data)
@@ -128,10 +120,28 @@ class SentencePieceTokenizer(SplittingTokenizer):
             for id_, piece in enumerate(inner.id_to_piece(list(range(self.size))))
             if inner.is_control(id_) or id_ == inner.unk_id() or UNDECLARED_MARKER.fullmatch(piece)
         }
-        super().__init__(markers | dict(added_tokens))
+        super().__init__(markers | {token.content: id_ for id_, token in added_tokens.items()})
+        self._lstrip_ids = {id_ for id_, token in added_tokens.items() if token.lstrip}
+        self._rstrip_ids = {id_ for id_, token in added_tokens.items() if token.rstrip}
+        self._is_legacy = legacy
         self.bos_id = inner.bos_id() if inner.bos_id() >= 0 else None
         self.eos_id = inner.eos_id() if inner.eos_id() >= 0 else None
         self.adds_space = inner.encode("a", out_type=str)[0].startswith("▁")
+
+    def _encode(self, text: str) -> list[int]:
+        parts = self._marker_pattern.split(text)
+        ids = [self.markers[marker] for marker in parts[1::2]]
+        tokens: list[int] = []
+        for plain, before, after in zip(parts[::2], [None, *ids], [*ids, None], strict=True):
+            plain = plain.lstrip() if before in self._rstrip_ids else plain
+            plain = plain.rstrip() if after in self._lstrip_ids else plain
+            # Without `legacy`, only the very start gains a space, and only if it has none.
+            has_space = self._is_legacy or (before is None and not plain.startswith(" "))
+            lead = NO_MERGE if self.adds_space and not has_space else ""
+            encoded = self._encode_plain(lead + unquote(plain))
+            tokens += encoded[len(self._encode_plain(lead)) :]
+            tokens += [] if after is None else [after]
+        return tokens
 
     def _encode_plain(self, text: str) -> list[int]:
         tokens = []
@@ -147,14 +157,14 @@ class SentencePieceTokenizer(SplittingTokenizer):
         return sentencepiece_bytes(self._inner.id_to_piece(token))
 
 
-class Llama3Tokenizer(SplittingTokenizer):
+class Llama3Tokenizer(Tokenizer):
     """The file holds only the ranked byte strings; the rest is fixed by the model's training."""
 
     _WORDS = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    _NUM_MARKERS = 256  # they follow the ranked strings; those with no name here are reserved
+    _NUM_MARKERS = 256  # They follow the ranked strings. Those with no name here are reserved.
     _NAMED_MARKERS = (
         (0, "<|begin_of_text|>"),
         (1, "<|end_of_text|>"),
@@ -183,6 +193,12 @@ class Llama3Tokenizer(SplittingTokenizer):
         self.size = len(self._strings)
         self.bos_id = self.markers["<|begin_of_text|>"]
         self.eos_id = self.markers["<|end_of_text|>"]
+
+    def _encode(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for index, part in enumerate(self._marker_pattern.split(text)):
+            tokens += [self.markers[part]] if index % 2 else self._encode_plain(unquote(part))
+        return tokens
 
     def _encode_plain(self, text: str) -> list[int]:
         cuts = [*self._cuts(text), len(text)]

@@ -1,5 +1,6 @@
 """The two kinds of tokenizer that a GGUF file holds, built to give the ids that llama.cpp gives."""
 
+import re
 import struct
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -38,12 +39,13 @@ class _GgufTokenizer(Tokenizer):
         self._control_pattern = any_of(vocabulary.control_tokens)
         self._user_defined = vocabulary.user_defined
         self._user_pattern = any_of(self._user_defined.keys() - self.markers.keys())
-        # Phi-3's markers swallow the white space after them. Only the model's name tells.
-        self._swallowing_ids: set[int] = set()
-        if "phi3" in vocabulary.model_name.lower().replace("phi-3", "phi3"):
+        # Phi-3's added tokens absorb the white space after them, which GGUF cannot record. Like
+        # llama.cpp, go by the name, but also match the "Phi 3.5" that its converter now writes.
+        self._rstrip_ids: set[int] = set()
+        if re.search("phi[- ]?3", vocabulary.model_name.lower()):
             exempt = ("<unk>", "<s>", "<|endoftext|>")
             whole = self.markers | self._user_defined
-            self._swallowing_ids = {id_ for token, id_ in whole.items() if token not in exempt}
+            self._rstrip_ids = {id_ for token, id_ in whole.items() if token not in exempt}
 
     def encode_unparsed(self, text: str) -> list[int]:
         return self.encode(self._control_pattern.sub(shield, text))
@@ -58,7 +60,7 @@ class _GgufTokenizer(Tokenizer):
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            if tokens and tokens[-1] in self._swallowing_ids:
+            if tokens and tokens[-1] in self._rstrip_ids:
                 part = part.lstrip(" \t\n\v\f\r")
             if part:
                 tokens += self._encode_plain(part)

@@ -66,6 +66,13 @@ _ROWS = (
     Splitter("qwen35", (_gpt4(_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
     Splitter("seed-coder", (_gpt4(_DIGIT, _SIGNS),)),
     Splitter("tekken pixtral", (_gpt4o(_DIGIT),), keeps_words=True, adds_bos=True),
+    Splitter(
+        "tekken-num3",
+        # Numbers are split into threes from the right. llama.cpp's one pattern is quadratic.
+        (_gpt4o(r"\p{N}+"), r"\A\p{N}{1,2}(?=(?:\p{N}{3})++\z)|\p{N}{3}"),
+        keeps_words=True,
+        adds_bos=True,
+    ),
     Splitter("gpt-4o llama4 kanana2 minimax-m2", (_gpt4o(_THREE_DIGITS, f"(?:{_ENDING})?"),)),
     Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     Splitter(

@@ -37,6 +37,7 @@ WORDS = {
     "qwen35": "I|'M| it|'s| aÉtéCase| |1|2|3|4|5| e\u0301x| 日本a| (|b|=`;\n|/| \n\n| | y|  ",
     "seed-coder": "I|'M| it|'s| aÉtéCase| |1|2|3|4|5| e|\u0301x| 日本a| (|b|=`;|\n|/| \n\n| | y|  ",
     "tekken": "I|'M| it|'s| aÉté|Case| |1|2|3|4|5| e\u0301x| 日本a| (|b|=`;\n/| \n\n| | y|  ",
+    "tekken-num3": "I|'M| it|'s| aÉté|Case| |12|345| e\u0301x| 日本a| (|b|=`;\n/| \n\n| | y|  ",
     "gpt-4o": "I'M| it's| aÉté|Case| |123|45| e\u0301x| 日本a| (|b|=`;\n/| \n\n| | y|  ",
     "deepseek-coder": "I|'|M| it|'|s| aÉtéCase| |1|2|3|4|5| e|\u0301|x| |日本|a| (|b|=`|;|\n|/"
     "| |\n|\n| | y|  ",
@@ -147,6 +148,7 @@ def test_sentencepiece_ids_equal_llama_cpps(read, text, changes, expected):
     [
         ("Llama", "<|user|> ▁▁ <0x0A> a </s> ▁ ▁a <s> ▁ ▁a"),
         ("Phi-3 Mini", "<|user|> ▁a </s> ▁a <s> ▁ ▁a"),
+        ("Phi 3.5 Mini", "<|user|> ▁a </s> ▁a <s> ▁ ▁a"),  # as transformers; llama.cpp misses it
     ],
 )
 def test_only_phi3s_markers_swallow_white_space(read, name, expected):
@@ -234,6 +236,17 @@ def test_tools_use_their_own_template(read):
     assert template.render(HELLO, str) == "plain"
     assert "[INST]" in template.render(HELLO, str, tools)
     assert template.tool_syntax != HERMES
+
+
+def test_a_tool_use_template_is_used_even_if_it_writes_no_calls(read):
+    templates = {
+        "tokenizer.chat_template": "plain",
+        "tokenizer.chat_template.rag": "documents",
+        "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}: {{ messages | length }}",
+    }
+    prompts = read(BYTES, templates).prompts
+    assert prompts.render(HELLO) == "plain"
+    assert prompts.render(HELLO, [Tool("save", "Save.", {})]) == "save: 1"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,51 @@
+"""Finds the tokenizer's file, and builds the tokenizer that it and the folder's config describe."""
+
+import re
+from pathlib import Path
+
+from llama_serve.errors import FatalError, first_line
+from llama_serve.files.text import decode_text
+from llama_serve.text.tokenizers.base import Tokenizer, catching_panics
+from llama_serve.text.tokenizers.config import TokenizerConfig
+from llama_serve.text.tokenizers.files import JsonTokenizer, Llama3Tokenizer, SentencePieceTokenizer
+
+
+def load_tokenizer(place: Path, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    """Load the file `place`, or the tokenizer in that folder, for a model of `vocab_size` ids."""
+    path = _find_file(place)
+    try:
+        with catching_panics():
+            tokenizer = _read_file(path, config, vocab_size)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise FatalError(f"cannot read the tokenizer {path}: {first_line(error)}") from None
+    # A few markers past the model's vocabulary are common and harmless. Ordinary tokens are not.
+    if vocab_size < tokenizer.size - len(tokenizer.markers):
+        raise FatalError(
+            f"the tokenizer {path} is another model's: it has {tokenizer.size} tokens, "
+            f"and this model has {vocab_size}"
+        )
+    if config.add_bos_token is not None:
+        bos_id = tokenizer.markers.get(config.special_tokens.get("bos_token", ""), tokenizer.bos_id)
+        tokenizer.bos_id = bos_id if config.add_bos_token else None
+    return tokenizer
+
+
+def _find_file(place: Path) -> Path:
+    for candidate in (place, place / "tokenizer.json", place / "tokenizer.model"):
+        if candidate.is_file():
+            return candidate
+    raise FatalError(
+        f"no tokenizer.json or tokenizer.model at {place}; name one with --tokenizer_path"
+    )
+
+
+def _read_file(path: Path, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    data = path.read_bytes()
+    start = decode_text(data[:256], "replace")  # sentencepiece's file is not text.
+    if start.startswith("{") or path.suffix == ".json":
+        # A file from another folder may number its tokens differently, so it is taken as it is.
+        listed = sorted(config.added_tokens.items()) if path.parent == config.folder else []
+        return JsonTokenizer(decode_text(data), [t for id_, t in listed if id_ < vocab_size])
+    if re.match(r"[\w+/=]+ 0\r?\n", start):
+        return Llama3Tokenizer(decode_text(data))
+    return SentencePieceTokenizer(data, config.added_tokens, config.legacy)
