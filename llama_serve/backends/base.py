@@ -96,6 +96,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Pages for one layer. They are left unwritten, so the system provides them as used."""
         return torch.empty(self.cache_shape(spec, num_blocks), dtype=self.dtype, device=self.device)
 
+    @abstractmethod
+    def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        """A cache's contents as [slots, keys then values, kv_heads, head_dim], for comparisons."""
+
     def stage_input(self, max_tokens: int, width: int) -> Tensor:
         """A place in fp32 where a captured step can find activations from outside."""
         return torch.ones(max_tokens, width, device=self.device)

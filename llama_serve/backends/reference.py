@@ -42,6 +42,9 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         return num_blocks * BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim
 
+    def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        return cache
+
     def capture(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> Replay:
         return lambda step, token_ids, _: forward(self._batch(step, token_ids))
 

@@ -1,12 +1,7 @@
-"""Runs part of a model, or a whole one through the real engine, with no server around it."""
+"""Runs a model through the real engine, with no server around it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from torch import Tensor
-
-from llama_serve.backends.base import AnyBackend
-from llama_serve.backends.transfer import Upload
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.long_rope import make_scheduler
@@ -15,22 +10,8 @@ from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
-from llama_serve.parallel.step import Step
 
-Forward = Callable[[Any], Tensor]  # from a back end's Batch to activations
 Prompts = Sequence[list[int]]
-
-
-def capture(ops: AnyBackend, forward: Forward, max_tokens: int) -> Callable[[Step], Tensor]:
-    replay = ops.capture(forward, max_tokens)
-
-    def run(step: Step) -> Tensor:
-        upload = Upload()
-        token_ids, layout = upload.add(step.token_ids), upload.add(ops.lay_out(step))
-        upload.send(ops.device)
-        return replay(step, upload[token_ids], upload[layout])[: len(step.token_ids)]
-
-    return run
 
 
 def make_engine(model: Decoder, num_blocks: int, step_tokens: int, num_streams: int) -> Engine:

@@ -1,33 +1,33 @@
 """A whole random-weight model beside the reference back end's, and what an all-reduce costs."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from llama_serve.check.compare import (
-    Case,
-    Schedule,
-    count_blocks,
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.compare import (
+    capture,
+    count_cache_blocks,
     make_steps,
     relative_error,
     rounds_activations,
     truth,
 )
-from llama_serve.check.drive import Prompts, capture, generate, make_engine
+from llama_serve.check.drive import Prompts, generate, make_engine
 from llama_serve.check.rig import Rig
-from llama_serve.check.table import Result
+from llama_serve.check.table import Finding, Result, judge
 from llama_serve.config.settings import make_settings
 from llama_serve.engine.loop import worker_loop
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.startup.backend import choose_backend
-from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES
+from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES, run_logits
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
 from llama_serve.models import qwen3
+from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.step import BLOCK_SIZE, Command, Step
 from llama_serve.weights.quantize_on_load import CHOICES
 
@@ -49,31 +49,51 @@ CONFIG = qwen3.Config(
 QUICK_CONFIG = msgspec.structs.replace(
     CONFIG, vocab_size=200, hidden_size=96, intermediate_size=96, num_attention_heads=3, head_dim=32
 )
-# A graph is replayed with other sequences and lengths than before, and with rows to spare.
-SCHEDULE = [[600, 15, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 90, 1], [5, 1, 0], [1, 1, 1]]
-QUICK_SCHEDULE = [[50, 0, 1], [1, 1, 1], [0, 3, 0]]
+# A schedule for logits, then the lengths of prompts and of their replies. A graph is replayed with
+# other sequences and lengths than before, and with padding rows.
+FULL_WORK = (
+    [[600, 15, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 90, 1], [5, 1, 0], [1, 1, 1]],
+    [14, 1, 7],
+    24,
+)
+QUICK_WORK = [[50, 0, 1], [1, 1, 1], [0, 3, 0]], [2, 1], 3
 
 
-def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Iterator[Case]:
-    """Every rank must run it. Only rank 0 has anything to compare."""
+def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Result:
     source = _random_model(rig)
     if quantize:
         source = source.quantized(CHOICES[quantize])
-    ops, schedule = rig.backend(graph_tokens), rig.target.size(SCHEDULE, QUICK_SCHEDULE)
-    num_blocks, step_tokens = count_blocks(schedule), max(map(sum, schedule))
+    return _compare(rig.backend(graph_tokens), source, rig.target.is_quick)
+
+
+def tiny_variant(rig: Rig, graph_tokens: int, name: str) -> Result:
+    """One of the variants in a `Family.tiny`."""
+    source = ModelSource.random(*tiny_config(name), rig.target.dtype)
+    return _compare(rig.backend(graph_tokens), source, is_quick=True)
+
+
+def _compare(ops: AnyBackend, source: ModelSource, is_quick: bool) -> Result:
+    """Compare logits, then greedy replies. Every rank must call it, and rank 0 judges."""
+    schedule, prompt_lengths, reply_tokens = QUICK_WORK if is_quick else FULL_WORK
+    num_blocks, step_tokens = count_cache_blocks(schedule), max(map(sum, schedule))
     engine = make_engine(Decoder(source, ops), num_blocks, step_tokens, num_streams=3)
     runner = engine.models[0].runner
-    found = _logits(runner, schedule)
-    if rig.group.rank > 0:
-        return worker_loop(rig.group, runner)
-    prompts = [list(range(length, 2 * length)) for length in rig.target.size((14, 1, 7), (2, 1))]
-    replies = generate(engine, prompts, num_tokens=rig.target.size(24, 3))
-    rig.group.send(Command.STOP)
+    found = run_logits(runner, schedule)
+    if ops.group.rank > 0:
+        worker_loop(ops.group, runner)
+        return Result("ok", "")
+    prompts = [list(range(length, 2 * length)) for length in prompt_lengths]
+    replies = generate(engine, prompts, reply_tokens)
+    ops.group.send(Command.STOP)
 
-    limit = QUANTIZED_TOLERANCE if quantize and rounds_activations(ops) else TOLERANCES[ops.dtype]
+    is_rounded = source.list_formats() and rounds_activations(ops)
+    limit = QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]
     reference = Runner(Decoder(source, truth()), num_blocks, step_tokens)
-    yield Case("logits", relative_error(found, _logits(reference, schedule)), limit)
-    yield Case("greedy tokens", _regret(reference, prompts, replies), limit)
+    errors = {
+        "logits": relative_error(found, run_logits(reference, schedule)),
+        "greedy tokens": _regret(reference, prompts, replies),
+    }
+    return judge([Finding(label, error, limit) for label, error in errors.items()])
 
 
 def start_up(rig: Rig, is_eager: bool) -> Result:
@@ -91,19 +111,18 @@ def _random_model(rig: Rig) -> ModelSource:
     return ModelSource.random(qwen3.FAMILY, rig.target.size(CONFIG, QUICK_CONFIG), rig.target.dtype)
 
 
-def _logits(runner: Runner, schedule: Schedule) -> Tensor:
-    steps = make_steps(schedule, runner.model.config.vocab_size)
-    return torch.cat([chunk.to("cpu", copy=True) for s in steps for chunk in runner.logits(s)])
-
-
 def _regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> float:
-    """How far a chosen token's logit is below the best, at worst. Rounding may swap near ties."""
+    """The furthest that a chosen token's logit is below the best, as a share of the logits' RMS.
+
+    Tokens cannot simply be compared, since rounding may swap near ties.
+    """
     gaps = []
     for prompt, reply in zip(prompts, replies, strict=True):
         text = prompt + reply[:-1]
         table, rows = range(len(text) // BLOCK_SIZE + 1), range(len(prompt) - 1, len(text))
         logits = torch.cat([*reference.logits(Step.of([text], [0], [table], rows))])
-        gaps.append(logits.amax(dim=1) - logits[torch.arange(len(reply)), reply])
+        chosen = logits[torch.arange(len(reply)), reply]
+        gaps.append((logits.amax(dim=1) - chosen) / logits.square().mean().sqrt())
     return torch.cat(gaps).max().item()
 
 

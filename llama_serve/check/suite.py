@@ -2,21 +2,20 @@
 
 import importlib
 import platform
-from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 
-from llama_serve.check import kernels, model, speed
-from llama_serve.check.compare import Case, judge
+from llama_serve.backends.cases import CASES
+from llama_serve.check import model, speed
 from llama_serve.check.rig import Check, Rig, Target
 from llama_serve.check.supervisor import Part
-from llama_serve.check.table import Result
+from llama_serve.check.table import Finding, Result, judge
 from llama_serve.config.settings import make_settings
 from llama_serve.engine.startup.backend import count_gpus
 from llama_serve.errors import FatalError
 from llama_serve.host import usable_cores
-from llama_serve.quant.format import FORMATS
+from llama_serve.models.registry import FAMILIES
 from llama_serve.weights.checkpoint import FLOAT_DTYPES
 
 GRAPH_TOKENS = 8  # the largest bucket in a comparison
@@ -37,10 +36,11 @@ def choose_target(backend: str, dtype: str, is_quick: bool) -> Target:
 
 def plan(target: Target) -> list[Part]:
     no_graphs = "" if target.backend == "cuda" else "only the cuda back end has graphs"
+    kernels = {row: partial(compare_op, row=row) for row in CASES}
     one_rank = {
-        "eager": _comparison(model.whole_model, 0, None),
-        "graphs": no_graphs or _comparison(model.whole_model, GRAPH_TOKENS, None),
-        "int4": _comparison(model.whole_model, GRAPH_TOKENS, "int4"),
+        "eager": partial(model.whole_model, graph_tokens=0, quantize=None),
+        "graphs": no_graphs or partial(model.whole_model, graph_tokens=GRAPH_TOKENS, quantize=None),
+        "int4": partial(model.whole_model, graph_tokens=GRAPH_TOKENS, quantize="int4"),
         "start-up": partial(model.start_up, is_eager=False),
     }
     link = "over NCCL" if target.num_gpus else "on the processor"
@@ -55,8 +55,9 @@ def plan(target: Target) -> list[Part]:
     }
     return [
         Part("This machine", {"back end": describe}),
-        Part("Kernels, against the reference back end", _kernel_checks()),
+        Part("Kernels, against the reference back end", kernels),
         Part("A whole model on one rank", one_rank, reserved_s=50),
+        _families_part(target),
         Part(f"A whole model on two ranks, {link}", two_ranks, num_ranks=2, reserved_s=50),
         _speed_part(target),
     ]
@@ -87,18 +88,21 @@ def describe(rig: Rig) -> Result:
     return Result("ok", ", ".join(facts))
 
 
-def _kernel_checks() -> dict[str, Check]:
-    formats = {name: [name] * 2 for name in ["dense", *FORMATS]}
-    formats["mixed"] = ["Q4_K", "dense", "Q6_K"]
-    return {
-        "embed": _comparison(kernels.embed),
-        "rope_table": _comparison(kernels.rope_table),
-        "add_norm": _comparison(kernels.add_norm),
-        "act_and_mul": _comparison(kernels.act_and_mul),
-        **{f"attention, {s}": _comparison(kernels.attention, s) for s in kernels.ATTENTION},
-        "sample": _comparison(kernels.sample),
-        **{f"linear, {n}": _comparison(kernels.linear, parts) for n, parts in formats.items()},
-    }
+def compare_op(rig: Rig, row: str) -> Result:
+    """Run one row of the table of op cases."""
+    findings = []
+    for case in CASES[row]:
+        if not (case.is_large and rig.target.is_quick):
+            ops = rig.backend(case.graph_tokens)
+            findings.append(Finding(str(case), case.error(ops), case.limit(ops)))
+    return judge(findings)
+
+
+def _families_part(target: Target) -> Part:
+    """A row for each of every family's tiny variants; with --quick, for each family's last."""
+    names = [name for f in FAMILIES for name in target.size([*f.tiny], [*f.tiny][-1:])]
+    checks = {n: partial(model.tiny_variant, graph_tokens=GRAPH_TOKENS, name=n) for n in names}
+    return Part("A tiny model of each family", checks, reserved_s=30)
 
 
 def _speed_part(target: Target) -> Part:
@@ -110,7 +114,3 @@ def _speed_part(target: Target) -> Part:
     if target.is_quick:
         return Part(title, {"every row": "--quick leaves it out"})
     return Part(title, speed_checks(speed.LLAMA_8B), reserved_s=130, is_optional=True)
-
-
-def _comparison(cases: Callable[..., Iterable[Case]], *arguments: object) -> Check:
-    return partial(judge, cases, arguments)

@@ -1,7 +1,7 @@
 """What a check finds, and how it is printed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,22 @@ class Result:
 
     status: Literal["ok", "slow", "skipped", "FAILED"]
     detail: str
+
+
+class Finding(NamedTuple):
+    """How far one comparison is from the reference back end."""
+
+    label: str
+    error: float
+    limit: float
+
+
+def judge(findings: Sequence[Finding]) -> Result:
+    """Name each finding that is over its limit, or else the one with the largest error."""
+    failed = [each for each in findings if not each.error <= each.limit]  # NaN fails too.
+    shown = failed or sorted(findings, key=lambda each: each.error)[-1:]
+    detail = "; ".join(f"error {f.error:.2g}, limit {f.limit:.2g} ({f.label})" for f in shown)
+    return Result("FAILED" if failed else "ok", detail)
 
 
 class Row(NamedTuple):

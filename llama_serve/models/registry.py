@@ -13,6 +13,7 @@ import msgspec
 from llama_serve import models
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.gguf_header import read_header
+from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
 from llama_serve.layers.source import ModelSource
 from llama_serve.weights.checkpoint import ConfigValues, StoredCheckpoint
@@ -69,6 +70,12 @@ def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
         if given.get("per_layer_config"):
             raise UnsupportedModelError("its layers have configs of their own (per_layer_config)")
     return family, values
+
+
+def tiny_config(variant: str) -> tuple[AnyFamily, DecoderConfig]:
+    """The family that has this variant in its `tiny`, and the variant's config."""
+    family = next(family for family in FAMILIES if variant in family.tiny)
+    return family, msgspec.convert(family.tiny_values(variant), family.config)
 
 
 def _open_folder(folder: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:

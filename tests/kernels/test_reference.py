@@ -10,8 +10,9 @@ from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
+from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
-from tests.support.shapes import VARIANTS, tiny_config
+from tests.support.shapes import VARIANTS
 
 
 @pytest.mark.parametrize("device", ["lazy:0", "meta"])  # Each catches what the other misses.

@@ -1,17 +1,10 @@
 """Families and configs for models that need no files."""
 
-import msgspec
-
 from llama_serve.models import mistral, qwen3
-from llama_serve.models.registry import FAMILIES, find_family
+from llama_serve.models.registry import FAMILIES
 
 # Every family's `tiny` variants, by name.
 VARIANTS = {name: family for family in FAMILIES for name in family.tiny}
-
-
-def tiny_config(name):
-    family, values = find_family(VARIANTS[name].tiny_values(name))
-    return family, msgspec.convert(values, family.config)
 
 
 def shaped(hidden, ffn, heads, kv_heads, head_dim, windows=(None,), qk_norm=False, vocab_size=128):

@@ -57,6 +57,14 @@ class CpuBackend(Backend[Matrix, Tensor]):
         width = self.library.padded(spec.head_dim, "panel_size")
         return spec.num_kv_heads, num_blocks, 2 * BLOCK_SIZE, width
 
+    def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        keys, values = cache.chunk(2, dim=2)  # attention.h's Cache has the layout.
+        keys = keys.reshape(*keys.shape[:2], -1, BLOCK_SIZE).mT
+        if self.dtype == torch.bfloat16:  # tile.h interleaves the two halves of each panel.
+            lanes = self.library.constant("panel_size") // 2
+            values = values.unflatten(3, (-1, lanes, 2)).mT.flatten(3)
+        return torch.stack([keys, values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
+
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
         batch = torch.zeros(7, dtype=torch.int64)  # batch.h's struct, which each replay fills in
         program = self._recording = Program(self.library, max_tokens)

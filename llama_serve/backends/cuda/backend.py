@@ -44,6 +44,9 @@ class CudaBackend(Backend[Matrix, Batch]):
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
 
+    def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        return cache.permute(0, 3, 2, 1, 4).flatten(0, 1)
+
     def stage_input(self, max_tokens: int, width: int) -> Tensor:
         num_rows = max([max_tokens, *self.buckets])  # A graph's padding rows read it too.
         return super().stage_input(num_rows, width)

@@ -1,76 +1,92 @@
-"""Compares a tuned back end with `reference` on small random inputs, on this rank alone."""
+"""The start-up self-test: compares a tuned back end with `reference`, on this rank alone."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import DRAW, AnyBackend
-from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.backends import cases
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.compare import Schedule, count_cache_blocks, make_steps, to_host, truth
 from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
-from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import UNIT
 
-# For logits near 1, on a model that only a wrong kernel could move by much more.
+# As shares of the logits' RMS, on a model that only a wrong kernel could move by much more.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
-QUANTIZED_TOLERANCE = 0.4  # Below float32, a product may round its activations to 8 bits.
+QUANTIZED_TOLERANCE = 0.4  # Below float32, a matmul may round its activations to 8 bits.
 
 VOCAB_SIZE = 100
-# Steps of these sizes reach every kind of tile and product, and attend over many rounds of keys.
-CHUNKS = (300, 60, 1)
-INTERPRETED_CHUNKS = (50, 1)  # Triton's interpreter is slow, and compiles nothing that could fail.
-
-# temperature, top_k, top_p, min_p: greedy, unfiltered, each filter, and all of them
-SAMPLINGS = [
-    (0, 0, 1, 0),
-    (1, 0, 1, 0),
-    (4, 3, 1, 0),
-    (2, 0, 0.1, 0),
-    (4, 0, 1, 0.8),
-    (0.8, 40, 0.95, 0.05),
-]
+# These steps reach every kind of attention tile and matmul, and attend over many rounds of keys.
+SCHEDULE = [[300, 1], [60, 1], [1, 1]]
+# Triton's interpreter is slow, and compiles nothing that could fail.
+INTERPRETED_SCHEDULE = [[50, 1], [1, 1]]
+SHORT_SPAN = 37  # in place of a window or a query-scaling interval that no test prompt would pass
 
 
-def compare_with_reference(ops: AnyBackend, like: ModelSource) -> None:
-    """Try what serving `like` takes: its kind of attention, its weights' formats, and sampling."""
-    reference = ReferenceBackend(ops.group, torch.float32)
-    chunks = CHUNKS if ops.name == ops.device.type else INTERPRETED_CHUNKS
-    for format in [None, *like.list_formats()]:
+def compare_with_reference(ops: AnyBackend, served: ModelSource) -> None:
+    """Raises FatalError if `ops` goes wrong on the model's layers, weight formats or sampling."""
+    schedule = SCHEDULE if ops.name == ops.device.type else INTERPRETED_SCHEDULE
+    for format in [None, *served.list_formats()]:
         sizes = (3 * UNIT, 5 * UNIT) if format else (72, 100)
-        source = ModelSource.random(like.family, like.config.shrink(VOCAB_SIZE, *sizes), ops.dtype)
+        config = served.config.shrink(VOCAB_SIZE, *sizes)
+        source = ModelSource.random(served.family, config, ops.dtype)
         if format:
             source = source.quantized((format, format))
-        ours, expected = (_logits(Decoder(source, b), chunks) for b in (ops, reference))
-        error = (ours - expected).abs().max().item()
+        ours, expected = (_logits(Decoder(source, each), schedule) for each in (ops, truth()))
+        error = ((ours - expected).abs().max() / expected.square().mean().sqrt()).item()
         is_rounded = format and ops.dtype != torch.float32
         if not error <= (QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]):
             raise FatalError(
                 f"on {format or 'dense'} weights its logits differ from the reference back end's "
-                f"by {error:.3g}"
+                f"by {error:.3g} of their size"
             )
-    if _samples(ops) != _samples(reference):
+    for case in _attention_cases(served):
+        if not (error := case.error(ops)) <= TOLERANCES[ops.dtype]:
+            raise FatalError(
+                f"its attention's results differ from the reference back end's by {error:.3g} of "
+                f"their size ({case})"
+            )
+    if cases.Sample(cases.SAMPLINGS * 2).error(ops):
         raise FatalError("its sampled tokens differ from the reference back end's")
 
 
-def _logits(model: Decoder, chunks: Sequence[int]) -> Tensor:
-    """A prompt in chunks, beside a short one, over pages out of order."""
-    num_pages = sum(chunks) // BLOCK_SIZE + 1
-    runner = Runner(model, num_pages + 1, max_tokens=max(chunks) + 1)
-    tables = [range(num_pages, 0, -1), [0]]
-    logits: list[Tensor] = []
-    for index, count in enumerate(chunks):
-        start = sum(chunks[:index])
-        ids = [position % VOCAB_SIZE for position in range(start, start + count)]
-        logits += runner.logits(Step.of([ids, [7]], [start, index], tables, range(count + 1)[-16:]))
+def run_logits(runner: Runner, schedule: Schedule, last_rows: int = 0) -> Tensor:
+    """The logits of each step's `last_rows`, or of all its rows. The KV cache starts as NaN."""
+    model, logits = runner.model, []
+    for cache in model.caches.values():
+        cache.fill_(torch.nan)
+    for step in make_steps(schedule, model.config.vocab_size, 2 if model.short_context else 1):
+        logits += map(
+            to_host, runner.logits(replace(step, logit_rows=step.logit_rows[-last_rows:]))
+        )
     return torch.cat(logits)
 
 
-def _samples(ops: AnyBackend) -> list[int]:
-    draws = np.array([(*sampling, key) for key, sampling in enumerate(SAMPLINGS)], DRAW)
-    uploaded = torch.from_numpy(draws.view(np.int32)).view(len(draws), -1).to(ops.device)
-    logits = torch.randn(len(draws), 1001, generator=torch.Generator().manual_seed(0))
-    return ops.sample(logits.to(ops.device), draws, uploaded).tolist()
+def _logits(model: Decoder, schedule: Schedule) -> Tensor:
+    runner = Runner(model, count_cache_blocks(schedule), max(map(sum, schedule)))
+    return run_logits(runner, schedule, last_rows=16)
+
+
+def _attention_cases(served: ModelSource) -> list[cases.Attention]:
+    """One for each kind of attention layer, with two KV heads, like the shrunk model's.
+
+    They show what the shrunk model can hide: its window is longer than its prompt, and multipliers
+    such as Granite's leave its logits all but blind to attention.
+    """
+    found = {}  # by description, which layers of one kind share
+    for spec in served.whole.cache_specs:
+        spec = replace(
+            spec,
+            num_heads=2 * spec.num_heads // spec.num_kv_heads,
+            num_kv_heads=2,
+            window=spec.window and SHORT_SPAN,
+            query_scaling=spec.query_scaling and replace(spec.query_scaling, interval=SHORT_SPAN),
+        )
+        for rope in served.whole.ropes:
+            rotary_dim, variants = min(rope.dim, spec.head_dim), len(rope.frequencies())
+            case = cases.Attention(spec, [[60, 90], [49, 1]], rotary_dim, variants)
+            found[str(case)] = case
+    return list(found.values())

@@ -5,10 +5,11 @@ import torch
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
+from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
 from llama_serve.quant.format import Quantized
 from llama_serve.weights.checkpoint import Checkpoint, index_of
-from tests.support.shapes import shaped, tiny_config
+from tests.support.shapes import shaped
 
 META = Group(torch.device("meta"))
 

@@ -8,7 +8,7 @@ import torch
 from llama_serve.layers.block import Residual
 from llama_serve.layers.source import ModelSource
 from llama_serve.layers.tracing import UnrecordedOperationError
-from tests.support.shapes import tiny_config
+from llama_serve.models.registry import tiny_config
 
 
 def with_mlp_wrapped(compute):

@@ -1,0 +1,357 @@
+"""The test cases of every op of `Backend`, on which each back end must agree with `reference`.
+
+`llama-serve check` runs the whole table, CASES, and the tests run it on every C++ build and in
+Triton's interpreter. The start-up self-test runs the cases that fit the served model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import DRAW, AnyBackend, AttentionSpec, Norm, QueryScaling
+from llama_serve.backends.compare import (
+    LIMITS,
+    NUM_INPUTS,
+    Bench,
+    Case,
+    Schedule,
+    capture,
+    count_cache_blocks,
+    describe,
+    make_steps,
+    make_tables,
+    rounds_activations,
+    to_host,
+)
+from llama_serve.parallel.step import BLOCK_SIZE
+from llama_serve.quant.format import FORMATS, Weights, quantize
+
+INT8_INPUTS_LIMIT = 0.05
+ROWS = [[33], [1]]  # the schedule of an op that treats each token alone
+
+# temperature, top_k, top_p, min_p: greedy, unfiltered, each filter, and all of them
+SAMPLINGS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (4, 3, 1, 0),
+    (2, 0, 0.1, 0),
+    (4, 0, 1, 0.8),
+    (0.8, 40, 0.95, 0.05),
+]
+
+
+@dataclass(frozen=True)
+class Embed(Case):
+    """The table is one rank's slice of the vocabulary, so some ids fall on either side of it."""
+
+    format: str
+    width: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        table = bench.ops.matrix([_stored(bench.random(300, self.width), self.format)])
+        return [bench.replay(lambda batch: bench.ops.embed(batch, table, 100), [[40], [1]])]
+
+
+@dataclass(frozen=True)
+class ReadStageInput(Case):
+    def run(self, bench: Bench) -> list[Tensor]:
+        states = bench.ops.stage_input(5, 72)
+        states[:5] = bench.random(5, 72)
+        return [bench.replay(lambda batch: bench.ops.read_stage_input(batch, states), [[5], [3]])]
+
+
+@dataclass(frozen=True)
+class RopeTable(Case):
+    head_size: int
+    step_tokens: int
+    variants: int = 1
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        frequencies = _frequencies(bench, self.head_size, self.variants)
+        schedule = [[self.step_tokens, 3], [self.step_tokens, 1]] * 2
+        return [
+            bench.replay(
+                lambda b: bench.ops.rope_table(b, frequencies, 1.2), schedule, self.variants
+            )
+        ]
+
+    def limit(self, ops: AnyBackend) -> float:
+        return LIMITS[torch.float32]
+
+
+@dataclass(frozen=True)
+class Linear(Case):
+    formats: Sequence[str] = field(repr=False)  # The matrix stacks one part in each.
+    inputs: int
+    outputs: int  # of each part
+    heights: Sequence[int] = field(repr=False)  # the rows in each step
+    bias: bool = False
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        shape, scale = (self.outputs, self.inputs), self.inputs**-0.5
+        parts = [_stored(bench.random(*shape, scale=scale), name) for name in self.formats]
+        bias = bench.random(len(parts) * self.outputs) if self.bias else None
+        matrix = bench.ops.matrix(parts, bias)
+        x, schedule = (
+            bench.inputs(bench.random(NUM_INPUTS, self.inputs)),
+            [[n] for n in self.heights],
+        )
+        return [bench.replay(lambda batch: bench.ops.linear(x(batch), matrix), schedule)]
+
+    def limit(self, ops: AnyBackend) -> float:
+        is_rounded = rounds_activations(ops) and set(self.formats) != {"dense"}
+        return INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype]
+
+
+@dataclass(frozen=True)
+class AddNorm(Case):
+    """Two calls: the first starts the residual, as an embedding does, and the second adds to it."""
+
+    width: int
+    first_scale: float = 1.0
+    second_scale: float | None = 1.0  # None leaves out the second call.
+    sum: bool = False  # whether to compare the sum, in place of its norm
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops = bench.ops
+        norm = Norm(ops.vector(bench.random(self.width)), eps=4.0)  # large enough to show
+        first, second = map(bench.inputs, bench.random(2, NUM_INPUTS, self.width))
+
+        def forward(batch: object) -> Tensor:
+            normed, total = ops.add_norm(first(batch), None, norm, self.first_scale)
+            if self.second_scale is not None:
+                normed, total = ops.add_norm(second(batch), total, norm, self.second_scale)
+            return total if self.sum else normed
+
+        return [bench.replay(forward, ROWS)]
+
+    def limit(self, ops: AnyBackend) -> float:
+        """The sum is fp32 in every dtype. Only scaling can round it otherwise than `reference`."""
+        if not self.sum:
+            return LIMITS[ops.dtype]
+        return 0 if self.second_scale in (None, 1) else 1e-6
+
+
+@dataclass(frozen=True)
+class ActAndMul(Case):
+    width: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        values = bench.random(NUM_INPUTS, 2 * self.width, scale=4)
+        values[::2, :2] = torch.tensor([-1000, 1000])  # The exponential overflows.
+        gate_up = bench.inputs(values)
+        return [bench.replay(lambda batch: bench.ops.act_and_mul(gate_up(batch)), ROWS)]
+
+
+@dataclass(frozen=True)
+class Attention(Case):
+    """Compares the outputs and the whole KV cache, whose unwritten slots hold NaN."""
+
+    spec: AttentionSpec = field(repr=False)  # Its norms get random weights.
+    # The first row is no step: it counts the tokens that are in the cache from the start.
+    schedule: Schedule = field(repr=False)
+    rotary_dim: int | None = None  # if RoPE turns only part of a head
+    rope_variants: int = 1
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, spec = bench.ops, self.spec
+        # The queries make up for `spec.scale`, so that the softmax is neither flat nor one-hot.
+        gain = spec.head_dim**-0.5 / spec.softmax_scale
+        gains = torch.tensor([gain] * spec.num_heads + [1.0] * 2 * spec.num_kv_heads)
+        heads = bench.random(NUM_INPUTS, len(gains), spec.head_dim, scale=gains[:, None])
+        query_norm, key_norm = (
+            norm and Norm(ops.vector((1 + bench.random(spec.head_dim) / 4) * size), norm.eps)
+            for norm, size in ((spec.query_norm, gain), (spec.key_norm, 1))
+        )
+        spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
+        qkv, cache = (
+            bench.inputs(heads.flatten(1)),
+            ops.cache(spec, count_cache_blocks(self.schedule)),
+        )
+        frequencies = _frequencies(bench, self.rotary_dim or spec.head_dim, self.rope_variants)
+
+        def forward(batch: object) -> Tensor:
+            rope_table = ops.rope_table(batch, frequencies, 1.1)
+            return ops.attention(batch, qkv(batch), rope_table, cache, spec)
+
+        run = capture(ops, forward, max(map(sum, self.schedule[1:])))
+        self._fill(bench, cache)  # after the capture, which may write to block 0
+        _, *steps = make_steps(self.schedule, NUM_INPUTS, self.rope_variants)
+        outputs = torch.cat([to_host(run(step)) for step in steps])
+        return [outputs, to_host(ops.read_cache(cache, spec)).flatten(1).nan_to_num(1e9)]
+
+    def _fill(self, bench: Bench, cache: Tensor) -> None:
+        """Write random KV for the schedule's first row, and NaN to every other slot."""
+        slots = [
+            table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            for table, count in zip(make_tables(self.schedule), self.schedule[0], strict=True)
+            for position in range(count)
+        ]
+        # Reading a cache of indices tells where the back end keeps each value.
+        places = bench.ops.read_cache(torch.arange(cache.numel()).view(cache.shape), self.spec)[
+            slots
+        ]
+        values = torch.full([cache.numel()], torch.nan)
+        values[places] = bench.random(*places.shape)
+        cache.copy_(values.view(cache.shape))
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [describe(self.spec), describe(self)]))
+
+
+@dataclass(frozen=True)
+class Sample(Case):
+    """The same tokens must be drawn. One row has every token banned, and one has half of them."""
+
+    settings: Sequence[tuple[float, int, float, float]]  # one of SAMPLINGS for each row
+    vocab_size: int = 1001
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        rows = [(*each, row * 0x9E3779B9 % 2**32) for row, each in enumerate(self.settings)]
+        draws, device = np.array(rows, DRAW), bench.ops.device
+        uploaded = torch.from_numpy(draws.view(np.int32)).view(len(draws), -1)
+        logits = bench.random(len(draws), self.vocab_size) * 1.9 + bench.random(self.vocab_size) / 2
+        logits[0] = logits[1, ::2] = -torch.inf
+        return [to_host(bench.ops.sample(logits.to(device), draws, uploaded.to(device)))[None]]
+
+    def limit(self, ops: AnyBackend) -> float:
+        return 0
+
+    def __str__(self) -> str:
+        filters = "temperature {}, top_k {}, top_p {}, min_p {}".format(*self.settings[0])
+        return f"{'mixed' if len(set(self.settings)) > 1 else filters}, {self.vocab_size} tokens"
+
+
+def _stored(values: Tensor, format_name: str) -> Weights:
+    return values if format_name == "dense" else quantize(values, FORMATS[format_name])
+
+
+def _frequencies(bench: Bench, rotary_dim: int, num_variants: int) -> Tensor:
+    plain = 10_000 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
+    return bench.ops.vector(plain / torch.arange(1, num_variants + 1)[:, None])
+
+
+def _at_real_sizes(*steps: Sequence[int], window: int | None = None) -> list[Case]:
+    """The same steps, from an empty cache, on the heads of four kinds of model."""
+    specs = [
+        AttentionSpec(9, 3, 64, window),
+        AttentionSpec(4, 4, 96, window),
+        AttentionSpec(8, 2, 128, window, *NORMS),
+        AttentionSpec(4, 1, 256, window, *NORMS),
+    ]
+    return [Attention(spec, [[0] * len(steps[0]), *steps], is_large=True) for spec in specs]
+
+
+def _at_small_sizes(*schedule: Sequence[int], window: int | None = None) -> list[Case]:
+    specs = AttentionSpec(2, 1, 64, window), AttentionSpec(1, 1, 256, window, *NORMS)
+    return [Attention(spec, schedule) for spec in specs]
+
+
+def _linear(*formats: str) -> list[Case]:
+    """A regular shape and a ragged one. Only 200 rows fill the pipeline of a GPU's tall tile."""
+    return [
+        Linear(formats, 256, 32, heights=[1, 70]),
+        Linear(formats, 96, 19, heights=[5, 40], bias=True),
+        Linear(formats, 4096, 2048, heights=[1, 200, 300], is_large=True),
+        Linear(formats, 2080, 333, heights=[5, 40], bias=True, is_large=True),
+    ]
+
+
+NORMS = Norm(torch.empty(0), eps=0.1), Norm(torch.empty(0), eps=0.3)  # of queries, and of keys
+MIXED = [[0, 21, 190, 62], [1, 49, 1, 6]]  # prefill, chunked prefill, decode and draft tokens
+SHORT = [[0, 70], [9, 1], [1, 2]]
+GROWING = QueryScaling(beta=0.2, interval=7)
+
+# By the name of a row of `llama-serve check`. The name starts with the op's.
+CASES: dict[str, list[Case]] = {
+    "embed": [
+        Embed(name, width, is_large=width > 96)
+        for name in ["dense", *FORMATS]
+        for width in (96, 4096)
+    ],
+    "read_stage_input": [ReadStageInput(), ReadStageInput(graph_tokens=8)],
+    "rope_table": [
+        *(RopeTable(size, 20) for size in (64, 256)),
+        RopeTable(96, 20, variants=2),
+        RopeTable(96, 4, variants=2, graph_tokens=8),
+        *(RopeTable(size, 2000, is_large=True) for size in (64, 96, 128, 256)),
+    ],
+    "add_norm": [
+        *(AddNorm(width) for width in (1, 72, 4096, 5120)),
+        *(AddNorm(width, is_large=True) for width in (576, 8192)),
+        *(
+            AddNorm(width, first, second, sum)
+            for width in (72, 5120)
+            # 2 ** 17 takes the residual beyond fp16's range. 12 and 0.22 are Granite's.
+            for first, second in ((1, None), (12, None), (2**17, 1), (12, 0.22))
+            for sum in (False, True)
+        ),
+    ],
+    "act_and_mul": [
+        *(ActAndMul(width) for width in (2, 150, 2500)),
+        *(ActAndMul(width, is_large=True) for width in (1001, 14_336)),
+    ],
+    "attention, prefill": [
+        *_at_small_sizes([0, 0], [70, 1]),
+        *(Attention(AttentionSpec(3, 1, 12, window), [[0], [131]]) for window in (None, 40)),
+        *_at_real_sizes([300, 1, 16, 77]),
+    ],
+    "attention, decode": [
+        *_at_small_sizes([63, 2], [1, 1], [1, 0]),
+        Attention(AttentionSpec(17, 1, 256), [[30], [4]]),  # more heads than a program has rows
+        *_at_real_sizes(range(1, 200, 5), *[[1] * 40] * 3),
+    ],
+    "attention, mixed": [
+        *_at_small_sizes([3, 2, 0], [1, 50, 2]),
+        Attention(AttentionSpec(6, 2, 64), MIXED),
+        Attention(AttentionSpec(1, 1, 256), MIXED),
+        *_at_real_sizes([130, 31, 0, 64], [1, 200, 45, 5]),
+    ],
+    "attention, window": [
+        *_at_small_sizes([0], [70], [2], window=37),
+        Attention(AttentionSpec(4, 1, 128, 70, *NORMS), MIXED),
+        Attention(AttentionSpec(2, 2, 80, 1, *NORMS), MIXED),
+        Attention(AttentionSpec(7, 1, 96, 17), MIXED),
+        *_at_real_sizes([300, 20], [90, 17], [1, 1], window=37),
+    ],
+    "attention, long": [
+        *_at_small_sizes([140], [1]),
+        # On a large GPU, these contexts get more splits than are merged at a time.
+        *(Attention(AttentionSpec(2, 1, 32, w), [[1214, 3], [4, 1]]) for w in (None, 1100)),
+        # Many short tiles make few splits, each of several rounds of keys, as in a full batch.
+        *_at_real_sizes([2000, 9], [2100, 0], [1, 1], [4, 0], [48, 48], [1, 0]),
+    ],
+    "attention, scaled": [
+        Attention(AttentionSpec(6, 2, 64, scale=1 / 64), MIXED),
+        Attention(AttentionSpec(6, 2, 64, query_scaling=GROWING), SHORT),
+        Attention(AttentionSpec(4, 1, 128, 20, *NORMS, 1 / 128, GROWING), SHORT),
+    ],
+    "attention, partial RoPE": [
+        Attention(AttentionSpec(4, 1, 128), SHORT, rotary_dim=96, rope_variants=2),
+        Attention(AttentionSpec(4, 1, 128, None, *NORMS), SHORT, rotary_dim=96),
+        Attention(AttentionSpec(2, 2, 80), SHORT, rotary_dim=32),
+        Attention(AttentionSpec(2, 2, 80, None, *NORMS), SHORT, rotary_dim=20),
+        Attention(AttentionSpec(2, 2, 80, query_norm=NORMS[0]), SHORT, rotary_dim=2),
+    ],
+    # A graph's padding rows must never write to the cache: in decode steps, and with draft tokens.
+    "attention, padded": [
+        Attention(AttentionSpec(2, 1, 32), [[16, 5, 31], [1, 1, 1], [5, 0, 0]], graph_tokens=8),
+        Attention(
+            AttentionSpec(2, 1, 32, query_scaling=GROWING),
+            [[13, 5, 31], [5, 1, 1], [1, 4, 0], [1, 1, 1]],
+            rotary_dim=24,
+            rope_variants=2,
+            graph_tokens=8,
+        ),
+    ],
+    "sample": [
+        case
+        for settings in [*([each] * 5 for each in SAMPLINGS), SAMPLINGS * 2]
+        for case in (Sample(settings), Sample(settings * 2, 128_256, is_large=True))
+    ],
+    **{f"linear, {name}": _linear(name, name) for name in ["dense", *FORMATS]},
+    "linear, mixed": _linear("Q4_K", "dense", "Q6_K"),
+}

@@ -1,0 +1,151 @@
+"""Runs a test case on a back end and on `reference`, and measures how far the two differ."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.backends.transfer import Upload
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import Step, count_blocks
+
+Forward = Callable[[Any], Tensor]  # from a back end's Batch to activations
+Schedule = Sequence[Sequence[int]]  # for each step, how many tokens each sequence adds
+
+LIMITS = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 0.04}  # of `relative_error`
+NUM_INPUTS = 509  # how many different rows of input a step's tokens stand for
+
+
+class Bench:
+    """One back end, and random values that are the same on every bench with this `dtype`.
+
+    The values are exact in `dtype`, so results differ only by an op's own rounding.
+    """
+
+    def __init__(self, ops: AnyBackend, dtype: torch.dtype) -> None:
+        self.ops = ops
+        self._dtype = dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int, scale: float | Tensor = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self._generator) * scale).to(self._dtype).float()
+
+    def inputs(self, rows: Tensor) -> Forward:
+        """Embeds each token as one of NUM_INPUTS `rows`, in the back end's form of activations."""
+        table = self.ops.matrix([rows])
+        return lambda batch: self.ops.embed(batch, table, 0)
+
+    def replay(self, forward: Forward, schedule: Schedule, num_rope_variants: int = 1) -> Tensor:
+        run = capture(self.ops, forward, max(map(sum, schedule)))
+        steps = make_steps(schedule, NUM_INPUTS, num_rope_variants)
+        return torch.cat([to_host(run(step)) for step in steps])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One use of an op. cases.py has a subclass for each op, and the table of their instances."""
+
+    is_large: bool = False  # A real model's size, which `check --quick` and the interpreter skip.
+    graph_tokens: int = 0  # Steps of up to this many tokens must run as CUDA graphs, with padding.
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        """The results to compare, each [rows, width], in fp32 on the host."""
+        raise NotImplementedError
+
+    def limit(self, ops: AnyBackend) -> float:
+        return LIMITS[ops.dtype]
+
+    def error(self, ops: AnyBackend) -> float:
+        found, expected = (self.run(Bench(each, ops.dtype)) for each in (ops, truth()))
+        return float(np.max([*map(relative_error, found, expected)]))  # It keeps a NaN.
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+def describe(values: Any) -> str:
+    """Those of a dataclass's fields that differ from their defaults, in words."""
+    shown = {
+        f.name: v for f in fields(values) if f.repr and (v := getattr(values, f.name)) != f.default
+    }
+    return ", ".join(
+        name.replace("_", " ") + (f" {value}" if type(value) in (int, float, str) else "")
+        for name, value in shown.items()
+    )
+
+
+def truth() -> AnyBackend:
+    """`reference` in fp32 on the processor, so that a faulty GPU cannot agree with itself."""
+    return ReferenceBackend(Group(torch.device("cpu")), torch.float32)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The worst value's error, as a share of its own size plus its row's RMS.
+
+    The RMS counts up to 1, so that a row's few huge values cannot excuse errors in the rest.
+    """
+    assert found.shape == expected.shape, f"shape {found.shape}, not {expected.shape}"
+    rms = expected.square().mean(dim=1, keepdim=True).sqrt().clamp(1e-20, 1)
+    return ((found - expected).abs() / (expected.abs() + rms)).max().item()
+
+
+def rounds_activations(ops: AnyBackend) -> bool:
+    """Whether the back end's quantized matmuls take int8 inputs, at a cost of 1% of their RMS."""
+    return ops.name == "cpu" and ops.dtype != torch.float32
+
+
+def to_host(values: Tensor) -> Tensor:
+    return values.to("cpu", torch.float32, copy=True)
+
+
+def capture(ops: AnyBackend, forward: Forward, max_tokens: int) -> Callable[[Step], Tensor]:
+    """Prepare `forward` to run on steps, with no model or Runner around it."""
+    replay = ops.capture(forward, max_tokens)
+
+    def run(step: Step) -> Tensor:
+        upload = Upload()
+        token_ids, layout = upload.add(step.token_ids), upload.add(ops.lay_out(step))
+        upload.send(ops.device)
+        return replay(step, upload[token_ids], upload[layout])[: len(step.token_ids)]
+
+    return run
+
+
+def make_tables(schedule: Schedule) -> list[list[int]]:
+    """Each sequence's block table, scattered. Block 0 stays unused, as masked loads point to it."""
+    count = count_cache_blocks(schedule)
+    blocks = random.Random(0).sample(range(1, count), count - 1)
+    lengths = map(sum, zip(*schedule, strict=True))
+    return [[blocks.pop() for _ in range(count_blocks(length))] for length in lengths]
+
+
+def count_cache_blocks(schedule: Schedule) -> int:
+    return 1 + sum(count_blocks(sum(counts)) for counts in zip(*schedule, strict=True))
+
+
+def make_steps(schedule: Schedule, vocab_size: int, num_rope_variants: int = 1) -> Iterator[Step]:
+    """Steps of random tokens, the same on each call and in each process.
+
+    Each token takes a random RoPE variant, except in every third step, which names none.
+    """
+    rng, tables = random.Random(0), make_tables(schedule)
+    lengths = [0] * len(tables)
+    for number, counts in enumerate(schedule, 1):
+        running = [index for index, count in enumerate(counts) if count]
+        step = Step.of(
+            [rng.choices(range(vocab_size), k=counts[index]) for index in running],
+            [lengths[index] for index in running],
+            [tables[index] for index in running],
+            logit_rows=range(sum(counts)),
+        )
+        if num_rope_variants > 1 and number % 3:
+            variants = rng.choices(range(num_rope_variants), k=sum(counts))
+            step = replace(step, rope_variants=np.array(variants, np.int32))
+        yield step
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
