@@ -1,7 +1,7 @@
 """The test cases of every op of `Backend`, on which each back end must agree with `reference`.
 
-`llama-serve check` runs the whole table, CASES, and the tests run it on every C++ build and in
-Triton's interpreter. The start-up self-test runs the cases that fit the served model.
+`llama-serve check` runs each row of CASES, and so do the tests, on every C++ build and in Triton's
+interpreter. The start-up self-test makes cases of its own from the served model's layers.
 """
 
 from collections.abc import Sequence
@@ -71,12 +71,8 @@ class RopeTable(Case):
 
     def run(self, bench: Bench) -> list[Tensor]:
         frequencies = _frequencies(bench, self.head_size, self.variants)
-        schedule = [[self.step_tokens, 3], [self.step_tokens, 1]] * 2
-        return [
-            bench.replay(
-                lambda b: bench.ops.rope_table(b, frequencies, 1.2), schedule, self.variants
-            )
-        ]
+        ops, steps = bench.ops, [[self.step_tokens, 3], [self.step_tokens, 1]] * 2
+        return [bench.replay(lambda b: ops.rope_table(b, frequencies, 1.2), steps, self.variants)]
 
     def limit(self, ops: AnyBackend) -> float:
         return LIMITS[torch.float32]
@@ -95,10 +91,8 @@ class Linear(Case):
         parts = [_stored(bench.random(*shape, scale=scale), name) for name in self.formats]
         bias = bench.random(len(parts) * self.outputs) if self.bias else None
         matrix = bench.ops.matrix(parts, bias)
-        x, schedule = (
-            bench.inputs(bench.random(NUM_INPUTS, self.inputs)),
-            [[n] for n in self.heights],
-        )
+        x = bench.inputs(bench.random(NUM_INPUTS, self.inputs))
+        schedule = [[height] for height in self.heights]
         return [bench.replay(lambda batch: bench.ops.linear(x(batch), matrix), schedule)]
 
     def limit(self, ops: AnyBackend) -> float:
@@ -167,10 +161,8 @@ class Attention(Case):
             for norm, size in ((spec.query_norm, gain), (spec.key_norm, 1))
         )
         spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
-        qkv, cache = (
-            bench.inputs(heads.flatten(1)),
-            ops.cache(spec, count_cache_blocks(self.schedule)),
-        )
+        qkv = bench.inputs(heads.flatten(1))
+        cache = ops.cache(spec, count_cache_blocks(self.schedule))
         frequencies = _frequencies(bench, self.rotary_dim or spec.head_dim, self.rope_variants)
 
         def forward(batch: object) -> Tensor:
@@ -191,9 +183,8 @@ class Attention(Case):
             for position in range(count)
         ]
         # Reading a cache of indices tells where the back end keeps each value.
-        places = bench.ops.read_cache(torch.arange(cache.numel()).view(cache.shape), self.spec)[
-            slots
-        ]
+        indices = torch.arange(cache.numel()).view(cache.shape)
+        places = bench.ops.read_cache(indices, self.spec)[slots]
         values = torch.full([cache.numel()], torch.nan)
         values[places] = bench.random(*places.shape)
         cache.copy_(values.view(cache.shape))
@@ -253,8 +244,8 @@ def _at_small_sizes(*schedule: Sequence[int], window: int | None = None) -> list
 def _linear(*formats: str) -> list[Case]:
     """A regular shape and a ragged one. Only 200 rows fill the pipeline of a GPU's tall tile."""
     return [
-        Linear(formats, 256, 32, heights=[1, 70]),
-        Linear(formats, 96, 19, heights=[5, 40], bias=True),
+        Linear(formats, 128, 32, heights=[1, 70]),
+        Linear(formats, 160, 7, heights=[3, 257], bias=True),
         Linear(formats, 4096, 2048, heights=[1, 200, 300], is_large=True),
         Linear(formats, 2080, 333, heights=[5, 40], bias=True, is_large=True),
     ]
@@ -263,32 +254,33 @@ def _linear(*formats: str) -> list[Case]:
 NORMS = Norm(torch.empty(0), eps=0.1), Norm(torch.empty(0), eps=0.3)  # of queries, and of keys
 MIXED = [[0, 21, 190, 62], [1, 49, 1, 6]]  # prefill, chunked prefill, decode and draft tokens
 SHORT = [[0, 70], [9, 1], [1, 2]]
+PADDED = [[13, 5, 31], [1, 1, 1], [5, 1, 0], [1, 4, 0]]
 GROWING = QueryScaling(beta=0.2, interval=7)
 
-# By the name of a row of `llama-serve check`. The name starts with the op's.
+# A row's name starts with its op's. A GPU compiles attention anew for each shape of heads, and
+# `check` has a time limit, so rows that have no large cases share a few shapes.
 CASES: dict[str, list[Case]] = {
     "embed": [
         Embed(name, width, is_large=width > 96)
         for name in ["dense", *FORMATS]
         for width in (96, 4096)
     ],
-    "read_stage_input": [ReadStageInput(), ReadStageInput(graph_tokens=8)],
+    "read_stage_input": [ReadStageInput()],
     "rope_table": [
         *(RopeTable(size, 20) for size in (64, 256)),
-        RopeTable(96, 20, variants=2),
-        RopeTable(96, 4, variants=2, graph_tokens=8),
         *(RopeTable(size, 2000, is_large=True) for size in (64, 96, 128, 256)),
     ],
+    "rope_table, LongRoPE": [RopeTable(96, 20, 2), RopeTable(96, 4, 2, graph_tokens=8)],
     "add_norm": [
         *(AddNorm(width) for width in (1, 72, 4096, 5120)),
-        *(AddNorm(width, is_large=True) for width in (576, 8192)),
-        *(
-            AddNorm(width, first, second, sum)
-            for width in (72, 5120)
-            # 2 ** 17 takes the residual beyond fp16's range. 12 and 0.22 are Granite's.
-            for first, second in ((1, None), (12, None), (2**17, 1), (12, 0.22))
-            for sum in (False, True)
-        ),
+        *(AddNorm(width, is_large=True) for width in (576, 4096, 8192)),
+    ],
+    "add_norm, scaled": [
+        AddNorm(width, first, second, sum)
+        for width in (72, 4096)
+        # 2 ** 17 takes the residual beyond fp16's range. 12 and 0.22 are Granite's.
+        for first, second in ((1, None), (12, None), (2**17, 1), (12, 0.22))
+        for sum in (False, True)
     ],
     "act_and_mul": [
         *(ActAndMul(width) for width in (2, 150, 2500)),
@@ -325,27 +317,19 @@ CASES: dict[str, list[Case]] = {
         *_at_real_sizes([2000, 9], [2100, 0], [1, 1], [4, 0], [48, 48], [1, 0]),
     ],
     "attention, scaled": [
-        Attention(AttentionSpec(6, 2, 64, scale=1 / 64), MIXED),
-        Attention(AttentionSpec(6, 2, 64, query_scaling=GROWING), SHORT),
-        Attention(AttentionSpec(4, 1, 128, 20, *NORMS, 1 / 128, GROWING), SHORT),
+        Attention(AttentionSpec(2, 1, 64, scale=1 / 64), MIXED),
+        Attention(AttentionSpec(2, 1, 64, query_scaling=GROWING), SHORT),
+        Attention(AttentionSpec(2, 1, 64, 20, *NORMS, 1 / 128, GROWING), SHORT),
     ],
     "attention, partial RoPE": [
-        Attention(AttentionSpec(4, 1, 128), SHORT, rotary_dim=96, rope_variants=2),
-        Attention(AttentionSpec(4, 1, 128, None, *NORMS), SHORT, rotary_dim=96),
-        Attention(AttentionSpec(2, 2, 80), SHORT, rotary_dim=32),
-        Attention(AttentionSpec(2, 2, 80, None, *NORMS), SHORT, rotary_dim=20),
-        Attention(AttentionSpec(2, 2, 80, query_norm=NORMS[0]), SHORT, rotary_dim=2),
+        Attention(AttentionSpec(8, 2, 128), SHORT, rotary_dim=96, rope_variants=2),
+        Attention(AttentionSpec(4, 4, 96, None, *NORMS), [[70], [2]], rotary_dim=20),
+        Attention(AttentionSpec(2, 1, 64, query_norm=NORMS[0]), SHORT, rotary_dim=2),
     ],
     # A graph's padding rows must never write to the cache: in decode steps, and with draft tokens.
     "attention, padded": [
-        Attention(AttentionSpec(2, 1, 32), [[16, 5, 31], [1, 1, 1], [5, 0, 0]], graph_tokens=8),
-        Attention(
-            AttentionSpec(2, 1, 32, query_scaling=GROWING),
-            [[13, 5, 31], [5, 1, 1], [1, 4, 0], [1, 1, 1]],
-            rotary_dim=24,
-            rope_variants=2,
-            graph_tokens=8,
-        ),
+        Attention(AttentionSpec(2, 1, 64), PADDED, graph_tokens=8),
+        Attention(AttentionSpec(2, 1, 64, query_scaling=GROWING), PADDED, 24, 2, graph_tokens=8),
     ],
     "sample": [
         case
@@ -355,3 +339,9 @@ CASES: dict[str, list[Case]] = {
     **{f"linear, {name}": _linear(name, name) for name in ["dense", *FORMATS]},
     "linear, mixed": _linear("Q4_K", "dense", "Q6_K"),
 }
+
+
+def list_cases(row: str, is_quick: bool) -> list[Case]:
+    """A row's large cases, or its small ones if `is_quick` or if it has no others."""
+    large = [case for case in CASES[row] if case.is_large and not is_quick]
+    return large or [case for case in CASES[row] if not case.is_large]

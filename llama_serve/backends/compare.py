@@ -51,7 +51,7 @@ class Bench:
 class Case:
     """One use of an op. cases.py has a subclass for each op, and the table of their instances."""
 
-    is_large: bool = False  # A real model's size, which `check --quick` and the interpreter skip.
+    is_large: bool = False  # It has a real model's size, for `check` without --quick.
     graph_tokens: int = 0  # Steps of up to this many tokens must run as CUDA graphs, with padding.
 
     def run(self, bench: Bench) -> list[Tensor]:

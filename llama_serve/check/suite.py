@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from llama_serve.backends.cases import CASES
+from llama_serve.backends.cases import CASES, list_cases
 from llama_serve.check import model, speed
 from llama_serve.check.rig import Check, Rig, Target
 from llama_serve.check.supervisor import Part
@@ -19,6 +19,7 @@ from llama_serve.models.registry import FAMILIES
 from llama_serve.weights.checkpoint import FLOAT_DTYPES
 
 GRAPH_TOKENS = 8  # the largest bucket in a comparison
+ROW_NAMES = {"rope_table": "rotation", "act_and_mul": "gated"}  # where the report has its own
 
 
 def choose_target(backend: str, dtype: str, is_quick: bool) -> Target:
@@ -36,7 +37,7 @@ def choose_target(backend: str, dtype: str, is_quick: bool) -> Target:
 
 def plan(target: Target) -> list[Part]:
     no_graphs = "" if target.backend == "cuda" else "only the cuda back end has graphs"
-    kernels = {row: partial(compare_op, row=row) for row in CASES}
+    kernels = {ROW_NAMES.get(row, row): partial(compare_op, row=row) for row in CASES}
     one_rank = {
         "eager": partial(model.whole_model, graph_tokens=0, quantize=None),
         "graphs": no_graphs or partial(model.whole_model, graph_tokens=GRAPH_TOKENS, quantize=None),
@@ -91,16 +92,16 @@ def describe(rig: Rig) -> Result:
 def compare_op(rig: Rig, row: str) -> Result:
     """Run one row of the table of op cases."""
     findings = []
-    for case in CASES[row]:
-        if not (case.is_large and rig.target.is_quick):
-            ops = rig.backend(case.graph_tokens)
-            findings.append(Finding(str(case), case.error(ops), case.limit(ops)))
+    for case in list_cases(row, rig.target.is_quick):
+        ops = rig.backend(case.graph_tokens)
+        findings.append(Finding(str(case), case.error(ops), case.limit(ops)))
     return judge(findings)
 
 
 def _families_part(target: Target) -> Part:
-    """A row for each of every family's tiny variants; with --quick, for each family's last."""
-    names = [name for f in FAMILIES for name in target.size([*f.tiny], [*f.tiny][-1:])]
+    """A row for each `Family.tiny` variant. Triton's interpreter has time for one a family."""
+    is_interpreted = target.backend == "cuda" and not target.num_gpus
+    names = [name for family in FAMILIES for name in [*family.tiny][-1 if is_interpreted else 0 :]]
     checks = {n: partial(model.tiny_variant, graph_tokens=GRAPH_TOKENS, name=n) for n in names}
     return Part("A tiny model of each family", checks, reserved_s=30)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from llama_serve.backends.base import AttentionSpec
+from llama_serve.backends.cases import CASES, list_cases
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.cpu.build import NATIVE
 from llama_serve.engine.runner import Runner
@@ -53,6 +54,12 @@ def ops(request):
     assert ops.library.constant("vector_bits") == bits
     assert ops.library.constant("rounds_to_bf16") == ("bf16" in flags)
     return ops
+
+
+@pytest.mark.parametrize("row", CASES)
+def test_the_op_cases(ops, row):
+    for case in list_cases(row, is_quick=True):
+        assert case.error(ops) <= case.limit(ops), case
 
 
 def as_dense_products_read(ops, x):

@@ -18,13 +18,11 @@ def quantized(name, outputs, inputs):
     return Quantized(format, codes, (scales / 2**format.bits).half(), offsets)
 
 
-def check_product(rows, parts, dtype, bias=None):
-    dense = torch.cat(
-        [part.dequantize() if isinstance(part, Quantized) else part for part in parts]
-    )
+def check_product(rows, parts, dtype):
+    dense = torch.cat([part.dequantize() for part in parts])
     x = torch.randn(rows, dense.shape[1]).to(dtype)
-    expected = x.double() @ dense.to(dtype).double().T + (0 if bias is None else bias)
-    y = gemm.multiply(x.to(DEVICE), Matrix.of(parts, bias, DEVICE, dtype))
+    expected = x.double() @ dense.to(dtype).double().T
+    y = gemm.multiply(x.to(DEVICE), Matrix.of(parts, None, DEVICE, dtype))
     assert y.dtype == dtype
     tolerance = max(torch.finfo(dtype).eps, 2e-6) * dense.shape[1] ** 0.5 * 4
     torch.testing.assert_close(y.cpu().double(), expected, atol=tolerance, rtol=0)
@@ -46,12 +44,6 @@ def test_packing_wastes_nothing(name):
     assert size == 3 * 256 * FORMATS[name].bytes_per_weight
 
 
-@every_format
-@pytest.mark.parametrize("rows", [3, gemm.MAX_FUSED_ROWS + 1])
-def test_every_format_with_ragged_edges(name, rows, dtype):
-    check_product(rows, [quantized(name, 7, 160)], dtype)
-
-
 @pytest.mark.parametrize(("rows", "inputs"), [(0, 32), (1, 32), (16, 128), (70, 160), (2, 1184)])
 def test_any_number_of_rows_and_splits(rows, inputs, dtype):
     check_product(rows, [quantized("Q4_0", 9, inputs)], dtype)
@@ -70,16 +62,6 @@ def test_splits_of_several_blocks(monkeypatch):
 def test_a_matrix_larger_than_the_scratch(monkeypatch):
     monkeypatch.setattr(gemm, "SCRATCH_WEIGHTS", 1)
     check_product(gemm.MAX_FUSED_ROWS + 1, [quantized("Q5_K", 300, 32)], torch.float32)
-
-
-@pytest.mark.parametrize(("rows", "inputs"), [(2, 64), (2, 160), (gemm.MAX_FUSED_ROWS + 1, 64)])
-def test_runs_of_different_formats_share_a_result(rows, inputs, dtype):
-    parts = [quantized("Q4_K", 8, inputs), quantized("Q4_K", 3, inputs), torch.randn(5, inputs)]
-    check_product(rows, [*parts, quantized("Q6_K", 7, inputs)], dtype, torch.randn(23))
-
-
-def test_a_dense_matrix(dtype):
-    check_product(3, [torch.randn(5, 40), torch.randn(2, 40)], dtype, torch.randn(7))
 
 
 def launch(dtype, name, outputs, inputs, rows):
