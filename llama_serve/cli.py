@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import fire
-import msgspec
+from msgspec.structs import asdict, replace
 
 from llama_serve import __version__, logs
 from llama_serve.config import llama_cpp_flags
 from llama_serve.config.file import read_settings
+from llama_serve.config.key_file import read_key_file
+from llama_serve.config.llama_cpp_env import Environment
 from llama_serve.config.llama_cpp_flags import is_flag
 from llama_serve.config.settings import FLAGS, LISTS, TOPICS, Settings, describe_flags
 from llama_serve.errors import FatalError
@@ -22,7 +24,7 @@ from llama_serve.launch import launcher, rank
 
 log = logging.getLogger("llama_serve")
 
-# fire reads a bare flag as "True", which is right for these alone.
+# fire reads a bare flag as "True", which is right only for these switches.
 SWITCHES = tuple(name for name in FLAGS if getattr(Settings(), name) is False)
 ACCOUNT_COMMANDS = ("keys", "usage", "dialogs")
 
@@ -59,6 +61,7 @@ def main() -> None:
 
 
 def parse_flags(arguments: Sequence[str]) -> Settings:
+    """Return the settings that the flags, the files they name and the environment give."""
     words, ignored = llama_cpp_flags.translate(arguments)
     _refuse_what_fire_would_misread(words)
     values: dict[str, object] = {}
@@ -72,10 +75,26 @@ def parse_flags(arguments: Sequence[str]) -> Settings:
 
     # Values stay text, or a key such as 1e5 would become a number.
     fire.Fire(fire.decorators.SetParseFn(str)(collect), words)
-    settings = read_settings(values)
-    if ignored and _is_first_process():
-        log.info("ignoring llama-server flags with no meaning here: %s", " ".join(ignored))
+    environment = Environment(os.environ)
+    settings = _with_all_keys(read_settings(values, environment.defaults), environment)
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # Under torchrun, one rank of each node logs.
+        if ignored:
+            log.info("ignoring llama-server flags with no meaning here: %s", " ".join(ignored))
+        environment.report(settings)
     return settings
+
+
+def _with_all_keys(settings: Settings, environment: Environment) -> Settings:
+    """Add the keys of --api_key_file and of the environment to `api_key`."""
+    keys = settings.api_key
+    if settings.api_key_file:
+        try:
+            keys += read_key_file(settings.api_key_file)
+        except FatalError as error:
+            raise FatalError(f"bad --api_key_file: {error}") from None
+    keys += environment.read_keys(has_other_keys=bool(keys or settings.database))
+    tables = tuple(replace(model, api_key=keys) for model in settings.tables)
+    return replace(settings, api_key=keys, tables=tables)
 
 
 def _is_first_process() -> bool:
@@ -91,7 +110,7 @@ def _parse_variables(text: str) -> object:
 
 
 def _refuse_what_fire_would_misread(words: Sequence[str]) -> None:
-    """It keeps the last of a repeated flag, reads a bare one as "True", and acts on - and --."""
+    """fire keeps the last of a repeated flag, reads a bare one as "True", and obeys - and --."""
     seen = set()
     for word, following in pairwise([*words, "--"]):
         if word in ("-", "--"):
@@ -122,9 +141,9 @@ def usage() -> str:
         "       llama-serve --help | --version",
         "",
         "Dashes and underscores are the same. Keep secrets in --config, where ps cannot show them.",
-        "Most of llama-server's flags are taken too. A switch needs no value.",
+        "Most of llama-server's flags and LLAMA_* variables work too. A switch needs no value.",
     ]
-    defaults = msgspec.structs.asdict(Settings())
+    defaults = asdict(Settings())
     for name, text in describe_flags().items():
         if name in TOPICS:
             lines += ["", f"{TOPICS[name]}:"]

@@ -1,1 +1,1 @@
-"""Settings, from flags and the config file, and the limits on requests."""
+"""Settings, from flags, the config file and the environment, and the limits on requests."""

@@ -1,6 +1,7 @@
-"""From the flags and the --config file to Settings: the server's, and each model's own.
+"""Combines the flags and the --config file into Settings: the server's, and each model's own.
 
-There are three layers. The flags lie on the file's top level, and a model's table lies on both.
+Settings come in layers, each of which overrides those before it: defaults from the environment, the
+file's top level, the flags, and a model's own table.
 """
 
 import difflib
@@ -15,6 +16,7 @@ import msgspec
 
 from llama_serve.config.settings import FLAGS, LISTS, SYNONYMS, Settings, make_settings
 from llama_serve.errors import FatalError, first_line
+from llama_serve.files.text import read_text
 
 Values = dict[str, Any]
 
@@ -22,12 +24,13 @@ Values = dict[str, Any]
 IDENTITY = ("model", "ckpt_dir", "tokenizer_path", "alias", "aliases", "role", "upstreams")
 SERVER_WIDE = frozenset(
     """
-    config ranks pipeline host port api_key database log_dialogs share_cache cors_origins register
-    registration_secret advertise_url memory_fraction request_timeout collective_timeout
-    startup_timeout max_restarts shutdown_timeout max_queue read_timeout allowed_hosts quiet
+    config ranks pipeline host port api_key api_key_file database log_dialogs share_cache
+    cors_origins register registration_secret advertise_url memory_fraction request_timeout
+    collective_timeout startup_timeout max_restarts shutdown_timeout max_queue read_timeout
+    allowed_hosts quiet
     """.split()  # noqa: SIM905
 )
-# An upstream has loaded its model already.
+# These say how to load a model, so they are errors in a table that has upstreams.
 FOR_LOADING = frozenset(
     """
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
@@ -41,27 +44,39 @@ NEEDS = {"log_dialogs": "database", "register": "registration_secret", "advertis
 _RELATIVE_SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///|(?![\w+]+:))(?!/|~|:memory:|file:)(.+)")
 
 
-def read_settings(flags: Mapping[str, object]) -> Settings:
-    """`flags` are the command line's values, as text, by their names in Settings."""
-    given = _read_layer(flags, "--", None)
-    path = Path(given["config"]).expanduser() if "config" in given else None
-    try:
-        settings = _with_file(given, path) if path else make_settings(given)
-    except FatalError as error:
-        raise FatalError(f"{path}: {error}") from None
+def read_settings(flags: Mapping[str, object], defaults: Values | None = None) -> Settings:
+    """`flags` are the command line's values, as text, by their names in Settings.
+
+    `defaults` is a layer from `read_layer`, for what neither the flags nor the file give.
+    """
+    given, defaults = read_layer(flags, "--", None), defaults or {}
+    if "config" in given:
+        path = Path(given["config"]).expanduser()
+        try:
+            settings = _with_file(given, defaults, path)
+        except FatalError as error:
+            raise FatalError(f"{path}: {error}") from None
+    else:
+        settings = make_settings(_with_defaults(given, defaults, has_tables=False))
     for name, needed in NEEDS.items():
         if getattr(settings, name) and not getattr(settings, needed):
             raise FatalError(f"--{name} needs --{needed}")
     return settings
 
 
-def _with_file(flags: Values, path: Path) -> Settings:
+def _with_defaults(given: Values, defaults: Values, has_tables: bool) -> Values:
+    """A default adds no model beside the file's tables, and renames no upstream's model."""
+    hidden = IDENTITY if has_tables else ("model",) if given.get("upstreams") else ()
+    return overlay({key: value for key, value in defaults.items() if key not in hidden}, given)
+
+
+def _with_file(flags: Values, defaults: Values, path: Path) -> Settings:
     folder = path.absolute().parent
     top = _known_keys(_read_file(path), TOP_KEYS, "")
     tables = top.pop("models", {})
     if not isinstance(tables, dict):
         raise FatalError("models must hold one table for each model, as in [models.chat]")
-    top = _overlay(_read_layer(top, "", folder), flags)
+    top = _with_defaults(overlay(read_layer(top, "", folder), flags), defaults, bool(tables))
     settings = make_settings(top)
     if not tables:
         return settings
@@ -72,7 +87,7 @@ def _with_file(flags: Values, path: Path) -> Settings:
     shared = {key: value for key, value in top.items() if key not in IDENTITY}
     for name, table in tables.items():
         if own := _read_table(name, table, folder):
-            models.append(make_settings(_overlay(shared, own)))
+            models.append(make_settings(overlay(shared, own)))
     if not models and not settings.takes_members:
         raise FatalError("no model is enabled")
     _refuse_clashes(models)
@@ -81,10 +96,9 @@ def _with_file(flags: Values, path: Path) -> Settings:
 
 def _read_file(path: Path) -> Values:
     try:
-        if path.is_fifo():  # The ranks would find it empty, and serve without its keys.
+        if path.is_fifo():  # Under torchrun, the second rank to read it would find it empty.
             raise FatalError("it must be a file and not a pipe, since every rank reads it")
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # Windows saves a BOM, or UTF-16.
+        text = read_text(path)
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         values = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except OSError as error:
@@ -110,7 +124,7 @@ def _unique(pairs: Iterable[tuple[str, object]], prefix: str = "") -> Values:
 
 
 def _read_table(name: str, table: object, folder: Path) -> Values | None:
-    """None if the model is not enabled."""
+    """Return a [models.NAME] table's layer, or None if the model is not enabled."""
     prefix = f"models.{name}."
     if not isinstance(table, dict):
         raise FatalError(f'models.{name} must be a table, with a key such as model = "..."')
@@ -121,7 +135,7 @@ def _read_table(name: str, table: object, folder: Path) -> Values | None:
         is_enabled = msgspec.convert(own.pop("enabled", True), bool, strict=False)
     except msgspec.ValidationError:
         raise FatalError(f"bad {prefix}enabled: it must be true or false") from None
-    own = _read_layer(own, prefix, folder)
+    own = read_layer(own, prefix, folder)
     if not is_enabled:
         return None
     if not make_settings(own).names_a_model:
@@ -137,7 +151,7 @@ def _read_table(name: str, table: object, folder: Path) -> Values | None:
 
 
 def _known_keys(given: Values, known: tuple[str, ...], prefix: str) -> Values:
-    """With underscores for dashes. JSON's null counts as left out."""
+    """Refuse unknown keys. Dashes become underscores, and JSON's null counts as left out."""
     values = _unique(((key.replace("-", "_"), value) for key, value in given.items()), prefix)
     for key, value in values.items():
         if key == "model" and isinstance(value, dict) and not prefix:
@@ -161,8 +175,8 @@ def _explain_unknown(key: str, value: object, known: tuple[str, ...], prefix: st
     return f"unknown key {shown}; see --help"
 
 
-def _read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) -> Values:
-    """Checked values. Those of a file have their relative paths in its `folder`."""
+def read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) -> Values:
+    """Check one layer's values. Relative paths are resolved in `folder`, if there is one."""
     values: Values = {
         key: _split(value) if key in LISTS and isinstance(value, str) else value
         for key, value in given.items()
@@ -184,13 +198,16 @@ def _refuse_unknown_homes(values: Values, prefix: str) -> None:
 
 
 def _split(text: str) -> list[str]:
-    """a,b or [a, b]"""
+    """Split a list that is written as a,b or [a, b]."""
     items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     return [item.strip().strip("\"'") for item in items.split(",")]
 
 
 def _is_path(template: str, folder: Path) -> bool:
-    """Jinja has braces, and a built-in template's name has no dot or slash."""
+    """Whether --chat_template names a file.
+
+    Jinja text has braces, and a built-in template's name has no dot or slash.
+    """
     is_text = not template or "{" in template or "\n" in template
     return not is_text and bool(re.search(r"[./]", template) or _exists(folder / template))
 
@@ -198,13 +215,14 @@ def _is_path(template: str, folder: Path) -> bool:
 def _exists(path: Path) -> bool:
     try:
         return path.exists()
-    except OSError:  # The name is too long for one, or its folder is closed to us.
+    except OSError:  # The name is too long for a path, or we may not read its folder.
         return False
 
 
 def _paths_in(folder: Path, values: Values) -> Values:
-    keys = ["tokenizer_path", "chat_template_file"]
-    if not values.get("upstreams"):  # A model's name is a path only if it looks it, or is there.
+    """Return the values that are paths, resolved in `folder`."""
+    keys = ["tokenizer_path", "chat_template_file", "api_key_file"]
+    if not values.get("upstreams"):  # A model is a path only if it starts with . or exists.
         names = {key: values[key] for key in ("model", "ckpt_dir") if key in values}
         keys += [key for key, name in names.items() if name[0] == "." or _exists(folder / name)]
     paths = {key: values[key] for key in keys if key in values}
@@ -214,7 +232,8 @@ def _paths_in(folder: Path, values: Values) -> Values:
     return paths
 
 
-def _overlay(under: Values, over: Values) -> Values:
+def overlay(under: Values, over: Values) -> Values:
+    """Merge two layers. A key hides its synonym too, and chat_template_kwargs merge by name."""
     hidden = {key for pair in SYNONYMS if over.keys() & pair for key in pair}
     values = {key: value for key, value in under.items() if key not in hidden} | over
     if variables := under.get("chat_template_kwargs"):

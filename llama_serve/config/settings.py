@@ -207,6 +207,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[Text, ...],
         _help("The API keys that clients may use, separated by commas. Default: no key is needed."),
     ] = ()
+    api_key_file: Annotated[
+        Text | None,
+        _help("A file of more API keys, one per line. A line that starts with # is a comment."),
+    ] = None
     cors_origins: Annotated[
         tuple[Text, ...],
         _help("Origins whose web pages may call the server, separated by commas; * is a wildcard."),

@@ -17,7 +17,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.discover import find_model
 from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError
-from tests.support.servers import LLAMA_SERVE
+from tests.support.servers import LLAMA_SERVE, serving
 
 FLAGS = [f"--{name}" for name in NAMES]
 
@@ -165,6 +165,24 @@ def test_every_flag_survives_torchruns_parser(flag):
     for words in ([flag, "1"], [flag.replace("_", "-") + "=1"]):
         parsed = get_args_parser().parse_args(["-m", "llama_serve", *words])
         assert parsed.training_script_args == words
+
+
+def test_llama_servers_environment_names_the_model_and_closes_the_server(tiny, tmp_path):
+    (tmp_path / "keys").write_text("from-the-file\n")
+    variables = {
+        "LLAMA_API_KEY": "from-the-variable",
+        "LLAMA_ARG_API_KEY_FILE": str(tmp_path / "keys"),
+        "LLAMA_ARG_MODEL": str(tiny),
+        "LLAMA_ARG_ALIAS": "mine",
+        "LLAMA_ARG_N_GPU_LAYERS": "99",
+    }
+    with serving(LLAMA_SERVE, env=os.environ | variables) as server:
+        assert server.http.get("/v1/models").status_code == 401
+        for key in ("from-the-variable", "from-the-file"):
+            listed = server.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"})
+            assert listed.json()["data"][0]["id"] == "mine"
+        assert sorted(re.findall(r"LLAMA_\w+", server.log)) == sorted(variables)
+        assert "from-the" not in server.log
 
 
 def failure_of(*flags):
