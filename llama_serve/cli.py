@@ -7,6 +7,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import fire
@@ -48,16 +49,21 @@ def main() -> None:
             from llama_serve.accounts import command as accounts  # Imports SQLAlchemy.
 
             sys.exit(accounts.main(arguments))
-        settings = parse_flags(arguments)
-        if _is_first_process():
-            log.info("version %s is starting", __version__)
         if "LOCAL_RANK" in os.environ:
-            rank.run(settings)
-        launcher.launch(settings, arguments)
+            rank.run(rank.settings_of_first_start(partial(_begin, arguments)))
+        launcher.launch(_begin(arguments), arguments)
     except FatalError as error:
         sys.exit(f"llama-serve: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _begin(arguments: Sequence[str]) -> Settings:
+    """Read the settings, and log the start. A restart of the ranks does neither."""
+    settings = parse_flags(arguments)
+    if os.environ.get("RANK", "0") == "0":
+        log.info("version %s is starting", __version__)
+    return settings
 
 
 def parse_flags(arguments: Sequence[str]) -> Settings:
@@ -95,11 +101,6 @@ def _with_all_keys(settings: Settings, environment: Environment) -> Settings:
     keys += environment.read_keys(has_other_keys=bool(keys or settings.database))
     tables = tuple(replace(model, api_key=keys) for model in settings.tables)
     return replace(settings, api_key=keys, tables=tables)
-
-
-def _is_first_process() -> bool:
-    """Every rank reads the flags again, so only the first process to do so speaks."""
-    return os.environ.get("RANK", "0") == "0" and rank.FAILURES_VARIABLE not in os.environ
 
 
 def _parse_variables(text: str) -> object:

@@ -76,7 +76,9 @@ class ModelFolder:
         place = Path(self._settings.tokenizer_path or self._base).expanduser()
         given = {}
         if place.is_file():  # It takes the place of the folder's file, under the folder's config.
-            given = {"tokenizer_file" if place.suffix == ".json" else "vocab_file": str(place)}
+            # After a restart it may be a copy that has no suffix (launch/snapshot.py).
+            is_json = place.suffix == ".json" or place.read_bytes().startswith(b"{")
+            given = {"tokenizer_file" if is_json else "vocab_file": str(place)}
             place = self._base
         tokenizer = transformers.AutoTokenizer.from_pretrained(place, **given, **_LOCAL)
         if not hasattr(tokenizer, "backend_tokenizer"):

@@ -1,1 +1,1 @@
-"""Starting the ranks through torchrun, and the outermost code of each rank's process."""
+"""Starting the ranks through torchrun, restarting them, and each rank's entry point."""

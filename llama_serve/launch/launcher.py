@@ -20,20 +20,23 @@ from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.host import open_nameless_file
 from llama_serve.ipc.port import listen
-from llama_serve.launch.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
+from llama_serve.launch import snapshot
+from llama_serve.launch.rank import FAILURES_VARIABLE, PORT_VARIABLE, SNAPSHOT_VARIABLE, Failure
 from llama_serve.logs import count
 from llama_serve.parallel.watchdog import GRACE_S
 
-FROZEN_S = 20  # torchrun itself kills a rank that has outlived a failure by 30 s.
+# A rank that is killed this long after the first failure was frozen: torchrun kills it after 30 s.
+FROZEN_S = 20
 
 log = logging.getLogger(__name__)
 
 
 def launch(settings: Settings, arguments: Sequence[str]) -> None:
-    # Until torchrun takes the signal over, there is nothing to finish.
+    # Until torchrun installs its own handler, no request is running, so SIGTERM exits at once.
     previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         with _reserved_port(settings) as port:
+            os.environ[SNAPSHOT_VARIABLE] = snapshot.share(snapshot.take(settings))
             num_ranks = _check(settings)
             os.environ[PORT_VARIABLE] = str(port)
             _keep_running(settings, num_ranks, arguments)
@@ -43,7 +46,10 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
 
 @contextmanager
 def _reserved_port(settings: Settings) -> Iterator[int]:
-    """A socket that is bound but does not listen keeps the system from giving the port away."""
+    """Check that the port is free, and yield its number.
+
+    For --port 0, a socket that is bound but not listening keeps the system from giving it away.
+    """
     with listen(settings) as probe:
         family, address = probe.family, probe.getsockname()
     with socket.socket(family) as holder:
@@ -68,19 +74,22 @@ def _check(settings: Settings) -> int:
 
 
 def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) -> None:
-    """torchrun's own restarts would not say why, and would retry what can never start."""
+    """Run the ranks, and restart them up to --max_restarts times.
+
+    torchrun's own restarts would not log the cause, and would retry a server that can never start.
+    """
     from torch.distributed.elastic.multiprocessing import SignalException
 
     log.info("starting %s", count(num_ranks, "rank"))
     logging.disable(logging.ERROR)  # torchrun's loggers each set their own level.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own number later.
-    # torchrun kills what is left this long after a signal. Only a frozen rank lasts until then.
-    patience_s = math.ceil(settings.shutdown_timeout + GRACE_S)
-    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(patience_s)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Each rank sets its own thread count later.
+    # torchrun kills the ranks that are left this long after a signal. Only a frozen one is left.
+    timeout_s = math.ceil(settings.shutdown_timeout + GRACE_S)
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(timeout_s)
     num_restarts, limit = 0, settings.max_restarts
     with suppress(SignalException):  # We were asked to stop, and the ranks have.
         while failure := _torchrun(num_ranks, arguments):
-            if num_restarts == limit or not (num_restarts or failure.may_pass):
+            if num_restarts == limit or not (num_restarts or failure.is_retryable):
                 raise FatalError(failure.reason)
             num_restarts += 1
             log.critical("error: %s", failure.reason)
@@ -88,7 +97,10 @@ def _keep_running(settings: Settings, num_ranks: int, arguments: Sequence[str]) 
 
 
 def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
-    """One life of the ranks. It makes no file with a name, so not even SIGKILL leaves one."""
+    """Run the ranks once, until they exit. No named file is made, so even SIGKILL leaves none.
+
+    The ranks take their settings from the snapshot. `arguments` only label them, as in `ps`.
+    """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -124,13 +136,13 @@ def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
 
 
 def _explain(exits: Mapping[int, Any], first_report: bytes) -> Failure:
-    """The first rank to fall explains the others. One that was killed had no chance to speak."""
+    """Return the cause of a failure: a rank that a signal killed, else the first report."""
     failed_at = min(each.timestamp for each in exits.values())
     for rank, each in exits.items():
         name = each.signal_name()
         if each.exitcode < 0 and name != "SIGTERM" and each.timestamp < failed_at + FROZEN_S:
             hint = "; was memory short?" if name == "SIGKILL" else ""
-            return Failure(f"rank {rank} was killed by {name}{hint}", may_pass=True)
+            return Failure(f"rank {rank} was killed by {name}{hint}", is_retryable=True)
     if first_report:
         return msgspec.json.decode(first_report, type=Failure)
-    return Failure("a rank failed", may_pass=False)
+    return Failure("a rank failed", is_retryable=False)

@@ -1,4 +1,4 @@
-"""One process under torchrun. Rank 0 starts the facade; then every rank runs the engine."""
+"""One process under torchrun. Rank 0 starts the API server; then every rank runs the engine."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,33 +20,47 @@ from llama_serve.errors import FatalError, first_line
 from llama_serve.ipc.messages import Drain, Failed, Start, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.ipc.port import listen
+from llama_serve.launch import keeper, snapshot
 from llama_serve.parallel.watchdog import Watchdog
 
-# The launcher sets these. In that file the ranks leave their Failures, so that it can show one.
-FAILURES_VARIABLE = "LLAMA_SERVE_FAILURES"
+# The launcher sets these.
+SNAPSHOT_VARIABLE = "LLAMA_SERVE_SNAPSHOT"  # the path of the settings that it started with
+FAILURES_VARIABLE = "LLAMA_SERVE_FAILURES"  # the path of a file to which ranks append a Failure
 PORT_VARIABLE = "LLAMA_SERVE_CHOSEN_PORT"  # --port 0 means the same port after a restart.
-FAREWELL_S = 3.0  # more than a facade takes to end its requests and exit
+API_EXIT_S = 3.0  # more than the API server takes to end its requests and exit
 
 log = logging.getLogger(__name__)
 
 
 class Failure(msgspec.Struct, frozen=True):
     reason: str
-    may_pass: bool  # with a restart. An error while starting would only come again.
+    is_retryable: bool  # Whether a restart may help. An error during start-up would only recur.
+
+
+def settings_of_first_start(read: Callable[[], Settings]) -> Settings:
+    """Return the settings that the server started with. `read` reads them as they are now."""
+    if SNAPSHOT_VARIABLE in os.environ:
+        with suppress(OSError):
+            if path := _launcher_file(SNAPSHOT_VARIABLE):
+                return snapshot.restore(path.read_bytes())
+        raise FatalError("the launcher has gone")  # too early for the watchdog to notice
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        return snapshot.restore(keeper.fetch(lambda: snapshot.take(read())))
+    return read()
 
 
 def run(settings: Settings) -> NoReturn:
-    """os._exit skips the interpreter's clean-up, which can hang on an unfinished collective."""
+    """Serve, then exit with os._exit: Python's clean-up can hang on an unfinished collective."""
 
     def end(reason: str | None) -> NoReturn:
         os._exit(_report(reason, watchdog.is_serving))
 
     watchdog = Watchdog(end, settings.shutdown_timeout)
-    pipe, facade, reason = None, None, None
+    pipe, api_server, reason = None, None, None
     try:
         _check_launch(settings)
         if os.environ["RANK"] == "0":
-            pipe, facade = start_api_server(settings)
+            pipe, api_server = start_api_server(settings)
             watchdog.drain = partial(_drain, pipe)
 
         from llama_serve.engine.startup.serve import serve
@@ -54,15 +69,15 @@ def run(settings: Settings) -> NoReturn:
     except FatalError as error:
         reason = str(error)
     except EOFError:
-        reason = _last_words(pipe) or "the HTTP process has died"
+        reason = _api_server_failure(pipe) or "the HTTP process has died"
     except Exception as error:
         traceback.print_exc()
         reason = f"rank {os.environ['RANK']} failed: {first_line(error)}"
     status = _report(reason, watchdog.is_serving)
-    if pipe and facade and watchdog.is_serving:
+    if pipe and api_server and watchdog.is_serving:
         pipe.close()
-        with suppress(subprocess.TimeoutExpired):  # A container would end before its last bytes.
-            facade.wait(FAREWELL_S)
+        with suppress(subprocess.TimeoutExpired):  # A container's exit would cut off replies.
+            api_server.wait(API_EXIT_S)
     os._exit(status)
 
 
@@ -71,15 +86,15 @@ def start_api_server(settings: Settings) -> tuple[Pipe[ToEngine], subprocess.Pop
     with _open_port(settings) as listener, theirs:
         fds = listener.fileno(), theirs.fileno()
         command = [sys.executable, "-m", "llama_serve.api", *map(str, fds)]
-        facade = subprocess.Popen(command, pass_fds=fds)
+        api_server = subprocess.Popen(command, pass_fds=fds)
     pipe: Pipe[ToEngine] = Pipe(ours.detach(), ToEngine)
     pipe.send(Start(settings))
-    return pipe, facade
+    return pipe, api_server
 
 
 def _check_launch(settings: Settings) -> None:
     if FAILURES_VARIABLE in os.environ:
-        if not _failures_file():  # too early for the watchdog to notice
+        if not _launcher_file(FAILURES_VARIABLE):  # too early for the watchdog to notice
             raise FatalError("the launcher has gone")
         return
     if settings.ranks not in (None, num_ranks := int(os.environ["WORLD_SIZE"])):
@@ -92,11 +107,11 @@ def _check_launch(settings: Settings) -> None:
 
 
 def _open_port(settings: Settings) -> socket.socket:
-    """After a restart, a killed rank's facade may hold it for a moment more."""
+    """Listen on the HTTP port. After a restart, wait for the old API server to release it."""
     port = int(os.environ.get(PORT_VARIABLE, settings.port))
     settings = msgspec.structs.replace(settings, port=port)
     may_wait = PORT_VARIABLE in os.environ or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-    deadline = time.monotonic() + FAREWELL_S
+    deadline = time.monotonic() + API_EXIT_S
     while may_wait and time.monotonic() < deadline:
         with suppress(FatalError):
             return listen(settings)
@@ -109,8 +124,8 @@ def _drain(pipe: Pipe[ToEngine]) -> None:
         pipe.send(Drain())
 
 
-def _last_words(pipe: Pipe[ToEngine] | None) -> str | None:
-    """The facade may have said why it went, while this rank was busy."""
+def _api_server_failure(pipe: Pipe[ToEngine] | None) -> str | None:
+    """Return the reason for its exit that the API server sent while this rank was busy, if any."""
     with suppress(EOFError):
         while pipe and pipe.poll():
             if isinstance(message := pipe.receive(), Failed):
@@ -118,17 +133,17 @@ def _last_words(pipe: Pipe[ToEngine] | None) -> str | None:
     return None
 
 
-def _failures_file() -> Path | None:
-    """It has no name but the launcher's descriptor, so it goes when the launcher does."""
-    path = os.environ.get(FAILURES_VARIABLE, "")
+def _launcher_file(variable: str) -> Path | None:
+    """Return the path of an anonymous file of the launcher's, or None if there is no launcher."""
+    path = os.environ.get(variable, "")
     return Path(path) if path.startswith(f"/proc/{os.getppid()}/") else None
 
 
 def _report(reason: str | None, was_serving: bool) -> int:
-    """Tell the launcher, or else the operator. Returns the exit status."""
+    """Report a failure to the launcher, or else on stderr. Returns the exit status."""
     if not reason:
         return 0
-    if path := _failures_file():
+    if path := _launcher_file(FAILURES_VARIABLE):
         with suppress(OSError), path.open("ab", buffering=0) as file:
             file.write(msgspec.json.encode(Failure(reason, was_serving)) + b"\n")
             return 1

@@ -1,9 +1,13 @@
 """Processes that die, freeze or never come, and the restarts that follow."""
 
 import os
+import shutil
 
+import psutil
 import pytest
 
+from llama_serve.launch import keeper
+from tests.support.scripted_server import MESSAGES
 from tests.support.servers import (
     ENDLESS,
     LLAMA_SERVE,
@@ -13,6 +17,9 @@ from tests.support.servers import (
     serving,
     torchrun,
 )
+from tests.support.waiting import wait_until
+
+KEYS = "key-in-the-config", "key-in-a-file"
 
 
 def kill_in_mid_stream(server, process):
@@ -25,6 +32,60 @@ def kill_in_mid_stream(server, process):
 
 def answer(server):
     return server.complete(prompt=[5, 6], n_predict=6, ignore_eos=True)["tokens"]
+
+
+@pytest.fixture
+def config(tiny, tmp_path):
+    """A config file that names one file of each kind."""
+    (tmp_path / "keys").write_text(KEYS[1])
+    (tmp_path / "chat.jinja").write_text("Asked: {{ messages[0].content }}")
+    shutil.copy(tiny / "tokenizer.model", tmp_path)
+    (tmp_path / "team.toml").write_text(
+        f"""
+        api_key = "{KEYS[0]}"
+        api_key_file = "keys"
+        [models.chat]
+        model = "{tiny}"
+        chat_template_file = "chat.jinja"
+        tokenizer_path = "tokenizer.model"
+        """
+    )
+    return tmp_path / "team.toml"
+
+
+def restart_after_edits(server, config, victim):
+    """Edit, empty or delete each file, then kill a rank. The server must come back the same."""
+
+    def behaviour():
+        prompt = server.http.post("/apply-template", json={"messages": MESSAGES}).json()["prompt"]
+        assert prompt == "Asked: Hi"
+        return answer(server), server.http.post("/tokenize", json={"content": prompt}).json()
+
+    server.http.headers["Authorization"] = f"Bearer {KEYS[0]}"
+    before = behaviour()
+    config.write_text(config.read_text().replace("api_key", "# api_key"))
+    config.with_name("keys").write_text("")
+    config.with_name("chat.jinja").write_text("Other: {{ messages[0].content }}")
+    config.with_name("tokenizer.model").unlink()
+    kill_in_mid_stream(server, victim)
+    server.wait_restarted()
+    del server.http.headers["Authorization"]
+    assert server.http.get("/v1/models").status_code == 401
+    for key in KEYS:
+        server.http.headers["Authorization"] = f"Bearer {key}"
+        assert behaviour() == before
+        for process in [*server.family, *keepers_of(server)]:
+            assert key not in f"{process.cmdline()} {process.environ()} {server.log}"
+
+
+def keepers_of(server):
+    """The processes that hold the settings for this torchrun. They are not its descendants."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if keeper.__name__ in (words := process.info["cmdline"] or [])
+        and words[-1] == str(server.process.pid)
+    ]
 
 
 def test_a_dead_rank_fails_the_stream_and_the_server(tiny):
@@ -53,25 +114,39 @@ def test_the_service_comes_back_on_its_port_until_the_restarts_are_spent(tiny):
         assert "Traceback" not in server.log
 
 
-def test_plain_torchrun_restarts_the_ranks_which_listen_on_loopback(tiny):
+def test_a_restart_uses_the_settings_and_files_of_the_first_start(config):
+    with serving(LLAMA_SERVE, "--config", config, "--ranks", 2, "--max_restarts", 1) as server:
+        restart_after_edits(server, config, server.ranks[1])
+        assert "chat.jinja has changed since the start" in server.log
+
+
+def test_plain_torchrun_restarts_the_ranks_which_listen_on_loopback(config):
     command = torchrun(2, "--standalone", "--max_restarts=1", forks=False)
-    with serving(command, "--model", tiny) as server:
-        before = answer(server)
-        kill_in_mid_stream(server, server.ranks[1])
-        assert answer(server.wait_restarted()) == before
+    with serving(command, "--config", config) as server:
+        restart_after_edits(server, config, server.ranks[1])
         assert "has died" in server.errors()[0]
         assert "torchrun has started the ranks again (1 of 1)" in server.log
         assert {each.ip for each in listening(*server.family)} == {"127.0.0.1"}
         assert all(rank.environ()["TORCHELASTIC_RESTART_COUNT"] == "1" for rank in server.ranks)
+        assert len(keepers_of(server)) == 1
+        server.process.kill()
+        server.wait_gone()
+        wait_until(lambda: not keepers_of(server))
 
 
-def test_two_nodes_find_each_other_again(tiny):
+def test_two_nodes_find_each_other_again(config):
     options = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     first, second = (torchrun(1, *options, "--max_restarts=1", f"--node_rank={n}") for n in (0, 1))
-    with Server(second, "--model", tiny) as other, serving(first, "--model", tiny) as server:
-        before = answer(server)
-        kill_in_mid_stream(server, *other.process.children())
-        assert answer(server.wait_restarted()) == before
+    with Server(second, "--config", config) as other, serving(first, "--config", config) as server:
+        restart_after_edits(server, config, *other.process.children())
+
+
+def test_torchrun_does_not_restart_with_other_settings_if_the_first_are_lost(tiny):
+    with serving(torchrun(1, "--standalone", "--max_restarts=1"), "--model", tiny) as server:
+        for process in [*keepers_of(server), *server.ranks]:
+            process.kill()
+        assert server.process.wait(60) == 1
+        assert "without the first start's settings" in server.errors()[-1]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -15,6 +15,7 @@ from llama_serve.errors import FatalError
 from llama_serve.hf_worker.embed import choose_batch
 from llama_serve.hf_worker.pooling import MODES
 from llama_serve.ipc.messages import Job
+from llama_serve.launch import snapshot
 from tests.support import hf_models
 from tests.support.hf_models import TEXTS, InProcessWorker, edit
 
@@ -160,8 +161,10 @@ def test_the_dtype_and_context_that_are_asked_for(bert):
 def test_a_tokenizer_from_elsewhere(saved, tmp_path):
     folder = shutil.copytree(saved, tmp_path / "model")
     elsewhere = (folder / "tokenizer.json").rename(tmp_path / "other.json")
-    found = InProcessWorker(folder, tokenizer_path=str(elsewhere)).embed(TEXTS)
-    np.testing.assert_array_equal(found, InProcessWorker(saved).embed(TEXTS))
+    expected = InProcessWorker(saved).embed(TEXTS)
+    for path in (str(elsewhere), snapshot.share(elsewhere.read_bytes())):
+        found = InProcessWorker(folder, tokenizer_path=path).embed(TEXTS)
+        np.testing.assert_array_equal(found, expected)
 
 
 def plant_pickle(name):
