@@ -1,4 +1,4 @@
-"""What may follow `llama-serve keys`, `usage` and `dialogs`."""
+"""The arguments of `llama-serve keys`, `usage` and `dialogs`."""
 
 import argparse
 import re
@@ -13,7 +13,7 @@ DEFAULT_MAX_REQUESTS = 64
 UNLIMITED = "unlimited"
 MAX_NAME_LENGTH = 200
 
-# A point needs a scale after it, since to many 1.000 is a thousand.
+# A decimal point needs a k, M or B after it, since in many countries 1.000 is a thousand.
 _NUMBER = re.compile(
     r"(\d{1,3}(?:[,_]\d{3})+|\d{1,18}|\d{1,9}\.\d{1,2}(?=[kmb]))([kmb]?)", re.ASCII
 )
@@ -42,7 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_name_and_limits(change)
     change.add_argument("--reset", action="store_true", help="count the quota from 0 again")
 
-    revoke = _command(actions, "revoke", "End a key for good. Its usage stays on record.")
+    revoke = _command(actions, "revoke", "Revoke a key permanently. Its usage stays on record.")
     revoke.add_argument("name", metavar="NAME", type=_name)
 
     listing = _command(actions, "list", "Show each key's limits and what it has used.")
@@ -51,7 +51,9 @@ def make_parser() -> argparse.ArgumentParser:
     for report in (listing, usage):
         report.add_argument("--json", action="store_true", help="print JSON, not a table")
     for report in (usage, dialogs):
-        report.add_argument("name", metavar="NAME", nargs="?", type=_name, help="only this key's")
+        report.add_argument(
+            "name", metavar="NAME", nargs="?", type=_name, help="show only this key"
+        )
         report.add_argument(
             "--since", type=_time, metavar="TIME", help="such as 2027-01-31, in UTC"
         )
@@ -67,7 +69,7 @@ def _command(group: "argparse._SubParsersAction[_Parser]", name: str, purpose: s
         help="a file, sqlite:///FILE or postgresql://... "
         f"Default: that of --config, else {DEFAULT_DATABASE}",
     )
-    parser.add_argument("--config", metavar="FILE", help="the server's, for its database")
+    parser.add_argument("--config", metavar="FILE", help="use the database of this config file")
     return parser
 
 
@@ -78,7 +80,7 @@ def _add_name_and_limits(parser: _Parser) -> None:
         type=lambda text: _limit(text, range(2**62)),
         metavar="TOKENS",
         default=argparse.SUPPRESS,
-        help=f"of prompts and replies together, such as 500000 or 2M. A new key's is {UNLIMITED}",
+        help=f"prompt and reply tokens together, such as 500000 or 2M. A new key: {UNLIMITED}",
     )
     parser.add_argument(
         "--max_requests",
@@ -86,7 +88,7 @@ def _add_name_and_limits(parser: _Parser) -> None:
         type=lambda text: _limit(text, range(1, 2**31)),
         metavar="N",
         default=argparse.SUPPRESS,
-        help=f"requests at once, or {UNLIMITED}. A new key's is {DEFAULT_MAX_REQUESTS}",
+        help=f"the most requests at once, or {UNLIMITED}. A new key: {DEFAULT_MAX_REQUESTS}",
     )
 
 

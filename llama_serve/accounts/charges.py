@@ -1,4 +1,4 @@
-"""Writes what requests have used, and what was said in them."""
+"""Writes the tokens that requests have used, and their dialogs."""
 
 import uuid
 from collections import Counter
@@ -15,7 +15,7 @@ from llama_serve.accounts.schema import charges, dialogs
 
 
 class Dialog(NamedTuple):
-    """Both are JSON, in ASCII."""
+    """A request's body and its replies, each as JSON in ASCII."""
 
     request: str
     replies: str
@@ -25,14 +25,14 @@ class Dialog(NamedTuple):
 class Charge:
     """One request's totals so far."""
 
-    key_id: int | None  # None: an --api_key
+    key_digest: str | None  # None: an --api_key
     route: str
     model: str = ""
     num_prompt_tokens: int = 0
     num_completion_tokens: int = 0
     dialog: Dialog | None = None
-    num_written: int = 0  # of its tokens
-    may_be_stored: bool = False  # A write of some tokens has begun, whatever came of it.
+    num_written: int = 0  # tokens that the database is known to have
+    may_be_stored: bool = False  # A write of some tokens has begun, and may have been committed.
     id: uuid.UUID = field(default_factory=uuid.uuid4)
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
@@ -52,21 +52,21 @@ _UPDATE_KEY = schema.keys.update().where(schema.keys.c.id == sa.bindparam("which
 
 
 def record(connection: sa.Connection, batch: Sequence[Charge]) -> list[Key]:
-    """Bring the rows up to these totals, and give back their keys as they now stand.
+    """Update the rows to these totals, and return the charges' keys, as updated.
 
     A key pays the difference from what is stored. So a batch may be written again, as it must be
     when a connection is lost and nobody knows whether the commit went through.
     """
-    payers = keys.lock(connection, {each.key_id for each in batch if each.key_id is not None})
-    key_ids = {key.id for key in payers}
+    payers = keys.lock(connection, {each.key_digest for each in batch if each.key_digest})
+    key_ids: dict[str | None, int] = {key.digest: key.id for key in payers}
     found = connection.execute(_STORED, {"ids": [charge.id for charge in batch]}).all()
     stored = {charge_id: num_tokens for charge_id, num_tokens, _ in found}
     logged = {dialog_id for _, _, dialog_id in found}
 
-    owed = Counter[int | None]()
-    new, grown, said = [], [], []
+    owed = Counter[str | None]()
+    new, grown, new_dialogs = [], [], []
     for charge in batch:
-        owed[charge.key_id] += charge.num_tokens - stored.get(charge.id, 0)
+        owed[charge.key_digest] += charge.num_tokens - stored.get(charge.id, 0)
         row = {
             "model": _storable(charge.model),
             "prompt_tokens": charge.num_prompt_tokens,
@@ -75,18 +75,18 @@ def record(connection: sa.Connection, batch: Sequence[Charge]) -> list[Key]:
         if charge.id in stored:
             grown.append({**row, "which": charge.id})
         elif charge.num_tokens:
-            key_id = charge.key_id if charge.key_id in key_ids else None  # if deleted by hand
+            key_id = key_ids.get(charge.key_digest)  # None too if the database lacks the key
             when = {"started_at": charge.started_at, "route": charge.route}
             new.append({**row, **when, "id": charge.id, "key_id": key_id})
         if charge.dialog and charge.num_tokens and charge.id not in logged:
-            said.append({"charge_id": charge.id, **charge.dialog._asdict()})
-    payers = [key._replace(used=key.used + owed[key.id]) for key in payers]
-    paid = [{"which": key.id, "used": key.used} for key in payers if owed[key.id]]
+            new_dialogs.append({"charge_id": charge.id, **charge.dialog._asdict()})
+    payers = [key._replace(used=key.used + owed[key.digest]) for key in payers]
+    paid = [{"which": key.id, "used": key.used} for key in payers if owed[key.digest]]
 
     for statement, rows in (
         (charges.insert(), new),
         (_UPDATE_CHARGE, grown),
-        (dialogs.insert(), said),
+        (dialogs.insert(), new_dialogs),
         (_UPDATE_KEY, paid),
     ):
         if rows:
@@ -95,5 +95,5 @@ def record(connection: sa.Connection, batch: Sequence[Charge]) -> list[Key]:
 
 
 def _storable(name: str) -> str:
-    """A model's name may come from another server, and one bad row would hold up all others."""
+    """Make a model's name storable. It may come from an upstream, and a bad row fails a batch."""
     return name.replace("\0", "?").encode(errors="replace").decode()

@@ -15,6 +15,7 @@ from llama_serve.accounts.database import Database
 from llama_serve.accounts.reports import Row, Selection
 from llama_serve.config.file import read_settings
 from llama_serve.errors import FatalError
+from llama_serve.files.text import decode_text
 
 _KEY_COLUMNS = ("name", "quota", "used", "max_requests", "created_at", "revoked_at")
 _IF_NULL = {"quota": UNLIMITED, "max_requests": UNLIMITED, "key": "(--api_key)"}
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         try:
             _COMMANDS[flags.command](database, flags)
             sys.stdout.flush()
-        except BrokenPipeError:  # as under `| head`; Python would flush again on leaving
+        except BrokenPipeError:  # as under `| head`; Python would flush again at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
     return 0
@@ -53,7 +54,7 @@ def _add(database: Database, flags: argparse.Namespace) -> None:
 
 
 def _imported(given: str) -> str:
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if given == "-" else given
+    text = decode_text(sys.stdin.buffer.read(), "surrogateescape") if given == "-" else given
     secret = text.strip()
     if not secret or not secret.isprintable():
         raise FatalError("bad --key: it must be one line of printable characters")
@@ -112,7 +113,7 @@ def _cell(column: str, value: object) -> str:
 
 
 def _as_json(value: object) -> str:
-    """In ASCII, since some readers would end a line at U+2028."""
+    """Encode in ASCII, since some readers would end a line at U+2028."""
     return json.dumps(value, default=datetime.isoformat)
 
 

@@ -1,9 +1,8 @@
-"""Opens SQLite or PostgreSQL, up to date, and words its failures without any password."""
+"""Opens a SQLite or PostgreSQL database and migrates it. No error message shows a password."""
 
 import contextlib
 import re
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from llama_serve.accounts import migrations
+from llama_serve.accounts.sqlite_file import SqliteFile
 from llama_serve.errors import FatalError, first_line
 
 TIMEOUT_S = 5  # for a lock or a connection, unless the URL sets its own
@@ -23,45 +23,59 @@ _DRIVERS = {
 
 
 class DatabaseError(FatalError):
-    """It ends a command or a start-up. A running server answers 503, and tries again."""
+    """Ends a command or a start-up. A running server answers 503 instead, and tries again."""
 
 
 class Database:
     def __init__(self, location: str, must_exist: bool = False) -> None:
         url = _parse(location)
-        self._is_sqlite = url.drivername == "sqlite"
-        # The query may hold a password too.
-        self.name = url.database if self._is_sqlite else _shown(url)
-        self._engine = _open_sqlite(url, must_exist) if self._is_sqlite else _open_postgresql(url)
+        self._file: SqliteFile | None = None
+        if url.drivername == "sqlite":
+            path = _find_or_make_file(url, must_exist)
+            self.name = url.database
+            self._engine = _make_engine(url.set(database=str(path)), {"timeout": TIMEOUT_S})
+            self._file = SqliteFile(path, self._engine, TIMEOUT_S)
+        else:
+            self.name = _without_password(url)
+            self._engine = _open_postgresql(url)
         with self.reading() as connection:
             is_current = migrations.is_current(connection)
         if not is_current:
             migrations.upgrade(self.writing)
+        if self._file:
+            self._file.has_tables = True
+            with self.reading():  # The file's content now is what a later overwrite is told from.
+                pass
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.connect() as connection:
-                yield connection
-        except sa.exc.SQLAlchemyError as error:
-            cause = first_line(getattr(error, "orig", None) or error)
-            raise DatabaseError(f"cannot use the database {self.name}: {cause}") from None
+    def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        return self._connect(writes=False)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """One transaction, which is on disk when the block ends."""
-        with self.reading() as connection, connection.begin():
-            if self._is_sqlite:  # A transaction that began as a reader cannot wait for the lock.
+        """Run one transaction, which is on disk when the block ends."""
+        with self._connect(writes=True) as connection, connection.begin():
+            if self._file:  # In SQLite, a transaction that began as a reader cannot wait to write.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._file:
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _connect(self, writes: bool) -> Iterator[sa.Connection]:
+        try:
+            with self._file.connect(writes) if self._file else self._engine.connect() as connection:
+                yield connection
+        except (sa.exc.SQLAlchemyError, sqlite3.Error) as error:
+            cause = first_line(getattr(error, "orig", None) or error)
+            raise DatabaseError(f"cannot use the database {self.name}: {cause}") from None
 
 
 def _parse(location: str) -> sa.URL:
     if not re.match(r"[\w+]+:", location):
-        # A mistyped URL, or libpq's keywords, must not become a file named with its password.
+        # A mistyped URL, or libpq's keywords, must not become a file whose name holds the password.
         if re.search(r":.*@|\b(dbname|password) *=", location):
             raise FatalError(f"bad --database: {_FORMS}")
         return sa.URL.create("sqlite", database=location)
@@ -79,11 +93,12 @@ def _parse(location: str) -> sa.URL:
     return url
 
 
-def _shown(url: sa.URL) -> str:
+def _without_password(url: sa.URL) -> str:
+    """Return the URL for messages. The query is dropped, since it may hold a password too."""
     return url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
 
 
-def _open_sqlite(url: sa.URL, must_exist: bool) -> sa.Engine:
+def _find_or_make_file(url: sa.URL, must_exist: bool) -> Path:
     if not url.database or url.database == ":memory:":
         raise FatalError(f"bad --database: keys must outlast the process, so {_FORMS}")
     try:
@@ -91,26 +106,10 @@ def _open_sqlite(url: sa.URL, must_exist: bool) -> sa.Engine:
         if not path.exists():
             if must_exist:
                 raise FatalError(f"there is no database {path}; name yours with --database")
-            path.touch(mode=0o600)  # It may come to hold what people have asked.
+            path.touch(mode=0o600)  # With --log_dialogs, it holds people's prompts.
     except (OSError, RuntimeError) as error:
         raise FatalError(f"cannot make the database {url.database}: {error}") from None
-    engine = _make_engine(url.set(database=str(path)), {"timeout": TIMEOUT_S})
-    sa.event.listen(engine, "connect", _prepare_sqlite)
-    return engine
-
-
-def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
-    # If two processes turn to WAL together, one is refused at once, whatever its timeout.
-    deadline = time.monotonic() + TIMEOUT_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")  # Readers never wait for the writer.
-            break
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-    connection.execute("PRAGMA synchronous = FULL")
+    return path
 
 
 def _open_postgresql(url: sa.URL) -> sa.Engine:

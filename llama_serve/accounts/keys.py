@@ -1,4 +1,4 @@
-"""The table of personal keys. It holds a digest of each, never the key itself."""
+"""The table of personal keys. It holds a digest of each key, never the key itself."""
 
 import hashlib
 import secrets
@@ -14,6 +14,7 @@ from llama_serve.errors import FatalError
 
 class Key(NamedTuple):
     id: int
+    digest: str  # It identifies the key in any copy of the database, which `id` does not.
     name: str
     quota: int | None
     used: int
@@ -31,7 +32,7 @@ def new_secret() -> str:
 
 
 def _digest(secret: bytes) -> str:
-    """A fast hash, since every request needs one. Nobody can guess 192 random bits."""
+    """A fast hash suffices for 192 random bits, and every request needs one."""
     return f"sha256:{hashlib.sha256(secret).hexdigest()}"
 
 
@@ -44,9 +45,9 @@ def list_all(connection: sa.Connection) -> list[Key]:
     return [Key(*row) for row in connection.execute(_ALL)]
 
 
-def lock(connection: sa.Connection, ids: Collection[int]) -> list[Key]:
-    """Every server locks them in the order of their ids, so none can deadlock."""
-    query = _ALL.where(keys.c.id.in_(ids)).with_for_update(key_share=True)
+def lock(connection: sa.Connection, digests: Collection[str]) -> list[Key]:
+    """Lock and return these keys. Every server locks in the order of ids, so none can deadlock."""
+    query = _ALL.where(keys.c.digest.in_(digests)).with_for_update(key_share=True)
     return [Key(*row) for row in connection.execute(query)]
 
 

@@ -1,7 +1,8 @@
-"""A server's side of the database: one thread writes the charges of all its requests.
+"""A server's access to the database: looks keys up, and writes all charges from one thread.
 
-Whatever falls due during one commit goes into the next, so many requests share one wait for the
-disk. Running requests are written too, now and then, which tells other servers what a key uses.
+Charges that fall due during one commit go into the next, so many requests share one wait for the
+disk (group commit). Running requests are written too, twice a second, which tells other servers
+what a key is using.
 """
 
 import copy
@@ -17,42 +18,42 @@ from llama_serve.accounts.charges import Charge, record
 from llama_serve.accounts.database import TIMEOUT_S, Database
 
 REFRESH_S = 0.5
-PATIENCE_S = 3 * TIMEOUT_S  # for the commit under way, and then one's own
+COMMIT_TIMEOUT_S = 3 * TIMEOUT_S  # for the commit in progress, and then the caller's own
 
 log = logging.getLogger(__name__)
 
 
 class Ledger:
     def __init__(self, database: Database) -> None:
-        self.is_failing = False  # since the last write; its charges are kept until one succeeds
+        self.is_failing = False  # The last write failed. Its charges are kept until one succeeds.
         self._database = database
-        self._accounts: dict[int | None, Account] = {None: Account()}
+        self._accounts: dict[str | None, Account] = {None: Account()}
         self._running: set[Charge] = set()
         self._due: set[Charge] = set()
         self._outcome: Future[bool] = Future()  # of the write that will take `_due`
         self._changed = threading.Condition()
         threading.Thread(target=self._keep_writing, name="ledger", daemon=True).start()
 
-    def identify(self, secret: bytes) -> int | None:
-        """The id of an active key. Nothing is cached, so a command takes effect at once."""
+    def identify(self, secret: bytes) -> str | None:
+        """Return an active key's digest. Nothing is cached, so `keys revoke` works at once."""
         read_at = time.monotonic()
         with self._database.reading() as connection:
             key = keys.find(connection, secret)
         if key is None:
             return None
-        self._accounts.setdefault(key.id, Account()).note_read(key, read_at)
-        return None if key.revoked_at else key.id
+        self._accounts.setdefault(key.digest, Account()).note_read(key, read_at)
+        return None if key.revoked_at else key.digest
 
-    def account(self, key_id: int | None) -> Account:
-        return self._accounts[key_id]
+    def account(self, key_digest: str | None) -> Account:
+        return self._accounts[key_digest]
 
     def watch(self, charge: Charge) -> None:
-        """Write it as it grows, until it is committed."""
+        """Write the charge periodically as it grows, until it is committed."""
         with self._changed:
             self._running.add(charge)
 
     def commit(self, charge: Charge) -> bool:
-        """Wait until it is on disk. False: it is not there yet."""
+        """Wait until the charge is on disk. False: the write failed, and will be retried."""
         with self._changed:
             self._running.discard(charge)
             if not charge.num_tokens and not charge.may_be_stored:
@@ -61,7 +62,7 @@ class Ledger:
             outcome = self._outcome
             self._changed.notify()
         try:
-            is_written = outcome.result(PATIENCE_S)
+            is_written = outcome.result(COMMIT_TIMEOUT_S)
         except TimeoutError:
             is_written, self.is_failing = False, True
         if not is_written:  # in case the server stops before the database is back
@@ -70,7 +71,7 @@ class Ledger:
                 charge.num_prompt_tokens,
                 charge.num_completion_tokens,
                 charge.model,
-                self._accounts[charge.key_id].name,
+                self._accounts[charge.key_digest].name,
             )
         return is_written
 
@@ -84,7 +85,7 @@ class Ledger:
                 if time.monotonic() >= refresh_at:
                     batch += self._running
                     refresh_at = time.monotonic() + REFRESH_S
-                # Under the lock, since a gateway's charge may fall back to 0 while we write.
+                # Copied under the lock, since a gateway's charge may fall back to 0 while we write.
                 snapshots = {charge: copy.copy(charge) for charge in batch}
                 for charge, snapshot in snapshots.items():
                     charge.may_be_stored |= snapshot.num_tokens > 0
@@ -100,16 +101,21 @@ class Ledger:
         try:
             with self._database.writing() as connection:
                 payers = record(connection, [*snapshots.values()])
-        except Exception as error:  # Whatever it is, this thread must go on.
+        except Exception as error:  # This thread must survive any error.
             if not self.is_failing:
                 log.error("refusing requests until charges can be written: %s", error)
             return False
         if self.is_failing:
             log.warning("the database is back, and has the charges that were waiting")
-        num_written = Counter[int | None]()
+        num_written = Counter[str | None]()
         for charge, snapshot in snapshots.items():
-            num_written[charge.key_id] += snapshot.num_tokens - charge.num_written
+            num_written[charge.key_digest] += snapshot.num_tokens - charge.num_written
             charge.num_written = snapshot.num_tokens
-        for key in payers:
-            self._accounts[key.id].note_written(key, num_written[key.id])
+        found = {key.digest: key for key in payers}
+        for digest in filter(None, num_written):
+            account, num_tokens = self._accounts[digest], num_written[digest]
+            account.note_written(found.get(digest), num_tokens)
+            if num_tokens and digest not in found:
+                lost = "the key of %s is gone from the database, so %d tokens are charged to no key"
+                log.warning(lost, account.name, num_tokens)
         return True

@@ -1,4 +1,4 @@
-"""What the `usage` and `dialogs` commands read."""
+"""The queries of the `usage` and `dialogs` commands."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ USAGE_COLUMNS = ("key", "model", "requests", "prompt_tokens", "completion_tokens
 
 
 class Selection(NamedTuple):
-    name: str | None = None  # of keys, revoked ones too
+    name: str | None = None  # a key's name; revoked keys match too
     since: datetime | None = None
     until: datetime | None = None  # not included
 
@@ -31,14 +31,14 @@ class Selection(NamedTuple):
 
 
 def usage(connection: sa.Connection, selection: Selection) -> list[Row]:
-    """By key and model. The key is None for all --api_key keys together."""
+    """Return totals by key and model. The key is None for all --api_key keys together."""
     sums = (sa.func.sum(charges.c.prompt_tokens), sa.func.sum(charges.c.completion_tokens))
     query = (
         sa.select(keys.c.name, charges.c.model, sa.func.count())
         .add_columns(*(sa.cast(total, sa.BigInteger) for total in sums))
         .select_from(charges.outerjoin(keys))
         .where(*selection.conditions(connection))
-        .where(charges.c.prompt_tokens + charges.c.completion_tokens > 0)  # or it was taken back
+        .where(charges.c.prompt_tokens + charges.c.completion_tokens > 0)  # 0: it was refunded
         .group_by(keys.c.name, charges.c.model)
         .order_by(keys.c.name.nulls_last(), charges.c.model)
     )
@@ -49,7 +49,7 @@ def usage(connection: sa.Connection, selection: Selection) -> list[Row]:
 
 
 def logged_dialogs(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
-    """Oldest first, and a few at a time: the log may not fit in memory."""
+    """Yield the dialogs, oldest first. They are streamed, since the log may not fit in memory."""
     query = (
         sa.select(charges, dialogs, keys.c.name)
         .select_from(dialogs.join(charges).outerjoin(keys))

@@ -1,4 +1,4 @@
-"""The tables as they are today. Any change here needs a new file in migrations/versions."""
+"""The current tables. Any change here needs a new file in migrations/versions."""
 
 from datetime import UTC, datetime
 
@@ -18,7 +18,7 @@ class UtcTime(sa.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
 
 
-# With names of our own, a migration can find a constraint on either database.
+# With explicit names, a migration can find a constraint on either database.
 metadata = sa.MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -50,7 +50,7 @@ sa.Index(
 charges = sa.Table(
     "charges",
     metadata,
-    sa.Column("id", sa.Uuid, primary_key=True),  # the server's choice, so a write can be repeated
+    sa.Column("id", sa.Uuid, primary_key=True),  # chosen by the server, so a write can be retried
     sa.Column("key_id", sa.Integer, sa.ForeignKey(keys.c.id), index=True),  # null: an --api_key
     sa.Column("started_at", UtcTime, nullable=False, index=True),
     sa.Column("model", sa.Text, nullable=False),

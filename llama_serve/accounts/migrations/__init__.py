@@ -33,7 +33,7 @@ def is_current(connection: sa.Connection) -> bool:
 
 
 def upgrade(writing: Transaction) -> None:
-    """All in one transaction, and one process at a time."""
+    """Run the missing migrations in one transaction, one process at a time."""
     from alembic import command, config  # Slow to import, and seldom needed.
 
     with writing() as connection:

@@ -35,32 +35,32 @@ class Billing:
         self._ledger = Ledger(Database(database))
         self._logs_dialogs = logs_dialogs
 
-    def identify(self, secret: bytes) -> int | None:
+    def identify(self, secret: bytes) -> str | None:
         try:
             return self._ledger.identify(secret)
         except DatabaseError as error:
             log.error("cannot check a key: %s", error)
             raise NoDatabaseError from None
 
-    def meter(self, key_id: int | None, cache_salt: bytes, timeout_s: float | None) -> Meter:
-        """A meter for one request. `key_id` is None for an --api_key, which has no limits."""
-        return _KeyMeter(self._ledger, key_id, self._logs_dialogs, cache_salt, timeout_s)
+    def meter(self, key_digest: str | None, cache_salt: bytes, timeout_s: float | None) -> Meter:
+        """A meter for one request. `key_digest` is None for an --api_key, which has no limits."""
+        return _KeyMeter(self._ledger, key_digest, self._logs_dialogs, cache_salt, timeout_s)
 
 
 class _KeyMeter(Meter):
     def __init__(
         self,
         ledger: Ledger,
-        key_id: int | None,
+        key_digest: str | None,
         logs_dialog: bool,
         cache_salt: bytes,
         timeout_s: float | None,
     ) -> None:
         super().__init__(cache_salt, timeout_s)
         self._ledger = ledger
-        self._account = ledger.account(key_id)
+        self._account = ledger.account(key_digest)
         rule = flask.request.url_rule
-        self._charge = Charge(key_id, route=rule.rule if rule else "")
+        self._charge = Charge(key_digest, route=rule.rule if rule else "")
         self._logs_dialog = logs_dialog
         self._body = ""  # as JSON, if the dialog is logged
         self._num_asked = self._max_completion_tokens = self._num_held = 0

@@ -39,8 +39,8 @@ class Keys:
                 salt = self._salt(secret)
                 return billing.meter(None, salt, timeout_s) if billing else Meter(salt, timeout_s)
         for secret in offered:
-            if billing and (key_id := billing.identify(secret)) is not None:
-                return billing.meter(key_id, self._salt(secret), timeout_s)
+            if billing and (key_digest := billing.identify(secret)) is not None:
+                return billing.meter(key_digest, self._salt(secret), timeout_s)
         raise ApiError(401, "Invalid API Key")
 
     def _salt(self, secret: bytes) -> bytes:

@@ -88,7 +88,7 @@ def test_a_charge_that_is_written_again_is_paid_once(ann):
     with closing(Database(ann.url)) as database:
         with database.reading() as connection:
             key = keys.find(connection, ann.key.encode())
-        charge = Charge(key.id, "/completion", "odd\0\ud83d", 10, 1, Dialog("{}", "[]"))
+        charge = Charge(key.digest, "/completion", "odd\0\ud83d", 10, 1, Dialog("{}", "[]"))
         for charge.num_completion_tokens in (5, 5, 9, 7):
             with database.writing() as connection:
                 record(connection, [charge])
@@ -130,7 +130,7 @@ def test_a_new_key_inherits_nothing_from_one_deleted_by_hand(tmp_path):
     ann = Person(url)
     with closing(Database(url)) as database, database.writing() as connection:
         key = keys.find(connection, ann.key.encode())
-        record(connection, [Charge(key.id, "/completion", "chat", 10, 1, Dialog("{}", "[]"))])
+        record(connection, [Charge(key.digest, "/completion", "chat", 10, 1, Dialog("{}", "[]"))])
     with connect(url) as connection:
         connection.execute("DELETE FROM api_keys")
     bob = Person(url)

@@ -13,8 +13,7 @@ def test_requests_are_refused_until_there_is_room_and_no_charge_is_lost(new_serv
     served = usage_of(server.ask(ann))
     with server.waiting(ann, prompt=[5, 6]) as (stream, job):
         _, ceiling = room = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-        full = (tmp_path / "team.db-wal").stat().st_size
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (full, ceiling))
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, ceiling))
         server.emit(job, [WORDS[0], END], "stop")
         assert objects(stream.getresponse().read().decode())[-1]["error"]["code"] == 503
     refusal = server.ask(ann)
