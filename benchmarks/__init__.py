@@ -2,4 +2,4 @@
 
 
 class BenchmarkError(Exception):
-    """A figure cannot be taken, or would not mean what it claims."""
+    """A measurement failed, or would not measure what it claims to."""

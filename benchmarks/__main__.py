@@ -30,7 +30,7 @@ from benchmarks.servers import Pool
 from benchmarks.turns import turns_report
 from benchmarks.workloads import WORKLOADS
 
-# The cells that are no races. Each gives lines of Markdown for the chosen files.
+# The cells that do not compare two servers. Each yields lines of Markdown for the chosen files.
 SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     "drafts": lambda files, rules: drafts_report([f for f in files if f != LARGE_FILE], rules),
     "perplexity": lambda files, rules: perplexity_report(files, rules.num_threads),
@@ -91,7 +91,7 @@ def open_results(args: argparse.Namespace) -> Results:
 
 
 def measure(args: argparse.Namespace, results: Results) -> None:
-    """Fill in the results, and save them as they come. Progress goes to stderr."""
+    """Run the chosen cells, and save each result as it comes. Progress goes to stderr."""
     cells, types = args.cells or CELLS, args.types
     rules = Rules(args.threads, args.rounds, args.repetitions, args.only)
     results.setup["Ours"] = report.describe_ours()

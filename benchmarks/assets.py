@@ -1,4 +1,4 @@
-"""What a race needs on disk: the GGUF files and the peer's programs. Made on first use."""
+"""Builds the GGUF files and llama.cpp's programs for the benchmarks, on first use."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ class File:
 
     model_id: str
     type: str  # bf16, or a name that llama-quantize knows
-    is_hollow: bool = False  # the same vocabulary and layers, with next to no weights
+    is_hollow: bool = False  # the same vocabulary and layers, with almost no weights
 
     def __str__(self) -> str:
         return f"{self.model_id.split('-')[1]} {self.type}"
@@ -41,7 +41,7 @@ FILES = (*SMALL_FILES, LARGE_FILE)
 
 @dataclass(frozen=True)
 class Model:
-    """The sizes that decide a file's cost. Its head is tied to its embedding."""
+    """The sizes that decide a model's cost. These models tie the LM head to the embedding."""
 
     vocab_size: int
     weight_bytes: int  # the file without its header
@@ -85,13 +85,13 @@ def make_gguf(file: File) -> Path:
 
 @functools.cache
 def build_peer() -> Path:
-    """The folder of llama.cpp's programs, compiled for this processor."""
+    """Compile llama.cpp for this processor, and return the folder of its programs."""
     folder = subprocess.check_output([HERE / "build_llama_cpp.sh", CACHE / "llama.cpp"], text=True)
     return Path(folder.strip())
 
 
 def run(*command: object) -> str:
-    """What a program writes to stdout and stderr."""
+    """Run a program, and return what it wrote to stdout and stderr."""
     words = [str(word) for word in command]
     done = subprocess.run(
         words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"

@@ -1,7 +1,7 @@
-"""The ceiling that our Python puts on a fast GPU, counted at a client.
+"""Host overhead: the throughput that our Python would allow a fast GPU, measured at a client.
 
-The server is real but for its device (ceiling_server.py). The client shares its cores, so it reads
-all streams in one thread and parses them afterwards.
+The server is real except for its device (ceiling_server.py). The client shares the server's cores,
+so the client reads all streams in one thread and parses them afterwards.
 """
 
 import json
@@ -29,7 +29,7 @@ NUM_TOKENS = 1000  # in each stream
 NUM_WARM_UP_TOKENS = 16
 PROMPT_WORDS = 32
 ROUTES = ("/completion", "/v1/chat/completions")
-LEAST_SHARES = {1: 0.95, 64: 0.8, MAX_STREAMS: None}  # of what the stand-in allows, by streams
+LEAST_SHARES = {1: 0.95, 64: 0.8, MAX_STREAMS: None}  # of the device's rate, by number of streams
 MOST_GAPS_S = {64: 0.05}  # for 99% of the gaps between events
 
 
@@ -46,21 +46,21 @@ class Stream:
     arrivals_s: list[float] = field(default_factory=list)
 
     def events(self) -> list[tuple[float, bytes]]:
-        """Each with the time at which its last byte came. No HTTP chunk ends inside an event."""
+        """Return each event with its last byte's arrival time. No HTTP chunk splits an event."""
         ends = list(accumulate(map(len, self.pieces)))
         matches = re.finditer(rb"data: ({.*})\n\n", b"".join(self.pieces))
         return [(self.arrivals_s[bisect_left(ends, each.end())], each[1]) for each in matches]
 
 
 @dataclass(frozen=True)
-class Tally:
+class StreamStats:
     num_streams: int
     num_tokens: int
     elapsed_s: float  # from the first request to the last event, so the prompts count too
     gaps_s: list[float]  # between the events of a stream, shortest first
 
     @classmethod
-    def of(cls, started_s: float, streams: Sequence[Stream]) -> "Tally":
+    def of(cls, started_s: float, streams: Sequence[Stream]) -> "StreamStats":
         num_tokens, ended_s, gaps_s = 0, started_s, []
         for stream in streams:
             events = stream.events()
@@ -80,8 +80,8 @@ class Tally:
         return self.tokens_per_s * STEP_S / self.num_streams
 
     @property
-    def long_gap_s(self) -> float:
-        """99% of the gaps are no longer."""
+    def p99_gap_s(self) -> float:
+        """The 99th percentile of the gaps between events."""
         return self.gaps_s[len(self.gaps_s) * 99 // 100]
 
 
@@ -91,7 +91,7 @@ def ceiling_report() -> Iterator[str]:
         "each stream. Processor time is in microseconds per token.\n"
     )
     titles = "Route, Streams, Tokens/s, Of the limit, 99% of gaps, Target, Tokens per event"
-    yield header(*titles.split(", "), "Engine", "Facade", "Client")
+    yield header(*titles.split(", "), "Engine", "API server", "Client")
     with serve(StandInServer()) as running:
         for route in ROUTES:
             read_streams(running.port, route, MAX_STREAMS, NUM_WARM_UP_TOKENS)
@@ -101,40 +101,40 @@ def ceiling_report() -> Iterator[str]:
 
 def _measure(running: Running, route: str, num_streams: int) -> str:
     processes = [running.process, *running.process.children(), psutil.Process()]
-    before_s = [_processor_s(process) for process in processes]
+    before_s = [_cpu_time_s(process) for process in processes]
     reading = read_streams(running.port, route, num_streams, NUM_TOKENS)
-    used_s = [_processor_s(each) - was_s for each, was_s in zip(processes, before_s, strict=True)]
-    tally = Tally.of(*reading)
+    used_s = [_cpu_time_s(each) - was_s for each, was_s in zip(processes, before_s, strict=True)]
+    stats = StreamStats.of(*reading)
     return row(
         f"`{route}`",
         num_streams,
-        f"{tally.tokens_per_s:,.0f}",
-        f"{tally.share:.1%}",
-        f"{1000 * tally.long_gap_s:.0f} ms",
-        _verdict(tally),
-        f"{tally.num_tokens / len(tally.gaps_s):.2f}",
-        *(f"{1e6 * seconds / tally.num_tokens:.0f}" for seconds in used_s),
+        f"{stats.tokens_per_s:,.0f}",
+        f"{stats.share:.1%}",
+        f"{1000 * stats.p99_gap_s:.0f} ms",
+        _verdict(stats),
+        f"{stats.num_tokens / len(stats.gaps_s):.2f}",
+        *(f"{1e6 * seconds / stats.num_tokens:.0f}" for seconds in used_s),
     )
 
 
-def _processor_s(process: psutil.Process) -> float:
+def _cpu_time_s(process: psutil.Process) -> float:
     times = process.cpu_times()
     return times.user + times.system
 
 
-def _verdict(tally: Tally) -> str:
-    if (share := LEAST_SHARES[tally.num_streams]) is None:
+def _verdict(stats: StreamStats) -> str:
+    if (share := LEAST_SHARES[stats.num_streams]) is None:
         return "-"
-    target, is_met = f"{share:.0%}", tally.share >= share
-    if gap_s := MOST_GAPS_S.get(tally.num_streams):
-        target, is_met = f"{target}, {1000 * gap_s:g} ms", is_met and tally.long_gap_s < gap_s
+    target, is_met = f"{share:.0%}", stats.share >= share
+    if gap_s := MOST_GAPS_S.get(stats.num_streams):
+        target, is_met = f"{target}, {1000 * gap_s:g} ms", is_met and stats.p99_gap_s < gap_s
     return target if is_met else f"{target} (missed)"
 
 
 def read_streams(
     port: int, route: str, num_streams: int, num_tokens: int
 ) -> tuple[float, list[Stream]]:
-    """Send the requests at once and read to the end. Gives the time at which it began, too."""
+    """Send the requests at once, read them to the end, and return the start time and streams."""
     requests = [_request(route, seed, num_tokens) for seed in range(num_streams)]
     streams = [Stream() for _ in requests]
     with ExitStack() as stack, selectors.DefaultSelector() as selector:

@@ -1,4 +1,4 @@
-"""The races as one picture: a panel for each workload, a pair of bars for each file."""
+"""Draws the results as one chart: a panel for each workload, a pair of bars for each file."""
 
 from itertools import groupby
 from pathlib import Path

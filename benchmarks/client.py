@@ -14,7 +14,7 @@ from benchmarks import BenchmarkError
 HOST = "127.0.0.1"
 TIMEOUT_S = 600
 
-# The two servers' defaults differ, so none is relied on. The heat keeps text from looping.
+# The two servers' defaults differ, so all are set. The high temperature keeps text from looping.
 SAMPLING = {
     "temperature": 1.5,
     "top_k": 40,
@@ -31,13 +31,13 @@ class Request:
     prompt: list[int]
     num_tokens: int
     seed: int
-    schema: Any = None  # a reply under one is allowed to end
-    fields: Mapping[str, Any] = field(default_factory=dict)  # in place of the usual ones
+    schema: Any = None  # With a JSON schema, the reply may end before `num_tokens`.
+    fields: Mapping[str, Any] = field(default_factory=dict)  # These override the body's fields.
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Times are readings of the client's clock."""
+    """One reply's counts, and its times on the client's clock."""
 
     sent_s: float
     first_s: float
@@ -51,7 +51,7 @@ class Reply:
 
     @property
     def decode_rate(self) -> float:
-        """In tokens per second, from the first event on."""
+        """Tokens per second, from the first event on."""
         return (self.num_tokens - self.num_first_tokens) / (self.last_s - self.first_s)
 
 

@@ -1,4 +1,4 @@
-"""What speculation costs where its guesses are no good: one server, with it on and off in turn."""
+"""The cost of rejected draft tokens: one server, with speculation on and off in turn."""
 
 import math
 import random
@@ -25,9 +25,10 @@ def plain_text(seed: int) -> Request:
 
 
 def misleading_text(seed: int) -> Request:
-    """Throws of a die whose faces are tokens, in the prompt and in the reply.
+    """Return a request whose prompt and reply are random draws from only 16 tokens.
 
-    Nearly every pair has come before, and what followed it then is right only by chance.
+    Nearly every bigram has occurred before, so the drafter finds matches, but its draft tokens are
+    right only by chance.
     """
     prompt = random.Random(0).choices(DICE_IDS, k=768)
     fields = {
@@ -68,14 +69,17 @@ def drafts_report(files: Sequence[File], rules: Rules) -> Iterator[str]:
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """How many values fall below the true median is binomial, whatever their distribution."""
+    """Return a 95% confidence interval for the median.
+
+    The number of values below the true median is binomial, whatever their distribution.
+    """
     outside = max(0, round(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
     ordered = sorted(values)
     return ordered[outside], ordered[-1 - outside]
 
 
 def _pair(port: int, request: Request) -> tuple[Reply, Reply]:
-    """With speculation and without. Which goes first alternates."""
+    """Return the replies with speculation and without. The order alternates with the seed."""
     without = replace(request, fields={**request.fields, "speculative.n_max": 0})
     step = -1 if request.seed % 2 else 1
     on, off = [client.complete_all(port, [each])[0] for each in [request, without][::step]][::step]

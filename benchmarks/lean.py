@@ -1,4 +1,4 @@
-"""What our server costs to keep: each rank's memory, the growth of its KV cache, its start-up."""
+"""Measures each rank's memory, the growth of the KV cache, and the start-up time."""
 
 import re
 import subprocess
@@ -24,7 +24,7 @@ LONG_PROMPT = Workload(name="long", timed="prefill", num_own_tokens=2048, num_re
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. psutil lacks the peak, and cannot tell shared memory from mapped files."""
+    """A process's memory in bytes. psutil lacks the peak, and mixes shared memory with files."""
 
     anonymous: int  # shared memory included, or weights could hide there
     resident: int
@@ -38,7 +38,7 @@ class Memory:
 
 
 def lean_report(num_threads: int) -> Iterator[str]:
-    """The lines of the report, each as soon as it is measured."""
+    """Yield the lines of the report, each as soon as it is measured."""
     bare, _ = _import_torch()
     weight_bytes = read_model(File(MEDIUM, "bf16")).weight_bytes
     yield f"Memory per rank of {MEDIUM}, in MB over a bare `import torch`:\n"
@@ -79,7 +79,7 @@ def lean_report(num_threads: int) -> Iterator[str]:
 
 
 def weights_report(files: Sequence[File], num_threads: int) -> Iterator[str]:
-    """Whatever a hollow file of the same type does not need counts as weights.
+    """Report the memory that weights take: all that a hollow file of the same type does not need.
 
     So second copies, mapped pages of the file, the allocator's leftovers and wider scratch buffers
     all count. The interpreter, its libraries and the tokenizer do not.
@@ -108,8 +108,8 @@ def _resident_bytes(file: File, num_threads: int) -> int:
 
 
 def _import_torch() -> tuple[Memory, float]:
-    """The memory of a process that only imports torch, and the seconds it takes to get there."""
-    # os._exit, because unloading torch is no part of a start.
+    """Return the memory of a process that only imports torch, and the seconds that takes."""
+    # os._exit, so that the time to unload torch is not counted.
     code = "import os, torch; print(open('/proc/self/status').read(), flush=True); os._exit(0)"
     started_s = time.perf_counter()
     status = subprocess.check_output([sys.executable, "-c", code], text=True)
@@ -117,18 +117,18 @@ def _import_torch() -> tuple[Memory, float]:
 
 
 def _rank_memory(running: Running, num_ranks: int) -> list[Memory]:
-    """In rank order. The HTTP facade inherits RANK from rank 0, but is no rank."""
+    """Return each rank's memory, in order. The API server inherits RANK, but is not a rank."""
     ranks = sorted(
         (int(rank), process.pid)
         for process in running.process.children(recursive=True)
-        if (rank := process.environ().get("RANK")) and not _is_facade(process)
+        if (rank := process.environ().get("RANK")) and not _is_api_server(process)
     )
     if len(ranks) != num_ranks:
         raise BenchmarkError(f"expected {num_ranks} rank processes, but found {len(ranks)}")
     return [Memory.parse(Path(f"/proc/{pid}/status").read_text()) for _, pid in ranks]
 
 
-def _is_facade(process: psutil.Process) -> bool:
+def _is_api_server(process: psutil.Process) -> bool:
     return "llama_serve.api" in " ".join(process.cmdline())
 
 

@@ -178,7 +178,7 @@ int main(int argc, char** argv) {
     std::fputs("usage: limits THREADS\n", stderr);
     return 2;
   }
-  // Over several passes, so that no busy spell of the machine spoils all the tries of one rate.
+  // Over several passes, so that a burst of other load cannot spoil every try of one rate.
   double bandwidth = 0, rates[4] = {};
   auto try_rates = [&] {
     double* best = rates;

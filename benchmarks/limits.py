@@ -1,4 +1,4 @@
-"""The machine's limits, as limits.cpp measures them, and the scores that they allow."""
+"""The machine's roofline, as limits.cpp measures it, and the scores that it allows."""
 
 import os
 import tempfile
@@ -32,7 +32,7 @@ class Limits:
 
     def limit(self, workload: Workload, model: Model, type: str) -> Limit | None:
         if isinstance(workload, Edit):
-            return None  # how often it reads the weights depends on the drafts
+            return None  # The number of passes over the weights depends on the draft tokens.
         if workload.timed == "decode":
             return Limit("bandwidth", self.read_bytes_per_s / bytes_per_token(workload, model))
         rate = {"bf": self.bf16, "Q8": self.int8, "Q4": self.int4}[type[:2]]
@@ -48,16 +48,16 @@ def measure_limits(num_threads: int) -> Limits:
 
 
 def bytes_per_token(workload: Workload, model: Model) -> float:
-    """What one decode step must read: every weight, and the KV cache at its mean length."""
+    """Return the bytes that a decode step reads: every weight, and the KV cache at mean length."""
     context = workload.num_prompt_tokens + workload.num_reply_tokens / 2
     return model.weight_bytes + context * model.kv_bytes_per_token
 
 
 def multiply_adds_per_token(workload: Workload, model: Model) -> float:
-    """The arithmetic behind each scored token, when a shared prefix is computed once."""
+    """Return the multiply-adds for each scored token, if a shared prefix is computed once."""
 
     def layers(num_tokens: int) -> int:
-        # Token n meets n keys and n values, and those sum to about the square of the length.
+        # Token n attends to n keys and n values, which sum to about the square of the length.
         products = num_tokens * (model.num_weights - model.num_head_weights)
         return products + num_tokens**2 * model.query_width
 

@@ -1,4 +1,4 @@
-"""Whether the facade's work on text grows linearly: each job at its usual size, and at ten times.
+"""Checks that the API server's text processing is linear: each job at 1x and 10x its usual size.
 
 It needs no server, only SmolLM2's tokenizer.
 """
@@ -58,7 +58,7 @@ def linear_report() -> Iterator[str]:
         "Reply parsing": _replies,
     }
     yield (
-        f"Text in the facade, at a usual size and at {FACTOR} times that. Time is the process's "
+        f"Text in the API server, at a usual size and {FACTOR} times that. Time is the process's "
         f"CPU time, the best of {NUM_ROUNDS}. Memory is the peak of Python's heap, beyond the "
         "input and without the tokenizer library's own.\n"
     )
@@ -117,7 +117,7 @@ def _detokenizing(tokenizer: Tokenizer, scale: int) -> Iterator[Row]:
 
 def _replies(scale: int) -> Iterator[Row]:
     text = _code(2000 * TOKEN_CHARS * scale)
-    yield "A thought of 2,000 tokens", _read(HERMES, f"<think>{text}</think>Yes.")
+    yield "2,000 tokens of reasoning", _read(HERMES, f"<think>{text}</think>Yes.")
     yield "A JSON call of 2,000 tokens", _read(HERMES, _call(HERMES, json.dumps({"text": text})))
     argument = f"<parameter=text>\n{text}\n</parameter>\n"
     yield "An XML call of 2,000 tokens", _read(QWEN_XML, _call(QWEN_XML, argument))

@@ -1,4 +1,4 @@
-"""Whether speed costs quality: our perplexity beside llama-perplexity's, and that of --quantize."""
+"""Compares our perplexity with llama-perplexity's, and measures that of --quantize."""
 
 import json
 import math

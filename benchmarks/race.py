@@ -1,4 +1,4 @@
-"""One workload's race on one file: who enters, in what order they run, and who drops out."""
+"""Runs one workload on one file, alternating between our server and the rivals' flag sets."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ from benchmarks.results import Race, Run, Side
 from benchmarks.servers import Ours, Peer, Pool, Server, serve
 from benchmarks.workloads import Edit, Rival, Workload, span_s
 
-# After a round, flags drop out if their best run is below this share of the leading median.
+# After a round, a flag set is dropped if its best run is below this share of the best median.
 CONTENDING_SHARE = 0.9
 MAX_FINALISTS = 2
-MAX_TRIES = 5  # for a run that speculation does not help
+MAX_TRIES = 5  # to get a run that speculation did not speed up
 SPARE_SLOT_TOKENS = 128
 LEAST_CONTEXT_TOKENS = 2304  # so that the workloads of one client can share a server
 
@@ -34,7 +34,7 @@ class Rules:
 def race(
     workload: Workload, file: File, rules: Rules, limits: Limits, pool: Pool
 ) -> Iterator[Race]:
-    """A result for each of the workload's rivals."""
+    """Yield a result for each of the workload's rivals."""
     model = read_model(file)
     ours = _our_entrants(workload, file, rules)
     teams = [ours, *(_entrants(rival, workload, file, rules) for rival in workload.rivals)]
@@ -44,7 +44,7 @@ def race(
         # Odd turns run backwards, so that a drift in the machine's speed favours nobody.
         for server in reversed(order) if turn % 2 else order:
             for repetition in range(rules.num_repetitions):
-                # The peer's n-gram tables outlive a request, and an edit's text is always the same.
+                # llama-server's n-gram tables outlive a request, and every edit has the same text.
                 is_fresh = isinstance(workload, Edit) and isinstance(server, Peer)
                 with serve(server) if is_fresh else pool.use(server) as running:
                     if is_fresh or not runs[server]:
@@ -72,7 +72,7 @@ def race(
 
 
 def contenders(team: Sequence[Server], runs: Runs) -> list[Server]:
-    """Those that no other of the team clearly beats, the leader first."""
+    """Return the team's servers that no other one clearly beats, the fastest first."""
     scores = {server: [run.score for run in runs[server]] for server in team}
     ranked = sorted(team, key=lambda server: -median(scores[server]))
     return [
@@ -83,11 +83,11 @@ def contenders(team: Sequence[Server], runs: Runs) -> list[Server]:
 
 
 def timed_run(port: int, workload: Workload, model: Model, seed: str) -> Run:
-    """A run in which drafts happened to hit does not count, and other prompts are drawn."""
+    """Time one run. If draft tokens happened to be accepted, try again with other prompts."""
     for attempt in range(MAX_TRIES):
         replies = client.complete_all(port, workload.requests(model, f"{seed}.{attempt}"))
         workload.check(replies)
-        if not workload.is_flattered(replies):
+        if not workload.was_helped_by_drafts(replies):
             return Run(
                 score=workload.score(replies),
                 span_s=span_s(replies),

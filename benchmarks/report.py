@@ -47,7 +47,7 @@ def describe_peer() -> str:
 
 
 def ordered_races(results: Results) -> list[Race]:
-    """By workload, rival and file, whatever the order in which they were run."""
+    """Return the races sorted by workload, rival and file, not in the order that they ran."""
     files = {str(file): index for index, file in enumerate(FILES)}
     return sorted(
         results.races.values(),

@@ -1,4 +1,4 @@
-"""What has been measured, and the JSON file that keeps it from one run to the next."""
+"""The results, and the JSON file that keeps them from one run to the next."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ class Run:
     score: float
     span_s: float  # from the first request to the last token
     num_tokens: int
-    num_accepted: int  # of those, the ones that were drafted
+    num_accepted: int  # the accepted draft tokens among them
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Limit:
-    """The score at which a workload would use all that the machine has of something."""
+    """The score at which a workload would saturate the memory bandwidth or the arithmetic."""
 
     name: str
     score: float
@@ -87,7 +87,7 @@ class Results:
     sections: dict[str, list[str]] = field(default_factory=dict)  # the other cells' Markdown
 
     def add(self, race: Race) -> None:
-        """In place of an earlier result of the same race."""
+        """Add a result, replacing any earlier result of the same race."""
         self.races[f"{race.title}, {race.file}"] = race
 
     def save(self, path: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""What a JSON schema costs its own stream and the others, and whether the replies fit it."""
+"""Measures how a JSON schema slows its own stream and others, and validates the replies."""
 
 import json
 import time
@@ -58,7 +58,7 @@ def schema_report(rules: Rules) -> Iterator[str]:
 
 
 def _decode_rate(port: int, schema: Any, seed: int) -> float:
-    """Without drafts, which guess repetitive JSON well and would hide what the schema costs."""
+    """Return tokens/s without speculation, which would hide the cost on repetitive JSON."""
     request = client.Request(PROMPT, NUM_TOKENS, seed, schema, {"speculative.n_max": 0})
     (reply,) = client.complete_all(port, [request])
     if reply.num_tokens != NUM_TOKENS:
@@ -67,7 +67,7 @@ def _decode_rate(port: int, schema: Any, seed: int) -> float:
 
 
 def _longest_gap(port: int, schema: Any) -> float:
-    """Between the events of a plain stream, while a one-token request comes and goes."""
+    """Return the longest gap in a plain stream, while a one-token request with `schema` runs."""
     with ThreadPoolExecutor(1) as pool:
         watched = pool.submit(client.stream, port, client.Request(PROMPT, 4 * NUM_TOKENS, 0))
         time.sleep(0.3)

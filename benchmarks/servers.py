@@ -1,4 +1,4 @@
-"""The two servers' command lines, and their lives from start to stop."""
+"""Starts and stops our server and llama-server (the peer)."""
 
 import socket
 import subprocess
@@ -47,8 +47,9 @@ class Peer:
 
     def command(self) -> list[str]:
         flags = f"-t {self.num_threads} -c {self.context_tokens} {self}".split()
-        # The RAM prompt cache copies out each finished prompt, and none recurs here. It pays only
-        # with a unified KV cache, which it clears of idle slots that attention would have to scan.
+        # llama-server's RAM prompt cache copies out each finished prompt, and none recurs here.
+        # That helps only with a unified KV cache (-kvu), where it clears the idle slots that
+        # attention would have to scan.
         if "-kvu" not in flags:
             flags += ["--cache-ram", "0"]
         return [str(assets.build_peer() / "llama-server"), "-m", self.path, *flags]
@@ -74,11 +75,11 @@ class Pool(ExitStack):
 
     @contextmanager
     def use(self, server: Server) -> Iterator[Running]:
-        """A failure inside the block is raised with the server's log."""
+        """Yield the server, started if need be. An error inside the block gets the server's log."""
         if server not in self._running:
             self._running[server] = self.enter_context(_start(server))
         running = self._running[server]
-        with _blame(running.process, running.log):
+        with _errors_with_log(running.process, running.log):
             yield running
 
 
@@ -97,7 +98,7 @@ def _start(server: Server) -> Iterator[Running]:
         started_s = time.perf_counter()
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            with _blame(process, log):
+            with _errors_with_log(process, log):
                 _wait_until_ready(process, port)
             yield Running(port, process, time.perf_counter() - started_s, log)
         finally:
@@ -105,7 +106,7 @@ def _start(server: Server) -> Iterator[Running]:
 
 
 @contextmanager
-def _blame(process: psutil.Popen, log: IO[str]) -> Iterator[None]:
+def _errors_with_log(process: psutil.Popen, log: IO[str]) -> Iterator[None]:
     try:
         yield
     except (BenchmarkError, OSError) as error:
@@ -130,7 +131,7 @@ def _wait_until_ready(process: psutil.Popen, port: int) -> None:
 
 
 def _stop(process: psutil.Popen) -> None:
-    """Leave nothing behind that could take cores from the next server."""
+    """Stop the server and its child processes, which would take cores from the next server."""
     if process.poll() is not None:
         return
     family = [process, *process.children(recursive=True)]

@@ -1,6 +1,6 @@
-"""`python -m benchmarks.soak`: mixed and unruly traffic on two ranks, with too little KV for it.
+"""`python -m benchmarks.soak`: good, bad and dropped requests on two ranks with a small KV cache.
 
-It prints what happened, and exits with 1 if the server broke a promise.
+It prints what happened, and exits with 1 if a check failed.
 """
 
 import argparse
@@ -45,7 +45,7 @@ REJECTED = "Bad, and given a 4xx"
 TURNED_AWAY = "Beyond the queue, and given 503 with `Retry-After`"
 GOOD_ENDS = (RIGHT, DROPPED, REJECTED, TURNED_AWAY)
 
-Check = tuple[str, object, bool]  # a promise, what was seen, and whether that keeps it
+Check = tuple[str, object, bool]  # what is checked, what was seen, and whether it passed
 
 
 class Soak:
@@ -103,7 +103,7 @@ class Soak:
         case, is_streamed = rng.choice(list(self.texts)), rng.random() < 0.7
         with send(self.port, case.dialect.route, case.body(is_streamed)) as connection:
             if rng.random() < DROPPED_SHARE:
-                time.sleep(10 ** rng.uniform(-2.5, 0.8))  # queued, in its prompt, or mid-reply
+                time.sleep(10 ** rng.uniform(-2.5, 0.8))  # queued, in prefill, or in decode
                 return DROPPED
             response = connection.getresponse()
             if response.status == 503 and response.getheader("Retry-After"):
@@ -119,17 +119,17 @@ class Soak:
         others = {end: count for end, count in ends.items() if end not in GOOD_ENDS}
         yield "Any other end", others or 0, not others
 
-        time.sleep(2)  # for the last dropped requests to be missed
+        time.sleep(2)  # for the server to notice the last dropped requests
         (totals,) = client.get(self.port, "/v1/metrics")["models"].values()
         yield "Preemptions", totals["preemptions"], totals["preemptions"] > 0
         left = [totals[name] for name in ("running", "queued", "kv_cache_tokens")]
-        yield "Left running, queued and in KV pages", left, not any(left)
+        yield "Left running, queued and in KV blocks", left, not any(left)
         num_extra = self._count_descriptors() - self.descriptors_before
         yield "Open files gained", num_extra, num_extra <= MAX_NEW_FILES
-        # With one page astray this would wait for ever, whatever the counts above say.
+        # If one KV block has leaked, this request waits for ever, whatever the counts above say.
         body = {"prompt": list(range(1000, 999 + KV_TOKENS)), "n_predict": 1}
         num_tokens = client.post(self.port, "/completion", body)["tokens_evaluated"] + 1
-        yield "Tokens in a last request that needs every page", num_tokens, num_tokens == KV_TOKENS
+        yield "Tokens in a last request that needs all blocks", num_tokens, num_tokens == KV_TOKENS
 
         slowest_s = max(self.probes_s)
         figure = f"{1000 * slowest_s:.0f} ms of {len(self.probes_s)}"
@@ -147,7 +147,7 @@ class Soak:
 
 def _name(process: psutil.Process) -> str:
     if "llama_serve.api" in process.cmdline():
-        return "the facade"
+        return "the API server"
     return f"rank {rank}" if (rank := process.environ().get("RANK")) else "the launcher"
 
 

@@ -12,7 +12,7 @@ from benchmarks import client
 
 Json = dict[str, Any]
 
-# Long enough to fill some pages, which questions then share.
+# Long enough to fill some KV blocks, which questions then share through the prefix cache.
 PREAMBLE = "You are helping a new colleague, who is curious and likes thorough answers. " * 2
 QUESTIONS = (
     "What is a mutex, and when do I need one?",
@@ -120,7 +120,7 @@ class Case:
         return json.dumps(body | {"model": "any", "temperature": 0, "stream": is_streamed})
 
     def read(self, response: HTTPResponse, is_streamed: bool) -> str | None:
-        """The reply's text, or None if its stream did not come to a proper end."""
+        """Return the reply's text, or None if its stream did not end properly."""
         items = list(_events(response)) if is_streamed else [json.load(response)]
         if is_streamed and (not items or "error" in items[-1]):
             return None
@@ -140,6 +140,6 @@ def send(port: int, route: str, body: str) -> closing[HTTPConnection]:
 
 
 def _events(response: HTTPResponse) -> Iterator[Json]:
-    """Server-sent events and JSON lines alike."""
+    """Parse a stream of server-sent events or of JSON lines."""
     lines = (line.removeprefix(b"data: ") for line in response)
     return (json.loads(line) for line in lines if line.startswith(b"{"))

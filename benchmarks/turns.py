@@ -1,4 +1,4 @@
-"""How long autocomplete takes while a chat model on the same rank reads a long prompt."""
+"""Measures autocomplete's latency while a chat model on the same rank prefills a long prompt."""
 
 import json
 import random

@@ -21,8 +21,9 @@ CHANCE_DRAFT_SHARE = 0.02  # of the replies' tokens; sampled text repeats itself
 
 @dataclass(frozen=True)
 class Rival:
-    """The peer at the best of some flags. With none to try, our own single rank, with the
-    threads of one stage.
+    """What a workload is compared with: llama-server with the fastest of `flags`.
+
+    If `flags` is empty, the rival is our own server on one rank, with the threads of one stage.
     """
 
     target: float  # the least ratio of our score to the rival's
@@ -32,7 +33,7 @@ class Rival:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Every score is in tokens per second; `timed` says which tokens, over which time.
+    """A pattern of requests. Its score is in tokens per second; `timed` says which tokens count.
 
     decode: the reply's, after the first one arrived
     prefill: the prompt's, until the first token arrived
@@ -42,7 +43,7 @@ class Workload:
     name: str
     timed: Literal["decode", "prefill", "batch"]
     rivals: tuple[Rival, ...] = ()
-    target_share: float | None = None  # of the machine's limit; as good as beating the rival
+    target_share: float | None = None  # of the machine's limit; reaching it also meets the target
     files: tuple[File, ...] = SMALL_FILES
     num_clients: int = 1
     num_shared_tokens: int = 0  # the prefix common to all clients
@@ -58,7 +59,7 @@ class Workload:
         return self.num_shared_tokens + self.num_own_tokens
 
     def warm_up(self, model: Model) -> list[Request]:
-        """A brief version, with every client."""
+        """Return a short version of the requests, one for every client."""
         brief = Workload(
             name=self.name,
             timed=self.timed,
@@ -94,8 +95,8 @@ class Workload:
         if max(left_over, max(cached) - self.num_shared_tokens) > CHANCE_MATCH_TOKENS:
             raise BenchmarkError(f"the prompts were not cold: cache_n was {cached}")
 
-    def is_flattered(self, replies: Sequence[Reply]) -> bool:
-        """Whether speculation did more than a trifle of the work."""
+    def was_helped_by_drafts(self, replies: Sequence[Reply]) -> bool:
+        """Whether more draft tokens were accepted than chance explains."""
         num_accepted = sum(reply.num_accepted for reply in replies)
         return num_accepted > CHANCE_DRAFT_SHARE * sum(reply.num_tokens for reply in replies)
 
@@ -113,7 +114,7 @@ class Edit(Workload):
 
     SOURCE = (HERE / "edit_source.txt").read_text()
     EDITED = SOURCE.replace("self.capacity = 100", "self.capacity = 250")
-    # So small a model keeps to the task only if its reply is begun for it.
+    # A model this small keeps to the task only if the start of its reply is prefilled.
     PROMPT = (
         f"<|im_start|>user\n```python\n{SOURCE}```\n\n"
         "Increase the capacity to 250, and return the whole file.<|im_end|>\n"
@@ -132,7 +133,7 @@ class Edit(Workload):
         if likeness < self.LEAST_LIKENESS:
             raise BenchmarkError(f"the reply is only {likeness:.0%} like the file:\n{reply.text}")
 
-    def is_flattered(self, replies: Sequence[Reply]) -> bool:
+    def was_helped_by_drafts(self, replies: Sequence[Reply]) -> bool:
         return False
 
 
@@ -145,7 +146,7 @@ def _tokenize(text: str) -> list[int]:
     return list(Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json")).encode(text).ids)
 
 
-# The quickest of some thirty settings of the peer's five kinds of n-gram speculation.
+# The fastest of some thirty settings of llama-server's five kinds of n-gram speculation.
 _MAP = "--spec-type ngram-map-k4v --spec-ngram-map-k4v-size-n 8 --spec-ngram-map-k4v-size-m 31"
 _SIMPLE = "--spec-type ngram-simple --spec-ngram-simple-size-m 31"
 _NGRAMS = (f"-np 1 -fa off {_MAP}", f"-np 1 -fa on {_MAP}", f"-np 1 -fa off {_SIMPLE}")
@@ -183,7 +184,7 @@ _ALL = [
     Workload(
         name="team",
         timed="batch",
-        # Each of the peer's slots computes the prefix for itself, so fewer can be faster.
+        # Each of llama-server's slots computes the prefix for itself, so fewer can be faster.
         rivals=(Rival(1.6, ("-np 1 -fa on", "-np 1 -fa off", "-np 2 -fa on", "-np 2 -fa off")),),
         num_clients=8,
         num_shared_tokens=768,

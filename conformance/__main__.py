@@ -1,4 +1,4 @@
-"""Start both servers on one model, send them the same requests, and fail on any surprise."""
+"""Send the same requests to both servers, on one model, and fail on any unlisted difference."""
 
 import argparse
 import json
@@ -38,17 +38,15 @@ def main() -> int:
     ours = survey(Program((sys.executable, "-m", "llama_serve"), flags))
 
     found = [(name, line) for name in CASES for line in differences(ours[name], theirs[name])]
-    surprises = [each for each in found if not any(rule.covers(*each) for rule in DELIBERATE)]
-    for name, line in surprises:
+    unlisted = [each for each in found if not any(rule.covers(*each) for rule in DELIBERATE)]
+    for name, line in unlisted:
         print(f"differs (ours / llama-server's) in {name}: {line}")
     for rule in DELIBERATE:
         if not any(rule.covers(*each) for each in found):
             print(f"not seen with this build: {rule.reason}")
-    num_deliberate = len(found) - len(surprises)
-    print(
-        f"{len(CASES)} requests: {num_deliberate} deliberate differences, {len(surprises)} others"
-    )
-    return bool(surprises)
+    num_deliberate = len(found) - len(unlisted)
+    print(f"{len(CASES)} requests: {num_deliberate} deliberate differences, {len(unlisted)} others")
+    return bool(unlisted)
 
 
 def install_peer() -> str:

@@ -22,7 +22,7 @@ from tests.support import drive, models, tiny_gguf
 
 TOLERANCE = 1e-3
 NUM_TOP_LOGPROBS = 20
-# Its converter has no MinistralForCausalLM, and its Qwen3 has no bias on the output projection.
+# llama.cpp's converter lacks MinistralForCausalLM, and its Qwen3 has no output projection bias.
 NOT_IN_LLAMA_CPP = ("ministral", "qwen3-biased")
 
 
@@ -63,7 +63,10 @@ def main() -> int:
 
 @torch.inference_mode()
 def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float, float]:
-    """Windows are left out, since llama-server applies none in these families."""
+    """Return our largest differences in log-probability from transformers and from llama-server.
+
+    Sliding windows are turned off, since llama-server applies none in these families.
+    """
     inner = models.WRAPPED.get(name, name)
     values = models.VARIANTS[inner].tiny_values(inner)
     changes = {key: value for key, value in tiny_gguf.NO_WINDOW.items() if key in values}
@@ -78,7 +81,7 @@ def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float,
 
 
 def ask_peer(peer: Peer) -> tuple[list[int], Tensor]:
-    """The likeliest tokens after TEXT, and their log-probabilities."""
+    """Return llama-server's likeliest tokens after TEXT, and their log-probabilities."""
     body = {"prompt": TEXT, "n_predict": 1, "n_probs": NUM_TOP_LOGPROBS, "temperature": 0}
     body["grammar"] = 'root ::= "a"'  # A reply that ends inside a character would list none.
     with serve(peer) as running:

@@ -1,4 +1,4 @@
-"""The differences that we mean. docs/api.md has a row for each."""
+"""The deliberate differences from llama-server. docs/api.md has a row for each."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A response with its values taken out, and how two such shapes differ."""
+"""Reduces a response to its shape (fields and types, without values), and compares two shapes."""
 
 import json
 import re
@@ -10,12 +10,12 @@ Shape = dict[str, set[str]]  # a place, such as "body.choices[].text", and the t
 
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer"}
 _TYPES |= {float: "float", type(None): "null"}
-# These values are protocol, so they must be equal.
+# The values of these keys are part of the protocol, so they must be equal too.
 _LITERAL_KEYS = {"type", "object", "code", "role"}
 
 
 def shape_of(response: httpx.Response) -> Shape:
-    """A stream counts as an array of its events, and metrics as their names and kinds."""
+    """Return the shape. A stream counts as an array of events; metrics, as names and kinds."""
     shape: Shape = defaultdict(set, status={str(response.status_code)})
     if origin := response.headers.get("Access-Control-Allow-Origin"):
         shape["origin"].add(origin)
@@ -43,7 +43,7 @@ def _add(shape: Shape, place: str, value: object) -> None:
 
 
 def differences(ours: Shape, theirs: Shape) -> list[str]:
-    """Each as "place: ours / theirs". What lies inside a place that differs is not listed too."""
+    """List each difference as "place: ours / theirs", without those nested inside another."""
     places = ["status"] if ours["status"] != theirs["status"] else sorted(ours | theirs)
     differing: list[str] = []
     for place in places:

@@ -1,7 +1,7 @@
 """Compare the tokenizers that we build from GGUF files with llama-server's, on fuzzed text.
 
 Each vocabulary is put in a model of one tiny layer, which llama-server loads. With no files, every
-known splitter is tried on a vocabulary in which any two bytes merge, so that a wrong cut shows.
+known pre-tokenizer is tried on a vocabulary in which any two bytes merge, so a wrong split shows.
 """
 
 import argparse
@@ -167,7 +167,7 @@ def compare(peer: Peer, samples: Iterator[str]) -> Counter[str]:
 def answers(
     model: ModelText, http: httpx.Client, log: str, samples: Iterator[str]
 ) -> Iterator[tuple[str, object, object, object]]:
-    """What was asked, of which input, and both answers."""
+    """Yield each comparison: its kind, its input, our answer and llama-server's."""
     tokenizer = model.tokenizer
 
     def ask(path: str, **body: object) -> Any:
@@ -175,12 +175,12 @@ def answers(
         return answer
 
     def tokenize(batch: list[str], **options: bool) -> list[list[int]]:
-        """Each text is encoded alone, and an id between two comes back as it was sent."""
+        """Tokenize many texts in one request. llama-server echoes the -1 that separates them."""
         ids = ask("/tokenize", content=[part for text in batch for part in (text, -1)], **options)
         ends = [at for at, id_ in enumerate(ids) if id_ == -1]
         return [ids[start + 1 : stop] for start, stop in pairwise([-1, *ends])]
 
-    # A reply ends at some more of our own, such as the infill markers.
+    # We also end a reply at some more tokens, such as the infill markers.
     ends = {int(id_) for id_ in re.findall(r"EOG token\s+= (\d+)", log)}
     yield "end ids", "the file", ends & model.end_ids, ends or "none in its log"
     for each in ask("/tokenize", content=list(range(tokenizer.size)), with_pieces=True):

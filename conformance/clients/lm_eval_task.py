@@ -43,7 +43,7 @@ TASK = {
 
 
 def score(model: lm_eval.api.model.LM) -> tuple[float, list[float], list[bool]]:
-    """The accuracy, each choice's log-likelihood, and whether greedy decoding would write it."""
+    """Return the accuracy, each choice's log-likelihood, and whether it is the greedy one."""
     results = lm_eval.simple_evaluate(model, tasks=[dict(TASK)], bootstrap_iters=0)
     samples = results["samples"][TASK["task"]]
     likelihoods, greedy = zip(*(r for s in samples for r in s["filtered_resps"]), strict=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import BenchmarkError, ceiling_server
-from benchmarks.ceiling import Stream, Tally
+from benchmarks.ceiling import Stream, StreamStats
 
 
 def test_the_stand_in_runs_steps_in_turn_and_banks_no_idle_time(monkeypatch):
@@ -38,12 +38,12 @@ def test_an_event_counts_when_its_last_byte_has_come():
     token, last = event(content="data: {}"), event(timings={"predicted_n": 4})
     stream = Stream([b"HTTP/1.1 200 OK\r\n\r\n" + token, token[:-1], token[-1:] + token, last])
     stream.arrivals_s = [1.01, 1.02, 1.04, 1.064]
-    tally = Tally.of(1.0, [stream, stream])
-    assert tally.gaps_s == pytest.approx([0, 0, 0.024, 0.024, 0.03, 0.03])
-    assert (tally.tokens_per_s, tally.share) == pytest.approx((125, 0.5))
-    assert tally.long_gap_s == pytest.approx(0.03)
+    stats = StreamStats.of(1.0, [stream, stream])
+    assert stats.gaps_s == pytest.approx([0, 0, 0.024, 0.024, 0.03, 0.03])
+    assert (stats.tokens_per_s, stats.share) == pytest.approx((125, 0.5))
+    assert stats.p99_gap_s == pytest.approx(0.03)
 
 
 def test_a_stream_that_breaks_off_gives_no_figure():
     with pytest.raises(BenchmarkError, match="broke off"):
-        Tally.of(0, [Stream([event(content="a"), event(error="no")], [1, 2])])
+        StreamStats.of(0, [Stream([event(content="a"), event(error="no")], [1, 2])])
