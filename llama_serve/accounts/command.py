@@ -14,8 +14,8 @@ from llama_serve.accounts.arguments import DEFAULT_DATABASE, UNLIMITED, make_par
 from llama_serve.accounts.database import Database
 from llama_serve.accounts.reports import Row, Selection
 from llama_serve.config.file import read_settings
+from llama_serve.encoding import decode_text
 from llama_serve.errors import FatalError
-from llama_serve.files.text import decode_text
 
 _KEY_COLUMNS = ("name", "quota", "used", "max_requests", "created_at", "revoked_at")
 _IF_NULL = {"quota": UNLIMITED, "max_requests": UNLIMITED, "key": "(--api_key)"}

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from llama_serve.config.settings import FLAGS, LISTS, SYNONYMS, Settings, make_settings
+from llama_serve.encoding import read_text
 from llama_serve.errors import FatalError, first_line
-from llama_serve.files.text import read_text
 
 Values = dict[str, Any]
 

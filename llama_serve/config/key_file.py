@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from llama_serve.encoding import read_text
 from llama_serve.errors import FatalError
-from llama_serve.files.text import read_text
 
 
 def read_key_file(path: str) -> tuple[str, ...]:

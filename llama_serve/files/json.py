@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
+from llama_serve.encoding import read_text
 from llama_serve.errors import FatalError, first_line
-from llama_serve.files.text import read_text
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import flask
 import msgspec
 
+from llama_serve.encoding import decode_text
 from llama_serve.errors import InputError, first_line
-from llama_serve.files.text import decode_text
 from llama_serve.text.chat.messages import map_strings
 
 MAX_DEPTH = 128  # so that nothing which walks a request by recursion can run out of stack

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from jinja2 import TemplateError
 from msgspec import Struct
 
+from llama_serve.encoding import read_text
 from llama_serve.errors import FatalError, first_line
 from llama_serve.files.json import read_json
-from llama_serve.files.text import read_text
 from llama_serve.text.chat.template import ChatTemplate, builtin_template
 from llama_serve.text.tokenizers.base import Tokenizer
 from llama_serve.text.tokenizers.gguf_metadata import Vocabulary

@@ -20,8 +20,8 @@ from llama_serve.config.limits import (
     check_limit,
 )
 from llama_serve.config.settings import SERVERS_VARIABLES
+from llama_serve.encoding import read_text
 from llama_serve.errors import InputError
-from llama_serve.files.text import read_text
 from llama_serve.text.chat.jinja import JinjaTemplate
 from llama_serve.text.chat.messages import (
     END_THINK,

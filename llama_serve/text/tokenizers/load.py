@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from llama_serve.encoding import decode_text
 from llama_serve.errors import FatalError, first_line
-from llama_serve.files.text import decode_text
 from llama_serve.text.tokenizers.base import Tokenizer, catching_panics
 from llama_serve.text.tokenizers.config import TokenizerConfig
 from llama_serve.text.tokenizers.files import JsonTokenizer, Llama3Tokenizer, SentencePieceTokenizer
