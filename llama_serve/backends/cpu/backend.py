@@ -121,11 +121,10 @@ class CpuBackend(Backend[Matrix, Tensor]):
         _, num_blocks, _, width = cache.shape
         heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
         pages = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
-        norms = [norm.weight if norm else None for norm in (spec.query_norm, spec.key_norm)]
-        eps = float(spec.key_norm.eps) if spec.key_norm else 0.0
+        norms = *_unpack(spec.query_norm), *_unpack(spec.key_norm)
         rope, scaling = (rope_table, rope_table.shape[1]), spec.query_scaling
         growth = (float(scaling.beta), scaling.interval) if scaling else (0.0, 0)
-        self._emit("rotate_and_cache", batch, pages, *rope, *norms, eps, *growth, y=qkv)
+        self._emit("rotate_and_cache", batch, pages, *rope, *norms, *growth, y=qkv)
         y = self._output(qkv, spec.num_heads * spec.head_dim)
         return self._emit("attend", batch, pages, qkv, spec.window, float(spec.softmax_scale), y=y)
 
@@ -164,3 +163,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
         else:
             self.library.call(kernel, len(y), *arguments, y)
         return y
+
+
+def _unpack(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (norm.weight, float(norm.eps)) if norm else (None, 0.0)

@@ -31,15 +31,17 @@ struct Cache {
 // QueryScaling, or zero.
 inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
                              const float* rope_table, int64_t rotary_dim, const float* query_norm,
-                             const float* key_norm, double eps, double beta, int64_t interval,
-                             float* qkv) {
+                             double query_eps, const float* key_norm, double key_eps, double beta,
+                             int64_t interval, float* qkv) {
   int64_t dim = cache->head_dim, half = rotary_dim / 2;
   for_each_row(rows, [&](int64_t row) {
     float* heads = qkv + row * cache->qkv_width();
     const float *cos = rope_table + row * rotary_dim, *sin = cos + half;
     for (int64_t h = 0; h < cache->num_heads + cache->num_kv_heads; h++) {
       float* x = heads + h * dim;
-      if (auto* norm = h < cache->num_heads ? query_norm : key_norm) rms_norm(x, norm, eps, dim, x);
+      bool is_query = h < cache->num_heads;
+      if (auto* norm = is_query ? query_norm : key_norm)
+        rms_norm(x, norm, is_query ? query_eps : key_eps, dim, x);
       for (int64_t i = 0; i < half; i += LANES) {
         int64_t n = half - i;
         Vec left = load(x + i, n), right = load(x + half + i, n);
