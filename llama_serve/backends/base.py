@@ -93,7 +93,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]: ...
 
     def cache(self, spec: AttentionSpec, num_blocks: int) -> Tensor:
-        """Pages for one layer. They are left unwritten, so the system provides them as used."""
+        """One layer's KV cache. It is left unwritten, so the OS commits memory only on use."""
         return torch.empty(self.cache_shape(spec, num_blocks), dtype=self.dtype, device=self.device)
 
     @abstractmethod
@@ -101,7 +101,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """A cache's contents as [slots, keys then values, kv_heads, head_dim], for comparisons."""
 
     def stage_input(self, max_tokens: int, width: int) -> Tensor:
-        """A place in fp32 where a captured step can find activations from outside."""
+        """An fp32 buffer from which a captured step reads the previous pipeline stage's output."""
         return torch.ones(max_tokens, width, device=self.device)
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Prepare to run `forward` on any step. A result is valid until the next replay."""
 
     def lay_out(self, step: Step) -> Ints:
-        """What a replay needs on the device besides token ids. It joins the step's one copy."""
+        """What a replay needs on the device besides token ids. It is uploaded with them."""
         return np.empty(0, np.int32)
 
     def download(self, words: Tensor) -> Download:
@@ -121,7 +121,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
-        """An inlet's first rows, one for each token."""
+        """The first rows of `stage_input`, one for each token."""
 
     @abstractmethod
     def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
@@ -137,16 +137,16 @@ class Backend(ABC, Generic[Matrix, Batch]):
     def add_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The RMS norm of scale * x + residual, and that sum in fp32. Both inputs are used up."""
+        """The RMS norm of scale * x + residual, and that sum in fp32. It may overwrite both."""
 
     @abstractmethod
     def attention(
         self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        """Rotate queries and keys, cache keys and values, and attend. `qkv` is used up.
+        """Rotate queries and keys, cache keys and values, and attend. It may overwrite `qkv`.
 
         If `rope_table` is narrower than a head, only the head's first dimensions are rotated.
-        All of a step's writes come before its reads, because a sequence may share pages that
+        All of a step's writes come before its reads, because a sequence may share KV blocks that
         another one fills in the same step.
         """
 
@@ -164,7 +164,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
-        """One int32 token for each row of fp32 `logits`, which are used up.
+        """One int32 token for each row of fp32 `logits`, which it may overwrite.
 
         `uploaded` is `draws` on the device, as int32 words: [rows, fields].
 

@@ -255,7 +255,7 @@ NORMS = Norm(torch.empty(0), eps=0.1), Norm(torch.empty(0), eps=0.3)  # of queri
 MIXED = [[0, 21, 190, 62], [1, 49, 1, 6]]  # prefill, chunked prefill, decode and draft tokens
 SHORT = [[0, 70], [9, 1], [1, 2]]
 PADDED = [[13, 5, 31], [1, 1, 1], [5, 1, 0], [1, 4, 0]]
-GROWING = QueryScaling(beta=0.2, interval=7)
+QUERY_SCALING = QueryScaling(beta=0.2, interval=7)
 
 # A row's name starts with its op's. A GPU compiles attention anew for each shape of heads, and
 # `check` has a time limit, so rows that have no large cases share a few shapes.
@@ -318,8 +318,8 @@ CASES: dict[str, list[Case]] = {
     ],
     "attention, scaled": [
         Attention(AttentionSpec(2, 1, 64, scale=1 / 64), MIXED),
-        Attention(AttentionSpec(2, 1, 64, query_scaling=GROWING), SHORT),
-        Attention(AttentionSpec(2, 1, 64, 20, *NORMS, 1 / 128, GROWING), SHORT),
+        Attention(AttentionSpec(2, 1, 64, query_scaling=QUERY_SCALING), SHORT),
+        Attention(AttentionSpec(2, 1, 64, 20, *NORMS, 1 / 128, QUERY_SCALING), SHORT),
     ],
     "attention, partial RoPE": [
         Attention(AttentionSpec(8, 2, 128), SHORT, rotary_dim=96, rope_variants=2),
@@ -329,7 +329,9 @@ CASES: dict[str, list[Case]] = {
     # A graph's padding rows must never write to the cache: in decode steps, and with draft tokens.
     "attention, padded": [
         Attention(AttentionSpec(2, 1, 64), PADDED, graph_tokens=8),
-        Attention(AttentionSpec(2, 1, 64, query_scaling=GROWING), PADDED, 24, 2, graph_tokens=8),
+        Attention(
+            AttentionSpec(2, 1, 64, query_scaling=QUERY_SCALING), PADDED, 24, 2, graph_tokens=8
+        ),
     ],
     "sample": [
         case

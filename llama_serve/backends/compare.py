@@ -81,7 +81,7 @@ def describe(values: Any) -> str:
 
 
 def truth() -> AnyBackend:
-    """`reference` in fp32 on the processor, so that a faulty GPU cannot agree with itself."""
+    """`reference` in fp32 on the CPU, so that a faulty GPU cannot agree with itself."""
     return ReferenceBackend(Group(torch.device("cpu")), torch.float32)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from llama_serve.quant.format import Format, Quantized, Weights, runs_of_one_format
 
-WIDENED_WEIGHTS = 1 << 24  # at a time, which bounds the memory that a product borrows
+WIDENED_WEIGHTS = 1 << 24  # at a time, to bound a matmul's temporary memory
 LANES, FIELDS = 16, 8
 BLOCK = LANES * FIELDS  # inputs
 HIGH_DTYPES = {5: torch.uint8, 6: torch.int16, 8: torch.int32}  # by a code's bits

@@ -24,7 +24,7 @@ class Batch:
     positions: Tensor
     rope_variants: Tensor  # [tokens], or empty
     slots: Tensor  # [tokens]: where in the cache each token goes
-    sequences: list[tuple[slice, Tensor]]  # some rows of one, and the slots of its tokens so far
+    sequences: list[tuple[slice, Tensor]]  # a sequence's rows, and the slots of its context
 
 
 class ReferenceBackend(Backend[Matrix, Batch]):
@@ -52,8 +52,8 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         sequences, slots = [], []
         for index, (start, stop) in enumerate(pairwise(step.token_starts.tolist())):
             blocks, offsets = np.divmod(np.arange(step.positions[stop - 1] + 1), BLOCK_SIZE)
-            pages = step.block_tables[step.table_starts[index] + blocks].astype(np.int64)
-            context = torch.from_numpy(pages * BLOCK_SIZE + offsets).to(self.device)
+            ids = step.block_tables[step.table_starts[index] + blocks].astype(np.int64)
+            context = torch.from_numpy(ids * BLOCK_SIZE + offsets).to(self.device)
             for first in range(start, stop, QUERY_ROWS):
                 last = min(first + QUERY_ROWS, stop)
                 sequences.append((slice(first, last), context[: step.positions[last - 1] + 1]))

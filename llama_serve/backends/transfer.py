@@ -13,14 +13,14 @@ ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer off a 16-byt
 
 
 class Upload:
-    """Arrays of 32-bit words that travel together. `parcel[key]` is one of them, once sent."""
+    """Arrays of 32-bit words sent in one copy. After `send`, `upload[key]` is one of them."""
 
     def __init__(self) -> None:
         self._spans: list[tuple[slice, NDArray[Any]]] = []
         self._size = 0
 
     def add(self, array: NDArray[Any]) -> int:
-        """Take a flat array, and give its key."""
+        """Add a flat array, and return its key."""
         words = array.view(np.int32)
         self._spans.append((slice(self._size, self._size + len(words)), words))
         self._size += len(words) + -len(words) % ALIGNMENT
@@ -37,7 +37,7 @@ class Upload:
         self._words = self._words.to(device, non_blocking=True)
 
     def __getitem__(self, key: int) -> Tensor:
-        """As int32, whatever it was."""
+        """The array on the device, viewed as int32 whatever its dtype was."""
         return self._words[self._spans[key][0]]
 
 

@@ -97,7 +97,7 @@ def _compare(ops: AnyBackend, source: ModelSource, is_quick: bool) -> Result:
 
 
 def start_up(rig: Rig, is_eager: bool) -> Result:
-    """The server's own way from a checkpoint to a runner: its trial, capture and warm-up."""
+    """The server's own way from a checkpoint to a runner: its self-test, capture and warm-up."""
     target, source = rig.target, _random_model(rig)
     context, num_streams = target.size((512, 16), (16, 1))
     flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}

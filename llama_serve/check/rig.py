@@ -24,7 +24,7 @@ PEER_TIMEOUT_S = 600  # The supervisor gives up on a rank long before its peer d
 class Target:
     backend: str
     dtype: torch.dtype
-    num_gpus: int  # 0 to run on the processor
+    num_gpus: int  # 0 to run on the CPU
     is_quick: bool
 
     def size(self, full: T, quick: T) -> T:
@@ -39,7 +39,7 @@ class Rig:
         # NCCL refuses two ranks on one GPU.
         self.group = Group.join(self.device, PEER_TIMEOUT_S, "gloo" if gpus < 2 else "nccl")
         self._num_threads = max(1, usable_cores() // self.group.size)
-        # torch's threads would spin on the cores that the cpu back end's need.
+        # Idle torch threads spin, and would take cores from the cpu back end's own thread pool.
         torch.set_num_threads(1 if target.backend == "cpu" else self._num_threads)
         self.figures: dict[Hashable, float] = {}  # what earlier checks in this process measured
         self._held: dict[Hashable, Any] = {}

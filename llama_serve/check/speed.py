@@ -42,7 +42,7 @@ class Scale:
     config: llama.Config
     workloads: dict[str, Workload]  # decode, prefill and batch
     probe_bytes: int  # far more than the device's caches hold
-    probe_width: int  # of a square product
+    probe_width: int  # of a square matmul
 
 
 LLAMA_8B = Scale(

@@ -78,7 +78,7 @@ class Loader:
     def column_parallel(
         self, names: str | Sequence[str], inputs: int, outputs: Sequence[Split], bias: bool = False
     ) -> Matrix:
-        """Projections of which each rank computes some outputs, merged for one product.
+        """Projections of which each rank computes some outputs, merged into one matmul.
 
         `names` has a module for each of `outputs`, or is one fused module that stacks them all.
         """

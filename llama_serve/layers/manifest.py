@@ -56,7 +56,7 @@ class Manifest:
 
     @property
     def num_layer_weights(self) -> int:
-        """In the matrices of all the layers, which is what a token's products cost."""
+        """The weights in all layers' matrices, and so a token's multiply-adds in them."""
         return sum(_count(part) for part in self.matrices if part.name not in (EMBEDDING, HEAD))
 
     @property

@@ -122,7 +122,7 @@ class GgufCheckpoint(StoredCheckpoint):
 @cache
 def _module_names(architecture: str) -> dict[str, str]:
     """The gguf package's names for the modules of a model of one layer, by Hugging Face's."""
-    import gguf  # Slow to import, and often not needed.
+    import gguf  # Slow to import, and only GGUF files need it.
 
     for number, name in gguf.MODEL_ARCH_NAMES.items():
         if name == architecture:

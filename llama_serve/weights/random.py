@@ -10,7 +10,7 @@ from llama_serve.weights.checkpoint import Checkpoint, Shape, index_of
 
 
 class RandomCheckpoint(Checkpoint):
-    """The same in every process. A GPU draws other values than the processor, far faster."""
+    """The same in every process. A GPU draws other values than the CPU, far faster."""
 
     def __init__(
         self, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device | str = "cpu"

@@ -120,13 +120,13 @@ class CpuBackend(Backend[Matrix, Tensor]):
     ) -> Tensor:
         _, num_blocks, _, width = cache.shape
         heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
-        pages = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
+        header = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
         norms = *_unpack(spec.query_norm), *_unpack(spec.key_norm)
         rope, scaling = (rope_table, rope_table.shape[1]), spec.query_scaling
         growth = (float(scaling.beta), scaling.interval) if scaling else (0.0, 0)
-        self._emit("rotate_and_cache", batch, pages, *rope, *norms, *growth, y=qkv)
+        self._emit("rotate_and_cache", batch, header, *rope, *norms, *growth, y=qkv)
         y = self._output(qkv, spec.num_heads * spec.head_dim)
-        return self._emit("attend", batch, pages, qkv, spec.window, float(spec.softmax_scale), y=y)
+        return self._emit("attend", batch, header, qkv, spec.window, float(spec.softmax_scale), y=y)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         y = self._output(gate_up, gate_up.shape[1] // 2)

@@ -65,7 +65,7 @@ def _write(library: Path, command: list[str]) -> None:
 
 
 def _is_whole(library: Path) -> bool:
-    """After a power cut it may not be, and loading it would then end in SIGBUS."""
+    """Check the library's digest. Loading one that a power cut truncated would end in SIGBUS."""
     data = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(data[:-DIGEST_BYTES]).digest() == data[-DIGEST_BYTES:]
 

@@ -15,7 +15,7 @@ from llama_serve.errors import FatalError
 
 Argument = Tensor | int | float | None
 
-# By size. Models share one whatever their dtypes, so that its threads never spin against another's.
+# Thread pools, by size. Models share one, so that two pools' idle threads never compete for cores.
 _pools: dict[int, int] = {}
 
 

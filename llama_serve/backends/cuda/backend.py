@@ -20,7 +20,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
 from llama_serve.quant.format import Weights
 
-PROGRAMS_PER_PROCESSOR = 8  # that attention aims for; in a graph, many find nothing to do
+PROGRAMS_PER_PROCESSOR = 8  # attention's target for each SM; in a graph, many exit at once
 
 
 class CudaBackend(Backend[Matrix, Batch]):
@@ -57,7 +57,7 @@ class CudaBackend(Backend[Matrix, Batch]):
         return Graphs(forward, self.group, self.buckets, max_tokens)
 
     def _compile(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> None:
-        """Run padding with both kinds of tile, at each height where a product may change kernel."""
+        """Compile every kernel now, by running a dummy step for each GEMM kernel's row count."""
         tallest = min(max_tokens, gemm.MAX_FUSED_ROWS + 1)
         for num_rows in range(1, tallest + 1, gemm.FEW_ROWS.rows):
             shape = Shape(num_rows, num_short_tiles=1, num_long_tiles=1)

@@ -23,7 +23,7 @@ HINT = "run with --eager to do without CUDA graphs"
 
 
 class Graphs:
-    """A Replay. Nothing refers back to it, so dropping it frees the graphs at once.
+    """The cuda back end's Replay. It is in no reference cycle, so dropping it frees its graphs.
 
     That must happen before the process group is destroyed (pytorch/pytorch#115388).
     """
@@ -60,7 +60,7 @@ class Graphs:
         return self._replays[shape.num_rows]()[:num_tokens]
 
     def _capture(self, device: torch.device) -> None:
-        """The largest comes first, so that the others fit in the memory that it leaves."""
+        """Capture each bucket, largest first, so that the others can reuse its memory."""
         recorder = Recorder() if device.type == "cuda" else None
         for shape in map(Shape.bucket, reversed(self._buckets)):
             padding = torch.from_numpy(shape.padding(0))
@@ -70,12 +70,12 @@ class Graphs:
             self._replays[shape.num_rows] = recorder.record(run) if recorder else run
 
     def _agrees_with_eager(self, device: torch.device) -> bool:
-        """It writes to page 0, which nothing has been given yet."""
+        """Run one step both ways. It writes to KV block 0, which no request holds yet."""
         step = Step.of([range(min(self._buckets[-1], 3))], [0], [[0]], logit_rows=[])
         token_ids = torch.from_numpy(step.token_ids).to(device)
         words = torch.from_numpy(lay_out(step, self._buckets)).to(device)
         replayed = self(step, token_ids, words).double().nan_to_num(0, 0, 0)
-        # On as many rows, since cuBLAS rounds differently from one height to another.
+        # The eager step is padded alike, since cuBLAS's rounding depends on the number of rows.
         hidden = self._forward(Shape.of(step, self._buckets).batch(self._token_ids, words))
         eager = hidden[: len(token_ids)].double().nan_to_num(0, 0, 0)
         return bool((replayed - eager).norm() <= TOLERANCE * eager.norm())

@@ -2,8 +2,8 @@
 
     short tiles | long tiles | positions | RoPE variants | slots | block tables
 
-A tile is some neighbouring tokens of one sequence. Decoding and drafts make short tiles, whose keys
-are split among programs; prompts make long ones. Every part starts on a 16-byte boundary.
+A tile is some neighbouring tokens of one sequence. Decode and draft tokens make short tiles, whose
+keys are split among programs; prefill makes long ones. Every part starts on a 16-byte boundary.
 """
 
 from bisect import bisect_left
@@ -31,7 +31,7 @@ class Batch:
     long_tiles: Tensor
     positions: Tensor
     rope_variants: Tensor
-    slots: Tensor  # [tokens]: page * BLOCK_SIZE + place in the page
+    slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset in the block
     block_tables: Tensor
 
 
@@ -59,7 +59,7 @@ class Shape:
         return cls(num_rows, int(short.sum()), int(long.sum()))
 
     def starts(self) -> list[int]:
-        """Of the array's six parts."""
+        """The offsets of the array's six parts."""
         rows = self.num_rows + -self.num_rows % ALIGNMENT
         tiles = self.num_short_tiles * TILE_FIELDS, self.num_long_tiles * TILE_FIELDS
         return [0, *accumulate([*tiles, rows, rows, rows])]
@@ -98,7 +98,7 @@ def list_buckets(largest: int) -> list[int]:
 def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
     lengths = step.token_starts[1:] - step.token_starts[:-1]
     rows = np.arange(len(step.positions))
-    sequence = np.arange(len(lengths)).repeat(lengths)  # of each row, like all that follows
+    sequence = np.arange(len(lengths)).repeat(lengths)  # Like the arrays below, one per row.
     table = step.table_starts[sequence]
     blocks, places = np.divmod(step.positions, BLOCK_SIZE)
     slots = step.block_tables[table + blocks] * BLOCK_SIZE + places

@@ -1,4 +1,4 @@
-// Paged attention. Both of its products run on the same tiles as a linear layer's.
+// Paged attention. Both of its matmuls use the register tile of the linear layers (tile.h).
 #pragma once
 
 #include <cmath>
@@ -8,25 +8,26 @@
 #include "threads.h"
 #include "tile.h"
 
-constexpr int PAGE = BLOCK_SIZE;  // tokens
-constexpr int CHUNK = 256;        // keys whose scores are held at once
+constexpr int CHUNK = 256;  // keys whose scores are held at once
 constexpr int MAX_HEAD_DIM = 256;
-static_assert(PAGE == STRIP, "a page of values must meet one strip of probabilities");
+static_assert(BLOCK_SIZE == STRIP, "a block of values must meet one strip of probabilities");
 
-// One layer's cache is [kv_heads][blocks][keys, values]. A page's keys are [width][PAGE], so that
-// a vector spans tokens. Its values are [PAGE][width], each row in whole panels.
+// One layer's cache is [kv_heads][blocks][keys, values]. A block's keys are [width][tokens], so
+// that a vector spans tokens. Its values are [tokens][width], each row in whole panels.
 struct Cache {
   Element* data;
   int64_t num_blocks, num_heads, num_kv_heads, head_dim, width;
 
   Element* keys(int64_t head, int64_t block) const {
-    return data + (head * num_blocks + block) * 2 * PAGE * width;
+    return data + (head * num_blocks + block) * 2 * BLOCK_SIZE * width;
   }
-  Element* values(int64_t head, int64_t block) const { return keys(head, block) + PAGE * width; }
+  Element* values(int64_t head, int64_t block) const {
+    return keys(head, block) + BLOCK_SIZE * width;
+  }
   int64_t qkv_width() const { return (num_heads + 2 * num_kv_heads) * head_dim; }
 };
 
-// Normalises and rotates queries and keys in place, then writes keys and values to their pages.
+// Normalises and rotates queries and keys in place, then writes keys and values to the KV cache.
 // Only a head's first `rotary_dim` dimensions turn. `beta` and `interval` are base.py's
 // QueryScaling, or zero.
 inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
@@ -49,18 +50,18 @@ inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cach
         store(x + half + i, right * load(cos + i, n) + left * load(sin + i, n), n);
       }
     }
-    int position = batch->positions[row], slot = position % PAGE;
+    int position = batch->positions[row], slot = position % BLOCK_SIZE;
     if (interval) {
       float factor = 1 + beta * std::log1p(double(position / interval));
       for (int64_t i = 0; i < cache->num_heads * dim; i++) heads[i] *= factor;
     }
-    int block = batch->block_table_of_row(row)[position / PAGE];
+    int block = batch->block_table_of_row(row)[position / BLOCK_SIZE];
     for (int64_t h = 0; h < cache->num_kv_heads; h++) {
       const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
       Element *keys = cache->keys(h, block) + slot,
               *values = cache->values(h, block) + slot * cache->width;
       for (int i = 0; i < dim; i++) {
-        narrow(keys + i * PAGE, k[i]);
+        narrow(keys + i * BLOCK_SIZE, k[i]);
         narrow(values + i / PANEL * PANEL + place_in_panel(i % PANEL), v[i]);
       }
     }
@@ -99,29 +100,31 @@ struct Partial {
 template <int ROWS>
 void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk,
                   float scale, Partial& result) {
-  int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * PAGE) * (2 * PAGE));
+  int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * BLOCK_SIZE) * (2 * BLOCK_SIZE));
   int end = std::min((chunk + 1) * CHUNK, q.last_key[ROWS - 1] + 1);
   int padded_end = round_up(end, PANEL);
   alignas(64) float scores[CHUNK * ROWS];
   auto scores_at = [&](int r, int key) {
     return scores + (unsigned(key - begin) / STRIP * ROWS + r) * STRIP + unsigned(key) % STRIP;
   };
-  auto block_of = [&](int key) { return q.block_table[unsigned(std::min(key, end - 1)) / PAGE]; };
+  auto block_of = [&](int key) {
+    return q.block_table[unsigned(std::min(key, end - 1)) / BLOCK_SIZE];
+  };
   auto keys_at = [&](int key) {
-    return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % PAGE;
+    return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % BLOCK_SIZE;
   };
 
   for (int key = begin; key < end; key += PANEL) {
     const Element *low = keys_at(key), *high = keys_at(key + LANES);
-    // Pages lie anywhere, so the processor cannot guess what comes next.
+    // KV blocks are scattered, so the hardware prefetcher cannot predict the next one.
     const Element *next_low = keys_at(key + PANEL), *next_high = keys_at(key + PANEL + LANES);
     Tile<ROWS> tile;
     for (int d = 0; d < cache.head_dim; d += STRIP)
       tile.add_strip(packed + d * ROWS, std::min<int>(STRIP, cache.head_dim - d), [&](int i) {
-        int at = (d + i) * PAGE;
+        int at = (d + i) * BLOCK_SIZE;
         if constexpr (ROWS < TILE_ROWS)
-          for (auto* soon :
-               {next_low, next_high, low + PAGE * cache.width, high + PAGE * cache.width})
+          for (auto* soon : {next_low, next_high, low + BLOCK_SIZE * cache.width,
+                             high + BLOCK_SIZE * cache.width})
             __builtin_prefetch(soon + at, 0, 2);
         return Pair{load(low + at), load(high + at)};
       });
@@ -152,9 +155,9 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
 
   for (int64_t d = 0; d < cache.width; d += PANEL) {
     Tile<ROWS> tile;
-    for (int key = begin; key < end; key += PAGE) {
+    for (int key = begin; key < end; key += BLOCK_SIZE) {
       const Element* values = cache.values(q.kv_head, block_of(key)) + d;
-      tile.add_strip(scores_at(0, key), std::min(PAGE, end - key),
+      tile.add_strip(scores_at(0, key), std::min(BLOCK_SIZE, end - key),
                      [&](int i) { return load_panel_row(values + i * cache.width); });
     }
     EACH_ROW(r) {

@@ -1,4 +1,4 @@
-// A run of a matrix's outputs, as matrix.py describes it.
+// A run of a matrix's outputs, as packing.py describes it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""Paged causal attention with an online softmax, for prompts and decoding alike.
+"""Paged causal attention with an online softmax, for prefill and decode alike.
 
 The query heads that share a KV head become extra rows of a tile, so one pass over the keys serves
 them all. Short tiles are too few to fill a GPU: their keys are split among programs, and a second
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 
 @cache
 def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
-    """The largest that fits the registers, and the 99 KiB of shared memory of the least card."""
+    """The largest tiling that fits the registers and 99 KiB, the least shared memory of any GPU."""
     rows, columns = (max(triton.next_power_of_2(n), 16) for n in (tokens * group, head_dim))
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
         return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
@@ -47,8 +47,8 @@ def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) ->
         return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
     rows = min(rows, 128)
     keys = 32 if rows == 128 and group % 16 == 0 else 64  # With such a group, 64 spill on Ampere.
-    # Page numbers and keys each take half of the stages after the first. Small programs hide their
-    # waits by sharing a multiprocessor; a large one must fetch two rounds ahead.
+    # Triton's pipeline stages after the first are split between loading block ids and loading keys.
+    # Small programs hide latency by sharing an SM; a large one must prefetch two rounds of keys.
     return Tiling(rows, keys, columns, 8 if rows > 64 else 4, 5 if rows > 32 else 3)
 
 
@@ -87,7 +87,7 @@ def attend(
 
 
 @triton.jit
-def _deal_keys(
+def _split_keys(
     position: tl.tensor, num_tokens: tl.tensor, window: int, num_splits: int, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A tile's first key, the keys in each split, and the splits that get any."""
@@ -110,7 +110,7 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -128,7 +128,7 @@ def _attend(
     position, table = tl.load(tile + 2), tl.load(tile + 3)
     if chunk * ROWS >= num_tokens * GROUP:
         return
-    first_key, share, num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)
+    first_key, share, num_busy = _split_keys(position, num_tokens, window, num_splits, KEYS)
     if split >= num_busy:
         return
     start = first_key + split * share
@@ -142,17 +142,17 @@ def _attend(
     q = tl.load(queries + at[:, None] * DIM + columns, inside, 0.0)
 
     best = tl.full([ROWS], LEAST, tl.float32)
-    total = tl.full([ROWS], 1.0, tl.float32)  # The first visible key fades it to nothing.
+    total = tl.full([ROWS], 1.0, tl.float32)  # The first visible key rescales it to 0.
     mixed = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)
-        pages = tl.load(tables + table + keys // PAGE, keys < stop, 0).to(tl.int64)
-        lines = (pages * KV_HEADS + kv_head) * (2 * PAGE) + keys % PAGE
+        blocks = tl.load(tables + table + keys // BLOCK_TOKENS, keys < stop, 0).to(tl.int64)
+        lines = (blocks * KV_HEADS + kv_head) * (2 * BLOCK_TOKENS) + keys % BLOCK_TOKENS
         source = cache + lines[:, None] * DIM + columns
-        # What lies beyond may be NaN, which a weight of zero would not cancel.
+        # Unwritten slots may hold NaN, and 0 * NaN is NaN, so they are not loaded.
         is_written = (keys < stop)[:, None] & (columns < DIM)
         k = tl.load(source, is_written, 0.0)
-        v = tl.load(source + PAGE * DIM, is_written, 0.0)
+        v = tl.load(source + BLOCK_TOKENS * DIM, is_written, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         # Unsigned, a key in the future is further away than any window.
@@ -191,7 +191,7 @@ def _merge(
     first_row, num_tokens, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if num_tokens == 0:
         return
-    num_busy = _deal_keys(position, num_tokens, window, num_splits, KEYS)[2]
+    num_busy = _split_keys(position, num_tokens, window, num_splits, KEYS)[2]
     for token in range(num_tokens):
         best, total = tl.full([], LEAST, tl.float32), tl.full([], 0.0, tl.float32)
         mixed = tl.full([COLUMNS], 0.0, tl.float32)

@@ -1,4 +1,4 @@
-"""Products with a Matrix. Dense runs go to cuBLAS, and quantized ones stay packed in memory.
+"""Matmuls with a Matrix. Dense runs go to cuBLAS, and quantized ones stay packed in memory.
 
 With few rows, weights are widened in registers and go straight to the tensor cores. With many,
 it pays to widen them once, into a scratch matrix for cuBLAS.

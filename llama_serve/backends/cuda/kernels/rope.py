@@ -14,7 +14,10 @@ PROGRAM_HEADS = 16
 def rotate_and_cache(
     qkv: Tensor, rope_table: Tensor, batch: Batch, cache: Tensor, spec: AttentionSpec
 ) -> Tensor:
-    """Give the queries. The cache is [pages, kv_heads, keys then values, BLOCK_SIZE, head_dim]."""
+    """Write the step's keys and values to the cache, and return its rotated queries.
+
+    The cache is [blocks, kv_heads, keys then values, BLOCK_SIZE, head_dim].
+    """
     num_rows, heads, kv_heads, dim = qkv.shape[0], spec.num_heads, spec.num_kv_heads, spec.head_dim
     queries = cache.new_empty(num_rows, heads * dim)
     scaling = spec.query_scaling
@@ -50,7 +53,7 @@ def _rotate_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -93,8 +96,9 @@ def _rotate_and_cache(
     tl.store(target + lefts, left, inside & is_query)
     tl.store(target + rights, right, inside & is_query)
     if slot >= 0:
-        sheet = (slot // PAGE * KV_HEADS + (heads - HEADS) % KV_HEADS) * 2 + is_value.to(tl.int32)
-        line = cache + (sheet * PAGE + slot % PAGE) * DIM
+        block_head = slot // BLOCK_TOKENS * KV_HEADS + (heads - HEADS) % KV_HEADS
+        first_line = (block_head * 2 + is_value.to(tl.int32)) * BLOCK_TOKENS
+        line = cache + (first_line + slot % BLOCK_TOKENS) * DIM
         tl.store(line + lefts, left, inside & ~is_query)
         tl.store(line + rights, right, inside & ~is_query)
 
