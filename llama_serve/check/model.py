@@ -22,7 +22,7 @@ from llama_serve.config.settings import make_settings
 from llama_serve.engine.loop import worker_loop
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.startup.backend import choose_backend
-from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, TOLERANCES, run_logits
+from llama_serve.engine.startup.self_test import QUANTIZED_TOLERANCE, logits_tolerance, run_logits
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
@@ -87,7 +87,7 @@ def _compare(ops: AnyBackend, source: ModelSource, is_quick: bool) -> Result:
     ops.group.send(Command.STOP)
 
     is_rounded = source.list_formats() and rounds_activations(ops)
-    limit = QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]
+    limit = QUANTIZED_TOLERANCE if is_rounded else logits_tolerance(source, ops.dtype, schedule)
     reference = Runner(Decoder(source, truth()), num_blocks, step_tokens)
     errors = {
         "logits": relative_error(found, run_logits(reference, schedule)),

@@ -1,5 +1,6 @@
 """The start-up self-test: compares a tuned back end with `reference`, on this rank alone."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -38,7 +39,8 @@ def compare_with_reference(ops: AnyBackend, served: ModelSource) -> None:
         ours, expected = (_logits(Decoder(source, each), schedule) for each in (ops, truth()))
         error = ((ours - expected).abs().max() / expected.square().mean().sqrt()).item()
         is_rounded = format and ops.dtype != torch.float32
-        if not error <= (QUANTIZED_TOLERANCE if is_rounded else TOLERANCES[ops.dtype]):
+        limit = QUANTIZED_TOLERANCE if is_rounded else logits_tolerance(source, ops.dtype, schedule)
+        if not error <= limit:
             raise FatalError(
                 f"on {format or 'dense'} weights its logits differ from the reference back end's "
                 f"by {error:.3g} of their size"
@@ -51,6 +53,18 @@ def compare_with_reference(ops: AnyBackend, served: ModelSource) -> None:
             )
     if cases.Sample(cases.SAMPLINGS * 2).error(ops):
         raise FatalError("its sampled tokens differ from the reference back end's")
+
+
+def logits_tolerance(source: ModelSource, dtype: torch.dtype, schedule: Schedule) -> float:
+    """The error that rounding to `dtype` explains in a random model's logits.
+
+    YaRN, LongRoPE and query scaling multiply the attention scores, and so their rounding errors.
+    """
+    length = max(map(sum, zip(*schedule, strict=True)))
+    amplitude = max([1.0, *(rope.amplitude for rope in source.whole.ropes)])
+    scalings = filter(None, (spec.query_scaling for spec in source.whole.cache_specs))
+    growth = max((s.beta * math.log1p(length // s.interval) for s in scalings), default=0.0)
+    return TOLERANCES[dtype] * amplitude**2 * (1 + growth)
 
 
 def run_logits(runner: Runner, schedule: Schedule, last_rows: int = 0) -> Tensor:
