@@ -13,13 +13,18 @@ from pathlib import Path
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.backend import choose_device, count_gpus
-from llama_serve.engine.startup.memory import estimate_context_tokens, require_room_for_context
+from llama_serve.engine.startup.memory import (
+    OOM_HINT,
+    estimate_context_tokens,
+    require_room_for_context,
+)
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.model_kind import read_model_type, recognise
 from llama_serve.ipc.messages import Kind
 from llama_serve.layers.source import ModelSource
 from llama_serve.models.registry import BY_MODEL_TYPE, RANKS_ONLY, WRAPPERS, open_model
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
+from llama_serve.parallel.step import BLOCK_SIZE
 
 OUR_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 OTHER_TOKENIZER_FILES = ("vocab.json", "tekken.json")  # Only transformers builds one from these.
@@ -51,7 +56,7 @@ def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
         if model_type:
             _require_our_tokenizer(folder, settings)
         if kind == "causal":
-            _require_memory_for_context(source, settings, ranks)
+            _require_memory(source, settings, ranks)
     except FatalError as error:
         if kind == "causal" or (model_type and isinstance(error, UnsupportedModelError)):
             return Placement("causal", reason=str(error))
@@ -76,17 +81,22 @@ def _first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:
     return Shard(0, stage_size, 0, settings.pipeline), ranks.on_this_node or num_ranks
 
 
-def _require_memory_for_context(source: ModelSource, settings: Settings, ranks: Ranks) -> None:
-    """Refuse a context whose KV cache does not fit.
+def _require_memory(source: ModelSource, settings: Settings, ranks: Ranks) -> None:
+    """Refuse weights or a context that do not fit.
 
-    The ranks allocate the whole KV cache at start-up, whereas transformers grows it on demand.
+    The ranks keep within --memory_fraction and allocate the whole KV cache at start-up, whereas
+    transformers may fill a GPU, and grows its cache on demand.
     """
-    if wanted := settings.kv_cache_tokens or settings.max_seq_len:
-        shard, num_local_ranks = _first_shard(settings, ranks)
-        host_ranks = None if count_gpus(settings) else num_local_ranks
-        if wanted > (room := estimate_context_tokens(settings, source, shard, host_ranks)):
-            flag = "--kv_cache_tokens" if settings.kv_cache_tokens else "--max_seq_len"
-            raise FatalError(f"the ranks have memory for about {room} tokens, less than {flag}")
+    shard, num_local_ranks = _first_shard(settings, ranks)
+    host_ranks = None if count_gpus(settings) else num_local_ranks
+    room = estimate_context_tokens(settings, source, shard, host_ranks)
+    if room < BLOCK_SIZE:
+        raise FatalError(
+            f"the ranks have too little memory; raise --memory_fraction, or {OOM_HINT}"
+        )
+    if room < (settings.kv_cache_tokens or settings.max_seq_len or 0):
+        flag = "--kv_cache_tokens" if settings.kv_cache_tokens else "--max_seq_len"
+        raise FatalError(f"the ranks have memory for about {room} tokens, less than {flag}")
 
 
 def _require_our_tokenizer(folder: Path, settings: Settings) -> None:

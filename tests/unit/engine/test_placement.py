@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,6 +69,19 @@ def test_a_context_that_does_not_fit_keeps_a_newer_family_on_transformers(famili
     placement = place(families["phi3"], Settings(max_seq_len=1024), ONE)
     assert placement.kind == "causal"
     assert "less than --max_seq_len" in placement.reason
+
+
+def test_weights_beyond_the_memory_fraction_keep_a_newer_family_on_transformers(
+    families, monkeypatch
+):
+    """Those who shared a GPU with a transformers worker were told to lower that flag."""
+    gpu = SimpleNamespace(total_memory=10 * memory.GPU_STEP_BYTES)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    assert place(families["phi3"], Settings(memory_fraction=0.11), ONE).kind == "decoder"
+    placement = place(families["phi3"], Settings(memory_fraction=0.1), ONE)
+    assert placement.kind == "causal"
+    assert "raise --memory_fraction" in placement.reason
 
 
 @pytest.mark.parametrize("name", ["llama2", "granite"])
