@@ -37,8 +37,13 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     head_dim: Size | None = 128
     rms_norm_eps: float = 1e-5
     max_position_embeddings: Size = 262_144
-    rope_parameters: dict[str, Any] | None = msgspec.field(default_factory=_YARN.copy)
     sliding_window: Size | None = None
+
+    @property
+    def rope_values(self) -> dict[str, Any]:
+        """As in transformers, a config that states no RoPE scaling gets Ministral 3's."""
+        is_stated = self.rope_scaling or self.rope_parameters is not None
+        return super().rope_values if is_stated else _YARN
 
     @property
     def query_scaling(self) -> QueryScaling | None:

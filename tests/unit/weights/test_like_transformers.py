@@ -64,6 +64,17 @@ def test_a_mistral_config_with_layer_types_has_windows_only_where_they_say(famil
     assert_like_transformers(folder)
 
 
+@pytest.mark.parametrize("keeps_scaling", [True, False])
+def test_a_ministral3_config_in_the_spelling_of_transformers_4(families, tmp_path, keeps_scaling):
+    folder = shutil.copytree(families["ministral3"], tmp_path / "model")
+    values = json.loads((folder / "config.json").read_text())
+    scaling = values.pop("rope_parameters")
+    del scaling["rope_theta"]
+    values |= {"rope_theta": 100.0, "rope_scaling": scaling if keeps_scaling else None}
+    (folder / "config.json").write_text(json.dumps(values))
+    assert_like_transformers(folder)
+
+
 def save_sharded(tensors, folder):
     places = {name: f"pytorch_model-0000{i % 2 + 1}-of-00002.bin" for i, name in enumerate(tensors)}
     for file in set(places.values()):
