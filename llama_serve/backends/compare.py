@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,8 @@ class Bench:
 class Case:
     """One use of an op. cases.py has a subclass for each op, and the table of their instances."""
 
-    is_large: bool = False  # It has a real model's size, for `check` without --quick.
+    # Whether it has a real model's size, for `check` without --quick.
+    is_large: bool = field(default=False, repr=False)
     graph_tokens: int = 0  # Steps of up to this many tokens must run as CUDA graphs, with padding.
 
     def run(self, bench: Bench) -> list[Tensor]:
@@ -66,7 +67,7 @@ class Case:
         return float(np.max([*map(relative_error, found, expected)]))  # It keeps a NaN.
 
     def __str__(self) -> str:
-        return describe(self)
+        return describe(self) or "the only case"
 
 
 def describe(values: Any) -> str:
@@ -75,7 +76,9 @@ def describe(values: Any) -> str:
         f.name: v for f in fields(values) if f.repr and (v := getattr(values, f.name)) != f.default
     }
     return ", ".join(
-        name.replace("_", " ") + (f" {value}" if type(value) in (int, float, str) else "")
+        ("no " if value is None else "")
+        + name.replace("_", " ")
+        + (f" {value}" if type(value) in (int, float, str) else "")
         for name, value in shown.items()
     )
 
