@@ -1,4 +1,4 @@
-"""llama-server's environment variables: LLAMA_API_KEY and LLAMA_ARG_*.
+"""llama-server's environment variables: LLAMA_API_KEY, LLAMA_ARG_* and other LLAMA_*.
 
 The names are those of llama.cpp's common/arg.cpp. A variable gives a setting that neither a flag
 nor the config file gives. Keys are the exception: they add to the other keys, as in llama-server.
@@ -29,6 +29,7 @@ FLAGS = {
     "LLAMA_ARG_POOLING": "--pooling",
     "LLAMA_ARG_CHAT_TEMPLATE": "--chat-template",
     "LLAMA_ARG_CHAT_TEMPLATE_FILE": "--chat-template-file",
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",  # the next one's older name
     "LLAMA_ARG_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
     "LLAMA_ARG_THREADS": "-t",
     "LLAMA_ARG_CTX_SIZE": "--ctx-size",
@@ -65,7 +66,7 @@ class Environment:
         self._variables = {
             name: value
             for name, value in sorted(environ.items())
-            if name.startswith("LLAMA_ARG_") or name in KEYS
+            if name.startswith("LLAMA_") and not name.startswith("LLAMA_SERVE_")
         }
         self._honoured: dict[str, Values] = {}  # what each variable sets
         self._refused: dict[str, str] = {}  # why each cannot be honoured

@@ -75,7 +75,9 @@ def test_a_variable_means_what_its_flag_means(read, caplog, name, value, flags):
 
 
 def test_variables_combine_as_in_llama_server(read):
-    assert FLAGS.keys() - {f"LLAMA_ARG_{name}" for name, *_ in AS_FLAGS} == {"LLAMA_ARG_HF_FILE"}
+    others = {"LLAMA_ARG_HF_FILE", "LLAMA_CHAT_TEMPLATE_KWARGS"}
+    assert FLAGS.keys() - {f"LLAMA_ARG_{name}" for name, *_ in AS_FLAGS} == others
+    assert read(LLAMA_CHAT_TEMPLATE_KWARGS='{"a": 1}') == Settings(chat_template_kwargs={"a": 1})
     assert read(
         LLAMA_ARG_MODEL="c.gguf",
         LLAMA_ARG_HF_REPO="a/b",
@@ -113,6 +115,8 @@ def test_variables_add_no_model_to_a_config_files_and_rename_no_upstreams(read):
     [
         ("LLAMA_ARG_N_GPU_LAYERS", "99", "no effect"),
         ("LLAMA_ARG_NO_WEBUI", "", "no effect"),
+        ("LLAMA_OFFLINE", "1", "no effect"),
+        ("LLAMA_LOG_FILE", SECRET, "no effect"),
         ("LLAMA_ARG_NO_HOST", "1", "no effect"),
         ("LLAMA_ARG_POOLING", "mean", "no effect"),
         ("LLAMA_ARG_CONNECT_CODE", SECRET, "no effect"),
