@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -28,18 +29,7 @@ class TokenizerConfig:
     folder: Path | None = None  # where this was read
 
 
-class _SpecialTokens(Struct):
-    bos_token: str | AddedToken | None = None
-    eos_token: str | AddedToken | None = None
-    pad_token: str | AddedToken | None = None
-    unk_token: str | AddedToken | None = None
-
-    def by_name(self) -> dict[str, str]:
-        tokens = {name: getattr(self, name) for name in _SpecialTokens.__struct_fields__}
-        return {name: getattr(token, "content", token) for name, token in tokens.items() if token}
-
-
-class _ConfigFile(_SpecialTokens):
+class _ConfigFile(Struct):
     added_tokens_decoder: dict[int, AddedToken] = {}
     add_bos_token: bool | None = None
     legacy: bool | None = None
@@ -48,18 +38,30 @@ class _ConfigFile(_SpecialTokens):
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     """Merge tokenizer_config.json with the older files, which count if it lists no added token."""
     config = read_json(folder / "tokenizer_config.json", _ConfigFile, _ConfigFile())
-    older = read_json(folder / "special_tokens_map.json", _SpecialTokens, _SpecialTokens())
+    own = _read_special_tokens(folder / "tokenizer_config.json")
+    older = _read_special_tokens(folder / "special_tokens_map.json")
     if added := config.added_tokens_decoder:
-        special = older.by_name() | config.by_name()
+        special = older | own
     else:
-        special = config.by_name() | older.by_name()
+        special = own | older
         if not (folder / "tokenizer.json").exists():  # That file would list them itself.
             ids = read_json(folder / "added_tokens.json", dict[str, int], {})
             added = {id_: AddedToken(text) for text, id_ in ids.items()}
     return TokenizerConfig(
-        special_tokens=special,
+        special_tokens={name: text for name, text in special.items() if text},
         added_tokens=added,
         add_bos_token=config.add_bos_token,
         legacy=config.legacy is not False,
         folder=folder,
     )
+
+
+def _read_special_tokens(path: Path) -> dict[str, str | None]:
+    """Return every token that a file names, such as "sep_token". A chat template may use any."""
+    values = read_json(path, dict[str, Any], {})
+    named = {name: token for name, token in values.items() if name.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(values.get(key), dict):
+            named |= values[key]
+    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str | None)}

@@ -104,6 +104,28 @@ def test_tool_use_serves_requests_with_tools(tmp_path, layout, tool_use, history
     assert read_model_text(folder).prompts.template.tool_syntax is syntax
 
 
+@pytest.mark.parametrize(
+    ("config", "older"),
+    [
+        ({"sep_token": "</s>", "eot_token": "<s>", "add_eos_token": False}, {}),
+        ({"extra_special_tokens": {"eot_token": "</s>"}}, {}),
+        ({"model_specific_special_tokens": {"eot_token": "</s>"}}, {}),
+        ({"sep_token": "<s>"}, {"sep_token": {"content": "</s>"}}),
+        (
+            {"pad_token": None, "added_tokens_decoder": {"1": {"content": "<s>"}}},
+            {"pad_token": "</s>"},
+        ),
+    ],
+)
+def test_a_template_sees_every_token_that_the_folder_names(tmp_path, config, older):
+    files = {
+        "chat_template.jinja": "{{sep_token}}|{{eot_token}}|{{pad_token}}|{{add_eos_token}}",
+        "tokenizer_config.json": config,
+        "special_tokens_map.json": older,
+    }
+    assert_equals_transformers(write(tmp_path, files), [USER], has_tools=False)
+
+
 def test_a_template_file_hides_the_configs_tool_use_template(tmp_path):
     files = {
         "tokenizer_config.json": listed(default=DEFAULT, tool_use=LLAMA3_CALLS),
