@@ -66,7 +66,8 @@ class ChatTemplate:
         stops: Sequence[str] = (),  # strings that end a turn, if no control token does
         tool_use: "ChatTemplate | None" = None,  # the model's template for requests with tools
     ) -> None:
-        self.source = source
+        # A byte order mark survives when a template is copied into GGUF, JSON or a flag.
+        self.source = source = source.removeprefix("\ufeff")
         self.stops = tuple(stops)
         self._jinja = JinjaTemplate(source, special_tokens)
         # Calls that cannot be parsed are of no use, so such a model is asked for Hermes's syntax.

@@ -52,6 +52,13 @@ def test_text_files_saved_on_windows_give_the_same_prompt(tmp_path, tokenizer, e
         assert 11 in text.end_ids
 
 
+def test_a_byte_order_mark_that_was_copied_with_a_template_is_dropped(tmp_path):
+    source, messages = "\ufeff{{ messages[0].content }}", [Message("user", "Hi")]
+    text = read(tmp_path, {"tokenizer_config.json": {"chat_template": source}})
+    assert text.prompts.render(messages) == "Hi"
+    assert read_model_text(tmp_path, chat_template=source).prompts.render(messages) == "Hi"
+
+
 def test_the_default_of_several_templates_is_used_and_a_template_file_wins(tmp_path):
     named = [{"name": "tool_use", "template": "A"}, {"name": "default", "template": "B"}]
     for files, expected in [

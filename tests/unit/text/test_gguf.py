@@ -227,6 +227,10 @@ def test_a_chat_starts_with_one_bos_if_the_file_asks(read, adds_bos, start, expe
     assert spelled(BYTES, prompt.tokens) == expected + "H i <|eos|>"
 
 
+def test_a_byte_order_mark_that_the_converter_has_kept_is_dropped(read):
+    assert read(BYTES, {"tokenizer.chat_template": "\ufeffplain"}).prompts.render(HELLO) == "plain"
+
+
 def test_tools_use_their_own_template(read):
     templates = {
         "tokenizer.chat_template": "plain",
