@@ -8,7 +8,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.files.gguf_header import parts_of
@@ -23,6 +24,11 @@ log = logging.getLogger(__name__)
 DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
 # The files from which transformers builds a tokenizer if there is no tokenizer.json.
 VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+
+class _Index(Struct):
+    weight_map: dict[str, str] = {}
 
 
 def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
@@ -40,6 +46,8 @@ def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> P
         log.info("fetching %s from Hugging Face", repo)
         folder = _snapshot(repo, local_files_only=False)
         if not has_metas_layout(folder):
+            # An index may give its shards any names.
+            _snapshot(repo, False, [NAMED_TEMPLATES, *_shards_of(folder, "model.safetensors")])
             _fetch_the_rest(repo, folder, local_files_only=False)
         has_modules = (folder / "modules.json").exists()  # Then weights may all be in subfolders.
         return folder if has_plain_weights(folder) or has_modules else _download_gguf(repo, None)
@@ -115,12 +123,16 @@ def _has_safetensors(folder: Path) -> bool:
 
 
 def _has_all_weights(folder: Path) -> bool:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        index = read_json(folder / f"{name}.index.json", dict[str, Any], {})
-        shards = {*index.get("weight_map", {}).values()} or {name}
-        if all((folder / shard).exists() for shard in shards):
-            return True
-    return False
+    return any(
+        all((folder / shard).exists() for shard in _shards_of(folder, name))
+        for name in ("model.safetensors", "pytorch_model.bin")
+    )
+
+
+def _shards_of(folder: Path, name: str) -> list[str]:
+    """Return the files that the index of `name` lists, or `name` itself if it has no index."""
+    index = read_json(folder / f"{name}.index.json", _Index, _Index())
+    return sorted(set(index.weight_map.values())) or [name]
 
 
 def _snapshot(repo: str, local_files_only: bool, patterns: Sequence[str] = ()) -> Path:

@@ -143,6 +143,12 @@ DENSE |= blank("3_Dense/config.json", "3_Dense/pytorch_model.bin")
             blank("pytorch_model.bin", "2_Dense/pytorch_model.bin", "vocab.txt"),
         ),
         (T5 | blank("pytorch_model.bin", "spiece.model"), {}),
+        (
+            T5
+            | {"model.safetensors.index.json": {"weight_map": {"a": "pytorch_model-1.safetensors"}}}
+            | blank("pytorch_model-1.safetensors", "additional_chat_templates/tool_use.jinja"),
+            blank("pytorch_model.bin", "consolidated.safetensors"),
+        ),
     ],
 )
 def test_only_what_is_needed_is_fetched(tmp_path, monkeypatch, needed, spare):
