@@ -3,7 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import flask
@@ -17,6 +19,7 @@ from llama_serve.api.http.routing import NAME_IN_PATH
 from llama_serve.api.http.wildcards import matches
 from llama_serve.config.settings import Role, Settings
 from llama_serve.errors import InputError
+from llama_serve.files.gguf_header import parts_of
 from llama_serve.ipc.messages import Ready, Sampling
 from llama_serve.text.chat.infill_formats import parse_infill
 from llama_serve.text.load import ModelText
@@ -24,6 +27,7 @@ from llama_serve.text.load import ModelText
 # In llama-server's form, "b<build>-<commit>", with the build whose protocol this server follows.
 FINGERPRINT = "b9222-llama_serve"
 MAX_NAME_LENGTH = 256  # of a model's name, as quoted in an error
+_WEIGHTS = (".safetensors", ".pth", ".bin", ".gguf")
 
 Need = Role | Literal["any"]
 _View = TypeVar("_View", bound=Callable[..., flask.Response])
@@ -62,6 +66,15 @@ class LocalModel(Model):
     limits: Ready
     link: EngineLink
     index: int = 0  # among the models behind its link
+    # The size of each weights file at the start. The files may change or go while the model runs.
+    file_sizes: dict[Path, int] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        place = Path(self.folder)
+        for path in parts_of(place) if place.is_file() else sorted(place.glob("*")):
+            if path.suffix in _WEIGHTS:
+                with suppress(OSError):
+                    self.file_sizes[path] = path.stat().st_size
 
     @property
     def max_seq_len(self) -> int:

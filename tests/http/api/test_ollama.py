@@ -143,6 +143,16 @@ def test_an_empty_request_loads_the_model(server, stream):
     assert server.jobs.empty()
 
 
+def test_the_listing_does_not_depend_on_the_files_after_loading(new_server, tmp_path):
+    folder = meta_folder(tmp_path / "model", sentencepiece_model())
+    (blob := tmp_path / "blob").write_bytes(bytes(123))
+    (folder / "consolidated.00.pth").symlink_to(blob)  # as in Hugging Face's cache
+    client = connect(new_server().start(folder))
+    blob.unlink()
+    (listed,) = client.list().models
+    assert (listed.size, listed.details.format) == (123, "pth")
+
+
 def test_the_model_is_listed_and_shown(server):
     client = connect(server)
     (listed,), (running,), shown = client.list().models, client.ps().models, client.show("any")

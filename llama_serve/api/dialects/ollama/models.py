@@ -2,18 +2,15 @@
 
 import hashlib
 from datetime import UTC, datetime
-from pathlib import Path
 
 import flask
 
 from llama_serve.api.core.catalog import LocalModel, Model, ServedModel, current_catalog
 from llama_serve.api.http.body import Json, json_response, read_body
-from llama_serve.files.gguf_header import parts_of
 
 API_VERSION = "0.14.0"  # the Ollama whose API this follows; clients refuse one that is too old
 _ARCHITECTURE = "llama"
 _DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_WEIGHTS = (".safetensors", ".pth", ".bin", ".gguf")
 _NEVER = datetime(2200, 1, 1, tzinfo=UTC)
 
 routes = flask.Blueprint("models", __name__)
@@ -79,21 +76,18 @@ def _running_entry(model: Model) -> Json:
 
 
 def _entry(model: Model) -> Json:
-    files, level = [], ""
+    sizes, level = {}, ""
     if isinstance(model, LocalModel):
-        place, limits = Path(model.folder), model.limits
-        files = parts_of(place) if place.is_file() else sorted(place.glob("*"))
-        files = [path for path in files if path.suffix in _WEIGHTS]
-        level = limits.quantization or _DTYPES[limits.dtype]
+        sizes, level = model.file_sizes, model.limits.quantization or _DTYPES[model.limits.dtype]
     return {
         "name": model.name,
         "model": model.name,
         "modified_at": datetime.fromtimestamp(model.created, UTC),
-        "size": sum(path.stat().st_size for path in files),
+        "size": sum(sizes.values()),
         "digest": hashlib.sha256(model.name.encode()).hexdigest(),  # clients use it as a key
         "details": {
             "parent_model": "",
-            "format": files[0].suffix[1:] if files else "",
+            "format": min(sizes).suffix[1:] if sizes else "",
             "family": _ARCHITECTURE,
             "families": [_ARCHITECTURE],
             "parameter_size": "",
