@@ -1,10 +1,12 @@
 """A folder to transformers' model and tokenizer. No code from it runs, be it Python or pickled."""
 
+import json
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from msgspec import Struct
 from tokenizers import normalizers
 
 from llama_serve.config.settings import Count, Settings
+from llama_serve.encoding import read_text
 from llama_serve.errors import FatalError, first_line
 from llama_serve.files.json import read_json
 from llama_serve.files.model_kind import read_modules
@@ -22,6 +25,7 @@ from llama_serve.ipc.messages import Kind, Vocabulary
 DEFAULT_CONTEXT = 2048  # for a model whose files name none
 NO_LIMIT = 2**31  # A tokenizer without a limit reports a larger one.
 _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+_TEXT_FILES = ("*.json", "*.jinja", "vocab.txt", "merges.txt")
 
 
 class _SentenceConfig(Struct):
@@ -80,7 +84,8 @@ class ModelFolder:
             is_json = place.suffix == ".json" or place.read_bytes().startswith(b"{")
             given = {"tokenizer_file" if is_json else "vocab_file": str(place)}
             place = self._base
-        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **given, **_LOCAL)
+        with _in_plain_utf8(place) as folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **given, **_LOCAL)
         if not hasattr(tokenizer, "backend_tokenizer"):
             name = type(tokenizer).__name__
             raise FatalError(f"{place}: a {name} cannot be put in the form of a tokenizer.json")
@@ -100,16 +105,17 @@ class ModelFolder:
         return Vocabulary(inner.to_str(), prompts, saved.default_prompt_name or "")
 
     def load_model(self) -> Any:
-        config = transformers.AutoConfig.from_pretrained(self._base, **_LOCAL)
-        model, report = self._auto_class(config).from_pretrained(
-            self._base,
-            config=config,
-            dtype=self._settings.dtype,
-            weights_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
-            **_LOCAL,
-        )
+        with _in_plain_utf8(self._base) as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
+            model, report = self._auto_class(config).from_pretrained(
+                folder,
+                config=config,
+                dtype=self._settings.dtype,
+                weights_only=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that the report names them
+                **_LOCAL,
+            )
         # transformers would fill these with noise. Pooling does without BERT's pooler.
         missing = [n for n in report["missing_keys"] if self.has_classifier or "pooler" not in n]
         if wrong := missing or [name for name, *_ in report["mismatched_keys"]]:
@@ -150,6 +156,28 @@ class ModelFolder:
         own = own if own < NO_LIMIT else DEFAULT_CONTEXT
         # A longer context would change an encoder's vectors, and the flag may be a chat model's.
         return own, min(self._settings.max_seq_len or own, own if self.is_encoder else ceiling)
+
+
+@contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """transformers reads no byte order mark or UTF-16. For those it gets a stand-in folder."""
+    texts = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
+    if not (others := list(filter(_has_another_encoding, texts))):
+        yield folder
+        return
+    with TemporaryDirectory() as stand_in:
+        for path in folder.iterdir():
+            if path in others:
+                Path(stand_in, path.name).write_bytes(read_text(path).encode())
+            else:
+                Path(stand_in, path.name).symlink_to(path.absolute())
+        yield Path(stand_in)
+
+
+def _has_another_encoding(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return json.detect_encoding(file.read(4)) != "utf-8"
+    return False
 
 
 def _copy_out_of_files(model: torch.nn.Module) -> None:

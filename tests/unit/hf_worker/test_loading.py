@@ -1,4 +1,4 @@
-"""A loaded model does not depend on its files."""
+"""A loaded model depends neither on its files nor on how their text was saved."""
 
 from pathlib import Path
 
@@ -58,6 +58,24 @@ def test_overwriting_the_weights_after_loading_has_no_effect(tmp_path, kind, is_
     assert answer() == before
     # Reading a mapped file that has been truncated raises SIGBUS, which would end the test run.
     assert not any(str(path) in Path("/proc/self/maps").read_text() for path in paths)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("kind", WRITERS)
+def test_text_files_saved_on_windows_give_the_same_model(tmp_path, kind, encoding):
+    WRITERS[kind](folder := tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+
+    def load():
+        worker = InProcessWorker(folder)
+        outputs = worker.run([Job(0, [7, 8, 9], 3, Sampling(temperature=0))])
+        return worker.vocabulary, [(output.tokens, output.vector) for output in outputs]
+
+    before = load()
+    for path in folder.rglob("*"):
+        if path.suffix in (".json", ".jinja", ".txt"):
+            path.write_bytes(path.read_bytes().decode().encode(encoding))
+    assert load() == before
 
 
 def test_tied_weights_are_held_once(tmp_path):
