@@ -97,6 +97,8 @@ class Reply:
         items = [self._sent.restore(item) for item in items]
         if isinstance(reply, list):
             return encode(items)
+        if (self._native or self._sent.tgi_opening is not None) and not find(reply, "choices"):
+            raise self._no_reply(message_of(body))  # Translated, it would pass for an empty text.
         if self._native:
             return encode(self._native.final(reply, self._usage.counts))
         if (opening := self._sent.tgi_opening) is not None:
@@ -148,7 +150,7 @@ class Reply:
 
         info, is_error = self._take(event), bool(event.get("error"))
         self._finished.update(info.finished)
-        self._has_events |= is_error or streaming.event_field in event
+        self._has_events |= is_error or (streaming.event_field in event and bool(info.texts))
         self.is_over |= is_error or info.is_last
         self._is_whole |= is_error or info.is_last or len(self._finished) == self._sent.num_streamed
         self._is_closing |= self._is_whole or info.is_closing

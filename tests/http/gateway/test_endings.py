@@ -96,6 +96,14 @@ def test_a_translated_stream_that_is_cut_does_not_say_stop(person, other):
     assert (first["content"], first["stop"], last["error"]["code"]) == ("One", False, 502)
 
 
+def test_a_translated_reply_with_no_choice_does_not_say_stop(person, other):
+    def answer(call):
+        return call.reply({"choices": []}) if call.path == "/v1/completions" else call.as_openai()
+
+    other.answer = answer
+    assert ask(person, "/completion", "llama.cpp", stream=False).status_code == 502
+
+
 def test_a_choice_of_fields_does_not_hide_a_streams_end(person, ours):
     response = ask(person, "/completion", "ours", response_fields=["content"])
     first, *_, last = events(response.content)
@@ -115,6 +123,7 @@ NO_REPLIES = {
     "other events": sending(b'data: {"status":"ok"}\n\n'),
     "other JSON": lambda call: call.reply({"status": "ok"}),
     "an empty list": lambda call: call.reply([]),
+    "no choice in any event": sending(b'data: {"choices":[]}\n\ndata: [DONE]\n\n'),
 }
 
 
