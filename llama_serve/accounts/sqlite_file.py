@@ -150,7 +150,8 @@ class SqliteFile:
         if self.has_tables and not os.fstat(self._inode_fd).st_size:
             raise sqlite3.DatabaseError("the file is empty")
         uri = names[0] if options.get("uri") else f"{self._path.absolute().as_uri()}?mode=rw"
-        driver: sqlite3.Connection = sqlite3.connect(uri, **options | {"uri": True})
+        options = options | {"uri": True}
+        driver: sqlite3.Connection = sqlite3.connect(uri, **options)
         try:
             self._check_inode()  # before the first statement opens the WAL
             self._turn_to_wal(driver)

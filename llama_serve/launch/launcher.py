@@ -66,6 +66,7 @@ def _check(settings: Settings) -> int:
     from llama_serve.engine.startup.placement import Ranks
     from llama_serve.parallel.sharding import count_stage_ranks
 
+    count_stage_ranks(settings.ranks or settings.pipeline, settings.pipeline)  # no model's fault
     ranks = Ranks(settings.ranks, settings.ranks)
     decoders = [model for model in settings.local_models if find_model(model, ranks)[1].source]
     num_ranks = settings.ranks or max(map(count_gpus, decoders), default=0) or settings.pipeline

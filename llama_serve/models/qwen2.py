@@ -1,5 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values, and optional windows."""
 
+import msgspec
+
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import DecoderConfig, is_sliding
@@ -16,7 +18,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32_768
     use_sliding_window: bool = False
-    sliding_window: Size | None = 4096
+    sliding_window: int | None = 4096  # may be 0 where it is not in use
     max_window_layers: int = 28  # Despite its name, the first layer that has a window.
     layer_types: list[str] | None = None
 
@@ -25,7 +27,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
             return None
         types = self.layer_types
         has_window = is_sliding(types, layer) if types else layer >= self.max_window_layers
-        return self.sliding_window if has_window else None
+        return msgspec.convert(self.sliding_window, Size | None) if has_window else None
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:

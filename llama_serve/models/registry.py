@@ -69,6 +69,8 @@ def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
             raise UnsupportedModelError("its attention is not causal")
         if given.get("per_layer_config"):
             raise UnsupportedModelError("its layers have configs of their own (per_layer_config)")
+    if values.get("rope_theta", 0) is None:  # It is then in rope_parameters, or is the default.
+        values = {name: value for name, value in values.items() if name != "rope_theta"}
     return family, values
 
 

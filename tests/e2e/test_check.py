@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -29,7 +30,7 @@ from llama_serve.weights.quantize_on_load import CHOICES
 ROOT = Path(__file__).parents[2]
 CPU = Target("cpu", torch.bfloat16, num_gpus=0, is_quick=True)
 TINY = speed.Scale(
-    model.QUICK_CONFIG,
+    msgspec.convert(msgspec.to_builtins(model.QUICK_CONFIG), llama.Config),
     {
         "decode": speed.Workload(1, 4, 3),
         "prefill": speed.Workload(1, 40, 1),
@@ -86,7 +87,9 @@ def no_amplitude(rotation):
 
 
 def no_epsilon(add_norm):
-    return lambda ops, x, rest, norm: add_norm(ops, x, rest, dataclasses.replace(norm, eps=0.0))
+    return lambda ops, x, rest, norm, scale=1.0: add_norm(
+        ops, x, rest, dataclasses.replace(norm, eps=0.0), scale
+    )
 
 
 def no_gate(_):
@@ -127,9 +130,9 @@ def lost_fifth_bit(matrix):
     ("method", "spoil", "names"),
     [
         ("embed", shifted_table, ["embed"]),
-        ("rope_table", no_amplitude, ["rope_table"]),
+        ("rope_table", no_amplitude, ["rotation"]),
         ("add_norm", no_epsilon, ["add_norm"]),
-        ("act_and_mul", no_gate, ["act_and_mul", "eager"]),
+        ("act_and_mul", no_gate, ["gated", "eager"]),
         ("attention", one_key_too_many, ["attention, window", "eager"]),
         ("sample", no_top_p, ["sample"]),
         ("matrix", lost_fifth_bit, ["linear, Q5_0", "embed"]),
@@ -149,7 +152,7 @@ def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
     eager, rig = suite.plan(CPU)[2].checks["eager"], Rig(CPU, rank=0)
     monkeypatch.setattr(model.Runner, "is_done", lambda runner: False)
     assert eager(rig).status == "ok"
-    monkeypatch.setattr(model.Runner, "_fill_in", lambda runner, ids: ids.abs())
+    monkeypatch.setattr(model.Runner, "_fill_placeholders", lambda runner, ids: ids.abs())
     result = eager(rig)
     assert result.status == "FAILED"
     assert "greedy tokens" in result.detail
@@ -158,7 +161,7 @@ def test_a_step_that_reads_the_wrong_earlier_sample_is_caught(monkeypatch):
 def with_wrong_rotation(rig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuBackend, "rope_table", no_amplitude(CpuBackend.rope_table))
-        return suite.plan(rig.target)[1].checks["rope_table"](rig)
+        return suite.plan(rig.target)[1].checks["rotation"](rig)
 
 
 def tell_pid(rig):
@@ -257,7 +260,8 @@ def test_the_work_is_that_of_llama_8b():
     assert kv_bytes - speed.bytes_per_token(dense, short) == 128 << 10
     int8 = dense.quantized(CHOICES["int8"])
     assert speed.bytes_per_token(int8, short) == pytest.approx(7.505e9 * 34 / 32, rel=1e-3)
-    assert speed.flops_per_token(config, short) == 2 * (8_030_261_248 - 2 * 525_336_576)
+    norms = 65 * 4096  # They are in no matmul.
+    assert speed.flops_per_token(dense, short) == 2 * (8_030_261_248 - 2 * 525_336_576 - norms)
 
 
 @pytest.mark.parametrize(

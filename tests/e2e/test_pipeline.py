@@ -1,8 +1,10 @@
 """Stages and several decoders in real servers, on loopback."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 
@@ -111,5 +113,6 @@ def test_the_launcher_refuses_what_cannot_run(tiny, tmp_path, flags, table, mess
     bad = table and f"[models.bad]\n{table.format(tiny=tiny)}"
     config.write_text(f"port = 0\n[models.good]\nmodel = '{tiny}'\n{bad}")
     words = ["--config", str(config), *flags.split()]
-    with pytest.raises(FatalError, match=message):
+    # The launcher sets variables for its ranks, which later tests' servers must not inherit.
+    with mock.patch.dict(os.environ), pytest.raises(FatalError, match=message):
         launch(parse_flags(words), words)

@@ -9,7 +9,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_serve.engine.sampling.grammar import _Spellings
+from llama_serve.engine.sampling.grammar import _TokenizerAdapter
 from llama_serve.errors import FatalError
 from llama_serve.text.chat.messages import Message, Tool
 from llama_serve.text.load import GenerationConfig, read_model_text
@@ -179,7 +179,7 @@ def test_a_message_cannot_forge_a_marker_of_any_kind(read):
 def test_a_grammar_forces_exactly_its_text(read):
     for vocabulary in (TINY, BYTES):
         model = read(vocabulary)
-        spellings = _Spellings(model, model.tokenizer.size)
+        spellings = _TokenizerAdapter(model, model.tokenizer.size)
         for text in ("ab é", " abbb", "a<think>a", "</s><|eos|>"):
             tokens = spellings(text)
             assert b"".join(spellings.tokens[token] for token in tokens) == text.encode()

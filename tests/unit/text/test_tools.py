@@ -195,7 +195,7 @@ def test_random_walks_through_the_grammar_give_valid_calls(model):
     closers = [model.tokenizer.encode(closer) for closer in ('"', "\n</parameter>")]
 
     def is_allowed(matcher):
-        bits = matcher.allowed(guesses=[]).view(np.uint8)
+        bits = matcher.allowed(draft_tokens=[]).view(np.uint8)
         return np.unpackbits(bits, count=size, bitorder="little")
 
     for _ in range(8):

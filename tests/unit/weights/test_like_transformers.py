@@ -75,6 +75,12 @@ def test_a_ministral3_config_in_the_spelling_of_transformers_4(families, tmp_pat
     assert_like_transformers(folder)
 
 
+@pytest.mark.parametrize("unused", [{"sliding_window": 0}, {"rope_theta": None}], ids=str)
+def test_a_value_that_is_not_in_use_may_be_empty(folder, unused):
+    edit_config(folder, use_sliding_window=False, layer_types=None, **unused)
+    assert_like_transformers(folder)
+
+
 def save_sharded(tensors, folder):
     places = {name: f"pytorch_model-0000{i % 2 + 1}-of-00002.bin" for i, name in enumerate(tensors)}
     for file in set(places.values()):
