@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,46 @@ LONGEST = [
     "models/test_contract",
     "e2e/test_hf_worker",
 ]
+# Folders and files that the quick tier leaves out. Single tests have `pytest.mark.slow`.
+SLOW = [
+    "e2e",
+    "fuzz",
+    "http/accounts",
+    "http/api/test_connections.py",
+    "http/api/test_draining.py",
+    "http/api/test_life_cycle.py",
+    "http/api/test_log.py",
+    "http/api/test_memory.py",
+    "http/api/test_panics.py",
+    "http/gateway",
+    "http/ui",
+    "kernels",
+    "models/test_pipeline.py",
+    "released/test_http.py",
+    "unit/benchmarks",
+    "unit/engine/test_gpu_memory.py",
+    "unit/engine/test_nan.py",
+    "unit/engine/test_self_test.py",
+    "unit/files/test_model_kind.py",
+    "unit/hf_worker",
+    "unit/text/test_gbnf.py",
+    "unit/text/test_gguf.py",
+    "unit/weights/test_gguf.py",
+    "unit/weights/test_overwritten_files.py",
+]
+
+
+def is_slow(path):
+    return any(path.is_relative_to(Path(__file__).parent / place) for place in SLOW)
+
+
+def is_quick_tier(config):
+    return config.option.markexpr == "not slow"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tier does not even import slow files, whose libraries take seconds to load."""
+    return True if is_quick_tier(config) and is_slow(collection_path) else None
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -34,7 +75,8 @@ def pytest_collection(session):
     """Imports make millions of objects that stay, and the collector need never walk them."""
     gc.disable()
     try:
-        if os.getenv("PYTEST_XDIST_WORKER") == "gw1" and session.config.args == ["tests"]:
+        is_whole_suite = session.config.args == ["tests"] and not is_quick_tier(session.config)
+        if os.getenv("PYTEST_XDIST_WORKER") == "gw1" and is_whole_suite:
             # In step, both workers would compile the same bytecode. This one starts at the far end.
             import sentence_transformers  # noqa: F401
         return (yield)
@@ -49,6 +91,9 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if is_slow(item.path):
+            item.add_marker(pytest.mark.slow)
     if not hasattr(config, "workerinput"):
         return (yield)
     for item in items:

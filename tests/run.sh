@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Set up .venv if needed, then lint, type-check and test. Arguments go to pytest; -n 0 runs the
-# tests one at a time.
+# Set up .venv if needed, then lint, type-check and test. --quick leaves out the type checks and the
+# slow tests. Other arguments go to pytest; -n 0 runs the tests one at a time.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 source scripts/venv.sh
@@ -10,7 +10,11 @@ PIP_COMPILE=0 ensure_venv tests -e '.[dev]'
 export PATH=$PWD/.venv/bin:$PATH
 ruff check .
 ruff format --check .
+pytest=(pytest -n auto --dist loadgroup --no-loadscope-reorder)
+if [[ ${1:-} == --quick ]]; then
+  exec "${pytest[@]}" -m "not slow" "${@:2}"
+fi
 lint-imports
 mypy & # A first run takes minutes.
-pytest -n auto --dist loadgroup --no-loadscope-reorder "$@"
+"${pytest[@]}" "$@"
 wait $! || { echo "mypy has failed; its report is above" >&2 && exit 1; }

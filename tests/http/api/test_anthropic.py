@@ -145,6 +145,7 @@ def test_sampling_reaches_the_engine(server):
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.5, 7, 0.25)
 
 
+@pytest.mark.slow
 def test_pings_fill_a_long_prefill(server):
     server.script = None
     with server.http.stream("POST", "/v1/messages", json=ASK | {"stream": True}) as response:

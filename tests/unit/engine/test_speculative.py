@@ -46,6 +46,7 @@ def test_a_reply_is_the_same_with_and_without_drafts(tiny, backend, sampling, op
         assert len(ours) < len(theirs)
 
 
+@pytest.mark.slow
 def test_a_real_model_copies_text_in_few_steps_and_matches_transformers(smollm):
     code = "def area(width, height):\n    result = width * height\n    return round(result, 2)\n\n"
     prompt = read_model_text(smollm).tokenizer.encode(code * 3 + "def")

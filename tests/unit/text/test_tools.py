@@ -189,6 +189,7 @@ def test_a_schema_beside_tools_allows_an_answer_but_no_prose(model):
     assert not model.allows(form, "Hello")
 
 
+@pytest.mark.slow
 def test_random_walks_through_the_grammar_give_valid_calls(model):
     form = replace(model.form, needs_call=True, reasoning="none")
     size, rng = model.tokenizer.size, random.Random(0)
