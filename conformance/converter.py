@@ -24,6 +24,16 @@ TOLERANCE = 1e-3
 NUM_TOP_LOGPROBS = 20
 # llama.cpp's converter lacks MinistralForCausalLM, and its Qwen3 has no output projection bias.
 NOT_IN_LLAMA_CPP = ("ministral", "qwen3-biased")
+# The tiny models have a SentencePiece vocabulary, and many of the converter's classes take only a
+# BPE that they know by its hash. Only token ids are sent, so any vocabulary will do.
+CONVERT = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel._set_vocab_gpt2 = TextModel._set_vocab_sentencepiece
+convert_hf_to_gguf.main()
+"""
 
 
 @dataclass(frozen=True)
@@ -39,15 +49,18 @@ class Peer:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance.converter", description=__doc__)
     parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
-    parser.add_argument("names", nargs="*", help="variants or wrappers; by default all")
+    parser.add_argument("names", nargs="*", help="parts of variants' names; by default all")
     parser.add_argument("--llama-server", help="the program; by default the benchmarks' own build")
     arguments = parser.parse_args()
+    every = [name for name in (*models.VARIANTS, *models.WRAPPED) if name not in NOT_IN_LLAMA_CPP]
+    if unknown := [part for part in arguments.names if not any(part in name for name in every)]:
+        parser.error(f"no variant matches {unknown[0]}; there are {', '.join(every)}")
+    chosen = [name for name in every if any(part in name for part in arguments.names or [""])]
     program = arguments.llama_server or str(assets.build_peer() / "llama-server")
     transformers.logging.disable_progress_bar()
     print(f"{'largest difference from':24}{'transformers':>14}{'llama-server':>14}")
     num_failed = 0
-    every = [name for name in (*models.VARIANTS, *models.WRAPPED) if name not in NOT_IN_LLAMA_CPP]
-    for name in arguments.names or every:
+    for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 error, peer_error = compare(name, Path(folder), arguments.source, program)
@@ -71,8 +84,7 @@ def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float,
     values = models.VARIANTS[inner].tiny_values(inner)
     changes = {key: value for key, value in tiny_gguf.NO_WINDOW.items() if key in values}
     dense, file = models.write_tiny(name, folder / "dense", **changes), folder / "model.gguf"
-    converter = source / "convert_hf_to_gguf.py"
-    assets.run(sys.executable, converter, dense, "--outtype", "f32", "--outfile", file)
+    assets.run(sys.executable, "-c", CONVERT, source, dense, "--outtype", "f32", "--outfile", file)
 
     ours = drive.all_logits(drive.load(file, "reference"), TEXT).log_softmax(dim=1)
     expected = models.oracle_logits(dense, tuple(TEXT)).log_softmax(dim=1)
