@@ -1,4 +1,4 @@
-"""A GGUF file's header: its metadata, and where its tensors lie. The facade reads it too.
+"""Reads a GGUF file's header, without torch: its metadata, and where its tensors lie.
 
 The gguf package's own reader makes arrays for every string, and takes seconds over a vocabulary.
 """

@@ -1,1 +1,1 @@
-"""A process beside the ranks, in which transformers runs one model that our decoder cannot."""
+"""The transformers worker: a process that runs one model, unsplit, that the ranks do not serve."""

@@ -1,4 +1,4 @@
-"""The side process's life: `python -m llama_serve.hf_worker PIPE_FD`, started by the facade."""
+"""The worker's entry point. The API server starts `python -m llama_serve.hf_worker PIPE_FD`."""
 
 import os
 import select
@@ -16,7 +16,7 @@ from llama_serve.ipc.pipe import Pipe
 
 
 def main(pipe_fd: int) -> None:
-    # torchrun signals whole process groups. This one ends after the facade, and in no other way.
+    # torchrun signals whole process groups. The worker ends only when the API server has.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_on_hang_up, args=[pipe_fd], daemon=True).start()
@@ -39,7 +39,7 @@ def main(pipe_fd: int) -> None:
 
 
 def _exit_on_hang_up(pipe_fd: int) -> NoReturn:
-    """The main thread may be minutes away from its next look at the pipe."""
+    """Exit once the API server has gone. The main thread may not read the pipe for minutes."""
     poller = select.poll()
     poller.register(pipe_fd, select.POLLHUP)
     poller.poll()

@@ -1,4 +1,4 @@
-"""One job's place in a model that writes: what it has read so far, and the cache of that."""
+"""Runs one request's forward passes through transformers, and holds its KV cache."""
 
 import inspect
 import sys
@@ -10,26 +10,26 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from llama_serve.errors import FatalError
 
-CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # of a prompt in one turn; it bounds the memory too
+CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # per prefill pass, which also bounds memory
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by release and architecture
 
 
 class Traits:
-    """What differs between architectures. Finding out runs the model once."""
+    """The facts that differ between architectures, found by running the model once."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.opening = _decoders_opening(model)
         self.can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        # Past this length LongRoPE rotates every position otherwise, so earlier keys are stale.
+        # Past this length LongRoPE changes its frequencies, so the cached keys are stale.
         rope = getattr(model.config, "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self.short_tokens = rope["original_max_position_embeddings"] if is_long else sys.maxsize
         self.chunk_tokens = sys.maxsize
-        trial = Context(self, [0])
-        self.vocab_size: int = trial.read([0]).shape[1]
+        probe = Context(self, [0])
+        self.vocab_size: int = probe.read([0]).shape[1]
         # A recurrent layer's state may be good for only one more token at a time.
-        layers = {type(x) for cache in trial.caches.values() for x in getattr(cache, "layers", ())}
+        layers = {type(x) for cache in probe.caches.values() for x in getattr(cache, "layers", ())}
         if layers and layers <= {DynamicLayer, DynamicSlidingWindowLayer} and not self.opening:
             self.chunk_tokens = CHUNK_TOKENS[model.device.type]
 
@@ -43,7 +43,7 @@ class Context:
         self._inputs: dict[str, Any] = {"use_cache": True}
 
     def read(self, tokens: list[int], every_row: bool = False) -> Tensor:
-        """Go on in the prompt and reply, perhaps not to the end. Gives [rows, vocabulary]."""
+        """Compute the next chunk of the sequence, and return logits: [rows, vocabulary]."""
         traits = self._traits
         start = self.num_read if self.caches else 0
         stop = start + traits.chunk_tokens

@@ -18,7 +18,7 @@ MAX_BATCH_SIZE = 256
 
 
 def choose_batch(waiting: Sequence[Job], max_tokens: int, max_size: int) -> list[Job]:
-    """The oldest job, and later ones that are so like it in length that little is padding."""
+    """Choose a batch: the oldest job, and later ones of a similar length, to limit padding."""
     batch = [waiting[0]]
     shortest = longest = len(waiting[0].prompt)
     for job in waiting[1:]:
@@ -41,7 +41,7 @@ class Embedder:
             self._pooling = Pooling(files.folder, files.modules[1:], model)
         config = model.config.get_text_config()
         config.use_cache = False
-        if getattr(config, "pad_token_id", None) is None:  # by which a causal one finds the end
+        if getattr(config, "pad_token_id", None) is None:  # A causal classifier needs one.
             config.pad_token_id = files.tokenizer.pad_token_id
         self._padding = config.pad_token_id or 0
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
@@ -54,7 +54,7 @@ class Embedder:
 
     @property
     def occupancy(self) -> Occupancy:
-        """Between passes. The jobs of the next one count as running."""
+        """Report the load between passes. The jobs of the next batch count as running."""
         num_running = len(self._next_batch())
         return Occupancy(num_running, len(self._waiting) - num_running)
 
@@ -78,7 +78,7 @@ class Embedder:
             vectors = self._forward(batch)
             if not np.isfinite(vectors).all():
                 raise ValueError("its output is not finite; try --dtype float32")
-        except Exception as error:  # Alone, each job succeeds or fails for itself.
+        except Exception as error:  # Retry the jobs singly, so that one fails no other.
             reason = f"the model failed: {first_line(error)}"
         else:
             elapsed_s = time.perf_counter() - started_at
@@ -101,7 +101,7 @@ class Embedder:
         result = self._model(**inputs)
         if self._pooling:
             vectors = self._pooling(result.last_hidden_state, mask, is_second)
-        else:  # With two classes, the log-odds of the second are what one class's logit is.
+        else:  # With two classes, the score is the log-odds of the second.
             logits = result.logits.float()
             vectors = logits.diff(dim=1) if logits.shape[1] == 2 else logits
         return np.asarray(vectors.cpu(), "<f4")

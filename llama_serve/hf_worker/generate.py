@@ -1,4 +1,4 @@
-"""Text from causal and encoder-decoder models. Jobs take turns, for a token or some of a prompt."""
+"""Generates text with transformers. Jobs take turns, each for one token or one prefill chunk."""
 
 import time
 from collections import OrderedDict
@@ -20,7 +20,7 @@ from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.group import Group
 from llama_serve.text.load import ModelText
 
-DEFAULT_BATCH_SIZE = 16  # More would only take memory, as they share no pass.
+DEFAULT_BATCH_SIZE = 16  # Jobs share no forward pass, so more would only take memory.
 COMPILING_POLL_S = 0.002
 
 
@@ -61,7 +61,7 @@ class TextGenerator:
         self._running.pop(job_id, None)
 
     def step(self) -> list[Output]:
-        """One job's turn."""
+        """Run the next job for one token or one prefill chunk."""
         for job, matcher in self._compiler.take_finished():
             self._waiting[job.id] = Request(job, matcher)
         while self._waiting and len(self._running) < self.max_batch_size:
@@ -105,11 +105,11 @@ class TextGenerator:
 
 
 def _score(job: Job, logits: Tensor, tokens: list[int]) -> list[Logprobs]:
-    """Each token under its row of `logits`, which may have one more."""
+    """Return each token's logprobs from its row of `logits`, which may have one extra row."""
     table = logits[: len(tokens)].log_softmax(dim=1)
     own = table[range(len(tokens)), tokens].tolist()
     best = table.topk(min(job.num_top_logprobs or 0, table.shape[1]))
     return [
-        Logprobs(logprob, list(zip(rivals, values, strict=True)))
-        for logprob, rivals, values in zip(own, best[1].tolist(), best[0].tolist(), strict=True)
+        Logprobs(logprob, list(zip(top_ids, values, strict=True)))
+        for logprob, top_ids, values in zip(own, best[1].tolist(), best[0].tolist(), strict=True)
     ]

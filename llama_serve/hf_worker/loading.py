@@ -1,6 +1,5 @@
-"""A folder to transformers' model and tokenizer. No code from it runs, be it Python or pickled."""
+"""Loads a folder's model and tokenizer with transformers. None of the folder's code is run."""
 
-import json
 import pickle
 import sys
 from collections.abc import Iterator
@@ -95,7 +94,7 @@ class ModelFolder:
         return tokenizer
 
     def vocabulary(self) -> Vocabulary:
-        """transformers builds a tokenizer from several files, and not always as they say."""
+        """Return the tokenizer as transformers has built it, which may differ from its files."""
         inner = self.tokenizer.backend_tokenizer
         if self._sentence.do_lower_case:
             own = [inner.normalizer] if inner.normalizer else []
@@ -145,7 +144,7 @@ class ModelFolder:
         return transformers.AutoModel
 
     def count_context(self, model: Any) -> tuple[int, int]:
-        """The model's own, and the one to serve."""
+        """Return the model's own context length, and the one to serve."""
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
         table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
         if (padding := getattr(table, "padding_idx", None)) is not None:
@@ -160,24 +159,22 @@ class ModelFolder:
 
 @contextmanager
 def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """transformers reads no byte order mark or UTF-16. For those it gets a stand-in folder."""
-    texts = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
-    if not (others := list(filter(_has_another_encoding, texts))):
+    """Yield the folder, or a stand-in if transformers could not read its text files' encoding."""
+    recoded = {}
+    for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
+        with suppress(OSError, ValueError):  # If transformers needs the file, it says so.
+            if (data := read_text(path).encode()) != path.read_bytes():
+                recoded[path] = data
+    if not recoded:
         yield folder
         return
     with TemporaryDirectory() as stand_in:
         for path in folder.iterdir():
-            if path in others:
-                Path(stand_in, path.name).write_bytes(read_text(path).encode())
+            if path in recoded:
+                Path(stand_in, path.name).write_bytes(recoded[path])
             else:
                 Path(stand_in, path.name).symlink_to(path.absolute())
         yield Path(stand_in)
-
-
-def _has_another_encoding(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) != "utf-8"
-    return False
 
 
 def _copy_out_of_files(model: torch.nn.Module) -> None:

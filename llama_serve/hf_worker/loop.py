@@ -49,12 +49,12 @@ def serve(pipe: Pipe[ToWorker], load: Load, settings: Settings) -> NoReturn:
 def start(
     load: Load, settings: Settings, send: Callable[[IpcMessage], None]
 ) -> Embedder | TextGenerator:
-    """Making a worker tries the model once, so one that cannot run fails here."""
+    """Load the model and run it once, so that a model that cannot run fails at start-up."""
     folder = Path(load.folder)
     worker: Embedder | TextGenerator
     with explained(folder):
         files = ModelFolder(folder, load.kind, settings)
-        send(vocabulary := files.vocabulary())  # The facade reads it while the weights load.
+        send(vocabulary := files.vocabulary())  # The API server reads it meanwhile.
         model = files.load_model()
         trained_seq_len, max_seq_len = files.count_context(model)
         if files.is_encoder:

@@ -25,7 +25,7 @@ MODES = {
 
 
 class Pooling:
-    """In fp32, whatever the model's dtype."""
+    """Pools tokens' vectors and runs the later modules, in fp32 whatever the model's dtype."""
 
     def __init__(self, folder: Path, modules: Sequence[Module], model: Any) -> None:
         if modules:
@@ -51,7 +51,7 @@ class Pooling:
 
 
 def _is_causal(model: Any) -> bool:
-    """Then only the last token has seen the whole text."""
+    """Whether attention is causal, so that only the last token has seen the whole text."""
     is_masked = any(getattr(module, "is_causal", False) for module in model.modules())
     return is_masked and bool(getattr(model.config, "is_causal", True))
 

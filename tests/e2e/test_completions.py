@@ -109,6 +109,6 @@ def test_text_ids_and_a_mix_give_the_probabilities_of_transformers(server, token
     assert len(replies) == 3
     for reply in replies:
         [entry] = reply["completion_probabilities"]
-        assert [rival["id"] for rival in entry["top_logprobs"]] == top.indices.tolist()
-        logprobs = [rival["logprob"] for rival in entry["top_logprobs"]]
+        assert [choice["id"] for choice in entry["top_logprobs"]] == top.indices.tolist()
+        logprobs = [choice["logprob"] for choice in entry["top_logprobs"]]
         assert logprobs == pytest.approx(top.values.tolist(), abs=1e-3)

@@ -1,4 +1,4 @@
-"""The side process as the facade starts it."""
+"""The transformers worker, started as the API server starts it."""
 
 import os
 import socket
@@ -43,7 +43,7 @@ def test_a_server_that_is_stopped_does_not_wait_for_the_model_to_load(tmp_path):
 
     (tmp_path / "config.json").write_text('{"model_type": "bert", "architectures": ["BertModel"]}')
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.Transformer"}]')
-    os.mkfifo(tmp_path / "sentence_bert_config.json")  # Only the side process reads it.
+    os.mkfifo(tmp_path / "sentence_bert_config.json")  # Only the worker reads it.
     with Server(LLAMA_SERVE, "--model", tmp_path) as server:
         wait_until(has_started, 120)
         server.process.terminate()

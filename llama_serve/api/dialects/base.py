@@ -29,7 +29,7 @@ Restore = Callable[[Json], Json | None]  # an event as the client asked for it, 
 class EventInfo(NamedTuple):
     """What one event of a stream, or one whole reply, tells the gateway."""
 
-    texts: Mapping[int, str] = {}  # what the model wrote, if only "", for each reply it has
+    texts: Mapping[int, str] = {}  # the text, perhaps "", of each reply that the event is about
     usage: tuple[int, int] = (0, 0)  # prompt and completion tokens so far; 0 if not reported
     usage_index: int = 0  # the reply that `usage` is for, where each is counted apart
     finished: Collection[int] = ()  # the replies that end here. When all have, the stream is whole.
