@@ -1,6 +1,5 @@
 """One API server serves most tests; those that need other settings or end it start their own."""
 
-import queue
 
 import pytest
 
@@ -24,11 +23,7 @@ def shared_server():
 
 @pytest.fixture
 def server(shared_server, encode):
-    # The pipe keeps order: once this request is answered, the last test's messages have arrived.
-    shared_server.script = [*encode("The quick brown fox"), END]
-    shared_server.post("/completion").raise_for_status()
-    shared_server.jobs, shared_server.cancels = queue.Queue(), queue.Queue()
-    return shared_server
+    return shared_server.reset([*encode("The quick brown fox"), END])
 
 
 @pytest.fixture

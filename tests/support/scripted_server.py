@@ -93,6 +93,13 @@ class Server:
         wait_until(lambda: self.http.get("/health").status_code == 200)
         return self
 
+    def reset(self, script):
+        """Forget an earlier test's messages. The pipe keeps order, so one request flushes them."""
+        self.script = script
+        self.post("/completion").raise_for_status()
+        self.jobs, self.cancels = queue.Queue(), queue.Queue()
+        return self
+
     def close_pipe(self):
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

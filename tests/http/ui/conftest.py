@@ -1,7 +1,6 @@
 """One scripted API server with three kinds of model serves most of the page's tests."""
 
 import json
-import queue
 
 import msgspec
 import pytest
@@ -43,9 +42,7 @@ def team(tmp_path_factory, shared_server):
 
 
 @pytest.fixture
-def server(team, encode):
-    # The pipe keeps order: once this request is answered, the last test's messages have arrived.
-    team.script = [*encode("The quick brown fox"), END]
-    team.post("/completion").raise_for_status()
-    team.jobs, team.cancels = queue.Queue(), queue.Queue()
-    return team
+def server(team, shared_server, encode):
+    script = [*encode("The quick brown fox"), END]
+    shared_server.reset(script)  # the upstream of the model "far"
+    return team.reset(script)
