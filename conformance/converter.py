@@ -17,6 +17,7 @@ from torch import Tensor
 
 from benchmarks import BenchmarkError, assets, client
 from benchmarks.servers import serve
+from llama_serve.models.registry import FAMILIES
 from tests.models.on_ranks import TEXT
 from tests.support import drive, models, tiny_gguf
 
@@ -52,7 +53,8 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="parts of variants' names; by default all")
     parser.add_argument("--llama-server", help="the program; by default the benchmarks' own build")
     arguments = parser.parse_args()
-    every = [name for name in (*models.VARIANTS, *models.WRAPPED) if name not in NOT_IN_LLAMA_CPP]
+    skipped = {*NOT_IN_LLAMA_CPP, *(name for family in FAMILIES for name in family.not_in_gguf)}
+    every = [name for name in (*models.VARIANTS, *models.WRAPPED) if name not in skipped]
     if unknown := [part for part in arguments.names if not any(part in name for name in every)]:
         parser.error(f"no variant matches {unknown[0]}; there are {', '.join(every)}")
     chosen = [name for name in every if any(part in name for part in arguments.names or [""])]

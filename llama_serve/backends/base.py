@@ -21,6 +21,7 @@ from llama_serve.parallel.step import Ints, Step
 from llama_serve.quant.format import Weights
 
 Matrix = TypeVar("Matrix")  # weights, in the back end's own layout
+Stack = Any  # one projection of all experts, likewise
 Batch = TypeVar("Batch")  # a Step, in the form that its kernels read
 
 # (a step, its token ids on the device, its `lay_out` on the device) -> hidden states
@@ -69,6 +70,29 @@ class AttentionSpec:
         return self.head_dim**-0.5 if self.scale is None else self.scale
 
 
+@dataclass(frozen=True)
+class Routing:
+    """How a mixture of experts chooses each token's `top_k` experts, and weighs them."""
+
+    num_experts: int
+    top_k: int
+    is_sigmoid: bool = False  # of each logit, as its score; otherwise the softmax of all
+    renormalizes: bool = True  # The chosen scores are divided by their sum.
+    scale: float = 1.0  # of the weights, after that
+    has_bias: bool = False  # which is added to the scores for choosing, but not for weighing
+    # The experts lie in equal groups, each ranked by the sum of its best two. Only the experts of
+    # the best `top_groups` may be chosen.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Router:
+    routing: Routing
+    weight: Tensor  # fp32 [experts, hidden]. Rounding it would change which experts are chosen.
+    bias: Tensor | None  # fp32 [experts]
+
+
 class Backend(ABC, Generic[Matrix, Batch]):
     name: str
 
@@ -88,6 +112,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
     @abstractmethod
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         """Keep a copy of `parts`, each [outputs, inputs], stacked. Quantized ones stay so."""
+
+    @abstractmethod
+    def stack(self, read: Callable[[int], Sequence[Weights]], num_experts: int) -> Stack:
+        """Keep one matrix for each expert, whose parts `read` gives. All are of the same form."""
 
     @abstractmethod
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]: ...
@@ -153,6 +181,19 @@ class Backend(ABC, Generic[Matrix, Batch]):
     @abstractmethod
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(left half) * right half."""
+
+    @abstractmethod
+    def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
+        """Each token's experts, best first, then their weights: fp32 [tokens, 2 * top_k].
+
+        Routes are data, so a recorded step or a graph holds whichever experts are chosen.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+    ) -> Tensor:
+        """`base` plus the weighted sum of each token's experts, which are gated MLPs."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over all ranks, in place."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from llama_serve.backends.base import DRAW, AnyBackend, AttentionSpec, Norm, QueryScaling
 from llama_serve.backends.compare import (
+    INT8_INPUTS_LIMIT,
     LIMITS,
     NUM_INPUTS,
     Bench,
@@ -24,12 +25,13 @@ from llama_serve.backends.compare import (
     make_steps,
     make_tables,
     rounds_activations,
+    stored_as,
     to_host,
 )
+from llama_serve.backends.expert_cases import EXPERT_CASES
 from llama_serve.parallel.step import BLOCK_SIZE
-from llama_serve.quant.format import FORMATS, Weights, quantize
+from llama_serve.quant.format import FORMATS
 
-INT8_INPUTS_LIMIT = 0.05
 ROWS = [[33], [1]]  # the schedule of an op that treats each token alone
 
 # temperature, top_k, top_p, min_p: greedy, unfiltered, each filter, and all of them
@@ -51,7 +53,7 @@ class Embed(Case):
     width: int
 
     def run(self, bench: Bench) -> list[Tensor]:
-        table = bench.ops.matrix([_stored(bench.random(300, self.width), self.format)])
+        table = bench.ops.matrix([stored_as(self.format, bench.random(300, self.width))])
         return [bench.replay(lambda batch: bench.ops.embed(batch, table, 100), [[40], [1]])]
 
 
@@ -88,7 +90,7 @@ class Linear(Case):
 
     def run(self, bench: Bench) -> list[Tensor]:
         shape, scale = (self.outputs, self.inputs), self.inputs**-0.5
-        parts = [_stored(bench.random(*shape, scale=scale), name) for name in self.formats]
+        parts = [stored_as(name, bench.random(*shape, scale=scale)) for name in self.formats]
         bias = bench.random(len(parts) * self.outputs) if self.bias else None
         matrix = bench.ops.matrix(parts, bias)
         x = bench.inputs(bench.random(NUM_INPUTS, self.inputs))
@@ -216,10 +218,6 @@ class Sample(Case):
         return f"{'mixed' if len(set(self.settings)) > 1 else filters}, {self.vocab_size} tokens"
 
 
-def _stored(values: Tensor, format_name: str) -> Weights:
-    return values if format_name == "dense" else quantize(values, FORMATS[format_name])
-
-
 def _frequencies(bench: Bench, rotary_dim: int, num_variants: int) -> Tensor:
     plain = 10_000 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
     return bench.ops.vector(plain / torch.arange(1, num_variants + 1)[:, None])
@@ -340,6 +338,7 @@ CASES: dict[str, list[Case]] = {
     ],
     **{f"linear, {name}": _linear(name, name) for name in ["dense", *FORMATS]},
     "linear, mixed": _linear("Q4_K", "dense", "Q6_K"),
+    **EXPERT_CASES,
 }
 
 

@@ -14,11 +14,13 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.transfer import Upload
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step, count_blocks
+from llama_serve.quant.format import FORMATS, Weights, quantize
 
 Forward = Callable[[Any], Tensor]  # from a back end's Batch to activations
 Schedule = Sequence[Sequence[int]]  # for each step, how many tokens each sequence adds
 
 LIMITS = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 0.04}  # of `relative_error`
+INT8_INPUTS_LIMIT = 0.05  # of a matmul that `rounds_activations`
 NUM_INPUTS = 509  # how many different rows of input a step's tokens stand for
 
 
@@ -101,6 +103,10 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 def rounds_activations(ops: AnyBackend) -> bool:
     """Whether the back end's quantized matmuls take int8 inputs, at a cost of 1% of their RMS."""
     return ops.name == "cpu" and ops.dtype != torch.float32
+
+
+def stored_as(format_name: str, values: Tensor) -> Weights:
+    return values if format_name == "dense" else quantize(values, FORMATS[format_name])
 
 
 def to_host(values: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Weights in plain torch tensors, dense or quantized, as `reference` and `cuda` keep them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -54,7 +54,11 @@ class Packed:
         )
 
     def __len__(self) -> int:
-        return self.low.shape[1]
+        return self.low.shape[-2]
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        return self.low, self.high, self.scales, self.offsets
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """Some rows, in fp32."""
@@ -110,3 +114,47 @@ class Matrix:
         ]
         y = torch.cat(products, dim=1)
         return y if self.bias is None else y + self.bias
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A Matrix for each expert. Each of its tensors has the experts as one more, first dimension."""
+
+    runs: list[Tensor | Packed]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls,
+        read: Callable[[int], Sequence[Weights]],
+        num_experts: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> "Stack":
+        """Only one expert at a time is held twice."""
+        runs: list[Tensor | Packed] = []
+        for expert in range(num_experts):
+            own = Matrix.of(read(expert), None, device, dtype).runs
+            runs = runs or [_map(run, lambda t: t.new_empty(num_experts, *t.shape)) for run in own]
+            for stacked, tensor in zip(_tensors(runs), _tensors(own), strict=True):
+                stacked[expert] = tensor
+        return cls(runs, dtype)
+
+    @property
+    def num_experts(self) -> int:
+        return len(_tensors(self.runs)[0])
+
+    def __getitem__(self, expert: int) -> Matrix:
+        return Matrix([_map(run, lambda t: t[expert]) for run in self.runs], None, self.dtype)
+
+
+def _map(run: Tensor | Packed, change: Callable[[Tensor], Tensor]) -> Tensor | Packed:
+    if isinstance(run, Tensor):
+        return change(run)
+    high, offsets = (None if t is None else change(t) for t in (run.high, run.offsets))
+    return replace(run, low=change(run.low), high=high, scales=change(run.scales), offsets=offsets)
+
+
+def _tensors(runs: Sequence[Tensor | Packed]) -> list[Tensor]:
+    groups = ([run] if isinstance(run, Tensor) else run.tensors for run in runs)
+    return [tensor for group in groups for tensor in group if tensor is not None]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay
-from llama_serve.backends.packed import Matrix
+from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay, Router
+from llama_serve.backends.packed import Matrix, Stack
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import Weights
@@ -38,6 +38,9 @@ class ReferenceBackend(Backend[Matrix, Batch]):
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return Matrix.of(parts, bias, self.device, self.dtype)
+
+    def stack(self, read: Callable[[int], Sequence[Weights]], num_experts: int) -> Stack:
+        return Stack.of(read, num_experts, self.device, self.dtype)
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         return num_blocks * BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim
@@ -103,6 +106,33 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
         return functional.silu(gate) * up
+
+    def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
+        routing, logits = router.routing, functional.linear(x.float(), router.weight)
+        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+        ranks = scores if router.bias is None else scores + router.bias
+        if routing.top_groups < routing.num_groups:
+            groups = ranks.unflatten(1, (routing.num_groups, -1))  # [tokens, groups, experts]
+            best = groups.topk(2).values.sum(dim=2).topk(routing.top_groups).indices
+            is_out = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, best, False)
+            ranks = groups.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+        ids = ranks.topk(routing.top_k).indices
+        weights = scores.gather(1, ids)
+        if routing.renormalizes:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        return torch.cat([ids.float(), weights * routing.scale], dim=1)
+
+    def experts(
+        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+    ) -> Tensor:
+        """Unlike the other ops, this waits for the device, to learn which experts were chosen."""
+        ids, weights = routes.chunk(2, dim=1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(ids.flatten().int().tolist())):
+            rows, places = torch.where(ids == expert)
+            result = down[expert].multiply(self.act_and_mul(gate_up[expert].multiply(x[rows])))
+            total[rows] += result * weights[rows, places, None]
+        return total if base is None else total + base
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         _, top_k, _, _, key = uploaded.split(1, dim=1)

@@ -68,7 +68,10 @@ def whole_model(rig: Rig, graph_tokens: int, quantize: str | None) -> Result:
 
 def tiny_variant(rig: Rig, graph_tokens: int, name: str) -> Result:
     """One of the variants in a `Family.tiny`."""
-    source = ModelSource.random(*tiny_config(name), rig.target.dtype)
+    family, config = tiny_config(name)
+    if rig.target.dtype != torch.float32:
+        config = config.with_few_experts(config.intermediate_size)
+    source = ModelSource.random(family, config, rig.target.dtype)
     return _compare(rig.backend(graph_tokens), source, is_quick=True)
 
 

@@ -132,7 +132,7 @@ def bytes_per_token(source: ModelSource, workload: Workload) -> float:
 def flops_per_token(source: ModelSource, workload: Workload) -> float:
     """In a prompt. Its mean token attends to half of it, and only its last meets the head."""
     queries = sum(spec.num_heads * spec.head_dim for spec in source.whole.cache_specs)
-    return 2 * (source.whole.num_layer_weights + queries * workload.num_prompt_tokens)
+    return 2 * (source.whole.num_active_weights + queries * workload.num_prompt_tokens)
 
 
 def load_peer(config: llama.Config, rig: Rig) -> Generate:

@@ -10,6 +10,7 @@ from llama_serve.weights.checkpoint import Positive, Size
 
 # Bounded, so that a damaged config cannot start a dry run that never ends.
 NumLayers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+NumExperts = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
 
 class Heads(NamedTuple):
@@ -66,7 +67,6 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        """Over a whole head. For part of one, override this and call `make_rope` with `dim`."""
         return self.make_rope(dim=self.heads.head_dim)
 
     def make_rope(self, **overrides: Any) -> Rope:
@@ -83,7 +83,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """
         num_heads, num_kv_heads, head_dim = self.heads
         return msgspec.structs.replace(
-            self,
+            self.with_few_experts(intermediate_size),
             vocab_size=vocab_size,
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -92,6 +92,29 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             num_key_value_heads=2,
             head_dim=head_dim,
         )
+
+    def with_few_experts(self, size: int) -> Self:
+        """The same, with a few experts of this intermediate size, all of which every token takes.
+
+        Two back ends can then be compared in 16 bits, whose rounding would change a real choice.
+        """
+        return self
+
+
+class PartialRopeConfig(DecoderConfig, frozen=True, kw_only=True):
+    """For families whose RoPE may turn only the first part of each head."""
+
+    partial_rotary_factor: Positive = 1.0
+    gguf_rotary_dim: Size | None = None  # how a GGUF file states the factor above
+
+    @property
+    def rotary_dim(self) -> int:
+        share = self.rope_values.get("partial_rotary_factor", self.partial_rotary_factor)
+        return self.gguf_rotary_dim or int(self.heads.head_dim * msgspec.convert(share, Positive))
+
+    @property
+    def rope(self) -> Rope:
+        return self.make_rope(dim=self.rotary_dim)
 
 
 def is_sliding(layer_types: list[str], layer: int) -> bool:

@@ -32,6 +32,10 @@ class Family(Generic[Config]):
     # Builds one hidden layer. The Loader is that of `model.layers.N`, and the integer is N.
     block: Callable[[Config, Loader, int], Block]
     ends: Callable[[Config, Loader], Ends] = Ends
+    # Other names that config.json may have for a field, as in transformers' `attribute_map`.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Dotted parts of stored tensors' names, and what the layers call them. They apply in order.
+    renames: Mapping[str, str] = field(default_factory=dict)
     gguf: GgufMapping | None = None
     # Model types that keep a decoder in `text_config`, beside a vision tower that is not loaded.
     # Each function gives the decoder's own config values, model_type included.
@@ -39,6 +43,7 @@ class Family(Generic[Config]):
     # Small test models by name, each as its config values beyond TINY_SIZES. Between them they
     # should use every option, since the contract test compares these alone with transformers.
     tiny: Mapping[str, ConfigValues]
+    not_in_gguf: tuple[str, ...] = ()  # those of them whose options a GGUF file cannot state
 
     def tiny_values(self, name: str) -> dict[str, Any]:
         return {"model_type": self.model_types[0], **TINY_SIZES, **self.tiny[name]}

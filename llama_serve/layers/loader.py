@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, Norm
+from llama_serve.backends.base import AnyBackend, Norm, Router, Routing, Stack
 from llama_serve.layers.rope import Rope
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import Weights, by_rows
@@ -49,6 +49,11 @@ class Store(Protocol):
 
     def vector(self, part: TensorSlice, scale: float) -> Tensor:
         """A small tensor in fp32, times `scale`."""
+
+    def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> Stack:
+        """A matrix of these parts for each expert. A token goes through `top_k` of them."""
+
+    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router: ...
 
     def frequencies(self, rope: Rope) -> Frequencies: ...
 
@@ -104,6 +109,25 @@ class Loader:
         biases = [TensorSlice(f"{module}.bias", (outputs,), rows)] if adds_bias else []
         return self.store.matrix([part], biases)
 
+    def router(self, name: str, inputs: int, routing: Routing) -> Router:
+        """A router of experts. Every rank holds a copy in fp32, so all make the same choice."""
+        module, count = self.prefix + name, routing.num_experts
+        weight = TensorSlice(f"{module}.weight", (count, inputs), range(count))
+        bias = TensorSlice(f"{module}.e_score_correction_bias", (count,), range(count))
+        return self.store.router(routing, weight, bias if routing.has_bias else None)
+
+    def experts(self, name: str, width: int, units: Split, routing: Routing) -> tuple[Stack, Stack]:
+        """The gate and up projections of all experts, column parallel, and the down, row parallel.
+
+        They are named one by one, as `name.N.gate_proj`. A reader finds them in a stack too.
+        """
+        gate_up, down, (span, size) = [], [], units
+        for expert in range(routing.num_experts):
+            weight = f"{self.prefix}{name}.{expert}.{{}}_proj.weight".format
+            gate_up.append([TensorSlice(weight(p), (size, width), span) for p in ("gate", "up")])
+            down.append([TensorSlice(weight("down"), (width, size), range(width), span)])
+        return self.store.stack(gate_up, routing.top_k), self.store.stack(down, routing.top_k)
+
 
 class CheckpointStore:
     """Carries slices from a checkpoint into a back end's own form."""
@@ -119,6 +143,14 @@ class CheckpointStore:
 
     def vector(self, part: TensorSlice, scale: float) -> Tensor:
         return self._ops.vector(self._read_vector(part).float() * scale)
+
+    def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> Stack:
+        return self._ops.stack(lambda expert: [*map(self._read, experts[expert])], len(experts))
+
+    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router:
+        stored = self._checkpoint.read(weight.name)
+        values = stored if isinstance(stored, Tensor) else stored.dequantize()
+        return Router(routing, self._ops.vector(values), self.vector(bias, 1.0) if bias else None)
 
     def frequencies(self, rope: Rope) -> Frequencies:
         """Layers with equal RoPE get the same object, and so share one table in each step."""

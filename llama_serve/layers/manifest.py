@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec
+from llama_serve.backends.base import AttentionSpec, Router, Routing
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
 from llama_serve.layers.loader import Frequencies, Loader, TensorSlice
@@ -30,6 +30,9 @@ class Manifest:
     layers: range  # of the rank's pipeline stage
     matrices: list[TensorSlice] = field(default_factory=list)
     vectors: list[TensorSlice] = field(default_factory=list)
+    routers: list[TensorSlice] = field(default_factory=list)
+    routings: list[Routing] = field(default_factory=list)
+    num_idle_weights: int = 0  # in the experts that one token does not choose
     ropes: set[Rope] = field(default_factory=set)
     cache_specs: list[AttentionSpec] = field(default_factory=list)
 
@@ -41,6 +44,15 @@ class Manifest:
         self.vectors.append(part)
         return _NO_VALUES
 
+    def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> None:
+        self.matrices += (part for parts in experts for part in parts)
+        self.num_idle_weights += (len(experts) - top_k) * sum(map(_count, experts[0]))
+
+    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router:
+        self.routings.append(routing)
+        self.routers.append(weight)
+        return Router(routing, _NO_VALUES, self.vector(bias, 1.0) if bias else None)
+
     def frequencies(self, rope: Rope) -> Frequencies:
         self.ropes.add(rope)
         return Frequencies(rope, _NO_VALUES)
@@ -48,7 +60,7 @@ class Manifest:
     @property
     def shapes(self) -> dict[str, Shape]:
         """The whole shape of every tensor that the rank reads from."""
-        return {part.name: part.shape for part in (*self.matrices, *self.vectors)}
+        return {part.name: part.shape for part in (*self.matrices, *self.routers, *self.vectors)}
 
     @property
     def matrix_shapes(self) -> dict[str, Shape]:
@@ -56,8 +68,13 @@ class Manifest:
 
     @property
     def num_layer_weights(self) -> int:
-        """The weights in all layers' matrices, and so a token's multiply-adds in them."""
+        """The weights in all layers' matrices."""
         return sum(_count(part) for part in self.matrices if part.name not in (EMBEDDING, HEAD))
+
+    @property
+    def num_active_weights(self) -> int:
+        """Those of them that one token meets, and so its multiply-adds in the layers."""
+        return self.num_layer_weights - self.num_idle_weights
 
     @property
     def num_kv_values(self) -> int:
@@ -76,7 +93,7 @@ class Manifest:
             format = format_of(part.name) if is_aligned(part.columns or range(0)) else None
             return _count(part) * (format.bytes_per_weight if format else dtype.itemsize)
 
-        return round(sum(map(size, self.matrices)))
+        return round(sum(map(size, self.matrices))) + 4 * sum(map(_count, self.routers))
 
 
 def dry_run(

@@ -20,8 +20,7 @@ class MLP:
         gate_up_names: str | tuple[str, str] = ("gate_proj", "up_proj"),  # or one, if fused
         bias: bool = False,
     ) -> None:
-        if activation not in ("silu", "swish"):
-            raise UnsupportedModelError(f"unknown hidden_act {activation!r}; known: silu")
+        require_silu(activation)
         units = Split(load.shard.ffn(load.layer, intermediate_size), intermediate_size)
         self.gate_up = load.column_parallel(gate_up_names, hidden_size, [units, units], bias)
         self.down = load.row_parallel("down_proj", units, hidden_size, bias)
@@ -29,3 +28,8 @@ class MLP:
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         ops = step.ops
         return ops.linear(ops.act_and_mul(ops.linear(x, self.gate_up)), self.down)
+
+
+def require_silu(activation: str) -> None:
+    if activation not in ("silu", "swish"):
+        raise UnsupportedModelError(f"unknown hidden_act {activation!r}; known: silu")

@@ -50,7 +50,7 @@ class ModelSource:
         """One rank's part. Raises FatalError if the model cannot be split that far."""
         config = self.config
         # The first stage also runs the head. A matmul's time is taken to follow its size.
-        layer_weights = self.whole.num_layer_weights / config.num_hidden_layers
+        layer_weights = self.whole.num_active_weights / config.num_hidden_layers
         head_cost = config.vocab_size * config.hidden_size / layer_weights
         stages = split_layers(config.num_hidden_layers, shard.num_stages, head_cost)
         return self._dry_run(shard, stages[shard.stage])

@@ -17,28 +17,41 @@ class Config(llama.Config, frozen=True, kw_only=True):
     logits_scaling: Positive = 1.0  # a divisor
 
 
-def block(config: Config, load: Loader, layer: int) -> Block:
-    width = config.hidden_size
-    attention = Attention(
+def attention(config: Config, load: Loader) -> Attention:
+    return Attention(
         load / "self_attn",
-        width,
+        config.hidden_size,
         config.heads,
         config.rope,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         scale=config.attention_multiplier,
     )
-    mlp = MLP(
-        load / "mlp", width, config.intermediate_size, config.hidden_act, bias=config.mlp_bias
-    )
-    return pre_norm_block(load, config, attention, mlp, scale=config.residual_multiplier)
+
+
+def block(config: Config, load: Loader, layer: int) -> Block:
+    sizes = config.hidden_size, config.intermediate_size
+    mlp = MLP(load / "mlp", *sizes, config.hidden_act, bias=config.mlp_bias)
+    return pre_norm_block(load, config, attention(config, load), mlp, config.residual_multiplier)
 
 
 def ends(config: Config, load: Loader) -> Ends:
     return Ends(config, load, config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
 
 
-_MULTIPLIERS = {
+GGUF = GgufMapping(
+    "granite",
+    permutes_qk=True,
+    keys={
+        "embedding_multiplier": "embedding_scale",
+        "attention_multiplier": "attention.scale",
+        "residual_multiplier": "residual_scale",
+        "logits_scaling": "logit_scale",
+    },
+    defaults={"attention_multiplier": None},
+    requires={"rope.scaling.finetuned": True},  # llama.cpp's switch for Granite's RoPE
+)
+TINY_MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.125,
     "residual_multiplier": 0.6,
@@ -50,20 +63,9 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=ends,
-    gguf=GgufMapping(
-        "granite",
-        permutes_qk=True,
-        keys={
-            "embedding_multiplier": "embedding_scale",
-            "attention_multiplier": "attention.scale",
-            "residual_multiplier": "residual_scale",
-            "logits_scaling": "logit_scale",
-        },
-        defaults={"attention_multiplier": None},
-        requires={"rope.scaling.finetuned": True},  # llama.cpp's switch for Granite's RoPE
-    ),
+    gguf=GGUF,
     tiny={
-        "granite": _MULTIPLIERS | {"tie_word_embeddings": True},
-        "granite-biased": _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+        "granite": TINY_MULTIPLIERS | {"tie_word_embeddings": True},
+        "granite-biased": TINY_MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
     },
 )

@@ -1,19 +1,18 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, partial RoPE and LongRoPE."""
 
-import msgspec
 
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
-from llama_serve.layers.config import DecoderConfig
+from llama_serve.layers.config import PartialRopeConfig
 from llama_serve.layers.family import Family
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
 from llama_serve.layers.rope import Rope
-from llama_serve.weights.checkpoint import Positive, Size
+from llama_serve.weights.checkpoint import Size
 from llama_serve.weights.gguf_config import GgufMapping
 
 
-class Config(DecoderConfig, frozen=True, kw_only=True):
+class Config(PartialRopeConfig, frozen=True, kw_only=True):
     vocab_size: Size = 32_064
     hidden_size: Size = 3072
     intermediate_size: Size = 8192
@@ -21,19 +20,13 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     max_position_embeddings: Size = 4096
     original_max_position_embeddings: Size | None = 4096
     sliding_window: Size | None = None
-    partial_rotary_factor: Positive = 1.0
-    gguf_rotary_dim: Size | None = None  # how a GGUF file states the factor above
 
     @property
     def rope(self) -> Rope:
-        values = self.rope_values
-        share = values.get("partial_rotary_factor", self.partial_rotary_factor)
-        dim = self.gguf_rotary_dim or int(self.heads.head_dim * msgspec.convert(share, Positive))
         # Phi-3's first releases called LongRoPE "su", and then "yarn".
-        is_long_rope = values["rope_type"] in ("su", "yarn")
-        return self.make_rope(
-            dim=dim, rope_type="longrope" if is_long_rope else values["rope_type"]
-        )
+        given = self.rope_values["rope_type"]
+        rope_type = "longrope" if given in ("su", "yarn") else given
+        return self.make_rope(dim=self.rotary_dim, rope_type=rope_type)
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:

@@ -15,8 +15,8 @@ class Config(qwen2.Config, frozen=True, kw_only=True):
     attention_bias: bool = False
 
 
-def block(config: Config, load: Loader, layer: int) -> Block:
-    attention = Attention(
+def attention(config: Config, load: Loader, layer: int) -> Attention:
+    return Attention(
         load / "self_attn",
         config.hidden_size,
         config.heads,
@@ -26,8 +26,11 @@ def block(config: Config, load: Loader, layer: int) -> Block:
         qk_norm=True,
         window=config.window(layer),
     )
+
+
+def block(config: Config, load: Loader, layer: int) -> Block:
     mlp = MLP(load / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act)
-    return pre_norm_block(load, config, attention, mlp)
+    return pre_norm_block(load, config, attention(config, load, layer), mlp)
 
 
 FAMILY = Family(

@@ -29,7 +29,6 @@ FAMILIES: list[AnyFamily] = [
 ]
 BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 WRAPPERS = {name: unwrap for family in FAMILIES for name, unwrap in family.wrappers.items()}
-_BY_GGUF_ARCHITECTURE = {f.gguf.architecture: (f, f.gguf) for f in FAMILIES if f.gguf}
 
 # The families that have never run through transformers because of a flag or of their class's name.
 # A new family does not join them: engine/startup/placement.py has the reason.
@@ -69,6 +68,7 @@ def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
             raise UnsupportedModelError("its attention is not causal")
         if given.get("per_layer_config"):
             raise UnsupportedModelError("its layers have configs of their own (per_layer_config)")
+    values = {**values, **{own: values[k] for k, own in family.aliases.items() if k in values}}
     if values.get("rope_theta", 0) is None:  # It is then in rope_parameters, or is the default.
         values = {name: value for name, value in values.items() if name != "rope_theta"}
     return family, values
@@ -82,14 +82,21 @@ def tiny_config(variant: str) -> tuple[AnyFamily, DecoderConfig]:
 
 def _open_folder(folder: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
     checkpoint = open_folder(folder)
-    return *find_family(checkpoint.config_values), checkpoint
+    family, values = find_family(checkpoint.config_values)
+    checkpoint.rename(family.renames)
+    return family, values, checkpoint
 
 
 def _open_gguf(path: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
     header = read_header(path)
     if (kind := header.metadata.get("general.type", "model")) != "model":
         raise FatalError(f"{path} is not a whole model: its general.type is {kind!r}")
-    family, mapping = _look_up(_BY_GGUF_ARCHITECTURE, header.metadata.get("general.architecture"))
+    architecture = header.metadata.get("general.architecture")
+    has_experts = bool(header.metadata.get(f"{architecture}.expert_count"))
+    # Mixtral's files name Llama's architecture. Of two such families, the one that fits comes last.
+    mapped = [(family, family.gguf) for family in FAMILIES if family.gguf]
+    mapped.sort(key=lambda pair: ("expert_count" in pair[1].keys.values()) == has_experts)
+    family, mapping = _look_up({pair[1].architecture: pair for pair in mapped}, architecture)
     checkpoint = GgufCheckpoint(path, header, mapping)
     return family, checkpoint.config_values, checkpoint
 

@@ -69,6 +69,9 @@ class StoredCheckpoint(Checkpoint):
     def shape_of(self, name: str) -> Shape | None:
         """None if the files lack that tensor."""
 
+    def rename(self, renames: Mapping[str, str]) -> None:
+        """Apply a `Family.renames` to the stored names, if those are Hugging Face's."""
+
     def ties_head(self, in_config: bool) -> bool:
         """Whether the embedding serves as the head too."""
         return in_config

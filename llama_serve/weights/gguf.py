@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from llama_serve.weights.checkpoint import (
     StoredCheckpoint,
     pairs_to_halves,
 )
+from llama_serve.weights.experts import list_stacks
 from llama_serve.weights.gguf_config import ROPE_TENSORS, GgufMapping, read_config_values
 
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
@@ -50,19 +52,24 @@ class GgufCheckpoint(StoredCheckpoint):
             if name in header.tensors
         }
         self.config_values = values = read_config_values(header.metadata, mapping, rope_factors)
+        for field, name in mapping.switches.items():
+            values[field] = self.shape_of(f"model.layers.0.{name}") is not None
         if embedding := self.shape_of(EMBEDDING):
             values["vocab_size"] = embedding[0]
+        num_layers = values["num_hidden_layers"]
+        self._mtp_layers = range(num_layers, num_layers + values["num_nextn_predict_layers"])
         self.row_unit = values["head_dim"] if mapping.permutes_qk else 1
 
-        types = Counter(t.type for t in header.tensors.values() if len(t.shape) == 2)
+        # A router is F32 in any file, and a stack of experts has three dimensions.
+        matrices = (t for name, t in header.tensors.items() if "ffn_gate_inp" not in name)
+        types = Counter(t.type for t in matrices if len(t.shape) > 1)
         is_dense = types.keys() <= STORED_DTYPES.keys()
         usual_type = max(types, key=types.__getitem__, default="F32")
         self.dtype = STORED_DTYPES[usual_type] if is_dense else torch.bfloat16
         self.quantization = None if is_dense else _name_mixture(header.metadata) or usual_type
 
     def shape_of(self, name: str) -> Shape | None:
-        tensor = self._tensors.get(self._stored_name(name))
-        return tensor.shape if tensor else None
+        return found[1].shape if (found := self._find(name)) else None
 
     def ties_head(self, in_config: bool) -> bool:
         return self.shape_of(HEAD) is None
@@ -73,16 +80,19 @@ class GgufCheckpoint(StoredCheckpoint):
         return self.shape_of(f"{in_first_layer}.bias") is not None
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
-        """A tensor that the model would ignore means maths that it lacks."""
-        used = {*map(self._stored_name, shapes), *ROPE_TENSORS}
-        if unused := [name for name in self._tensors if name not in used]:
+        """A tensor that the model would ignore means maths that it lacks, unless it is for MTP."""
+        used = {found[0] for found in map(self._find, shapes) if found} | {*ROPE_TENSORS}
+        mtp = tuple(f"blk.{layer}." for layer in self._mtp_layers)
+        if unused := [
+            name for name in self._tensors if name not in used and not name.startswith(mtp)
+        ]:
             raise FatalError(
                 f"{self.path} has the tensor {unused[0]}, which our decoder would ignore"
             )
         super().check(shapes)
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
-        tensor = self._tensors[self._stored_name(name)]
+        tensor = self._tensor(name)
         rows = rows or range(tensor.shape[0])
         is_permuted = self._mapping.permutes_qk and (".q_proj." in name or ".k_proj." in name)
         head_dim = self.row_unit if is_permuted else None
@@ -96,11 +106,11 @@ class GgufCheckpoint(StoredCheckpoint):
         return by_rows(read_rows, rows, len(columns), self.row_unit)
 
     def format_of(self, name: str) -> Format | None:
-        tensor = self._tensors[self._stored_name(name)]
+        tensor = self._tensor(name)
         return FORMATS.get(tensor.type) if len(tensor.shape) == 2 else None
 
     def conversion_of(self, name: str) -> Converted | None:
-        tensor = self._tensors[self._stored_name(name)]
+        tensor = self._tensor(name)
         if len(tensor.shape) == 1 or tensor.type in STORED_DTYPES or tensor.type in FORMATS:
             return None
         return Converted(tensor.type, tensor.num_bytes)
@@ -108,9 +118,27 @@ class GgufCheckpoint(StoredCheckpoint):
     def unmap(self) -> None:
         """Each slice is mapped by itself, and only for as long as something refers to it."""
 
+    def _tensor(self, name: str) -> StoredTensor:
+        found = self._find(name)
+        assert found, name
+        return found[1]
+
+    def _find(self, name: str) -> tuple[str, StoredTensor] | None:
+        """The stored tensor's name, and its bytes, which may be a part of a stack of experts."""
+        for stacked in list_stacks(name):
+            stack = self._tensors.get(stored := self._stored_name(f"{stacked.module}.weight"))
+            if stack and (rows := stacked.rows_in(stack.shape)):
+                num_experts, num_rows, num_columns = stack.shape
+                row_bytes = stack.num_bytes // (num_experts * num_rows)
+                start = stack.start + (stacked.expert * num_rows + rows.start) * row_bytes
+                shape, size = (len(rows), num_columns), len(rows) * row_bytes
+                return stored, replace(stack, start=start, num_bytes=size, shape=shape)
+        tensor = self._tensors.get(stored := self._stored_name(name))
+        return (stored, tensor) if tensor else None
+
     def _stored_name(self, name: str) -> str:
         """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
-        module, _, suffix = name.rpartition(".")
+        module, _, suffix = name.replace("correction_bias", "correction.bias").rpartition(".")
         known, own = _module_names(self._mapping.architecture), self._mapping.names
         if not (match := LAYER.fullmatch(module)):
             return f"{own.get(module) or known.get(module, module)}.{suffix}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -32,6 +32,8 @@ class GgufMapping:
     keys: Mapping[str, str] = field(default_factory=dict)
     # Config fields that llama.cpp assumes otherwise than transformers does, when no key sets them.
     defaults: ConfigValues = field(default_factory=dict)
+    # Boolean config fields that no key states. Each is true if the first layer has this tensor.
+    switches: Mapping[str, str] = field(default_factory=dict)
     # Keys that change the maths in a way that the family lacks, unless they have these values.
     requires: Mapping[str, object] = field(default_factory=dict)
     # Modules that the gguf package cannot name, as {"self_attn.q_proj": "attn_q"}.
@@ -48,7 +50,8 @@ class _CommonKeys(msgspec.Struct, kw_only=True):
     context_length: Size
     embedding_length: Size
     feed_forward_length: Size
-    block_count: Size
+    block_count: Size  # with the layers for multi-token prediction (MTP), which are not loaded
+    nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
     num_heads: Size = _key("attention.head_count")
     num_kv_heads: Size | None = _key("attention.head_count_kv", None)
     key_length: Size | None = _key("attention.key_length", None)
@@ -92,7 +95,8 @@ def read_config_values(
     values = {
         "hidden_size": keys.embedding_length,
         "intermediate_size": keys.feed_forward_length,
-        "num_hidden_layers": keys.block_count,
+        "num_hidden_layers": keys.block_count - keys.nextn_predict_layers,
+        "num_nextn_predict_layers": keys.nextn_predict_layers,
         "num_attention_heads": keys.num_heads,
         "num_key_value_heads": keys.num_kv_heads or keys.num_heads,
         "head_dim": keys.head_dim,
@@ -124,6 +128,14 @@ def _refuse_other_maths(
     is_known_scaling = is_long_rope or keys.scaling in ("none", "linear", "yarn")
     features = {
         "expert_count": ("a mixture of experts", stored.get("expert_count")),
+        "expert_weights_scale": (
+            "a scale on its experts' weights",
+            stored.get("expert_weights_scale") not in (None, 0, 1),
+        ),
+        "expert_group_count": (
+            "groups of experts",
+            stored.get("expert_group_count") not in (None, 0, 1),
+        ),
         "attention.causal": (
             "attention that is not causal",
             stored.get("attention.causal") is False,

@@ -14,6 +14,7 @@ from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
 from llama_serve.quant.format import STORED_DTYPES
 from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Shape, StoredCheckpoint, index_of
+from llama_serve.weights.experts import list_stacks
 from llama_serve.weights.tensor_files import LazyTensor, open_tensor_file
 
 # A decoder's tensors may be saved bare, under `model.`, or in a wrapper with a vision tower.
@@ -30,7 +31,14 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         self._places = {_our_name(key): (file, key) for file in files for key in self._open(file)}
 
     def shape_of(self, name: str) -> Shape | None:
-        return self._tensor(name).shape if name in self._places else None
+        return found[0].shape if (found := self._find(name)) else None
+
+    def rename(self, renames: Mapping[str, str]) -> None:
+        for old, new in renames.items():
+            self._places = {
+                f"{name}.".replace(f".{old}.", f".{new}.")[:-1]: place
+                for name, place in self._places.items()
+            }
 
     def ties_head(self, in_config: bool) -> bool:
         """As in transformers, a stored head that differs from the embedding overrules the config.
@@ -51,12 +59,19 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
     def check(self, shapes: Mapping[str, Shape]) -> None:
         super().check(shapes)
         for name in shapes:
-            if (stored := self._tensor(name).type) not in STORED_DTYPES:
+            if (found := self._find(name)) and (stored := found[0].type) not in STORED_DTYPES:
                 raise UnsupportedModelError(f"{name} is {stored}; only BF16, F16 and F32 load")
         self.dtype = STORED_DTYPES[self._tensor(EMBEDDING).type]
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
-        part: Tensor = self._tensor(name).data[index_of(rows, columns)]
+        found = self._find(name)
+        assert found, name
+        tensor, in_stack = found
+        index: tuple[int | slice, ...] = index_of(rows, columns)
+        if in_stack:
+            expert, own_rows = in_stack
+            index = (expert, *index_of(own_rows[index_of(rows, None)[0]], columns))
+        part: Tensor = tensor.data[index]
         return part
 
     def unmap(self) -> None:
@@ -65,6 +80,19 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
     def _tensor(self, name: str) -> LazyTensor:
         file, key = self._places[name]
         return self._open(file)[key]
+
+    def _find(self, name: str) -> tuple[LazyTensor, tuple[int, range] | None] | None:
+        """A tensor and, if its `data` is a stack of experts, its expert and rows there."""
+        if name in self._places:
+            return self._tensor(name), None
+        for stacked in list_stacks(name):
+            for stored in filter(
+                self._places.__contains__, (stacked.module, f"{stacked.module}.weight")
+            ):
+                stack = self._tensor(stored)
+                if rows := stacked.rows_in(stack.shape):
+                    return stack._replace(shape=(len(rows), stack.shape[2])), (stacked.expert, rows)
+        return None
 
 
 def _our_name(key: str) -> str:

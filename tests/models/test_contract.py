@@ -33,7 +33,7 @@ CASES += [
 ]
 CASES += [(name, "cuda", 1) for name in models.VARIANTS]
 CASES += [("code-llama", "cuda", 3)]  # Without a GPU, Triton's interpreter takes seconds for each.
-GGUF_NAMES = [name for name, family in models.VARIANTS.items() if family.gguf]
+GGUF_NAMES = [name for name, f in models.VARIANTS.items() if f.gguf and name not in f.not_in_gguf]
 GGUF_CASES = [(name, backend, n) for name in GGUF_NAMES for backend in BACKENDS for n in (1, 3)]
 GGUF_CASES += [(name, "cuda", 1) for name in GGUF_NAMES if name in FIRST_VARIANTS]
 

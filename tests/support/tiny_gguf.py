@@ -68,13 +68,14 @@ def write(name, mapping, folder, types=MIXED, edit=None, changes=(), **writer_op
     _add_vocabulary(writer)
 
     random, turns = np.random.default_rng(0), itertools.cycle(types)
-    for key, parameter in model.named_parameters():
+    for key, tensor in _list_tensors(model, models.VARIANTS[name].renames):
         std = 0.06 if model.config.hidden_size >= 256 else 0.15
-        weights = random.normal("norm" in key, std, parameter.shape).astype(np.float32)
-        choices = [next(turns), "Q5_0", "F16"] if weights.ndim == 2 else ["F32"]
+        weights = random.normal("norm" in key, std, tensor.shape).astype(np.float32)
+        is_matrix = weights.ndim > 1 and ".gate.weight" not in key  # Routers stay F32.
+        choices = [next(turns), "Q5_0", "F16"] if is_matrix else ["F32"]
         type = next(Type[t] for t in choices if weights.shape[-1] % _block_size(t) == 0)
         data = _encode(weights, type, random)
-        parameter.data = torch.from_numpy(gguf.dequantize(data, type))
+        tensor.copy_(torch.from_numpy(gguf.dequantize(data, type)))
         if mapping.permutes_qk and ("q_proj" in key or "k_proj" in key):
             data = data[np.arange(len(data)).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()]
         writer.add_tensor(_stored_name(key, mapping, model.config), data, raw_dtype=type)
@@ -90,13 +91,26 @@ def write(name, mapping, folder, types=MIXED, edit=None, changes=(), **writer_op
     return min(folder.glob("*.gguf"))
 
 
+def _list_tensors(model, renames):
+    """Views of the model's tensors, named and divided as llama.cpp's converter does it."""
+    biases = [(key, t) for key, t in model.named_buffers() if key.endswith("correction_bias")]
+    for key, tensor in [*model.named_parameters(), *biases]:
+        for old, new in (renames | {"e_score_correction_bias": "e_score_correction.bias"}).items():
+            key = f"{key}.".replace(f".{old}.", f".{new}.")[:-1]
+        if key.endswith("experts.gate_up_proj"):
+            for half, values in zip(("gate", "up"), tensor.data.chunk(2, dim=1), strict=True):
+                yield key.replace("gate_up_proj", f"{half}_proj.weight"), values
+        else:
+            yield key + ".weight" * key.endswith("experts.down_proj"), tensor.data
+
+
 def _encode(weights, type, random):
     if type.name not in K_SCALES:
         return gguf.quantize(weights, type)
     blocks = random.integers(0, 256, (weights.size // 256, gguf.GGML_QUANT_SIZES[type][1]), "u1")
     start, scales = K_SCALES[type.name]
     blocks[:, start : start + 2 * len(scales)] = np.array(scales, "f2").view("u1")
-    return blocks.reshape(len(weights), -1)
+    return blocks.reshape(*weights.shape[:-1], -1)
 
 
 def _block_size(type_name):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay, Router
 from llama_serve.backends.cpu.build import build
 from llama_serve.backends.cpu.memory import map_shared
-from llama_serve.backends.cpu.packing import Matrix, Packer
+from llama_serve.backends.cpu.packing import Matrix, Packer, Stack
 from llama_serve.backends.cpu.replay import Argument, Library, Program
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class CpuBackend(Backend[Matrix, Tensor]):
-    """The kernels' structs (Batch, Cache, Matrix, Peers) are passed as tensors of 64-bit words."""
+    """The kernels' structs (Batch, Matrix and so on) are passed as tensors of 64-bit words."""
 
     name = "cpu"
 
@@ -47,6 +47,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(parts, None if bias is None else self.vector(bias))
+
+    def stack(self, read: Callable[[int], Sequence[Weights]], num_experts: int) -> Stack:
+        return self._packer.pack_stack(read, num_experts)
 
     def find_unsupported(self, spec: AttentionSpec) -> str | None:
         if spec.head_dim > (limit := self.library.constant("max_head_dim")):
@@ -131,6 +134,19 @@ class CpuBackend(Backend[Matrix, Tensor]):
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         y = self._output(gate_up, gate_up.shape[1] // 2)
         return self._emit("act_and_mul", gate_up, y.shape[1], y=y)
+
+    def route(self, batch: Tensor, x: Tensor, router: Router) -> Tensor:
+        routing, y = router.routing, self._output(x, 2 * router.routing.top_k)
+        sizes = routing.num_experts, routing.top_k, routing.num_groups, routing.top_groups
+        header = torch.tensor([*sizes, routing.is_sigmoid, routing.renormalizes])
+        weights = router.weight, router.bias
+        return self._emit("route", x, x.shape[1], *weights, header, float(routing.scale), y=y)
+
+    def experts(
+        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+    ) -> Tensor:
+        top_k, y = routes.shape[1] // 2, self._output(x, x.shape[1])
+        return self._emit("experts", x, routes, top_k, gate_up.header, down.header, base, y=y)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._peers is not None:

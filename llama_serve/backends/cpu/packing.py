@@ -1,6 +1,6 @@
 """Packs weights into the kernels' layouts: linear.h's if dense, quant_blocks.h's if quantized."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llama_serve.backends.cpu.memory import Arena
 from llama_serve.backends.cpu.replay import Library
-from llama_serve.quant.format import UNIT, Format, Quantized, Weights, runs_of_one_format
+from llama_serve.quant.format import UNIT, Quantized, Weights, runs_of_one_format
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,14 @@ class Matrix:
     num_outputs: int
 
 
+@dataclass(frozen=True)
+class Stack:
+    """One projection of all experts. In each run's memory, the experts' matrices follow in turn."""
+
+    runs: list[Run]
+    header: Tensor  # experts.h's struct
+
+
 class Packer:
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         self._library = library
@@ -36,27 +44,42 @@ class Packer:
         self._arena = Arena()
 
     def pack(self, parts: Sequence[Weights], bias: Tensor | None) -> Matrix:
+        runs = self._allocate(parts, bias, count=1)
+        self._fill(runs, parts, index=0)
+        return Matrix(runs, parts[0].shape[1], sum(map(len, parts)))
+
+    def pack_stack(self, read: Callable[[int], Sequence[Weights]], num_experts: int) -> Stack:
+        runs: list[Run] = []
+        for expert in range(num_experts):
+            parts = read(expert)
+            runs = runs or self._allocate(parts, None, num_experts)
+            self._fill(runs, parts, expert)
+        sizes = num_experts, sum(map(len, parts)), len(runs)
+        return Stack(runs, torch.tensor([*sizes, *(run.header.data_ptr() for run in runs)]))
+
+    def _allocate(self, parts: Sequence[Weights], bias: Tensor | None, count: int) -> list[Run]:
+        """Return zeroed room for `count` matrices of the form of `parts`."""
         runs, start = [], 0
         for format, run in runs_of_one_format(parts):
             inputs, outputs = run[0].shape[1], sum(map(len, run))
-            data = self._allocate(format, inputs, outputs)
+            size = self._library.padded(inputs, "input_unit")
+            size *= self._library.padded(outputs, "panel_size")
+            stride = int(size * (format.bytes_per_weight if format else self._dtype.itemsize))
+            data = self._arena.take(count * stride)
             kind = (format.bits, format.has_offsets) if format else (0, False)
-            header = torch.tensor([data.data_ptr(), inputs, outputs, *kind])
-            first = 0
-            for part in run:
-                self._write(part, first, header)
-                first += len(part)
+            header = torch.tensor([data.data_ptr(), inputs, outputs, *kind, stride])
             suffix = "_quantized" if format else ""
             runs.append(Run(suffix, data, header, None if bias is None else bias[start:], start))
             start += outputs
-        return Matrix(runs, parts[0].shape[1], start)
+        return runs
 
-    def _allocate(self, format: Format | None, inputs: int, outputs: int) -> Tensor:
-        count = self._library.padded(inputs, "input_unit")
-        count *= self._library.padded(outputs, "panel_size")
-        return self._arena.take(
-            int(count * (format.bytes_per_weight if format else self._dtype.itemsize))
-        )
+    def _fill(self, runs: Sequence[Run], parts: Sequence[Weights], index: int) -> None:
+        for run, (_, own) in zip(runs, runs_of_one_format(parts), strict=True):
+            address, *form, stride = run.header.tolist()
+            header, first = torch.tensor([address + index * stride, *form, stride]), 0
+            for part in own:
+                self._write(part, first, header)
+                first += len(part)
 
     def _write(self, part: Weights, first: int, header: Tensor) -> None:
         if not isinstance(part, Quantized):

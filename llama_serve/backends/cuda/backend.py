@@ -6,15 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay
+from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay, Router
 from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.graphs import Graphs
-from llama_serve.backends.cuda.kernels import elementwise, gemm, sample
+from llama_serve.backends.cuda.kernels import elementwise, experts, gemm, route, sample
 from llama_serve.backends.cuda.kernels.attention import MAX_HEAD_DIM, attend
 from llama_serve.backends.cuda.kernels.rope import rotate_and_cache
 from llama_serve.backends.cuda.metadata import Batch, Shape
 from llama_serve.backends.cuda.triton_cache import distrust_cache
-from llama_serve.backends.packed import Matrix
+from llama_serve.backends.packed import Matrix, Stack
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
@@ -35,6 +35,9 @@ class CudaBackend(Backend[Matrix, Batch]):
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return Matrix.of(parts, bias, self.device, self.dtype)
+
+    def stack(self, read: Callable[[int], Sequence[Weights]], num_experts: int) -> Stack:
+        return Stack.of(read, num_experts, self.device, self.dtype)
 
     def find_unsupported(self, spec: AttentionSpec) -> str | None:
         if spec.head_dim > MAX_HEAD_DIM:
@@ -95,6 +98,14 @@ class CudaBackend(Backend[Matrix, Batch]):
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         return elementwise.act_and_mul(gate_up)
+
+    def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
+        return route.route(x, router, batch.slots)
+
+    def experts(
+        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+    ) -> Tensor:
+        return experts.run(x, routes, gate_up, down, base)
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         return sample.sample(logits, uploaded)

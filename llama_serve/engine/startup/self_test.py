@@ -9,6 +9,7 @@ from torch import Tensor
 from llama_serve.backends import cases
 from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.compare import Schedule, count_cache_blocks, make_steps, to_host, truth
+from llama_serve.backends.expert_cases import Experts, Route
 from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
@@ -51,6 +52,12 @@ def compare_with_reference(ops: AnyBackend, served: ModelSource) -> None:
                 f"its attention's results differ from the reference back end's by {error:.3g} of "
                 f"their size ({case})"
             )
+    for routing in dict.fromkeys(served.whole.routings):
+        # The shrunk model's tokens take all of a few experts, so it makes no choice.
+        experts = Experts(["dense"] * 3, routing.num_experts, routing.top_k, 32, 32, heights=[20])
+        for each in (Route(routing), experts):
+            if not each.error(ops) <= each.limit(ops):
+                raise FatalError(f"its experts differ from the reference back end's ({each})")
     if cases.Sample(cases.SAMPLINGS * 2).error(ops):
         raise FatalError("its sampled tokens differ from the reference back end's")
 

@@ -4,9 +4,10 @@
 
 #include "attention.h"
 #include "collectives.h"
+#include "elementwise.h"
+#include "experts.h"
 #include "linear.h"
 #include "quantized.h"
-#include "elementwise.h"
 #include "sample.h"
 
 using Word = uint64_t;
@@ -40,6 +41,8 @@ KERNEL(embed_quantized)
 KERNEL(linear_quantized)
 KERNEL(add_norm)
 KERNEL(act_and_mul)
+KERNEL(route)
+KERNEL(experts)
 KERNEL(rope_table)
 KERNEL(rotate_and_cache)
 KERNEL(attend)

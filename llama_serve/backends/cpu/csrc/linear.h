@@ -43,8 +43,11 @@ inline void embed(int64_t rows, const Batch* batch, const Matrix* matrix, int64_
 
 constexpr int64_t ROW_BYTES = PANEL * sizeof(Weight);  // of a panel
 
+// The matmul of one span of rows.
 struct Product {
-  const float* x;  // tile after tile, as pack_inputs lays them out
+  int64_t first_row;
+  Tiling tiles;
+  float* x;  // tile after tile, as pack_inputs lays them out
   const Weight* weights;
   const float* bias;
   float* y;
@@ -106,13 +109,19 @@ NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   for (int64_t i = first; i < last; i++) p.end(0, i, tiles[i - first]);
 }
 
-inline void multiply_few_rows(const Product& p, int rows) {
-  int64_t panels = ceil_div(p.outputs, PANEL);
-  int64_t groups = std::min(panels, round_up(ceil_div(panels, MAX_STREAMS), pool->size));
-  pool->run(groups, [&](int64_t group) {
-    with_rows(rows, [&](auto ROWS) {
-      multiply_panels<ROWS>(p, panels * group / groups, panels * (group + 1) / groups);
-    });
+// How many tasks share the panels of a Product of one tile, among `num_products` in the same loop.
+inline int64_t count_panel_groups(const Product& p, int64_t num_products) {
+  constexpr int64_t LEAST_BYTES = 64 << 10;  // Smaller tasks are not worth claiming one by one.
+  int64_t panels = ceil_div(p.outputs, PANEL), threads = ceil_div(pool->size, num_products);
+  int64_t size = MAX_STREAMS > 1 ? MAX_STREAMS : ceil_div(LEAST_BYTES, p.depth * ROW_BYTES);
+  return std::min(panels, round_up(ceil_div(panels, size), threads));
+}
+
+inline void multiply_few_rows(const Product& p, int64_t group, int64_t groups) {
+  int64_t panels = ceil_div(p.outputs, PANEL), last = panels * (group + 1) / groups;
+  with_rows(p.tiles.rows, [&](auto ROWS) {
+    for (int64_t first = panels * group / groups; first < last; first += MAX_STREAMS)
+      multiply_panels<ROWS>(p, first, std::min<int64_t>(first + MAX_STREAMS, last));
   });
 }
 
@@ -132,42 +141,63 @@ NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t panel, int64_
   p.end(row, panel, tile);
 }
 
-inline void multiply_many_rows(const Product& p, const Tiling& tiles) {
-  constexpr int64_t BLOCK_ROWS = 144;         // rows that share one reading of the weights
-  constexpr int64_t BLOCK_FLOATS = 96 << 10;  // how much of x stays in L2 meanwhile
+constexpr int64_t BLOCK_ROWS = 144;         // rows that share one reading of the weights
+constexpr int64_t BLOCK_FLOATS = 96 << 10;  // how much of x stays in L2 meanwhile
+
+// One task of a Product of several tiles: a block of its rows, times a panel's inputs in this pass.
+inline void multiply_many_rows(const Product& p, int64_t task, int64_t start, int64_t stop) {
+  const Tiling& tiles = p.tiles;
   int64_t panels = ceil_div(p.outputs, PANEL), blocks = ceil_div(tiles.rows, BLOCK_ROWS);
-  int64_t passes = ceil_div(ceil_div(tiles.rows, blocks) * p.depth, BLOCK_FLOATS);
-  int64_t span = round_up(ceil_div(p.depth, passes), STRIP);
-  for (int64_t start = 0; start < p.depth; start += span)
-    pool->run(blocks * panels, [&](int64_t task) {
-      int64_t block = task / panels, panel = task % panels, stop = std::min(start + span, p.depth);
-      int64_t first = tiles.count * block / blocks, last = tiles.count * (block + 1) / blocks;
-      // The tiles share the job of fetching the next panel, so that none has to wait for memory.
-      auto* next = reinterpret_cast<const char*>(p.panel(panel + 1) + start * PANEL);
-      int64_t step = ceil_div(ROW_BYTES, last - first);
-      for (int64_t t = first; t < last; t++, next += step * (stop - start))
-        with_rows(tiles.height(t), [&](auto ROWS) {
-          multiply_tile<ROWS>(p, tiles.start(t), panel, start, stop, next, step);
-        });
+  int64_t block = task / panels, panel = task % panels;
+  int64_t first = tiles.count * block / blocks, last = tiles.count * (block + 1) / blocks;
+  // The tiles share the job of fetching the next panel, so that none has to wait for memory.
+  auto* next = reinterpret_cast<const char*>(p.panel(panel + 1) + start * PANEL);
+  int64_t step = ceil_div(ROW_BYTES, last - first);
+  for (int64_t t = first; t < last; t++, next += step * (stop - start))
+    with_rows(tiles.height(t), [&](auto ROWS) {
+      multiply_tile<ROWS>(p, tiles.start(t), panel, start, stop, next, step);
     });
 }
 
-// x * matrix^T + bias, into the columns from `column` on of a y that is `pitch` wide.
+// x * matrix^T + bias, into a y that is `pitch` wide.
+inline void multiply_dense(const Rows& x, const Matrix& matrix, const float* bias, int64_t pitch,
+                           float* y) {
+  static std::vector<Vec> buffer;
+  static std::vector<Product> products;
+  int64_t inputs = matrix.inputs, depth = round_up(inputs, INPUT_UNIT) / PER_WEIGHT, tallest = 0;
+  auto* packed = reinterpret_cast<float*>(reserve(buffer, x.count() * depth / LANES));
+  products.clear();
+  for (auto [expert, first, count] : x) {
+    auto* weights = static_cast<const Weight*>(matrix.data) + expert * matrix.stride / sizeof(Weight);
+    products.push_back({first, Tiling(count), packed + first * depth, weights, bias,
+                        y + first * pitch, depth, matrix.outputs, pitch});
+    tallest = std::max(tallest, ceil_div(count, ceil_div(count, BLOCK_ROWS)));
+  }
+  auto count_tiles = [](const Product& p) { return p.tiles.count; };
+  for_each_task(products, count_tiles, [&](const Product& p, int64_t t) {
+    int64_t top = p.tiles.start(t), height = p.tiles.height(t);
+    for (int r = 0; r < height; r++)
+      pack_inputs(p.x + top * depth, height, r, x.row(p.first_row + top + r, inputs), inputs);
+  });
+
+  // Many rows take the inputs in passes. A Product of one tile does all its work in the first.
+  int64_t span = round_up(ceil_div(depth, ceil_div(tallest * depth, BLOCK_FLOATS)), STRIP);
+  int64_t groups = count_panel_groups(products[0], x.num_spans);
+  for (int64_t start = 0; start < depth; start += span) {
+    auto count_tasks = [&](const Product& p) {
+      if (p.tiles.count == 1) return start ? 0 : groups;
+      return ceil_div(p.tiles.rows, BLOCK_ROWS) * ceil_div(p.outputs, PANEL);
+    };
+    for_each_task(products, count_tasks, [&](const Product& p, int64_t task) {
+      if (p.tiles.count == 1) return multiply_few_rows(p, task, groups);
+      multiply_many_rows(p, task, start, std::min(start + span, depth));
+    });
+  }
+}
+
+// The same, for all rows of x in order, into the columns from `column` on.
 inline void linear(int64_t rows, const float* x, const Matrix* matrix, const float* bias,
                    int64_t column, int64_t pitch, float* y) {
-  static std::vector<Vec> buffer;
-  int64_t inputs = matrix->inputs, depth = round_up(inputs, INPUT_UNIT) / PER_WEIGHT;
-  auto* packed = reinterpret_cast<float*>(reserve(buffer, rows * depth / LANES));
-  Tiling tiles(rows);
-  pool->run(tiles.count, [&](int64_t t) {
-    int64_t first = tiles.start(t), height = tiles.height(t);
-    for (int r = 0; r < height; r++)
-      pack_inputs(packed + first * depth, height, r, x + (first + r) * inputs, inputs);
-  });
-  auto* weights = static_cast<const Weight*>(matrix->data);
-  Product product{packed, weights, bias, y + column, depth, matrix->outputs, pitch};
-  if (tiles.count == 1)
-    multiply_few_rows(product, rows);
-  else
-    multiply_many_rows(product, tiles);
+  Span all{0, 0, rows};
+  multiply_dense({x, nullptr, &all, 1}, *matrix, bias, pitch, y + column);
 }

@@ -1,6 +1,8 @@
 // Quantized matrices (llama_serve/quant/format.py), as [outputs / LANES][inputs / UNIT] blocks.
 #pragma once
 
+#include <stdexcept>
+
 #include "batch.h"
 #include "matrix.h"
 #include "threads.h"
@@ -66,6 +68,7 @@ void with_blocks(const Matrix& m, Body body) {
   if (m.bits == 6) return body(static_cast<Block<6, 16, false>*>(m.data));
   if (m.bits == 5 && m.has_offsets) return body(static_cast<Block<5, 32, true>*>(m.data));
   if (m.bits == 5) return body(static_cast<Block<5, 32, false>*>(m.data));
+  if (m.bits != 4) throw std::invalid_argument("no kernel reads codes of this width");
   if (m.has_offsets) return body(static_cast<Block<4, 32, true>*>(m.data));
   body(static_cast<Block<4, 32, false>*>(m.data));
 }

@@ -77,19 +77,22 @@ struct Exact {
 constexpr int BAND_ROWS = 64;  // share one reading of the weights
 constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4, AHEAD_BYTES = IS_LATE_ZEN ? 8192 : 1024;
 
+// The matmul of one band of rows.
 template <class Block>
 struct QuantizedProduct {
   using X = std::conditional_t<std::is_same_v<Element, float>, Exact<Block>, Rounded<Block>>;
 
+  int64_t first_row;
+  int height;
   const Block* blocks;
   const float* bias;
   int64_t depth, outputs;  // depth: in blocks
   int64_t pitch;           // of y
 
-  // One band of rows, laid out [depth][rows], times the panels `first`, `first + stride` and so on.
+  // The rows, laid out [depth][rows], times the panels `first`, `first + stride` and so on.
   // The next task's panels follow these in memory, so each stream reads on where it left off.
-  template <class Rows>
-  NOINLINE void run(const X* x, Rows rows, int64_t first, int64_t stride, float* y) const {
+  template <class Height>
+  NOINLINE void run(const X* x, Height rows, int64_t first, int64_t stride, float* y) const {
     Vec sums[STREAMS * BAND_ROWS];
     int streams = ceil_div(ceil_div(outputs, LANES) - first, stride);
     auto column = [&](int s) { return (first + s * stride) * LANES; };
@@ -107,33 +110,52 @@ struct QuantizedProduct {
       for (int r = 0; r < rows; r++)
         store(y + r * pitch + column(s), sums[s * rows + r], outputs - column(s));
   }
-
-  void operator()(int64_t rows, const float* x, float* y) const {
-    static std::vector<X> buffer;
-    X* prepared = reserve(buffer, rows * depth);
-    int64_t bands = ceil_div(rows, BAND_ROWS), tasks = ceil_div(outputs, LANES * STREAMS);
-    int64_t height = ceil_div(rows, bands);
-    auto height_from = [&](int64_t top) { return int(std::min(height, rows - top)); };
-    for_each_row(rows, [&](int64_t row) {
-      int64_t top = row / height * height;
-      for (int64_t k = 0; k < depth; k++)
-        prepared[top * depth + k * height_from(top) + row - top].set(x + (row * depth + k) * UNIT);
-    });
-    pool->run(ceil_div(rows, height) * tasks, [&](int64_t task) {
-      int64_t top = task / tasks * height;
-      if (rows == 1)
-        run(prepared, std::integral_constant<int, 1>{}, task, tasks, y);
-      else
-        run(prepared + top * depth, height_from(top), task % tasks, tasks, y + top * pitch);
-    });
-  }
 };
+
+template <class Block>
+void multiply_blocks(const Rows& x, const Block* blocks, const Matrix& matrix, const float* bias,
+                     int64_t pitch, float* y) {
+  using Product = QuantizedProduct<Block>;
+  constexpr int GRAIN = 8;  // rows that one task rounds
+  static std::vector<typename Product::X> buffer;
+  static std::vector<Product> bands;
+  int64_t depth = matrix.inputs / UNIT, tasks = ceil_div(matrix.outputs, LANES * STREAMS);
+  auto* prepared = reserve(buffer, x.count() * depth);
+  bands.clear();
+  for (auto [expert, first, count] : x) {
+    auto* own = blocks + expert * matrix.stride / sizeof(Block);
+    int64_t height = ceil_div(count, ceil_div(count, BAND_ROWS));
+    for (int64_t top = 0; top < count; top += height)
+      bands.push_back({first + top, int(std::min(height, count - top)), own, bias, depth,
+                       matrix.outputs, pitch});
+  }
+  auto count_parts = [](const Product& band) { return ceil_div(band.height, GRAIN); };
+  for_each_task(bands, count_parts, [&](const Product& band, int64_t part) {
+    for (int64_t r = part * GRAIN; r < std::min<int64_t>(band.height, (part + 1) * GRAIN); r++) {
+      const float* row = x.row(band.first_row + r, matrix.inputs);
+      for (int64_t k = 0; k < depth; k++)
+        prepared[band.first_row * depth + k * band.height + r].set(row + k * UNIT);
+    }
+  });
+  pool->run(bands.size() * tasks, [&](int64_t task) {
+    const Product& band = bands[task / tasks];
+    auto run = [&](auto height) {
+      band.run(prepared + band.first_row * depth, height, task % tasks, tasks,
+               y + band.first_row * pitch);
+    };
+    band.height == 1 ? run(std::integral_constant<int, 1>{}) : run(band.height);
+  });
+}
+
+// As `multiply_dense`.
+inline void multiply_quantized(const Rows& x, const Matrix& matrix, const float* bias,
+                               int64_t pitch, float* y) {
+  with_blocks(matrix, [&](auto* blocks) { multiply_blocks(x, blocks, matrix, bias, pitch, y); });
+}
 
 // As `linear`.
 inline void linear_quantized(int64_t rows, const float* x, const Matrix* matrix, const float* bias,
                              int64_t column, int64_t pitch, float* y) {
-  with_blocks(*matrix, [&](auto* blocks) {
-    using Product = QuantizedProduct<std::remove_pointer_t<decltype(blocks)>>;
-    Product{blocks, bias, matrix->inputs / UNIT, matrix->outputs, pitch}(rows, x, y + column);
-  });
+  Span all{0, 0, rows};
+  multiply_quantized({x, nullptr, &all, 1}, *matrix, bias, pitch, y + column);
 }

@@ -110,6 +110,18 @@ void for_each_row(int64_t rows, const Task& task) {
   });
 }
 
+// One parallel loop over the tasks of several jobs: `task(job, i)` for each i below `count(job)`.
+template <class Job, class Count, class Task>
+void for_each_task(const std::vector<Job>& jobs, const Count& count, const Task& task) {
+  static std::vector<int64_t> starts;
+  starts.assign(1, 0);
+  for (const Job& job : jobs) starts.push_back(starts.back() + count(job));
+  pool->run(starts.back(), [&](int64_t i) {
+    int64_t job = std::upper_bound(starts.begin(), starts.end(), i) - starts.begin() - 1;
+    task(jobs[job], i - starts[job]);
+  });
+}
+
 // Working memory that only grows, so that a step allocates nothing.
 template <class T>
 T* reserve(std::vector<T>& buffer, int64_t count) {

@@ -86,7 +86,7 @@ def _multiply_widened(x: Tensor, run: Packed, y: Tensor) -> None:
 
 def _arguments(run: Packed) -> dict[str, Any]:
     return {
-        "packed": (run.low, run.high, run.scales, run.offsets),
+        "packed": run.tensors,
         "num_outputs": len(run),
         "num_inputs": run.inputs,
         "BITS": run.format.bits,
@@ -117,7 +117,7 @@ def _product(
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     stop = tl.minimum((split + 1) * share, tl.cdiv(num_inputs, FIELDS * LANES))
     for block in range(split * share, stop):
-        weights = _read_block(packed, block, outputs, num_outputs, BITS, GROUP_SIZE)
+        weights = read_block(packed, block, outputs, num_outputs, BITS, GROUP_SIZE)
         for field in tl.static_range(FIELDS):
             # Past the end, weights are zero. Reading the last inputs again is cheaper than a mask.
             first = tl.minimum((block * FIELDS + field) * LANES, num_inputs - LANES)
@@ -160,7 +160,7 @@ def _widen(
 ) -> None:
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     block = tl.program_id(1)
-    weights = _read_block(packed, block, first + outputs, num_outputs, BITS, GROUP_SIZE)
+    weights = read_block(packed, block, first + outputs, num_outputs, BITS, GROUP_SIZE)
     for field in tl.static_range(FIELDS):
         inputs = (block * FIELDS + field) * LANES + tl.arange(0, LANES)[None, :]
         inside = (outputs < count) & (inputs < num_inputs)
@@ -168,7 +168,7 @@ def _widen(
 
 
 @triton.jit
-def _read_block(
+def read_block(
     packed: tl.tuple,
     block: tl.tensor,
     outputs: tl.tensor,  # [outputs, 1]

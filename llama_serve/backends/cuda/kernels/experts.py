@@ -1,0 +1,221 @@
+"""Runs each token's experts, as grouped matmuls whose grids depend only on the number of rows.
+
+An assignment is a token and one of its experts, numbered `row * top_k + place`. One kernel sorts the
+assignments by expert into tiles, and each program of a matmul then takes one tile. So the host never
+learns which experts were chosen, and only those are read.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llama_serve.backends.cuda.kernels import elementwise, gemm
+from llama_serve.backends.cuda.kernels.gemm import FIELDS, LANES, read_block
+from llama_serve.backends.packed import Stack
+
+TILE_FIELDS = tl.constexpr(3)  # its expert, and the start and end of its sorted assignments
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int  # at a time, of dense weights
+    num_warps: int
+    num_stages: int
+
+
+# Narrow tiles give a decode step, which reads a few small matrices, enough programs to fill a card.
+FEW_ROWS = Tiling(rows=16, outputs=32, inputs=128, num_warps=2, num_stages=4)
+MORE_ROWS = Tiling(rows=64, outputs=128, inputs=64, num_warps=8, num_stages=3)
+
+
+class Sorted(NamedTuple):
+    tiling: Tiling
+    assignments: Tensor  # int32, by expert
+    tiles: Tensor  # int32 [tiles, TILE_FIELDS]. A spare tile ends where it starts, or before.
+
+
+def run(x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None) -> Tensor:
+    x, top_k = x.to(gate_up.dtype).contiguous(), routes.shape[1] // 2
+    # The back end compiles kernels for every multiple of FEW_ROWS.rows up to MAX_FUSED_ROWS, plus 1.
+    most_rows = min(gate_up.num_experts // top_k * FEW_ROWS.rows, gemm.MAX_FUSED_ROWS)
+    tiling = FEW_ROWS if len(x) <= most_rows or x.dtype == torch.float32 else MORE_ROWS
+    order = _sort_by_expert(routes, gate_up.num_experts, tiling)
+    active = elementwise.act_and_mul(_multiply(x, top_k, gate_up, order))
+    results, y = _multiply(active, 1, down, order), torch.empty_like(x)
+    width = x.shape[1]
+    grid = len(x), triton.cdiv(width, 512)
+    _add_results[grid](results, routes, base, y, WIDTH=width, TOP_K=top_k, COLUMNS=512)
+    return y
+
+
+def _sort_by_expert(routes: Tensor, num_experts: int, tiling: Tiling) -> Sorted:
+    count, top_k = routes.numel() // 2, routes.shape[1] // 2
+    assignments = routes.new_empty(count, dtype=torch.int32)
+    tiles = assignments.new_empty(count // tiling.rows + num_experts, TILE_FIELDS.value)
+    _sort[(num_experts,)](
+        routes, assignments, tiles, count, len(tiles), TOP_K=top_k, ROWS=tiling.rows, CHUNK=512
+    )
+    return Sorted(tiling, assignments, tiles)
+
+
+def _multiply(x: Tensor, uses: int, stack: Stack, order: Sorted) -> Tensor:
+    """A row for each assignment, `uses` of which read each row of `x`. Padding's are unwritten."""
+    tiling = order.tiling
+    widths = [run.shape[1] if isinstance(run, Tensor) else len(run) for run in stack.runs]
+    y = x.new_empty(len(order.assignments), sum(widths))
+    for run, columns in zip(stack.runs, y.split(widths, dim=1), strict=True):
+        is_dense = isinstance(run, Tensor)
+        num_outputs = columns.shape[1]
+        # The programs of one tile are neighbours, so they find its rows of x in L2.
+        _grouped_matmul[(triton.cdiv(num_outputs, tiling.outputs) * len(order.tiles),)](
+            x,
+            columns,
+            order.assignments,
+            order.tiles,
+            dense=run if is_dense else None,
+            packed=None if isinstance(run, Tensor) else run.tensors,
+            num_outputs=num_outputs,
+            num_inputs=x.shape[1],
+            stride=y.stride(0),
+            USES=uses,
+            BITS=0 if isinstance(run, Tensor) else run.format.bits,
+            GROUP_SIZE=0 if isinstance(run, Tensor) else run.format.group_size,
+            ROWS=tiling.rows,
+            OUTPUTS=tiling.outputs,
+            INPUTS=tiling.inputs * 2 // x.itemsize,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            maxnreg=255,  # as for gemm.py's kernel
+        )
+    return y
+
+
+@triton.jit(do_not_specialize=["count", "num_tiles"])
+def _sort(
+    routes: tl.tensor,
+    assignments: tl.tensor,
+    tiles: tl.tensor,
+    count: int,  # of assignments
+    num_tiles: int,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One program for each expert. It finds its own place by counting the earlier experts' rows."""
+    expert, start = tl.program_id(0), 0
+    for first in range(0, count, CHUNK):
+        ids = _read_ids(routes, first + tl.arange(0, CHUNK), count, TOP_K)
+        start += tl.sum(((ids >= 0) & (ids < expert)).to(tl.int32))
+    end = start
+    for first in range(0, count, CHUNK):
+        numbers = first + tl.arange(0, CHUNK)
+        is_own = (_read_ids(routes, numbers, count, TOP_K) == expert).to(tl.int32)
+        tl.store(assignments + end + tl.cumsum(is_own) - 1, numbers, is_own > 0)
+        end += tl.sum(is_own)
+
+    # Its tiles begin at start // ROWS + expert. That leaves it enough of them before the next
+    # expert's, and needs no other expert's count. The last expert also fills in all that remain.
+    first_tile, is_last = start // ROWS + expert, expert == tl.num_programs(0) - 1
+    own_tiles = tl.where(is_last, num_tiles, end // ROWS + expert + 1) - first_tile
+    for first in range(0, own_tiles, CHUNK):
+        own = first + tl.arange(0, CHUNK)
+        fields = tiles + (first_tile + own) * TILE_FIELDS
+        tl.store(fields, expert, own < own_tiles)
+        tl.store(fields + 1, start + own * ROWS, own < own_tiles)
+        tl.store(fields + 2, end, own < own_tiles)
+
+
+@triton.jit
+def _read_ids(routes: tl.tensor, numbers: tl.tensor, count: int, TOP_K: tl.constexpr) -> tl.tensor:
+    places = numbers // TOP_K * 2 * TOP_K + numbers % TOP_K
+    return tl.load(routes + places, numbers < count, -1.0).to(tl.int32)
+
+
+@triton.jit
+def _grouped_matmul(
+    x: tl.tensor,
+    y: tl.tensor,
+    assignments: tl.tensor,
+    tiles: tl.tensor,
+    dense: tl.tensor,  # [experts, outputs, inputs], or None
+    packed: tl.tuple,  # or None
+    num_outputs: int,
+    num_inputs: int,
+    stride: int,
+    USES: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    program, num_parts = tl.program_id(0), tl.cdiv(num_outputs, OUTPUTS)
+    tile = tiles + program // num_parts * TILE_FIELDS
+    start, end = tl.load(tile + 1), tl.load(tile + 2)
+    if start >= end:
+        return
+    expert, places = tl.load(tile).to(tl.int64), start + tl.arange(0, ROWS)[None, :]
+    numbers = tl.load(assignments + tl.minimum(places, end - 1)).to(tl.int64)
+    outputs = program % num_parts * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    x += numbers // USES * num_inputs
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)  # the transpose, as in gemm.py
+    if dense is not None:
+        dense += (expert * num_outputs + tl.minimum(outputs, num_outputs - 1)) * num_inputs
+        for first in range(0, num_inputs, INPUTS):
+            columns = first + tl.arange(0, INPUTS)
+            weights = tl.load(dense + columns[None, :], columns[None, :] < num_inputs, 0.0)
+            inputs = tl.load(x + columns[:, None], columns[:, None] < num_inputs, 0.0)
+            total = tl.dot(weights, inputs, total, input_precision="ieee")
+    else:
+        num_blocks = tl.cdiv(num_inputs, FIELDS * LANES)
+        own = _skip_blocks(packed, expert * num_blocks * num_outputs, GROUP_SIZE)
+        x += tl.arange(0, LANES)[:, None]
+        for block in range(num_blocks):
+            fields = read_block(own, block, outputs, num_outputs, BITS, GROUP_SIZE)
+            for field in tl.static_range(FIELDS):
+                # Past the end, weights are zero, so the last inputs may be read again.
+                column = tl.minimum((block * FIELDS + field) * LANES, num_inputs - LANES)
+                inputs = tl.load(x + tl.multiple_of(column, LANES))
+                total = tl.dot(
+                    fields[field].to(inputs.dtype), inputs, total, input_precision="ieee"
+                )
+    tl.store(y + numbers * stride + outputs, total, (places < end) & (outputs < num_outputs))
+
+
+@triton.jit
+def _skip_blocks(packed: tl.tuple, count: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tuple:
+    """The pointers of a Packed, moved on by `count` blocks of one output each."""
+    low, high, scales, offsets = packed
+    codes, groups = count * LANES, count * (FIELDS * LANES // GROUP_SIZE)
+    if high is not None:
+        high += codes
+    if offsets is not None:
+        offsets += groups
+    return low + codes, high, scales + groups, offsets
+
+
+@triton.jit
+def _add_results(
+    results: tl.tensor,  # [rows * TOP_K, WIDTH]
+    routes: tl.tensor,
+    base: tl.tensor,  # or None
+    y: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    total = tl.zeros((COLUMNS,), tl.float32)
+    if base is not None:
+        total += tl.load(base + row * WIDTH + columns, inside, 0.0)
+    routes += row * 2 * TOP_K
+    for place in tl.static_range(TOP_K):
+        is_real = inside & (tl.load(routes + place) >= 0)
+        result = tl.load(results + (row * TOP_K + place) * WIDTH + columns, is_real, 0.0)
+        total += result.to(tl.float32) * tl.load(routes + TOP_K + place)
+    tl.store(y + row * WIDTH + columns, total, inside)

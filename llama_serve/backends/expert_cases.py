@@ -1,0 +1,125 @@
+"""The test cases of `route` and `experts`, for the table in cases.py and for the self-test."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import AnyBackend, Router, Routing
+from llama_serve.backends.compare import (
+    INT8_INPUTS_LIMIT,
+    LIMITS,
+    NUM_INPUTS,
+    Bench,
+    Case,
+    describe,
+    rounds_activations,
+    stored_as,
+)
+from llama_serve.quant.format import FORMATS
+
+
+@dataclass(frozen=True)
+class Route(Case):
+    """The inputs are exact in every dtype and the router is fp32, so the choices must be equal."""
+
+    routing: Routing = field(repr=False)
+    width: int = 72
+    heights: Sequence[int] = field(default=(9, 1), repr=False)  # the rows in each step
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        router = _router(bench, self.routing, self.width)
+        x = bench.inputs(bench.random(NUM_INPUTS, self.width))
+        schedule = [[height] for height in self.heights]
+        routes = bench.replay(lambda batch: bench.ops.route(batch, x(batch), router), schedule)
+        return list(routes.chunk(2, dim=1))
+
+    def limit(self, ops: AnyBackend) -> float:
+        return LIMITS[torch.float32]
+
+    def __str__(self) -> str:
+        return describe(self.routing)
+
+
+@dataclass(frozen=True)
+class Experts(Case):
+    formats: Sequence[str] = field(repr=False)  # of the gate, up and down projections
+    num_experts: int
+    top_k: int
+    width: int
+    size: int  # of one expert
+    heights: Sequence[int] = field(repr=False)
+    has_base: bool = False
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, count = bench.ops, self.num_experts
+        router = _router(bench, Routing(count, self.top_k), self.width)
+        shapes = [(self.size, self.width)] * 2 + [(self.width, self.size)]
+        weights = [  # for each expert: gate, up, down
+            [
+                stored_as(name, bench.random(*shape, scale=shape[1] ** -0.5))
+                for name, shape in zip(self.formats, shapes, strict=True)
+            ]
+            for _ in range(count)
+        ]
+        gate_up = ops.stack(lambda expert: weights[expert][:2], count)
+        down = ops.stack(lambda expert: weights[expert][2:], count)
+        x, base = (bench.inputs(bench.random(NUM_INPUTS, self.width, scale=s)) for s in (1, 0.25))
+
+        def forward(batch: object) -> Tensor:
+            routes = ops.route(batch, inputs := x(batch), router)
+            return ops.experts(
+                inputs, routes, gate_up, down, base(batch) if self.has_base else None
+            )
+
+        return [bench.replay(forward, [[height] for height in self.heights])]
+
+    def limit(self, ops: AnyBackend) -> float:
+        """Twice that of one matmul, since the second matmul takes the first's errors."""
+        is_rounded = rounds_activations(ops) and set(self.formats) != {"dense"}
+        return 2 * (INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype])
+
+
+def _router(bench: Bench, routing: Routing, width: int) -> Router:
+    weight = bench.ops.vector(bench.random(routing.num_experts, width, scale=width**-0.5))
+    bias = bench.ops.vector(bench.random(routing.num_experts, scale=0.3))
+    return Router(routing, weight, bias if routing.has_bias else None)
+
+
+def _real(*formats: str) -> Experts:
+    """A rank's share of 32 of Qwen3-30B-A3B's experts. The heights reach both of a GPU's tilings."""
+    return Experts(formats, 32, 8, 2048, 384, heights=[1, 16, 200], is_large=True)
+
+
+ROUTINGS = [
+    Routing(5, 3),
+    Routing(20, 1, renormalizes=False),
+    Routing(7, 2, is_sigmoid=True, scale=2.5, has_bias=True),
+    Routing(15, 4, is_sigmoid=True, renormalizes=False, has_bias=True, num_groups=5, top_groups=2),
+]
+REAL_ROUTINGS = [
+    Routing(128, 8),
+    Routing(256, 8, is_sigmoid=True, scale=2.5, has_bias=True, num_groups=8, top_groups=4),
+]
+DENSE, MIXED = ["dense"] * 3, ["Q4_K", "dense", "Q6_K"]
+
+EXPERT_CASES: dict[str, list[Case]] = {
+    "route": [
+        *map(Route, ROUTINGS),
+        *(Route(routing, 2048, [300, 1], is_large=True) for routing in ROUTINGS + REAL_ROUTINGS),
+    ],
+    "experts, dense": [
+        Experts(DENSE, 5, 2, 72, 19, heights=[1, 40], has_base=True),
+        Experts(DENSE, 2, 2, 40, 8, heights=[300]),  # more rows an expert than any kernel's tile
+        _real(*DENSE),
+        Experts(DENSE, 5, 2, 2080, 333, heights=[5, 700], has_base=True, is_large=True),
+    ],
+    "experts, quantized": [
+        *(Experts([name] * 3, 3, 2, 160, 32, heights=[2]) for name in FORMATS),
+        Experts(MIXED, 2, 2, 32, 32, heights=[1, 70]),
+        *(_real(*[name] * 3) for name in ("Q8_0", "Q4_0")),
+        _real("Q4_K", "Q5_K", "Q6_K"),
+    ],
+    "experts, padded": [Experts(DENSE, 5, 2, 72, 19, heights=[7, 3, 5], graph_tokens=8)],
+}
