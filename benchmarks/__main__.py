@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import BenchmarkError, report
-from benchmarks.assets import FILES, LARGE_FILE, File
+from benchmarks.assets import FILES, LARGE_FILE, MIXTURE_FILES, File
 from benchmarks.ceiling import ceiling_report
 from benchmarks.chart import draw_chart
 from benchmarks.drafts import drafts_report
@@ -34,6 +34,9 @@ from benchmarks.workloads import WORKLOADS
 SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     "drafts": lambda files, rules: drafts_report([f for f in files if f != LARGE_FILE], rules),
     "perplexity": lambda files, rules: perplexity_report(files, rules.num_threads),
+    "moe_perplexity": lambda files, rules: perplexity_report(
+        [f for f in MIXTURE_FILES if f.type in {each.type for each in files}], rules.num_threads
+    ),
     "weights": lambda files, rules: weights_report(
         [file for file in files if file.type in ("Q8_0", "Q4_0")], rules.num_threads
     ),
@@ -59,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("cells", nargs="*", metavar="CELL", help=f"{', '.join(CELLS)} (default: all)")
-    add("--types", nargs="+", choices=TYPES, default=TYPES, help="Q4_K_M is 1.7B (default: all)")
+    add("--types", nargs="+", choices=TYPES, default=TYPES, help="of files (default: all)")
     add("--rounds", type=count, default=3, help="turns for each server, alternating (default: 3)")
     add("--repetitions", type=count, default=1, help="timed runs in each turn (default: 1)")
     add("--threads", type=count, default=num_cores, help="for each server (default: the cores)")

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gguf import GGUFReader
+from gguf import GGUFReader, ReaderTensor
 from huggingface_hub import hf_hub_download
 
 from benchmarks import BenchmarkError
@@ -16,6 +16,7 @@ from benchmarks import BenchmarkError
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KV_BYTES = 2
 
 HERE = Path(__file__).parent
@@ -31,17 +32,22 @@ class File:
     is_hollow: bool = False  # the same vocabulary and layers, with almost no weights
 
     def __str__(self) -> str:
-        return f"{self.model_id.split('-')[1]} {self.type}"
+        size = "1B-A400M" if self.model_id == MIXTURE else self.model_id.split("-")[1]
+        return f"{size} {self.type}"
 
 
 SMALL_FILES = tuple(File(SMALL, type) for type in ("bf16", "Q8_0", "Q4_0"))
 LARGE_FILE = File(LARGE, "Q4_K_M")
 FILES = (*SMALL_FILES, LARGE_FILE)
+MIXTURE_FILES = tuple(File(MIXTURE, type) for type in ("bf16", "Q8_0", "Q4_K_M"))
 
 
 @dataclass(frozen=True)
 class Model:
-    """The sizes that decide a model's cost. These models tie the LM head to the embedding."""
+    """The sizes that decide a model's cost. These models tie the LM head to the embedding.
+
+    Of a mixture of experts, only the weights that one token meets are counted.
+    """
 
     vocab_size: int
     weight_bytes: int  # the file without its header
@@ -57,10 +63,15 @@ def read_model(file: File) -> Model:
     query_width = config["num_hidden_layers"] * config["hidden_size"]
     kv_width = query_width * config["num_key_value_heads"] // config["num_attention_heads"]
     tensors = GGUFReader(make_gguf(file)).tensors
+    used, count = config.get("num_experts_per_tok", 1), config.get("num_local_experts", 1)
+
+    def active(tensor: ReaderTensor, size: int) -> int:
+        return size * used // count if "_exps" in tensor.name else size
+
     return Model(
         vocab_size=config["vocab_size"],
-        weight_bytes=sum(tensor.n_bytes for tensor in tensors),
-        num_weights=sum(tensor.n_elements for tensor in tensors),
+        weight_bytes=sum(active(tensor, tensor.n_bytes) for tensor in tensors),
+        num_weights=sum(active(tensor, tensor.n_elements) for tensor in tensors),
         num_head_weights=config["vocab_size"] * config["hidden_size"],
         query_width=query_width,
         kv_bytes_per_token=2 * kv_width * KV_BYTES,

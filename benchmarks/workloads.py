@@ -5,13 +5,24 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from itertools import starmap
 from typing import Literal
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from benchmarks import BenchmarkError
-from benchmarks.assets import FILES, HERE, LARGE_FILE, MEDIUM, SMALL, SMALL_FILES, File, Model
+from benchmarks.assets import (
+    FILES,
+    HERE,
+    LARGE_FILE,
+    MEDIUM,
+    MIXTURE_FILES,
+    SMALL,
+    SMALL_FILES,
+    File,
+    Model,
+)
 from benchmarks.client import Reply, Request
 
 FIRST_PLAIN_ID = 1000  # past the special tokens and the single bytes
@@ -219,3 +230,13 @@ _ALL = [
     ),
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}
+
+
+def _on_the_mixture(name: str, target: float) -> Workload:
+    dense = WORKLOADS[name]
+    rivals = tuple(replace(rival, target=target) for rival in dense.rivals)
+    return replace(dense, name=f"moe_{name}", files=MIXTURE_FILES, rivals=rivals, target_share=None)
+
+
+_MIXTURE_TARGETS = {"solo": 1.4, "prefill": 1.8, "crowd": 2.0}
+WORKLOADS |= {w.name: w for w in starmap(_on_the_mixture, _MIXTURE_TARGETS.items())}

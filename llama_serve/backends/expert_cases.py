@@ -88,7 +88,7 @@ def _router(bench: Bench, routing: Routing, width: int) -> Router:
 
 
 def _real(*formats: str) -> Experts:
-    """A rank's share of 32 of Qwen3-30B-A3B's experts. The heights reach both of a GPU's tilings."""
+    """A rank's share of 32 of Qwen3-30B-A3B's experts. The heights reach both GPU tilings."""
     return Experts(formats, 32, 8, 2048, 384, heights=[1, 16, 200], is_large=True)
 
 

@@ -118,7 +118,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Stack:
-    """A Matrix for each expert. Each of its tensors has the experts as one more, first dimension."""
+    """A Matrix for each expert. Its tensors have the experts as an extra, first dimension."""
 
     runs: list[Tensor | Packed]
     dtype: torch.dtype

@@ -1,6 +1,5 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, partial RoPE and LongRoPE."""
 
-
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import PartialRopeConfig

@@ -36,6 +36,8 @@ from llama_serve.weights.experts import list_stacks
 from llama_serve.weights.gguf_config import ROPE_TENSORS, GgufMapping, read_config_values
 
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+# The converter can fuse these in any mixture of experts. The gguf package knows that only of some.
+FUSED = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
 
 
 class GgufCheckpoint(StoredCheckpoint):
@@ -139,7 +141,7 @@ class GgufCheckpoint(StoredCheckpoint):
     def _stored_name(self, name: str) -> str:
         """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
         module, _, suffix = name.replace("correction_bias", "correction.bias").rpartition(".")
-        known, own = _module_names(self._mapping.architecture), self._mapping.names
+        known, own = _module_names(self._mapping.architecture), {**FUSED, **self._mapping.names}
         if not (match := LAYER.fullmatch(module)):
             return f"{own.get(module) or known.get(module, module)}.{suffix}"
         layer, part = match.groups()

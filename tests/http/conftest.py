@@ -1,6 +1,5 @@
 """One API server serves most tests; those that need other settings or end it start their own."""
 
-
 import pytest
 
 from tests.support.scripted_server import END, Server, smollm_tokenizer

@@ -14,9 +14,14 @@ from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
 from tests.support.shapes import VARIANTS
 
+# The reference for experts must ask the device which of them were chosen.
+DENSE = [
+    n for n in VARIANTS if not ModelSource.random(*tiny_config(n), torch.float32).whole.routings
+]
+
 
 @pytest.mark.parametrize("device", ["lazy:0", "meta"])  # Each catches what the other misses.
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", DENSE)
 def test_overlapped_steps_stay_on_the_device(name, device):
     source = ModelSource.random(*tiny_config(name), torch.bfloat16)
     scheduler = Scheduler(num_blocks=8, max_batch_size=2)

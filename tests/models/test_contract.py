@@ -145,7 +145,8 @@ def test_a_config_that_omits_its_values_gets_transformers_defaults(model_type):
         family, values = find_family(values)
         config = msgspec.convert(values, family.config)
         # These have several spellings, or are derived where they are missing.
-        derived = {"heads": config.heads, "rope": config.rope}
+        rope = msgspec.structs.replace(config, head_dim=64).rope  # GLM's default size is odd.
+        derived = {"heads": config.heads, "rope": rope}
         spelt = ("rope_", "head_dim", "num_key_value_heads", "layer_types", "original_max")
         fields = msgspec.structs.asdict(config)
         if fields.get("use_sliding_window") is False:

@@ -72,7 +72,9 @@ def _auto_class(config):
 @lru_cache(maxsize=2)
 def _load(folder, dtype):
     config = transformers.AutoConfig.from_pretrained(folder)
-    return _auto_class(config).from_pretrained(folder, dtype=dtype).eval()
+    # transformers' grouped matmul takes no ragged sizes.
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    return _auto_class(config).from_pretrained(folder, **options).eval()
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ import torch
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
+from llama_serve.models import glm4_moe, qwen3_moe
 from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
 from llama_serve.quant.format import Quantized
@@ -22,6 +23,22 @@ SHAPES = {
     "Qwen3-32B, a rank of 3": shaped(5120, 8544, 24, 3, 128, qk_norm=True),
     "Danube-1.8B": shaped(2560, 6912, 32, 8, 80, windows=(4096,)),
 }
+MIXTURES = {
+    "Qwen3-30B-A3B": (qwen3_moe.FAMILY, qwen3_moe.Config(num_hidden_layers=1, head_dim=128)),
+    "GLM-4.5-Air, a rank of 4": (
+        glm4_moe.FAMILY,
+        glm4_moe.Config(
+            num_hidden_layers=1,
+            first_k_dense_replace=0,
+            num_attention_heads=24,
+            num_key_value_heads=2,
+            head_dim=128,
+            moe_intermediate_size=352,
+            n_group=8,  # as in DeepSeek-V3, so that choosing by groups is compiled too
+            topk_group=4,
+        ),
+    ),
+}
 
 
 class Hollow(Checkpoint):
@@ -34,7 +51,9 @@ class Hollow(Checkpoint):
         if self.format is None or "_proj" not in name:
             return part
         scales = part[:, :: self.format.group_size].half()
-        return Quantized(self.format, part.byte(), scales, None)
+        return Quantized(
+            self.format, part.byte(), scales, scales if self.format.has_offsets else None
+        )
 
     def unmap(self):
         pass
@@ -46,6 +65,6 @@ def hollow(family, config, format=None):
 
 
 def hollow_model(name, dtype, graph_tokens=0, format=None):
-    """`name` is one of SHAPES, or a family's tiny variant."""
-    family, config = SHAPES.get(name) or tiny_config(name)
+    """`name` is one of SHAPES or MIXTURES, or a family's tiny variant."""
+    family, config = (SHAPES | MIXTURES).get(name) or tiny_config(name)
     return Decoder(hollow(family, config, format), CudaBackend(META, dtype, graph_tokens))

@@ -4,9 +4,10 @@ from llama_serve.engine.runner import Runner
 from llama_serve.parallel.step import Step
 from llama_serve.quant.format import FORMATS
 from tests.kernels.cuda import compiler
-from tests.kernels.cuda.shapes import SHAPES, hollow_model
+from tests.kernels.cuda.shapes import MIXTURES, SHAPES, hollow_model
 
 KERNELS = {"_add_norm", "_rotate_and_cache", "_attend", "_merge", "_act_and_mul"}
+EXPERT_KERNELS = {"_route", "_sort", "_grouped_matmul", "_add_results"}
 COMMON, RARE = list(SHAPES)[:3], list(SHAPES)[3:]
 
 
@@ -31,6 +32,18 @@ def serve_rare_shapes(dtype):
 
 def serve_quantized(dtype):
     serve(COMMON[:1], dtype, FORMATS["Q4_0"])
+
+
+def serve_mixtures(dtype):
+    qwen, glm = MIXTURES
+    serve([qwen], dtype)
+    serve([glm], dtype, FORMATS["Q5_K"])
+
+
+def test_mixtures_of_experts_fit_the_least_card_and_the_greatest():
+    kernels = compiler.check_compiles(serve_mixtures, [(86, "float16"), (90, "bfloat16")])
+    assert {kernel["name"] for kernel in kernels} > EXPERT_KERNELS
+    assert all(k["uses_tensor_cores"] for k in kernels if k["name"] == "_grouped_matmul")
 
 
 def test_every_kernel_fits_every_card():

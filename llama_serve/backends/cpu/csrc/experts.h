@@ -55,7 +55,7 @@ inline void choose_experts(const Routing& routing, const float* bias, float scal
     float rank = (scores[i] *= unit) + (bias ? bias[i] : 0);
     ranks[i] = std::isfinite(rank) ? rank : 0;  // A row of NaN must still choose real experts.
   }
-  if (routing.top_groups < routing.num_groups) keep_best_groups(router, ranks);
+  if (routing.top_groups < routing.num_groups) keep_best_groups(routing, ranks);
   for (int64_t j = 0; j < top_k; j++) {
     int64_t id = take_best(ranks, count);
     route[j] = id;

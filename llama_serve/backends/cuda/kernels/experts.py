@@ -1,8 +1,8 @@
 """Runs each token's experts, as grouped matmuls whose grids depend only on the number of rows.
 
-An assignment is a token and one of its experts, numbered `row * top_k + place`. One kernel sorts the
-assignments by expert into tiles, and each program of a matmul then takes one tile. So the host never
-learns which experts were chosen, and only those are read.
+An assignment is a token and one of its experts, numbered `row * top_k + place`. One kernel sorts
+the assignments by expert into tiles, and each program of a matmul then takes one tile. So the host
+never learns which experts were chosen, and only those are read.
 """
 
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Sorted(NamedTuple):
 
 def run(x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None) -> Tensor:
     x, top_k = x.to(gate_up.dtype).contiguous(), routes.shape[1] // 2
-    # The back end compiles kernels for every multiple of FEW_ROWS.rows up to MAX_FUSED_ROWS, plus 1.
+    # Start-up compiles both tilings, as it runs a step just above every such limit.
     most_rows = min(gate_up.num_experts // top_k * FEW_ROWS.rows, gemm.MAX_FUSED_ROWS)
     tiling = FEW_ROWS if len(x) <= most_rows or x.dtype == torch.float32 else MORE_ROWS
     order = _sort_by_expert(routes, gate_up.num_experts, tiling)
@@ -215,7 +215,7 @@ def _add_results(
         total += tl.load(base + row * WIDTH + columns, inside, 0.0)
     routes += row * 2 * TOP_K
     for place in tl.static_range(TOP_K):
-        is_real = inside & (tl.load(routes + place) >= 0)
+        is_real = tl.where(inside, tl.load(routes + place), -1.0) >= 0
         result = tl.load(results + (row * TOP_K + place) * WIDTH + columns, is_real, 0.0)
         total += result.to(tl.float32) * tl.load(routes + TOP_K + place)
     tl.store(y + row * WIDTH + columns, total, inside)
