@@ -32,7 +32,7 @@ import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf
 from conversion.base import TextModel
-TextModel._set_vocab_gpt2 = TextModel._set_vocab_sentencepiece
+TextModel._set_vocab_gpt2 = TextModel._set_vocab_glm = TextModel._set_vocab_sentencepiece
 convert_hf_to_gguf.main()
 """
 
