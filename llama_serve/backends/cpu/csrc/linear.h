@@ -94,6 +94,7 @@ template <int ROWS>
 NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   // Inputs per turn: enough to pay for loading and storing the sums.
   constexpr int TURN = ROWS <= 2 ? 2 : ROWS <= 4 ? 4 : 8;
+  constexpr int64_t ahead = PREFETCH_BYTES / sizeof(Weight);
   Tile<ROWS> tiles[MAX_STREAMS];
   for (int64_t i = first; i < last; i++) tiles[i - first] = p.begin<ROWS>(0, i, false);
   for (int64_t k = 0; k < p.depth; k += TURN)
@@ -101,7 +102,7 @@ NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
       Tile<ROWS> tile = tiles[i - first];
       const Weight* weights = p.panel(i) + k * PANEL;
       tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN, [&](int input) {
-        prefetch_panel_row<3>(weights + input * PANEL + PREFETCH_BYTES / sizeof(Weight));
+        prefetch_panel_row<STREAM_LOCALITY>(weights + input * PANEL + ahead);
         return load_panel_row(weights + input * PANEL);
       });
       tiles[i - first] = tile;

@@ -102,8 +102,9 @@ struct QuantizedProduct {
     for (int64_t k = 0; k < depth; k++)
       for (int s = 0; s < streams; s++) {
         const Block* block = blocks + (first + s * stride) * depth + k;
+        const char* ahead = reinterpret_cast<const char*>(block) + AHEAD_BYTES;
         UNROLLED for (size_t line = 0; line < sizeof(Block); line += 64)
-            __builtin_prefetch(reinterpret_cast<const char*>(block) + AHEAD_BYTES + line);
+            __builtin_prefetch(ahead + line, 0, STREAM_LOCALITY);
         X::multiply(*block, x + k * rows, rows, sums + s * rows);
       }
     for (int s = 0; s < streams; s++)

@@ -74,6 +74,14 @@ INLINE Vec multiply_add(Vec sums, const float* couple, Bits couples) {
 constexpr bool IS_LATE_ZEN = false;
 #endif
 
+// Where a stream of weights is prefetched to: 3 is L1, and 2 is L2. On Zen 4, which lacks Zen 5's
+// VP2INTERSECT, L2 is up to a quarter faster for one row.
+#if defined(HAS_BF16_DOT) && !defined(__AVX512VP2INTERSECT__)
+constexpr int STREAM_LOCALITY = 2;
+#else
+constexpr int STREAM_LOCALITY = 3;
+#endif
+
 INLINE Bits load_halves(const void* from) {
 #if VECTOR_BITS == 512
   return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(from));
