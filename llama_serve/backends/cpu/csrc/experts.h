@@ -61,7 +61,8 @@ inline void choose_experts(const Routing& routing, const float* bias, float scal
     route[j] = id;
     total += route[top_k + j] = scores[id];
   }
-  for (int64_t j = 0; j < top_k; j++) route[top_k + j] *= routing.renormalizes ? scale / total : scale;
+  if (routing.renormalizes) scale /= total;
+  for (int64_t j = 0; j < top_k; j++) route[top_k + j] *= scale;
 }
 
 inline void route(int64_t rows, const float* x, int64_t width, const float* weight,
@@ -79,7 +80,8 @@ inline void route(int64_t rows, const float* x, int64_t width, const float* weig
       Vec sums[EXPERTS] = {};
       for (int64_t i = 0; i < width; i += LANES) {
         Vec inputs = load(x + row * width + i, width - i);
-        UNROLLED for (int e = 0; e < EXPERTS; e++) sums[e] += inputs * load(weights[e] + i, width - i);
+        UNROLLED for (int e = 0; e < EXPERTS; e++)
+          sums[e] += inputs * load(weights[e] + i, width - i);
       }
       for (int e = 0; e < std::min<int64_t>(EXPERTS, count - first); e++)
         logits[row * count + first + e] = sum_of(sums[e]);
@@ -131,7 +133,8 @@ inline void run_experts(const std::vector<Span>& spans, const Assignment* assign
       auto [row, weight] = assignments[i];
       for (int64_t c = part * share; c < std::min(width, (part + 1) * share); c += LANES) {
         float* sum = y + row * width + c;
-        store(sum, load(sum, width - c) + weight * load(results + i * width + c, width - c), width - c);
+        Vec result = load(results + i * width + c, width - c);
+        store(sum, load(sum, width - c) + weight * result, width - c);
       }
     }
   });

@@ -169,7 +169,8 @@ inline void multiply_dense(const Rows& x, const Matrix& matrix, const float* bia
   auto* packed = reinterpret_cast<float*>(reserve(buffer, x.count() * depth / LANES));
   products.clear();
   for (auto [expert, first, count] : x) {
-    auto* weights = static_cast<const Weight*>(matrix.data) + expert * matrix.stride / sizeof(Weight);
+    auto* weights = static_cast<const Weight*>(matrix.data);
+    weights += expert * matrix.stride / sizeof(Weight);
     products.push_back({first, Tiling(count), packed + first * depth, weights, bias,
                         y + first * pitch, depth, matrix.outputs, pitch});
     tallest = std::max(tallest, ceil_div(count, ceil_div(count, BLOCK_ROWS)));
