@@ -22,6 +22,7 @@ from benchmarks.gateway import gateway_report
 from benchmarks.lean import lean_report, weights_report
 from benchmarks.limits import measure_limits
 from benchmarks.linear import linear_report
+from benchmarks.moe_loading import moe_loading_report
 from benchmarks.perplexity import perplexity_report
 from benchmarks.race import Rules, race
 from benchmarks.results import Results
@@ -37,6 +38,7 @@ SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     "moe_perplexity": lambda files, rules: perplexity_report(
         [f for f in MIXTURE_FILES if f.type in {each.type for each in files}], rules.num_threads
     ),
+    "moe_loading": lambda _, rules: moe_loading_report(rules.num_threads),
     "weights": lambda files, rules: weights_report(
         [file for file in files if file.type in ("Q8_0", "Q4_0")], rules.num_threads
     ),
