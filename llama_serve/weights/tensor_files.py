@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,16 +23,30 @@ class LazyTensor(NamedTuple):
 def open_tensor_file(path: Path) -> Mapping[str, LazyTensor]:
     if not path.exists():
         raise FatalError(f"{path} is missing")
-    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    return _Safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
 
 
-def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
-    try:
-        file = safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise FatalError(f"{path} is truncated or damaged: {first_line(error)}") from None
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    return {name: LazyTensor(tuple(s.get_shape()), s.get_dtype(), s) for name, s in slices.items()}
+class _Safetensors(Mapping[str, LazyTensor]):
+    """Looks at a tensor only when asked: a file of thousands is opened anew for each layer."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = safe_open(path, framework="pt")
+        except (SafetensorError, OSError) as error:
+            raise FatalError(f"{path} is truncated or damaged: {first_line(error)}") from None
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        try:
+            data = self._file.get_slice(name)
+        except SafetensorError:
+            raise KeyError(name) from None
+        return LazyTensor(tuple(data.get_shape()), data.get_dtype(), data)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())
 
 
 def _open_pickle(path: Path) -> dict[str, LazyTensor]:
