@@ -46,6 +46,7 @@ SLOW = [
     "unit/hf_worker",
     "unit/text/test_gbnf.py",
     "unit/text/test_gguf.py",
+    "unit/weights/test_experts.py",
     "unit/weights/test_gguf.py",
     "unit/weights/test_overwritten_files.py",
 ]
