@@ -95,6 +95,7 @@ class Router:
 
 class Backend(ABC, Generic[Matrix, Batch]):
     name: str
+    quantized_input_unit = 1  # A quantized matrix's inputs are padded to a multiple of this.
 
     def __init__(self, group: Group, dtype: torch.dtype) -> None:
         self.group = group

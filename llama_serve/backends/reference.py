@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay, Router
-from llama_serve.backends.packed import Matrix, Stack
+from llama_serve.backends.packed import BLOCK, Matrix, Stack
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import Weights
@@ -29,6 +29,7 @@ class Batch:
 
 class ReferenceBackend(Backend[Matrix, Batch]):
     name = "reference"
+    quantized_input_unit = BLOCK
 
     def __init__(self, group: Group, dtype: torch.dtype) -> None:
         super().__init__(group, dtype)

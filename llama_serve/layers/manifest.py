@@ -86,12 +86,20 @@ class Manifest:
         """Under LongRoPE, the longest sequence that takes the short frequencies."""
         return next(filter(None, (rope.short_context for rope in self.ropes)), None)
 
-    def weight_bytes(self, format_of: Callable[[str], Format | None], dtype: torch.dtype) -> int:
+    def weight_bytes(
+        self,
+        format_of: Callable[[str], Format | None],
+        dtype: torch.dtype,
+        quantized_input_unit: int = 1,  # as Backend's; it adds much to a narrow share of an expert
+    ) -> int:
         """The memory that the matrices will take. A slice that cuts a group is kept dense."""
 
         def size(part: TensorSlice) -> float:
             format = format_of(part.name) if is_aligned(part.columns or range(0)) else None
-            return _count(part) * (format.bytes_per_weight if format else dtype.itemsize)
+            if format is None:
+                return _count(part) * dtype.itemsize
+            padding = -len(part.columns or range(part.shape[1])) % quantized_input_unit
+            return (_count(part) + len(part.rows) * padding) * format.bytes_per_weight
 
         return round(sum(map(size, self.matrices))) + 4 * sum(map(_count, self.routers))
 

@@ -14,7 +14,7 @@ from llama_serve.backends.cuda.kernels.attention import MAX_HEAD_DIM, attend
 from llama_serve.backends.cuda.kernels.rope import rotate_and_cache
 from llama_serve.backends.cuda.metadata import Batch, Shape
 from llama_serve.backends.cuda.triton_cache import distrust_cache
-from llama_serve.backends.packed import Matrix, Stack
+from llama_serve.backends.packed import BLOCK, Matrix, Stack
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
@@ -25,6 +25,7 @@ PROGRAMS_PER_PROCESSOR = 8  # attention's target for each SM; in a graph, many e
 
 class CudaBackend(Backend[Matrix, Batch]):
     name = "cuda"
+    quantized_input_unit = BLOCK
 
     def __init__(self, group: Group, dtype: torch.dtype, graph_tokens: int = 0) -> None:
         """Steps of up to `graph_tokens` tokens replay as graphs, unless they have long tiles."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.host import available_memory_bytes
@@ -72,7 +73,9 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
     group = ops.group
     shard, rank = group.shard, group.world_rank
     manifest = source.manifest(shard)
-    weights = manifest.weight_bytes(source.checkpoint.format_of, ops.dtype)
+    weights = manifest.weight_bytes(
+        source.checkpoint.format_of, ops.dtype, ops.quantized_input_unit
+    )
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
     cache = num_tokens * manifest.num_kv_values * ops.dtype.itemsize
     spare = spare_bytes(settings, group, host_fraction=1)
@@ -125,7 +128,7 @@ def estimate_context_tokens(
         source = source.quantized(CHOICES[settings.quantize])
     dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
     manifest = source.manifest(shard)
-    weights = manifest.weight_bytes(source.checkpoint.format_of, dtype)
+    weights = manifest.weight_bytes(source.checkpoint.format_of, dtype, 1 if host_ranks else BLOCK)
     if host_ranks:
         default_fraction = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
         free = available_memory_bytes() / host_ranks - weights

@@ -9,7 +9,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from llama_serve.backends.packed import Matrix, Stack
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.memory import announce_weights
 from llama_serve.errors import FatalError
+from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model
 from llama_serve.quant.format import FORMATS
 from tests.models.on_ranks import TEXT
@@ -98,3 +102,16 @@ def test_quantizing_rounds_the_experts_and_never_the_router(tmp_path):
     format_of = tiny_gguf.open_quantized(folder, "int4").checkpoint.format_of
     assert format_of("model.layers.1.mlp.experts.5.down_proj.weight") == FORMATS["Q4_0"]
     assert format_of("model.layers.1.mlp.gate.weight") is None
+
+
+def test_the_announced_size_counts_the_padding_of_narrow_experts(tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 32}
+    source = tiny_gguf.open_quantized(models.write_tiny("qwen3_moe", tmp_path, **sizes), "int8")
+    ops = drive.make_backend("reference")
+    model = Decoder(source, ops)
+    parts = [model.ends, *(residual.layer for residual in model.residuals)]
+    held = [value for part in parts for value in vars(part).values()]
+    runs = [run for value in held if isinstance(value, Matrix | Stack) for run in value.runs]
+    tensors = [tensor for run in runs for tensor in run.tensors if tensor is not None]
+    tensors += [part.router.weight for part in parts if hasattr(part, "router")]
+    assert announce_weights(Settings(), source, ops) == sum(t.nbytes for t in tensors)
