@@ -16,6 +16,7 @@ from llama_serve.backends.compare import (
     describe,
     rounds_activations,
     stored_as,
+    truth,
 )
 from llama_serve.quant.format import FORMATS
 
@@ -29,8 +30,8 @@ class Route(Case):
     heights: Sequence[int] = field(default=(9, 1), repr=False)  # the rows in each step
 
     def run(self, bench: Bench) -> list[Tensor]:
-        router = _router(bench, self.routing, self.width)
-        x = bench.inputs(bench.random(NUM_INPUTS, self.width))
+        router, rows = draw_router_and_inputs(bench, self.routing, self.width)
+        x = bench.inputs(rows)
         schedule = [[height] for height in self.heights]
         routes = bench.replay(lambda batch: bench.ops.route(batch, x(batch), router), schedule)
         return list(routes.chunk(2, dim=1))
@@ -54,7 +55,7 @@ class Experts(Case):
 
     def run(self, bench: Bench) -> list[Tensor]:
         ops, count = bench.ops, self.num_experts
-        router = _router(bench, Routing(count, self.top_k), self.width)
+        router, rows = draw_router_and_inputs(bench, Routing(count, self.top_k), self.width)
         shapes = [(self.size, self.width)] * 2 + [(self.width, self.size)]
         weights = [  # for each expert: gate, up, down
             [
@@ -65,7 +66,7 @@ class Experts(Case):
         ]
         gate_up = ops.stack(lambda expert: weights[expert][:2], count)
         down = ops.stack(lambda expert: weights[expert][2:], count)
-        x, base = (bench.inputs(bench.random(NUM_INPUTS, self.width, scale=s)) for s in (1, 0.25))
+        x, base = map(bench.inputs, (rows, bench.random(NUM_INPUTS, self.width, scale=0.25)))
 
         def forward(batch: object) -> Tensor:
             routes = ops.route(batch, inputs := x(batch), router)
@@ -81,10 +82,20 @@ class Experts(Case):
         return 2 * (INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype])
 
 
-def _router(bench: Bench, routing: Routing, width: int) -> Router:
-    weight = bench.ops.vector(bench.random(routing.num_experts, width, scale=width**-0.5))
-    bias = bench.ops.vector(bench.random(routing.num_experts, scale=0.3))
-    return Router(routing, weight, bias if routing.has_bias else None)
+def draw_router_and_inputs(bench: Bench, routing: Routing, width: int) -> tuple[Router, Tensor]:
+    """Near a tie, the order of a back end's sums would decide which expert is chosen.
+
+    So twice as many rows are drawn as needed, and those kept whose choices a nudge changes least.
+    """
+    weight = bench.random(routing.num_experts, width, scale=width**-0.5)
+    bias = bench.random(routing.num_experts, scale=0.3) if routing.has_bias else None
+    rows, nudge = (bench.random(2 * NUM_INPUTS, width, scale=scale) for scale in (1, 0.003))
+    on_host = Router(routing, weight, bias)
+    up, down = (truth().route(None, x, on_host) for x in (rows + nudge, rows - nudge))
+    changes = (up != down)[:, : routing.top_k].sum(dim=1)
+    vector = bench.ops.vector
+    router = Router(routing, vector(weight), None if bias is None else vector(bias))
+    return router, rows[changes.argsort(stable=True)[:NUM_INPUTS]]
 
 
 def _real(*formats: str) -> Experts:

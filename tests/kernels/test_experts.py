@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from llama_serve.backends.base import Router, Routing
-from llama_serve.backends.compare import NUM_INPUTS, Bench, stored_as
+from llama_serve.backends.compare import NUM_INPUTS, Bench, stored_as, truth
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.kernels import route
 from llama_serve.backends.cuda.metadata import NO_SLOT
-from llama_serve.backends.expert_cases import ROUTINGS
+from llama_serve.backends.expert_cases import REAL_ROUTINGS, ROUTINGS, draw_router_and_inputs
 from tests.kernels.cuda.device import ALONE, DEVICE
 from tests.support import drive
 
@@ -76,3 +76,17 @@ def test_on_the_cpu_a_tokens_result_does_not_depend_on_its_batch(format):
 
     for height in (1, 7, 90):
         assert torch.equal(torch.cat([*map(run, x.split(height))]), run(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("routing", ROUTINGS + REAL_ROUTINGS)
+def test_rounding_errors_cannot_change_the_choices_that_the_cases_compare(routing, dtype):
+    """fp32 sums of this width differ by about 1e-6 from one back end to another."""
+    bench = Bench(truth(), dtype)
+    router, rows = draw_router_and_inputs(bench, routing, 2048)
+
+    def choose(x):
+        return bench.ops.route(None, x, router)[:, : routing.top_k]
+
+    for _ in range(3):
+        assert torch.equal(choose(rows + 2e-5 * bench.random(*rows.shape)), choose(rows))
