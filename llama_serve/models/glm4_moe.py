@@ -74,7 +74,8 @@ def block(config: Config, load: Loader, layer: int) -> Block:
 
 
 _TINY = {"head_dim": 16, "moe_intermediate_size": 96, "num_experts_per_tok": 3}
-_TINY |= {"num_nextn_predict_layers": 0}  # transformers saves no MTP layer, and llama.cpp needs it.
+# transformers saves no layer for multi-token prediction, and llama.cpp expects this many.
+_TINY |= {"num_nextn_predict_layers": 0}
 
 FAMILY = Family(
     model_types=("glm4_moe",),

@@ -93,7 +93,8 @@ def _open_gguf(path: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
         raise FatalError(f"{path} is not a whole model: its general.type is {kind!r}")
     architecture = header.metadata.get("general.architecture")
     has_experts = bool(header.metadata.get(f"{architecture}.expert_count"))
-    # Mixtral's files name Llama's architecture. Of two such families, the one that fits comes last.
+    # Mixtral's files name Llama's architecture, and only their experts tell them apart. The family
+    # that agrees with the file about having experts is sorted last, so it wins in the dict.
     mapped = [(family, family.gguf) for family in FAMILIES if family.gguf]
     mapped.sort(key=lambda pair: ("expert_count" in pair[1].keys.values()) == has_experts)
     family, mapping = _look_up({pair[1].architecture: pair for pair in mapped}, architecture)

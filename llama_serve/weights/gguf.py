@@ -62,7 +62,7 @@ class GgufCheckpoint(StoredCheckpoint):
         self._mtp_layers = range(num_layers, num_layers + values["num_nextn_predict_layers"])
         self.row_unit = values["head_dim"] if mapping.permutes_qk else 1
 
-        # A router is F32 in any file, and a stack of experts has three dimensions.
+        # Routers are F32 whatever the file's type, so they do not count. Stacks of experts do.
         matrices = (t for name, t in header.tensors.items() if "ffn_gate_inp" not in name)
         types = Counter(t.type for t in matrices if len(t.shape) > 1)
         is_dense = types.keys() <= STORED_DTYPES.keys()

@@ -46,7 +46,8 @@ def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) ->
     if columns > 128:
         return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
     rows = min(rows, 128)
-    spills = rows == (64 if group % 16 else 128)  # on Ampere, with 64 keys at a time
+    # On Ampere, these tiles would spill registers if they took 64 keys at a time.
+    spills = rows == (64 if group % 16 else 128)
     keys = 32 if spills else 64
     # Triton's pipeline stages after the first are split between loading block ids and loading keys.
     # Small programs hide latency by sharing an SM; a large one must prefetch two rounds of keys.

@@ -40,7 +40,8 @@ class Sorted(NamedTuple):
 
 def run(x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None) -> Tensor:
     x, top_k = x.to(gate_up.dtype).contiguous(), routes.shape[1] // 2
-    # Start-up compiles both tilings, as it runs a step just above every such limit.
+    # The limit must be a multiple of 16 up to MAX_FUSED_ROWS. CudaBackend._compile runs a step just
+    # above each of those, so both tilings are compiled at start-up.
     most_rows = min(gate_up.num_experts // top_k * FEW_ROWS.rows, gemm.MAX_FUSED_ROWS)
     tiling = FEW_ROWS if len(x) <= most_rows or x.dtype == torch.float32 else MORE_ROWS
     order = _sort_by_expert(routes, gate_up.num_experts, tiling)
@@ -63,7 +64,10 @@ def _sort_by_expert(routes: Tensor, num_experts: int, tiling: Tiling) -> Sorted:
 
 
 def _multiply(x: Tensor, uses: int, stack: Stack, order: Sorted) -> Tensor:
-    """A row for each assignment, `uses` of which read each row of `x`. Padding's are unwritten."""
+    """Return a row for each assignment: row `number // uses` of `x`, times its expert's matrix.
+
+    The rows of a padding token's assignments are left unwritten.
+    """
     tiling = order.tiling
     widths = [run.shape[1] if isinstance(run, Tensor) else len(run) for run in stack.runs]
     y = x.new_empty(len(order.assignments), sum(widths))

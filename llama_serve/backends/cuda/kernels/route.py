@@ -10,9 +10,7 @@ from llama_serve.backends.base import Router
 from llama_serve.backends.cuda import metadata
 
 NO_SLOT = tl.constexpr(metadata.NO_SLOT)
-NO_EXPERT = tl.constexpr(
-    -1
-)  # of a padding row, which would otherwise have experts read for nothing
+NO_EXPERT = tl.constexpr(-1)  # A graph's padding rows choose it, so no weights are read for them.
 
 
 def route(x: Tensor, router: Router, slots: Tensor) -> Tensor:
