@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from llama_serve.models.registry import FAMILIES, find_family
+from llama_serve.models.registry import FAMILIES, find_family, open_model
 from tests.models.on_ranks import NUM_TOKENS, PROMPTS, SITUATIONS, TEXT, Task, run_tasks
 from tests.support import forks, models, tiny_gguf
 from tests.support.drive import BACKENDS
@@ -124,9 +124,11 @@ def test_fp32_logits_and_greedy_tokens_are_transformers(bench, name, backend, nu
 def test_bf16_is_as_close_to_fp32_as_transformers_own(bench, name, backend, num_ranks):
     folder = bench.folder(name)
     exact = models.oracle_logits(folder, tuple(TEXT)).log_softmax(dim=1)
+    # On either side, rounding changes a few tokens' experts by chance, which would decide a mean.
+    average = torch.median if open_model(folder).whole.routings else torch.mean
 
     def error(logits):
-        return (logits.log_softmax(dim=1) - exact).abs().mean().item()
+        return average((logits.log_softmax(dim=1) - exact).abs().mean(dim=1)).item()
 
     _, ours = bench.result(name, backend, num_ranks)
     assert error(ours) <= error(models.oracle_logits(folder, tuple(TEXT), torch.bfloat16))

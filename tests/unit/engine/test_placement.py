@@ -22,7 +22,7 @@ CONFLICTS = [
     ({"device": "cuda:1"}, ONE, "--device cuda:1"),
     ({"device": "cpu", "backend": "cuda"}, ONE, "--backend cuda"),
     ({}, Ranks(16, 16), "outnumber the model's"),
-    ({"pipeline": 4}, Ranks(4, 4), "layers"),
+    ({"pipeline": 5}, Ranks(5, 5), "layers"),
     ({"max_seq_len": 4096, "kv_cache_tokens": 64}, ONE, "--kv_cache_tokens"),
 ]
 

@@ -232,7 +232,7 @@ def extra(name, shape=(4,), dtype=np.float32):
     [
         (lambda w: w.add_string("general.architecture", "gemma3"), "unknown architecture 'gemma3'"),
         (lambda w: w.add_type("adapter"), "not a whole model.*adapter"),
-        (lambda w: w.add_expert_count(8), "mixture of experts"),
+        (lambda w: w.add_expert_count(8), r"tensor blk\.0\.ffn_gate\.weight"),  # read as Mixtral
         (lambda w: w.add_causal_attention(False), "not causal"),
         (lambda w: w.add_rope_dimension_count(16), "partial rotary"),
         (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "scaling 'longrope'"),
@@ -249,3 +249,8 @@ def extra(name, shape=(4,), dtype=np.float32):
 )
 def test_what_would_be_computed_wrongly_gets_one_line(tmp_path, edit, message):
     assert_refused(write_tiny("llama2", tmp_path, ["Q4_K"], edit), message)
+
+
+def test_experts_are_refused_in_an_architecture_that_has_none(tmp_path):
+    path = write_tiny("qwen2", tmp_path, ["Q4_K"], lambda writer: writer.add_expert_count(8))
+    assert_refused(path, "mixture of experts")
