@@ -43,7 +43,7 @@ class _Safetensors(Mapping[str, LazyTensor]):
         return LazyTensor(tuple(data.get_shape()), data.get_dtype(), data)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._file.keys())
+        yield from self._file.keys()
 
     def __len__(self) -> int:
         return len(self._file.keys())
