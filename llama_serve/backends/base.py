@@ -8,7 +8,7 @@ record a step once and replay it.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -68,6 +68,11 @@ class AttentionSpec:
     @property
     def softmax_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
+
+
+class LayerCache(NamedTuple):
+    blocks: Tensor  # as `Backend.cache` made them
+    group: int = 0  # the cache group whose block tables lead to them
 
 
 @dataclass(frozen=True)
@@ -170,13 +175,13 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
     ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and attend. It may overwrite `qkv`.
 
         If `rope_table` is narrower than a head, only the head's first dimensions are rotated.
         All of a step's writes come before its reads, because a sequence may share KV blocks that
-        another one fills in the same step.
+        another one fills in the same step. Blocks wholly behind a window may hold anything.
         """
 
     @abstractmethod

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import DRAW, AnyBackend, AttentionSpec, Norm, QueryScaling
+from llama_serve.backends.base import (
+    DRAW,
+    AnyBackend,
+    AttentionSpec,
+    LayerCache,
+    Norm,
+    QueryScaling,
+)
 from llama_serve.backends.compare import (
     INT8_INPUTS_LIMIT,
     LIMITS,
@@ -29,7 +36,7 @@ from llama_serve.backends.compare import (
     to_host,
 )
 from llama_serve.backends.expert_cases import EXPERT_CASES
-from llama_serve.parallel.step import BLOCK_SIZE
+from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import FORMATS
 
 ROWS = [[33], [1]]  # the schedule of an op that treats each token alone
@@ -169,12 +176,12 @@ class Attention(Case):
 
         def forward(batch: object) -> Tensor:
             rope_table = ops.rope_table(batch, frequencies, 1.1)
-            return ops.attention(batch, qkv(batch), rope_table, cache, spec)
+            return ops.attention(batch, qkv(batch), rope_table, LayerCache(cache, group=1), spec)
 
         run = capture(ops, forward, max(map(sum, self.schedule[1:])))
         self._fill(bench, cache)  # after the capture, which may write to block 0
         _, *steps = make_steps(self.schedule, NUM_INPUTS, self.rope_variants)
-        outputs = torch.cat([to_host(run(step)) for step in steps])
+        outputs = torch.cat([to_host(run(_in_second_group(step, spec.window))) for step in steps])
         return [outputs, to_host(ops.read_cache(cache, spec)).flatten(1).nan_to_num(1e9)]
 
     def _fill(self, bench: Bench, cache: Tensor) -> None:
@@ -216,6 +223,15 @@ class Sample(Case):
     def __str__(self) -> str:
         filters = "temperature {}, top_k {}, top_p {}, min_p {}".format(*self.settings[0])
         return f"{'mixed' if len(set(self.settings)) > 1 else filters}, {self.vocab_size} tokens"
+
+
+def _in_second_group(step: Step, window: int | None) -> Step:
+    """The first cache group's tables, and blocks behind the window, point to the unused block 0."""
+    tables = step.block_tables.copy()
+    for row, start in zip(step.token_starts[:-1], step.table_starts[:-1], strict=True):
+        num_freed = max(step.positions[row] + 1 - window, 0) // BLOCK_SIZE if window else 0
+        tables[start : start + num_freed] = 0
+    return replace(step, block_tables=np.concatenate([np.zeros_like(tables), tables]))
 
 
 def _frequencies(bench: Bench, rotary_dim: int, num_variants: int) -> Tensor:

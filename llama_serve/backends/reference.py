@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.backends.base import NO_TOKEN, AttentionSpec, Backend, Draws, Norm, Replay, Router
+from llama_serve.backends.base import (
+    NO_TOKEN,
+    AttentionSpec,
+    Backend,
+    Draws,
+    LayerCache,
+    Norm,
+    Replay,
+    Router,
+)
 from llama_serve.backends.packed import BLOCK, Matrix, Stack
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
@@ -19,12 +28,35 @@ QUERY_ROWS = 256  # at a time, which bounds the mask however long the context is
 
 
 @dataclass(frozen=True)
+class Chunk:
+    """Neighbouring tokens of one sequence."""
+
+    rows: slice
+    positions: range
+    origin: int  # the place of the sequence's position 0 in `Batch.slots`
+
+
+@dataclass(frozen=True)
 class Batch:
+    chunks: list[Chunk]
     token_ids: Tensor
     positions: Tensor
     rope_variants: Tensor  # [tokens], or empty
-    slots: Tensor  # [tokens]: where in the cache each token goes
-    sequences: list[tuple[slice, Tensor]]  # a sequence's rows, and the slots of its context
+    # For each cache group, the slot of every position of every sequence. A sequence's begin at
+    # BLOCK_SIZE times the start of its block table.
+    slots: Tensor
+    places: Tensor  # [tokens], into a group's `slots`
+
+    def write(self, cache: LayerCache, entries: Tensor) -> None:
+        cache.blocks[self._slots(cache)[self.places]] = entries.to(cache.blocks.dtype)
+
+    def read(self, cache: LayerCache, chunk: Chunk, window: int | None) -> Tensor:
+        """The entries that a chunk's queries see. The last is the last query's own."""
+        first = max(chunk.positions.start + 1 - window, 0) if window else 0
+        return cache.blocks[self._slots(cache)[chunk.origin :][first : chunk.positions.stop]]
+
+    def _slots(self, cache: LayerCache) -> Tensor:
+        return self.slots[cache.group % len(self.slots)]
 
 
 class ReferenceBackend(Backend[Matrix, Batch]):
@@ -53,18 +85,18 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return lambda step, token_ids, _: forward(self._batch(step, token_ids))
 
     def _batch(self, step: Step, token_ids: Tensor) -> Batch:
-        sequences, slots = [], []
-        for index, (start, stop) in enumerate(pairwise(step.token_starts.tolist())):
-            blocks, offsets = np.divmod(np.arange(step.positions[stop - 1] + 1), BLOCK_SIZE)
-            ids = step.block_tables[step.table_starts[index] + blocks].astype(np.int64)
-            context = torch.from_numpy(ids * BLOCK_SIZE + offsets).to(self.device)
+        origins = step.table_starts[:-1].astype(np.int64) * BLOCK_SIZE
+        chunks = []
+        for origin, (start, stop) in zip(origins, pairwise(step.token_starts), strict=True):
             for first in range(start, stop, QUERY_ROWS):
                 last = min(first + QUERY_ROWS, stop)
-                sequences.append((slice(first, last), context[: step.positions[last - 1] + 1]))
-            slots.append(context[start - stop :])
-        positions = torch.from_numpy(step.positions).to(self.device)
-        variants = torch.from_numpy(step.rope_variants).to(self.device)
-        return Batch(token_ids, positions, variants, torch.cat(slots), sequences)
+                positions = range(step.positions[first], step.positions[last - 1] + 1)
+                chunks.append(Chunk(slice(first, int(last)), positions, int(origin)))
+        slots = step.block_tables[:, None].astype(np.int64) * BLOCK_SIZE + np.arange(BLOCK_SIZE)
+        by_group = slots.reshape(-1, step.table_starts[-1] * BLOCK_SIZE)
+        places = origins.repeat(np.diff(step.token_starts)) + step.positions
+        arrays = step.positions, step.rope_variants, by_group, places
+        return Batch(chunks, token_ids, *(torch.from_numpy(a).to(self.device) for a in arrays))
 
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
@@ -87,7 +119,7 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return _rms_norm(total, norm), total
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
     ) -> Tensor:
         heads = qkv.float().unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
         q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
@@ -97,10 +129,10 @@ class ReferenceBackend(Backend[Matrix, Batch]):
             q = q * (1 + scaling.beta * intervals.float().log1p())
         q = q.to(self.dtype)
         k = _rotate(_rms_norm(k, spec.key_norm), rope_table)
-        cache[batch.slots] = torch.stack([k, v], dim=1).to(self.dtype)
+        batch.write(cache, torch.stack([k, v], dim=1))
         outputs = [
-            _attend(q[rows], cache[context], batch.positions[rows], spec)
-            for rows, context in batch.sequences
+            _attend(q[chunk.rows], batch.read(cache, chunk, spec.window), spec)
+            for chunk in batch.chunks
         ]
         return torch.cat(outputs)
 
@@ -161,9 +193,10 @@ def _rotate(heads: Tensor, rope_table: Tensor) -> Tensor:
     return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], dim=-1)
 
 
-def _attend(q: Tensor, kv: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:
+def _attend(q: Tensor, kv: Tensor, spec: AttentionSpec) -> Tensor:
     """q: [tokens, heads, head_dim]; kv: [context, 2, kv_heads, head_dim]."""
-    queries, keys = positions[:, None], torch.arange(len(kv), device=q.device)
+    keys = torch.arange(len(kv), device=q.device)
+    queries = keys[-len(q) :, None]
     visible = (keys <= queries) & (keys > queries - (spec.window or len(kv)))
     q = q.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
     k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)

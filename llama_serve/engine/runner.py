@@ -25,7 +25,7 @@ Chunk = tuple[Sampler | None, LogprobsGatherer]  # consumes up to HEAD_ROWS rows
 
 class Runner:
     def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
-        model.allocate_cache(num_blocks)
+        model.cache.allocate(num_blocks)
         self.model = model
         self.group = model.ops.group
         self._forward = model.ops.capture(model.forward, max_tokens)

@@ -37,6 +37,7 @@ class Attention:
         keys = Split(scale_span(ours.kv, head_dim), num_kv_heads * head_dim)
         self.qkv = load.column_parallel(qkv_names, hidden_size, [queries, keys, keys], qkv_bias)
         self.output = load.row_parallel("o_proj", queries, hidden_size, output_bias)
+        self.layer = load.layer
         self.frequencies = load.store.frequencies(rope)
         self.cache_spec = AttentionSpec(
             num_heads=len(ours.query),
@@ -52,5 +53,5 @@ class Attention:
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         ops, rope_table = step.ops, step.rope_table(self.frequencies)
         qkv = ops.linear(x, self.qkv)
-        mixed = ops.attention(step.batch, qkv, rope_table, step.caches[self], self.cache_spec)
+        mixed = ops.attention(step.batch, qkv, rope_table, step.caches[self.layer], self.cache_spec)
         return ops.linear(mixed, self.output)

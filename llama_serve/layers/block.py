@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, AttentionSpec, Norm
+from llama_serve.backends.base import AnyBackend, AttentionSpec, LayerCache, Norm
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.loader import Frequencies, Loader, Split
 
@@ -32,7 +32,7 @@ class ForwardPass:
 
     ops: AnyBackend
     batch: object  # in the back end's own form
-    caches: Mapping[Layer, Tensor]
+    caches: Mapping[int, LayerCache]  # by hidden layer
     _rope_tables: dict[object, Tensor] = field(default_factory=dict)
 
     def rope_table(self, frequencies: Frequencies) -> Tensor:

@@ -5,14 +5,14 @@ all-reduce however unevenly it is split. In a pipeline, a rank holds only its st
 the first stage the embedding and head.
 """
 
-import math
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.base import AnyBackend, AttentionSpec
 from llama_serve.host import return_freed_memory
-from llama_serve.layers.block import ForwardPass, Layer, Residual
+from llama_serve.layers.block import ForwardPass, Residual
+from llama_serve.layers.kv_cache import KvCache, list_windows
 from llama_serve.layers.loader import CheckpointStore, Loader
 from llama_serve.layers.source import ModelSource
 
@@ -35,22 +35,15 @@ class Decoder:
         load = Loader(store, ops.group.shard, config.rms_norm_eps, checkpoint.has_bias)
         self.ends = family.ends(config, load)
         self.residuals: list[Residual] = []
+        specs: dict[int, AttentionSpec] = {}
         for index in progress(self.manifest.layers):
-            self.residuals += family.block(config, load.for_layer(index), index)
+            for residual in family.block(config, load.for_layer(index), index):
+                self.residuals.append(residual)
+                if spec := residual.layer.cache_spec:
+                    specs[index] = spec
             checkpoint.unmap()
             return_freed_memory()
-        self.caches: dict[Layer, Tensor] = {}
-
-    def block_bytes(self) -> int:
-        """The memory that one block of the KV cache takes on this rank."""
-        shapes = (self.ops.cache_shape(spec, 1) for spec in self.manifest.cache_specs)
-        return sum(map(math.prod, shapes)) * self.ops.dtype.itemsize
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.caches.clear()
-        for residual in self.residuals:
-            if spec := residual.layer.cache_spec:
-                self.caches[residual.layer] = self.ops.cache(spec, num_blocks)
+        self.cache = KvCache(ops, specs, list_windows(source.whole.cache_specs))
 
     def allocate_stage_input(self, max_tokens: int) -> None:
         self.stage_input = self.ops.stage_input(max_tokens, self.config.hidden_size)
@@ -58,7 +51,7 @@ class Decoder:
     def forward(self, batch: object) -> Tensor:
         """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
         ops, ends = self.ops, self.ends
-        step = ForwardPass(ops, batch, self.caches)
+        step = ForwardPass(ops, batch, self.cache.layers)
         # `scale * x` is what the hidden state has yet to gain. The next norm's kernel adds it.
         if ops.group.stage == 0:
             x = ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))

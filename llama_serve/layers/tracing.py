@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn, cast, get_args
 
-from torch import Tensor
-
 from llama_serve.backends.base import AnyBackend, Backend
 from llama_serve.layers.block import ForwardPass, Layer
 
@@ -46,8 +44,8 @@ for _name in [*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTH
     setattr(_Handle, f"__{_name}__", _refuse)
 
 
-def _handle() -> Tensor:
-    return cast(Tensor, _Handle())
+def _handle() -> Any:
+    return _Handle()
 
 
 class _Tracer:

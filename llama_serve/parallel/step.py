@@ -33,13 +33,21 @@ class Step:
     token_ids: Ints  # [tokens]; -1 - r is a placeholder for row r of the previous step's sample
     positions: Ints  # [tokens]
     token_starts: Ints  # [sequences + 1], into token_ids and positions
-    block_tables: Ints  # every sequence's block table, concatenated
-    table_starts: Ints  # [sequences + 1], into block_tables
+    # For each cache group in turn, every sequence's block table. If there is only one group's, all
+    # groups use it. The entry of a block wholly behind a sliding window may be any block's id.
+    block_tables: Ints
+    table_starts: Ints  # [sequences + 1], into one group's part of block_tables
     logit_rows: Ints  # indices of the tokens that need logits
     # [tokens]: which set of RoPE frequencies each token takes. Empty means the first for all.
     rope_variants: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
     model: int = 0  # the decoder's index
+
+    @property
+    def group_stride(self) -> int:
+        """The distance in `block_tables` from one cache group's tables to the next group's."""
+        size = int(self.table_starts[-1])
+        return size if size < len(self.block_tables) else 0
 
     @classmethod
     def of(
@@ -50,7 +58,10 @@ class Step:
         logit_rows: Sequence[int],
         model: int = 0,
     ) -> "Step":
-        """Build a step from one entry per sequence in each of the first three arguments."""
+        """Build a step from one entry per sequence in each of the first three arguments.
+
+        `block_tables` may go on with other cache groups' tables, which must have the same lengths.
+        """
         lengths = [*map(len, token_ids)]
         starts = np.array([0, *accumulate(lengths)], np.int32)
         offsets = (
@@ -64,7 +75,9 @@ class Step:
             positions=np.arange(starts[-1], dtype=np.int32) + offsets.repeat(lengths),
             token_starts=starts,
             block_tables=np.array(blocks, np.int32),
-            table_starts=np.array([0, *accumulate(map(len, block_tables))], np.int32),
+            table_starts=np.array(
+                [0, *accumulate(map(len, block_tables[: len(lengths)]))], np.int32
+            ),
             logit_rows=np.array(logit_rows, np.int32),
             model=model,
         )

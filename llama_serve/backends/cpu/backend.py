@@ -7,7 +7,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay, Router
+from llama_serve.backends.base import (
+    AttentionSpec,
+    Backend,
+    Draws,
+    LayerCache,
+    Norm,
+    Replay,
+    Router,
+)
 from llama_serve.backends.cpu.build import build
 from llama_serve.backends.cpu.memory import map_shared
 from llama_serve.backends.cpu.packing import Matrix, Packer, Stack
@@ -69,7 +77,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return torch.stack([keys, values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
-        batch = torch.zeros(7, dtype=torch.int64)  # batch.h's struct, which each replay fills in
+        batch = torch.zeros(8, dtype=torch.int64)  # batch.h's struct, which each replay fills in
         program = self._recording = Program(self.library, max_tokens)
         try:
             hidden = forward(batch)
@@ -82,7 +90,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
             num_sequences = len(step.token_starts) - 1
             variants = step.rope_variants.ctypes.data if len(step.rope_variants) else 0
             addresses = token_ids.data_ptr(), *(a.ctypes.data for a in arrays), variants
-            words[:] = num_sequences, *addresses
+            words[:] = num_sequences, step.group_stride, *addresses
             program.run(len(step.positions))
             return hidden[: len(step.positions)]
 
@@ -119,11 +127,11 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return y, total
 
     def attention(
-        self, batch: Tensor, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Tensor, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
     ) -> Tensor:
-        _, num_blocks, _, width = cache.shape
+        _, num_blocks, _, width = cache.blocks.shape
         heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
-        header = torch.tensor([cache.data_ptr(), num_blocks, *heads, width])
+        header = torch.tensor([cache.blocks.data_ptr(), cache.group, num_blocks, *heads, width])
         norms = *_unpack(spec.query_norm), *_unpack(spec.key_norm)
         rope, scaling = (rope_table, rope_table.shape[1]), spec.query_scaling
         growth = (float(scaling.beta), scaling.interval) if scaling else (0.0, 0)

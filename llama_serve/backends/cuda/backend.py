@@ -6,7 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Backend, Draws, Norm, Replay, Router
+from llama_serve.backends.base import (
+    AttentionSpec,
+    Backend,
+    Draws,
+    LayerCache,
+    Norm,
+    Replay,
+    Router,
+)
 from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.cuda.kernels import elementwise, experts, gemm, route, sample
@@ -92,7 +100,7 @@ class CudaBackend(Backend[Matrix, Batch]):
         return elementwise.add_norm(x, residual, norm, scale, self.dtype)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: Tensor, spec: AttentionSpec
+        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
     ) -> Tensor:
         queries = rotate_and_cache(qkv, rope_table, batch, cache, spec)
         return attend(queries, cache, batch, spec, self._num_programs)

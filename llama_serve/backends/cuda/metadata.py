@@ -1,6 +1,6 @@
 """A Step as the kernels read it: one int32 array, built on the host with a few numpy calls.
 
-    short tiles | long tiles | positions | RoPE variants | slots | block tables
+    short tiles | long tiles | positions | RoPE variants | slots | group stride, block tables
 
 A tile is some neighbouring tokens of one sequence. Decode and draft tokens make short tiles, whose
 keys are split among programs; prefill makes long ones. Every part starts on a 16-byte boundary.
@@ -31,7 +31,8 @@ class Batch:
     long_tiles: Tensor
     positions: Tensor
     rope_variants: Tensor
-    slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset in the block
+    slots: Tensor  # [tokens]: its block's index in block_tables * BLOCK_SIZE + offset in the block
+    # Word 0 is `Step.group_stride`. Tiles and slots give the first cache group's indices into it.
     block_tables: Tensor
 
 
@@ -53,7 +54,7 @@ class Shape:
     def of(cls, step: Step, buckets: Sequence[int]) -> "Shape":
         num_rows, lengths = len(step.positions), step.token_starts[1:] - step.token_starts[:-1]
         is_long, fit = lengths > MAX_SHORT_TOKENS, bisect_left(buckets, num_rows)
-        if fit < len(buckets) and len(step.block_tables) <= GRAPH_TABLE_WORDS and not is_long.any():
+        if fit < len(buckets) and len(step.block_tables) < GRAPH_TABLE_WORDS and not is_long.any():
             return cls.bucket(buckets[fit])
         short, long = -(-lengths[~is_long] // SHORT_TILE), -(-lengths[is_long] // LONG_TILE)
         return cls(num_rows, int(short.sum()), int(long.sum()))
@@ -99,9 +100,8 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
     lengths = step.token_starts[1:] - step.token_starts[:-1]
     rows = np.arange(len(step.positions))
     sequence = np.arange(len(lengths)).repeat(lengths)  # Like the arrays below, one per row.
-    table = step.table_starts[sequence]
-    blocks, places = np.divmod(step.positions, BLOCK_SIZE)
-    slots = step.block_tables[table + blocks] * BLOCK_SIZE + places
+    table = 1 + step.table_starts[sequence]
+    slots = table * BLOCK_SIZE + step.positions
 
     is_long = lengths[sequence] > MAX_SHORT_TOKENS
     tile_size = np.where(is_long, LONG_TILE, SHORT_TILE)
@@ -112,15 +112,10 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
     short, long = tiles[opens_tile & ~is_long], tiles[opens_tile & is_long][::-1]
 
     shape = Shape.of(step, buckets)
-    words = shape.padding(len(step.block_tables))
-    parts = (
-        short.ravel(),
-        long.ravel(),
-        step.positions,
-        step.rope_variants,
-        slots,
-        step.block_tables,
-    )
+    words = shape.padding(1 + len(step.block_tables))
+    stride = [step.group_stride]
+    parts = short.ravel(), long.ravel(), step.positions, step.rope_variants, slots, stride
     for start, part in zip(shape.starts(), parts, strict=True):
         words[start : start + len(part)] = part
+    words[start + 1 :] = step.block_tables
     return words

@@ -78,7 +78,7 @@ def run_logits(runner: Runner, schedule: Schedule, last_rows: int = 0) -> Tensor
     """The logits of each step's `last_rows`, or of all its rows. The KV cache starts as NaN."""
     model = runner.model
     logits: list[Tensor] = []
-    for cache in model.caches.values():
+    for cache, _ in model.cache.layers.values():
         cache.fill_(torch.nan)
     for step in make_steps(schedule, model.config.vocab_size, 2 if model.short_context else 1):
         logits += map(

@@ -12,7 +12,7 @@ def gather_slices(model: Decoder, weight_bytes: int, num_blocks: int) -> list[Sl
     gpu_indices = gather(device.index or 0)
     layer_starts, layer_stops = gather(layers.start), gather(layers.stop)
     min_heads, max_heads = gather(min(heads)), gather(max(heads))
-    weights, caches = gather(weight_bytes), gather(num_blocks * model.block_bytes())
+    weights, caches = gather(weight_bytes), gather(num_blocks * model.cache.block_bytes())
     return [
         Slice(
             rank=rank,

@@ -79,7 +79,8 @@ def release_memory() -> None:
 def _plan_capacities(models: Models) -> list[Capacity]:
     """Divide the memory that is free now among the models' KV caches."""
     requests = [
-        CacheRequest(s, model.config.trained_seq_len, model.block_bytes()) for s, model in models
+        CacheRequest(s, model.config.trained_seq_len, model.cache.block_bytes())
+        for s, model in models
     ]
     shares = count_affordable_blocks(requests, models[0][1].ops.group)
     capacities = []
@@ -102,7 +103,7 @@ def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[C
     capacities = _plan_capacities(models)  # Measure while the runners' graphs still hold memory.
     runners.clear()
     for _, model in models:
-        model.allocate_cache(0)
+        model.cache.allocate(0)
     release_memory()
     return capacities
 
@@ -148,7 +149,7 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
 
     assert isinstance(model.ops, CudaBackend)
     model.ops.buckets = []
-    model.allocate_cache(0)
+    model.cache.allocate(0)
     release_memory()
     return make_runner(model, num_blocks, max_tokens)
 

@@ -87,7 +87,7 @@ def test_a_step_gets_the_least_bucket_unless_it_is_too_large_in_some_way(monkeyp
 
 
 def echo(batch):
-    return torch.stack([batch.token_ids, batch.slots], dim=1).float()
+    return torch.stack([batch.token_ids, batch.block_tables[batch.slots // 16]], dim=1).float()
 
 
 def test_a_replay_reads_each_new_step_and_is_freed_without_the_collector():
@@ -96,7 +96,7 @@ def test_a_replay_reads_each_new_step_and_is_freed_without_the_collector():
     for length, page in ((7, 1), (5, 2), (1, 3), (9, 4)):
         step = step_of(length, table=[page])
         inputs = [torch.from_numpy(a).to(DEVICE) for a in (step.token_ids, ops.lay_out(step))]
-        assert replay(step, *inputs).tolist() == [[i, page * 16 + i] for i in range(length)]
+        assert replay(step, *inputs).tolist() == [[i, page] for i in range(length)]
     survivor = weakref.ref(replay)
     gc.disable()
     del replay

@@ -86,7 +86,7 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(gpu, tiny, fraction, other
 def test_two_models_share_the_memory_left_after_activations(gpu, families):
     decoders = [drive.load(families[name], "reference") for name in ("llama2", "qwen3")]
     warm = warm_up([(Settings(max_seq_len=1200), model) for model in decoders])
-    one, other = (limits.num_blocks * runner.model.block_bytes() for runner, limits in warm)
+    one, other = (limits.num_blocks * runner.model.cache.block_bytes() for runner, limits in warm)
     assert one == pytest.approx(other, rel=0.01)
     assert 0.9 * 0.9 * 48 * MIB < gpu.held <= 0.9 * 48 * MIB
 

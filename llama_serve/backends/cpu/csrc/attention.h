@@ -16,7 +16,7 @@ static_assert(BLOCK_SIZE == STRIP, "a block of values must meet one strip of pro
 // that a vector spans tokens. Its values are [tokens][width], each row in whole panels.
 struct Cache {
   Element* data;
-  int64_t num_blocks, num_heads, num_kv_heads, head_dim, width;
+  int64_t group, num_blocks, num_heads, num_kv_heads, head_dim, width;
 
   Element* keys(int64_t head, int64_t block) const {
     return data + (head * num_blocks + block) * 2 * BLOCK_SIZE * width;
@@ -55,7 +55,7 @@ inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cach
       float factor = 1 + beta * std::log1p(double(position / interval));
       for (int64_t i = 0; i < cache->num_heads * dim; i++) heads[i] *= factor;
     }
-    int block = batch->block_table_of_row(row)[position / BLOCK_SIZE];
+    int block = batch->block_table(cache->group, batch->sequence_of(row))[position / BLOCK_SIZE];
     for (int64_t h = 0; h < cache->num_kv_heads; h++) {
       const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
       Element *keys = cache->keys(h, block) + slot,
@@ -155,7 +155,9 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
 
   for (int64_t d = 0; d < cache.width; d += PANEL) {
     Tile<ROWS> tile;
-    for (int key = begin; key < end; key += BLOCK_SIZE) {
+    // A block behind the window may have been reused, and even a weight of 0 keeps a NaN.
+    int first = std::max(begin, q.first_key[0] / BLOCK_SIZE * BLOCK_SIZE);
+    for (int key = first; key < end; key += BLOCK_SIZE) {
       const Element* values = cache.values(q.kv_head, block_of(key)) + d;
       tile.add_strip(scores_at(0, key), std::min(BLOCK_SIZE, end - key),
                      [&](int i) { return load_panel_row(values + i * cache.width); });
@@ -177,7 +179,7 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
       Tiling tiles((batch.token_starts[s + 1] - batch.token_starts[s]) * group);
       for (int64_t t = 0; t < tiles.count; t++) {
         Queries& q = list.emplace_back();
-        q.block_table = batch.block_tables + batch.table_starts[s];
+        q.block_table = batch.block_table(cache.group, s);
         q.kv_head = kv_head;
         q.height = tiles.height(t);
         for (int r = 0, row = tiles.start(t); r < q.height; r++, row++) {

@@ -5,12 +5,14 @@
 #include <cstdint>
 
 struct Batch {
-  int64_t num_sequences;
+  int64_t num_sequences, group_stride;
   const int32_t *token_ids, *positions, *token_starts, *block_tables, *table_starts;
   const int32_t* rope_variants;  // null if every token takes the first
 
-  const int32_t* block_table_of_row(int64_t row) const {
-    auto after = std::upper_bound(token_starts, token_starts + num_sequences, row);
-    return block_tables + table_starts[after - token_starts - 1];
+  const int32_t* block_table(int64_t cache_group, int64_t sequence) const {
+    return block_tables + cache_group * group_stride + table_starts[sequence];
+  }
+  int64_t sequence_of(int64_t row) const {
+    return std::upper_bound(token_starts, token_starts + num_sequences, row) - token_starts - 1;
   }
 };

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec
+from llama_serve.backends.base import AttentionSpec, LayerCache
 from llama_serve.backends.cuda.metadata import LONG_TILE, SHORT_TILE, TILE_FIELDS, Batch
 from llama_serve.parallel.step import BLOCK_SIZE
 
@@ -55,7 +55,7 @@ def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) ->
 
 
 def attend(
-    queries: Tensor, cache: Tensor, batch: Batch, spec: AttentionSpec, num_programs: int
+    queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, num_programs: int
 ) -> Tensor:
     """Keys are split to make about `num_programs`. Padding rows of the result stay unwritten."""
     heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
@@ -63,10 +63,10 @@ def attend(
     out = torch.empty_like(queries)
 
     def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
-        tiling = choose_tiling(tokens, group, dim, cache.dtype)
+        tiling = choose_tiling(tokens, group, dim, cache.blocks.dtype)
         chunks = -(-tokens * group // tiling.rows)
         _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
-            *(queries, cache, tiles, batch.block_tables, to, logs, window),
+            *(queries, cache.blocks, tiles, batch.block_tables, cache.group, to, logs, window),
             *(math.log2(math.e) * spec.softmax_scale, kv_heads, group, dim, BLOCK_SIZE, tokens),
             *(tiling.rows, tiling.keys, tiling.columns),
             num_warps=tiling.num_warps,
@@ -99,12 +99,13 @@ def _split_keys(
     return first, share * KEYS, (rounds + share - 1) // share
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["cache_group", "window"])
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
     tables: tl.tensor,
+    cache_group: int,
     out: tl.tensor,
     logs: tl.tensor,
     window: tl.tensor,
@@ -127,7 +128,7 @@ def _attend(
     split, num_splits = tl.program_id(2), tl.num_programs(2)
     tile = tiles + tl.program_id(1) * TILE_WORDS
     first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
-    position, table = tl.load(tile + 2), tl.load(tile + 3)
+    position, table = tl.load(tile + 2), tl.load(tile + 3) + cache_group * tl.load(tables)
     if chunk * ROWS >= num_tokens * GROUP:
         return
     first_key, share, num_busy = _split_keys(position, num_tokens, window, num_splits, KEYS)
@@ -151,8 +152,8 @@ def _attend(
         blocks = tl.load(tables + table + keys // BLOCK_TOKENS, keys < stop, 0).to(tl.int64)
         lines = (blocks * KV_HEADS + kv_head) * (2 * BLOCK_TOKENS) + keys % BLOCK_TOKENS
         source = cache + lines[:, None] * DIM + columns
-        # Unwritten slots may hold NaN, and 0 * NaN is NaN, so they are not loaded.
-        is_written = (keys < stop)[:, None] & (columns < DIM)
+        # Unwritten slots and freed blocks may hold NaN, and 0 * NaN is NaN, so they are not loaded.
+        is_written = ((keys > position - window) & (keys < stop))[:, None] & (columns < DIM)
         k = tl.load(source, is_written, 0.0)
         v = tl.load(source + BLOCK_TOKENS * DIM, is_written, 0.0)
 

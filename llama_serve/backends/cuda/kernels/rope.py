@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Norm
+from llama_serve.backends.base import AttentionSpec, LayerCache, Norm
 from llama_serve.backends.cuda.metadata import Batch
 from llama_serve.parallel.step import BLOCK_SIZE
 
@@ -12,17 +12,18 @@ PROGRAM_HEADS = 16
 
 
 def rotate_and_cache(
-    qkv: Tensor, rope_table: Tensor, batch: Batch, cache: Tensor, spec: AttentionSpec
+    qkv: Tensor, rope_table: Tensor, batch: Batch, cache: LayerCache, spec: AttentionSpec
 ) -> Tensor:
     """Write the step's keys and values to the cache, and return its rotated queries.
 
     The cache is [blocks, kv_heads, keys then values, BLOCK_SIZE, head_dim].
     """
     num_rows, heads, kv_heads, dim = qkv.shape[0], spec.num_heads, spec.num_kv_heads, spec.head_dim
-    queries = cache.new_empty(num_rows, heads * dim)
+    queries = cache.blocks.new_empty(num_rows, heads * dim)
     scaling = spec.query_scaling
     _rotate_and_cache[num_rows, -(-(heads + 2 * kv_heads) // PROGRAM_HEADS)](
-        *(qkv, rope_table, batch.positions, batch.slots, queries, cache),
+        *(qkv, rope_table, batch.positions, batch.slots, queries),
+        *(cache.blocks, batch.block_tables, cache.group),
         *(*_unpack(spec.query_norm), *_unpack(spec.key_norm)),
         *((float(scaling.beta), scaling.interval) if scaling else (0.0, 0)),
         *(heads, kv_heads, dim, rope_table.shape[1], BLOCK_SIZE),
@@ -35,7 +36,7 @@ def _unpack(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (norm.weight, norm.eps) if norm else (None, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cache_group"])
 def _rotate_and_cache(
     qkv: tl.tensor,
     rope_table: tl.tensor,
@@ -43,6 +44,8 @@ def _rotate_and_cache(
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    tables: tl.tensor,
+    cache_group: int,
     query_weight: tl.tensor,
     query_eps: float,
     key_weight: tl.tensor,
@@ -96,7 +99,8 @@ def _rotate_and_cache(
     tl.store(target + lefts, left, inside & is_query)
     tl.store(target + rights, right, inside & is_query)
     if slot >= 0:
-        block_head = slot // BLOCK_TOKENS * KV_HEADS + (heads - HEADS) % KV_HEADS
+        block = tl.load(tables + cache_group * tl.load(tables) + slot // BLOCK_TOKENS).to(tl.int64)
+        block_head = block * KV_HEADS + (heads - HEADS) % KV_HEADS
         first_line = (block_head * 2 + is_value.to(tl.int32)) * BLOCK_TOKENS
         line = cache + (first_line + slot % BLOCK_TOKENS) * DIM
         tl.store(line + lefts, left, inside & ~is_query)

@@ -1,0 +1,36 @@
+"""One rank's KV cache: a tensor of blocks for each attention layer.
+
+Layers with the same window form a cache group, and share one block table for each sequence.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from llama_serve.backends.base import AnyBackend, AttentionSpec, LayerCache
+
+
+def list_windows(specs: Iterable[AttentionSpec]) -> tuple[int | None, ...]:
+    """Return the window of each cache group. Full attention's is None, and comes first."""
+    return tuple(sorted({spec.window for spec in specs}, key=lambda window: window or 0))
+
+
+class KvCache:
+    def __init__(
+        self, ops: AnyBackend, specs: Mapping[int, AttentionSpec], windows: tuple[int | None, ...]
+    ) -> None:
+        """`specs` are this rank's, by layer. `windows` are the whole model's `list_windows`."""
+        self.windows = windows
+        self.layers: dict[int, LayerCache] = {}
+        self._ops = ops
+        self._specs = specs
+
+    def block_bytes(self) -> int:
+        """The memory that one block takes on this rank."""
+        shapes = (self._ops.cache_shape(spec, 1) for spec in self._specs.values())
+        return sum(map(math.prod, shapes)) * self._ops.dtype.itemsize
+
+    def allocate(self, num_blocks: int) -> None:
+        self.layers.clear()
+        for layer, spec in self._specs.items():
+            group = self.windows.index(spec.window)
+            self.layers[layer] = LayerCache(self._ops.cache(spec, num_blocks), group)
