@@ -2,6 +2,10 @@
 
 Each vocabulary is put in a model of one tiny layer, which llama-server loads. With no files, every
 known pre-tokenizer is tried on a vocabulary in which any two bytes merge, so a wrong split shows.
+
+A file with NAME.inp and NAME.out beside it, as llama.cpp's models/ggml-vocab-*.gguf have, must also
+pass those test vectors. Gemma 2 and 3 differ on purpose in one token: `</s>`, their HTML tag, is a
+control token that ends a reply only in llama.cpp.
 """
 
 import argparse
@@ -31,6 +35,7 @@ from llama_serve.text.tokenizers.gguf_splitters import SPLITTERS
 WIDTH = 32
 BATCH_SIZE = 50
 MAX_SHOWN = 3  # differences of one kind
+VECTOR_SEPARATOR = "\n__ggml_vocab_test__\n"
 SOURCE = Path(argparse.__file__).read_text()
 WORDS = (
     *(" ", "  ", "    ", " " * 19, "\t", "\n", "\n\n", "\r\n", " \n ", "\u00a0", "\u3000", "\x85"),
@@ -62,7 +67,7 @@ def main() -> int:
     parser.add_argument("--texts", type=int, default=3000, help="per vocabulary")
     flags = parser.parse_args()
     program = flags.llama_server or str(assets.build_peer() / "llama-server")
-    num_differences = 0
+    num_differences = sum(map(check_vectors, flags.files))
     with tempfile.TemporaryDirectory() as folder:
         peer = Peer(program, Path(folder, "model.gguf"))
         for name, metadata, num_texts in vocabularies(flags.files, flags.texts):
@@ -72,6 +77,22 @@ def main() -> int:
             print(f"{name}: {num_texts} texts, {size} pieces; differences: {dict(wrong) or 0}")
             num_differences += wrong.total()
     return bool(num_differences)
+
+
+def check_vectors(path: Path) -> int:
+    """Return how many of llama.cpp's test vectors for this vocabulary fail, if it has any."""
+    inputs, outputs = Path(f"{path}.inp"), Path(f"{path}.out")
+    if not inputs.exists():
+        return 0
+    samples = inputs.read_bytes().decode().removesuffix(VECTOR_SEPARATOR).split(VECTOR_SEPARATOR)
+    tokenizer, num_failed = read_model_text(path).tokenizer, 0
+    for text, line in zip(samples, outputs.read_text().splitlines(), strict=True):
+        ours, theirs = tokenizer.encode_unparsed(text), list(map(int, line.split()))
+        if ours != theirs:
+            num_failed += 1
+            print(f"  test vector {text!a}:\n    ours   {ours}\n    theirs {theirs}")
+    print(f"{path.name}: {len(samples)} test vectors; failed: {num_failed}")
+    return num_failed
 
 
 def vocabularies(files: list[Path], num_texts: int) -> Iterator[tuple[str, dict[str, Any], int]]:

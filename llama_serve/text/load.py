@@ -27,22 +27,8 @@ from llama_serve.text.tokenizers.files import JsonTokenizer
 from llama_serve.text.tokenizers.gguf import build_tokenizer
 from llama_serve.text.tokenizers.gguf_metadata import read_sampling, read_vocabulary
 from llama_serve.text.tokenizers.load import load_tokenizer
+from llama_serve.text.tokenizers.markers import list_turn_ends
 
-# Models end their turns with these even where their configuration names only one of them.
-END_MARKERS = (
-    "</s>",
-    "<step>",
-    "▁<EOT>",
-    "<end_of_turn>",
-    "<|EOT|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-)
-# <|end|> ends Phi's turn. Beside one of these (gpt-oss, Solar), it ends only a part of the reply.
-_HARMONY_MARKERS = {"<|return|>", "<|flush|>"}
 # transformers 5 ignores add_bos_token if there is a tokenizer.json. Models of these types were
 # published for transformers 4, and some, such as DeepSeek Coder, get their BOS only from that key.
 _HONOUR_ADD_BOS_TOKEN = (None, "llama", "mistral", "qwen2", "qwen3")
@@ -55,6 +41,7 @@ class GenerationConfig(Struct, frozen=True):
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     repetition_penalty: RepeatPenalty | None = None
+    suppress_tokens: list[int] | None = None  # never sampled
 
 
 class _ModelConfig(Struct):
@@ -169,15 +156,14 @@ def _read_gguf(path: Path, tokenizer_path: Path | None, flags: TemplateFlags) ->
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         repetition_penalty=sampling.penalty_repeat,
+        suppress_tokens=vocabulary.suppress_tokens,
     )
     return ModelText(tokenizer, prompts, _all_end_ids(prompts, vocabulary.end_ids), generation)
 
 
 def _all_end_ids(prompts: PromptBuilder, declared: Iterable[int | None]) -> frozenset[int]:
     markers = prompts.tokenizer.markers
-    ids = [*declared, prompts.tokenizer.eos_id, *map(markers.get, END_MARKERS)]
-    if _HARMONY_MARKERS.isdisjoint(markers):
-        ids.append(markers.get("<|end|>"))
+    ids = [*declared, prompts.tokenizer.eos_id, *map(markers.get, list_turn_ends(markers))]
     if prompts.infiller:
         ids += prompts.infiller.end_ids
     return frozenset(id_ for id_ in ids if id_ is not None and id_ >= 0)

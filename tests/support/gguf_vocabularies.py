@@ -89,6 +89,79 @@ def byte_level(pre, words, merges, control=("<|bos|>", "<|eos|>")):
     return vocabulary | {"token_type": list(map(int, kinds)), "bos_token_id": 0, "eos_token_id": 1}
 
 
+def gemma4():
+    """Gemma 4's kinds of token. The earlier a word, the sooner it is merged."""
+    words = ["\n\n", "▁▁", "ab", "▁a", "▁ab", "bé", "b▁", "a\n", "</", "s>", "</s>", "ba", "bab"]
+    kinds = {
+        **dict.fromkeys(["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>"], TokenType.CONTROL),
+        **dict.fromkeys(["<|channel>", "<|tool_response>", '<|"|>'], TokenType.USER_DEFINED),
+        **dict.fromkeys((f"<0x{byte:02X}>" for byte in range(256)), TokenType.BYTE),
+        **dict.fromkeys([*words, "\n" * 5, *"\n▁abé</s>"], TokenType.NORMAL),
+    }
+    cuts = [(word[:cut], word[cut:]) for word in words for cut in range(1, len(word))]
+    return {
+        "model": "gemma4",
+        "tokens": list(kinds),
+        "token_type": list(map(int, kinds.values())),
+        "merges": [" ".join(halves) for halves in cuts if kinds.keys() >= set(halves)],
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "add_space_prefix": False,
+        "add_bos_token": False,  # as in early files
+    }
+
+
+def gemma3():
+    """The converter makes user-defined tokens of HTML tags and of runs of white space."""
+    control = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
+    kinds = {
+        **dict.fromkeys(control, TokenType.CONTROL),
+        **dict.fromkeys(["\n", "\n\n", "  ", "   ", "<s>", "</s>"], TokenType.USER_DEFINED),
+        **dict.fromkeys((f"<0x{byte:02X}>" for byte in range(256)), TokenType.BYTE),
+        **dict.fromkeys(["ab", "▁a", "▁", "a", "b"], TokenType.NORMAL),
+    }
+    return {
+        "model": "llama",
+        "tokens": list(kinds),
+        "scores": [-float(id_) for id_ in range(len(kinds))],
+        "token_type": list(map(int, kinds.values())),
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "unknown_token_id": 3,
+        "add_space_prefix": False,
+    }
+
+
+def with_markers(pre, markers, **roles):
+    """A byte-level vocabulary. `roles` has the markers that the file declares, such as its eot."""
+    vocabulary = byte_level(pre, ["ab"], ["a b"], markers.split())
+    ids = {f"{role}_token_id": markers.split().index(marker) for role, marker in roles.items()}
+    return vocabulary | ids
+
+
+# Each family's markers, with the roles that llama.cpp's converter gives them.
+FAMILIES = {
+    "gemma3": gemma3(),
+    "gemma4": gemma4(),
+    "gpt-oss": with_markers(
+        "gpt-4o",
+        "<|startoftext|> <|return|> <|endoftext|> <|constrain|> <|channel|> <|start|> <|end|> "
+        "<|message|> <|call|>",
+    ),
+    "glm": with_markers(
+        "glm4",
+        "[gMASK] <|endoftext|> <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+        eot="<|user|>",
+        eom="<|observation|>",
+    ),
+    "muse": with_markers(
+        "llama4",
+        "<|begin_of_text|> <|end_of_text|> <|start|> <|message|> <|eom|> <|eot|>",
+        eot="<|eot|>",
+    ),
+}
+
+
 @cache
 def every_stretch_of(text, max_bytes=24):
     """Whatever words the text is cut into, each becomes one token."""

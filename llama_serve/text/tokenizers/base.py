@@ -15,6 +15,7 @@ from os.path import commonprefix
 
 from llama_serve.config.limits import MAX_TEXT_CHARS, check_limit
 from llama_serve.errors import InputError, first_line
+from llama_serve.text.tokenizers.markers import list_dividers
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
 # Put before a text, it takes sentencepiece's leading space, and merges with nothing that follows.
@@ -82,6 +83,8 @@ class Tokenizer(ABC):
     def __init__(self, markers: dict[str, int]) -> None:
         self.markers = markers
         self.marker_ids = frozenset(markers.values())
+        dividers = list_dividers(markers)
+        self.hidden_ids = frozenset(id_ for text, id_ in markers.items() if text not in dividers)
         self._marker_pattern = any_of(markers)
         self._pieces = {id_: marker.encode() for marker, id_ in markers.items()}
 

@@ -6,7 +6,10 @@ from llama_serve.text.tokenizers.base import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character, and shows no control token but `shown`."""
+    """Holds back the bytes of an unfinished character, and hides markers.
+
+    The markers that divide a reply into parts are not hidden, nor are those in `shown`.
+    """
 
     def __init__(
         self,
@@ -20,7 +23,7 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
-        if token in self._tokenizer.marker_ids and token not in self._shown:
+        if token in self._tokenizer.hidden_ids and token not in self._shown:
             return ""
         text = self._utf8.decode(self._tokenizer.piece(token))
         if self._drop_space and text:

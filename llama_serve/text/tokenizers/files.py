@@ -120,7 +120,13 @@ class SentencePieceTokenizer(Tokenizer):
             for id_, piece in enumerate(inner.id_to_piece(list(range(self.size))))
             if inner.is_control(id_) or id_ == inner.unk_id() or UNDECLARED_MARKER.fullmatch(piece)
         }
-        super().__init__(markers | {token.content: id_ for id_, token in added_tokens.items()})
+        # Gemma also lists ordinary pieces as added tokens, such as its line breaks and HTML tags.
+        markers |= {
+            token.content: id_
+            for id_, token in added_tokens.items()
+            if token.special or id_ >= self.size or inner.id_to_piece(id_) != token.content
+        }
+        super().__init__(markers)
         self._lstrip_ids = {id_ for id_, token in added_tokens.items() if token.lstrip}
         self._rstrip_ids = {id_ for id_, token in added_tokens.items() if token.rstrip}
         self._is_legacy = legacy

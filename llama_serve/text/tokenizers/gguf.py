@@ -1,9 +1,9 @@
-"""The two kinds of tokenizer that a GGUF file holds, built to give the ids that llama.cpp gives."""
+"""The kinds of tokenizer that a GGUF file holds, built to give the ids that llama.cpp gives."""
 
 import re
 import struct
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import sentencepiece
 import tokenizers
@@ -23,7 +23,11 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
         return _ByteLevel(vocabulary)
     if vocabulary.model == "llama":
         return _SentencePiece(vocabulary)
-    raise ValueError(f"its tokenizer.ggml.model is {vocabulary.model!r}, not 'gpt2' or 'llama'")
+    if vocabulary.model == "gemma4":
+        return _CharacterLevel(vocabulary)
+    raise ValueError(
+        f"its tokenizer.ggml.model is {vocabulary.model!r}, not 'gpt2', 'llama' or 'gemma4'"
+    )
 
 
 class _GgufTokenizer(Tokenizer):
@@ -36,7 +40,7 @@ class _GgufTokenizer(Tokenizer):
         if adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token:
             self.bos_id = vocabulary.declared_ids.get("bos")
         self.eos_id = vocabulary.declared_ids.get("eos")
-        self._control_pattern = any_of(vocabulary.control_tokens)
+        self._control_pattern = any_of(vocabulary.control_tokens.keys() - vocabulary.always_parsed)
         self._user_defined = vocabulary.user_defined
         self._user_pattern = any_of(self._user_defined.keys() - self.markers.keys())
         # Phi-3's added tokens absorb the white space after them, which GGUF cannot record. Like
@@ -91,20 +95,12 @@ class _ByteLevel(_GgufTokenizer):
         splitter = SPLITTERS.get(vocabulary.pre or "default")
         if splitter is None:
             raise ValueError(f"its tokenizer.ggml.pre, {vocabulary.pre!r}, is not known")
-        if vocabulary.merges is None:
-            raise ValueError("it has no tokenizer.ggml.merges")
         super().__init__(vocabulary, splitter.adds_bos)
-        ids = vocabulary.ids.copy()
-        for token in vocabulary.of_kind(Kind.CONTROL):  # or merges could lead quoted text to it
-            del ids[token]
+        ids = _mergeable_ids(vocabulary)
         # A byte that has no token is dropped, but only after it has kept its neighbours apart.
         missing = BYTE_ALPHABET.keys() - ids.keys()
         ids |= {byte: id_ for id_, byte in enumerate(missing, self.size)}
-        merges = []
-        for merge in dict.fromkeys(vocabulary.merges):  # of two that are equal, the first counts
-            left, _, right = merge.partition(" ")
-            if left in ids and right in ids and left + right in ids:
-                merges.append((left, right))
+        merges = _list_merges(vocabulary, ids)
         model = tokenizers.models.BPE(ids, merges, ignore_merges=splitter.keeps_words)
         cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in splitter.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -116,6 +112,50 @@ class _ByteLevel(_GgufTokenizer):
 
     def _spell_plain(self, token: str) -> bytes:
         return byte_level_bytes(token)
+
+
+class _CharacterLevel(_GgufTokenizer):
+    """Gemma 4's BPE: sentencepiece's spellings, with ranked merges in place of scores.
+
+    It merges characters across whole lines. A character that has no token is spelled in bytes.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary, adds_bos=True)
+        ids = _mergeable_ids(vocabulary)
+        model = tokenizers.models.BPE(ids, _list_merges(vocabulary, ids), byte_fallback=True)
+        self._inner = tokenizers.Tokenizer(model)
+        self._line_breaks = {token: id_ for token, id_ in ids.items() if not token.strip("\n")}
+
+    def _encode_plain(self, text: str) -> list[int]:
+        """A run of line breaks that is a token is taken whole, whatever the merges say."""
+        parts = re.findall(r"\n+|[^\n]+", text.replace(" ", "▁"))
+        ids = {part: [id_] for part, id_ in self._line_breaks.items()}
+        others = [*set(parts) - ids.keys()]
+        for part, encoding in zip(others, self._inner.encode_batch_fast(others), strict=True):
+            ids[part] = encoding.ids
+        return [id_ for part in parts for id_ in ids[part]]
+
+    def _spell_plain(self, token: str) -> bytes:
+        return sentencepiece_bytes(token)
+
+
+def _mergeable_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    """Leave out the control tokens, or merges could lead quoted text to one."""
+    kinds = vocabulary.token_type
+    return {token: id_ for token, id_ in vocabulary.ids.items() if kinds[id_] != Kind.CONTROL}
+
+
+def _list_merges(vocabulary: Vocabulary, ids: Container[str]) -> list[tuple[str, str]]:
+    """Return, best first, the merges that lead from two of `ids` to a third."""
+    if vocabulary.merges is None:
+        raise ValueError("it has no tokenizer.ggml.merges")
+    merges = []
+    for merge in dict.fromkeys(vocabulary.merges):  # of two that are equal, the first counts
+        left, _, right = merge.partition(" ")
+        if left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
+    return merges
 
 
 class _SentencePiece(_GgufTokenizer):

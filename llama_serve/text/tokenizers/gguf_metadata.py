@@ -11,16 +11,21 @@ from msgspec import Struct, field
 from llama_serve.config.settings import Fraction, RepeatPenalty, Temperature, TopK
 from llama_serve.text.chat.infill_formats import InfillFormat
 from llama_serve.text.tokenizers.files import UNDECLARED_MARKER
+from llama_serve.text.tokenizers.markers import has_channels, list_dividers
 
 # Files often fail to declare these tokens, so llama.cpp knows them by their spelling.
 _END_NAMES = (
     "</s> <|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <eos> "
-    "<end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] [EOS] <｜end▁of▁sentence｜>"
+    "<end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] [EOS] <｜end▁of▁sentence｜> "
+    "<turn|> <|tool_response> <|return|> <|call|> <|flush|> <|calls|>"
 )
 _INFILL_NAMES = {
-    "pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|prefix|>",
-    "suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|suffix|>",
-    "mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|middle|>",
+    "pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|prefix|> "
+    "<|code_prefix|>",
+    "suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|suffix|> "
+    "<|code_suffix|>",
+    "mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|middle|> "
+    "<|code_middle|>",
     "pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
     "rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "sep": "<|file_sep|>",
@@ -55,6 +60,7 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
     merges: list[str] | None = None
     add_bos_token: bool | None = None
     add_space_prefix: bool = True  # for sentencepiece only
+    suppress_tokens: list[int] | None = None
     declared_ids: dict[str, int] = {}  # by role, such as "bos" or "fim_pre"
     model_name: str = field(default="", name="general.name")
     template: str = field(default="", name="tokenizer.chat_template")
@@ -70,6 +76,8 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
         defaults = _SENTENCEPIECE_IDS if self.model == "llama" else {}
         declared = [*defaults.items(), *self.declared_ids.items()]
         self.declared_ids = {role: id_ for role, id_ in declared if 0 <= id_ < size}
+        if self.model == "gemma4":
+            self.add_bos_token = True  # The model needs it, though early files say otherwise.
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -80,9 +88,14 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:
-        named = (*_END_NAMES.split(), *self._infill_markers.values(), "▁<EOT>")
+        named = (*self._end_names, *self._infill_markers.values(), "▁<EOT>")
         declared = self.of_kind(Kind.CONTROL, Kind.UNKNOWN)
         return declared | {token: self.ids[token] for token in named if token in self.ids}
+
+    @property
+    def always_parsed(self) -> frozenset[str]:
+        """The control tokens that llama.cpp finds in a text even with "parse_special": false."""
+        return list_dividers(self.ids)
 
     @cached_property
     def user_defined(self) -> dict[str, int]:
@@ -104,7 +117,7 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
     @property
     def end_ids(self) -> list[int]:
         infill = (self._infill_markers[role] for role in ("pad", "rep", "sep"))
-        named = map(self.ids.get, (*_END_NAMES.split(), *infill))
+        named = map(self.ids.get, (*self._end_names, *infill))
         declared = map(self.declared_ids.get, ("eos", "eot", "eom"))
         return [id_ for id_ in (*named, *declared) if id_ is not None]
 
@@ -112,6 +125,16 @@ class Vocabulary(Struct, dict=True, rename=lambda name: f"tokenizer.ggml.{name}"
     def infill_format(self) -> InfillFormat:
         pre, suf, mid, _, rep, sep = self._infill_markers.values()
         return InfillFormat("own", pre, suf, mid, repository=rep, separator=sep)
+
+    @cached_property
+    def _end_names(self) -> list[str]:
+        names = _END_NAMES.split()
+        if has_channels(self.ids):
+            names.remove("<|end|>")
+        # Gemma ends a text with <eos>. Its </s> is an HTML tag, and is not declared as a control.
+        if "<eos>" in self.ids and "</s>" not in self.of_kind(Kind.CONTROL):
+            names.remove("</s>")
+        return names
 
     @cached_property
     def _infill_markers(self) -> dict[str, str]:
