@@ -191,8 +191,9 @@ def _logit_bias(model: ServedModel, options: Options) -> dict[int, float]:
         tokens = [key] if isinstance(key, int) else _encode(model.text.tokenizer, key)
         biases |= dict.fromkeys(tokens, -math.inf if bias is False or bias < -MAX_BIAS else bias)
     check_token_ids(model, biases, "logit_bias")
-    if options.ignore_eos:
-        biases |= {token: -math.inf for token in model.text.end_ids if token < vocab_size}
+    banned = [*(model.text.generation_config.suppress_tokens or ())]
+    banned += model.text.end_ids if options.ignore_eos else ()
+    biases |= {token: -math.inf for token in banned if 0 <= token < vocab_size}
     if sum(bias == -math.inf for bias in biases.values()) == vocab_size:
         raise InputError("logit_bias: it bans every token")
     return biases

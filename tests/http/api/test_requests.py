@@ -193,6 +193,7 @@ def test_defaults_without_flags_or_a_generation_config(server):
 
 def test_requests_outrank_flags_which_outrank_the_generation_config(new_server, tmp_path):
     config = {"temperature": 0.6, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+    config["suppress_tokens"] = [7, -1, 10**6]
     files = {
         "tokenizer.model": text_folders.sentencepiece_model(),
         "generation_config.json": config,
@@ -201,7 +202,9 @@ def test_requests_outrank_flags_which_outrank_the_generation_config(new_server, 
         text_folders.write_folder(tmp_path, files)
     )
     job = server.job_for(CHAT, max_completion_tokens=100)
-    assert job.sampling == Sampling(temperature=0, top_p=0.8, top_k=20, repeat_penalty=1.05)
+    assert job.sampling == Sampling(
+        temperature=0, top_p=0.8, top_k=20, repeat_penalty=1.05, logit_bias={7: -math.inf}
+    )
     assert job.max_tokens == 9
     job = server.job_for(CHAT, max_completion_tokens=3, temperature=1)
     assert (job.sampling.temperature, job.max_tokens) == (1, 3)
