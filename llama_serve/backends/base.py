@@ -5,6 +5,7 @@ them from one operation to the next and never computes on them itself, so that a
 record a step once and replay it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,36 @@ NO_TOKEN = -1  # sampled where the logits are not finite, or every token is bann
 class Norm:
     weight: Tensor  # fp32
     eps: float
+
+
+@dataclass(frozen=True)
+class Join:
+    """How a layer's output x joins the residual stream: gain * (residual + scale * norm(x))."""
+
+    norm: Norm | None = None  # a post-norm, as in Gemma
+    scale: float = 1.0
+    gain: float = 1.0
+
+
+PLAIN_SUM = Join()
+
+
+class Activation(NamedTuple):
+    """A gated activation: g * sigmoid(slope * g + cubic * g ** 3) * (up + up_offset).
+
+    g is the gate, at most `limit`, and `up` is held within `limit` of zero. One formula covers
+    SiLU, the tanh form of GELU, and gpt-oss's clamped SwiGLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+    is_sigmoid: bool = False  # leaves out the first factor, g
+
+
+SILU, SIGMOID = Activation(), Activation(is_sigmoid=True)
+GELU_TANH = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
 
 
 @dataclass(frozen=True)
@@ -95,7 +126,18 @@ class Routing:
 class Router:
     routing: Routing
     weight: Tensor  # fp32 [experts, hidden]. Rounding it would change which experts are chosen.
-    bias: Tensor | None  # fp32 [experts]
+    bias: Tensor | None = None  # fp32 [experts], like those below: see Routing.has_bias
+    logit_bias: Tensor | None = None
+    expert_scales: Tensor | None = None  # of each expert's weight, at the very end
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    gate_up: Stack
+    down: Stack
+    activation: Activation = SILU
+    gate_up_bias: Tensor | None = None  # fp32 [experts, outputs]
+    down_bias: Tensor | None = None
 
 
 class Backend(ABC, Generic[Matrix, Batch]):
@@ -168,10 +210,24 @@ class Backend(ABC, Generic[Matrix, Batch]):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
     @abstractmethod
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        """Each head of x times its own matrix: [tokens, heads * outputs]."""
+
+    @abstractmethod
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        """x + scale * other."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None, join: Join = PLAIN_SUM
     ) -> tuple[Tensor, Tensor]:
-        """The RMS norm of scale * x + residual, and that sum in fp32. It may overwrite both."""
+        """Join x to the residual. Return that sum's RMS norm, if any, and the sum in fp32.
+
+        It may overwrite both inputs.
+        """
 
     @abstractmethod
     def attention(
@@ -185,8 +241,10 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """
 
     @abstractmethod
-    def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        """silu(left half) * right half."""
+    def act_and_mul(
+        self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
+    ) -> Tensor:
+        """A gated activation. Without `up`, `gate` holds both, side by side."""
 
     @abstractmethod
     def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
@@ -197,7 +255,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+        self, x: Tensor, routes: Tensor, mlps: ExpertMlps, base: Tensor | None = None
     ) -> Tensor:
         """`base` plus the weighted sum of each token's experts, which are gated MLPs."""
 

@@ -13,8 +13,13 @@ from torch import Tensor
 
 from llama_serve.backends.base import (
     DRAW,
+    GELU_TANH,
+    SIGMOID,
+    SILU,
+    Activation,
     AnyBackend,
     AttentionSpec,
+    Join,
     LayerCache,
     Norm,
     QueryScaling,
@@ -35,7 +40,7 @@ from llama_serve.backends.compare import (
     stored_as,
     to_host,
 )
-from llama_serve.backends.expert_cases import EXPERT_CASES
+from llama_serve.backends.expert_cases import CLAMPED, EXPERT_CASES
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import FORMATS
 
@@ -117,16 +122,21 @@ class AddNorm(Case):
     first_scale: float = 1.0
     second_scale: float | None = 1.0  # None leaves out the second call.
     sum: bool = False  # whether to compare the sum, in place of its norm
+    post_norm: bool = False
+    gain: float = 1.0
 
     def run(self, bench: Bench) -> list[Tensor]:
         ops = bench.ops
         norm = Norm(ops.vector(bench.random(self.width)), eps=4.0)  # large enough to show
         first, second = map(bench.inputs, bench.random(2, NUM_INPUTS, self.width))
+        post_norm = Norm(ops.vector(bench.random(self.width)), 2.0) if self.post_norm else None
 
         def forward(batch: object) -> Tensor:
-            normed, total = ops.add_norm(first(batch), None, norm, self.first_scale)
+            join = Join(post_norm, self.first_scale, self.gain)
+            normed, total = ops.add_norm(first(batch), None, None if self.post_norm else norm, join)
             if self.second_scale is not None:
-                normed, total = ops.add_norm(second(batch), total, norm, self.second_scale)
+                join = replace(join, scale=self.second_scale)
+                normed, total = ops.add_norm(second(batch), total, norm, join)
             return total if self.sum else normed
 
         return [bench.replay(forward, ROWS)]
@@ -135,18 +145,36 @@ class AddNorm(Case):
         """The sum is fp32 in every dtype. Only scaling can round it otherwise than `reference`."""
         if not self.sum:
             return LIMITS[ops.dtype]
-        return 0 if self.second_scale in (None, 1) else 1e-6
+        return 0 if self.second_scale in (None, 1) and not self.post_norm else 1e-6
+
+
+@dataclass(frozen=True)
+class RmsNorm(Case):
+    """The input is added to its norm, which shows that it was not overwritten."""
+
+    width: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, x = bench.ops, bench.inputs(bench.random(NUM_INPUTS, self.width))
+        norm = Norm(ops.vector(bench.random(self.width)), eps=4.0)
+        return [bench.replay(lambda b: ops.add(ops.rms_norm(y := x(b), norm), y, 0.3), ROWS)]
 
 
 @dataclass(frozen=True)
 class ActAndMul(Case):
     width: int
+    activation: Activation = field(default=SILU, repr=False)
+    fused: bool = True
 
     def run(self, bench: Bench) -> list[Tensor]:
         values = bench.random(NUM_INPUTS, 2 * self.width, scale=4)
         values[::2, :2] = torch.tensor([-1000, 1000])  # The exponential overflows.
-        gate_up = bench.inputs(values)
-        return [bench.replay(lambda batch: bench.ops.act_and_mul(gate_up(batch)), ROWS)]
+        gate, *up = map(bench.inputs, [values] if self.fused else values.chunk(2, dim=1))
+
+        def forward(batch: object) -> Tensor:
+            return bench.ops.act_and_mul(gate(batch), self.activation, *(x(batch) for x in up))
+
+        return [bench.replay(forward, ROWS)]
 
 
 @dataclass(frozen=True)
@@ -296,9 +324,20 @@ CASES: dict[str, list[Case]] = {
         for first, second in ((1, None), (12, None), (2**17, 1), (12, 0.22))
         for sum in (False, True)
     ],
+    "add_norm, post-norm": [
+        AddNorm(width, 3, 0.5, sum, post_norm=True, gain=0.7)
+        for width in (72, 4096)
+        for sum in (False, True)
+    ],
+    "rms_norm, add": [RmsNorm(72), RmsNorm(2816)],
     "act_and_mul": [
         *(ActAndMul(width) for width in (2, 150, 2500)),
         *(ActAndMul(width, is_large=True) for width in (1001, 14_336)),
+    ],
+    "act_and_mul, other activations": [
+        ActAndMul(150, activation, fused)
+        for activation in (GELU_TANH, SIGMOID, CLAMPED)
+        for fused in (True, False)
     ],
     "attention, prefill": [
         *_at_small_sizes([0, 0], [70, 1]),

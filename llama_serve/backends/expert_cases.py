@@ -1,4 +1,4 @@
-"""The test cases of `route` and `experts`, for the table in cases.py and for the self-test."""
+"""The test cases of `route` and the ops on stacks of matrices, for cases.py and the self-test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, Router, Routing
+from llama_serve.backends.base import SILU, Activation, AnyBackend, ExpertMlps, Router, Routing
 from llama_serve.backends.compare import (
     INT8_INPUTS_LIMIT,
     LIMITS,
@@ -28,9 +28,10 @@ class Route(Case):
     routing: Routing = field(repr=False)
     width: int = 72
     heights: Sequence[int] = field(default=(9, 1), repr=False)  # the rows in each step
+    has_extras: bool = False  # a bias on the logits, and a scale for each expert
 
     def run(self, bench: Bench) -> list[Tensor]:
-        router, rows = draw_router_and_inputs(bench, self.routing, self.width)
+        router, rows = draw_router_and_inputs(bench, self.routing, self.width, self.has_extras)
         x = bench.inputs(rows)
         schedule = [[height] for height in self.heights]
         routes = bench.replay(lambda batch: bench.ops.route(batch, x(batch), router), schedule)
@@ -52,6 +53,8 @@ class Experts(Case):
     size: int  # of one expert
     heights: Sequence[int] = field(repr=False)
     has_base: bool = False
+    has_biases: bool = False
+    activation: Activation = field(default=SILU, repr=False)
 
     def run(self, bench: Bench) -> list[Tensor]:
         ops, count = bench.ops, self.num_experts
@@ -68,11 +71,13 @@ class Experts(Case):
         down = ops.stack(lambda expert: weights[expert][2:], count)
         x, base = map(bench.inputs, (rows, bench.random(NUM_INPUTS, self.width, scale=0.25)))
 
+        widths = (2 * self.size, self.width) if self.has_biases else ()
+        biases = (ops.vector(bench.random(count, width, scale=0.5)) for width in widths)
+        mlps = ExpertMlps(gate_up, down, self.activation, *biases)
+
         def forward(batch: object) -> Tensor:
             routes = ops.route(batch, inputs := x(batch), router)
-            return ops.experts(
-                inputs, routes, gate_up, down, base(batch) if self.has_base else None
-            )
+            return ops.experts(inputs, routes, mlps, base(batch) if self.has_base else None)
 
         return [bench.replay(forward, [[height] for height in self.heights])]
 
@@ -82,7 +87,28 @@ class Experts(Case):
         return 2 * (INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype])
 
 
-def draw_router_and_inputs(bench: Bench, routing: Routing, width: int) -> tuple[Router, Tensor]:
+@dataclass(frozen=True)
+class LinearByHead(Case):
+    format: str
+    num_heads: int
+    inputs: int
+    outputs: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, count = bench.ops, self.num_heads
+        weights = bench.random(count, self.outputs, self.inputs, scale=self.inputs**-0.5)
+        stack = ops.stack(lambda head: [stored_as(self.format, weights[head])], count)
+        x = bench.inputs(bench.random(NUM_INPUTS, count * self.inputs))
+        return [bench.replay(lambda batch: ops.linear_by_head(x(batch), stack), [[1], [70]])]
+
+    def limit(self, ops: AnyBackend) -> float:
+        is_rounded = rounds_activations(ops) and self.format != "dense"
+        return INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype]
+
+
+def draw_router_and_inputs(
+    bench: Bench, routing: Routing, width: int, has_extras: bool = False
+) -> tuple[Router, Tensor]:
     """Near a tie, the order of a back end's sums would decide which expert is chosen.
 
     So twice as many rows are drawn as needed, and those kept whose choices a nudge changes least.
@@ -90,11 +116,14 @@ def draw_router_and_inputs(bench: Bench, routing: Routing, width: int) -> tuple[
     weight = bench.random(routing.num_experts, width, scale=width**-0.5)
     bias = bench.random(routing.num_experts, scale=0.3) if routing.has_bias else None
     rows, nudge = (bench.random(2 * NUM_INPUTS, width, scale=scale) for scale in (1, 0.003))
-    on_host = Router(routing, weight, bias)
+    extras = [*bench.random(2, routing.num_experts, scale=0.5)] if has_extras else []
+    on_host = Router(routing, weight, bias, *extras)
     up, down = (truth().route(None, x, on_host) for x in (rows + nudge, rows - nudge))
     changes = (up != down)[:, : routing.top_k].sum(dim=1)
     vector = bench.ops.vector
-    router = Router(routing, vector(weight), None if bias is None else vector(bias))
+    router = Router(
+        routing, vector(weight), None if bias is None else vector(bias), *map(vector, extras)
+    )
     return router, rows[changes.argsort(stable=True)[:NUM_INPUTS]]
 
 
@@ -113,11 +142,14 @@ REAL_ROUTINGS = [
     Routing(128, 8),
     Routing(256, 8, is_sigmoid=True, scale=2.5, has_bias=True, num_groups=8, top_groups=4),
 ]
+CLAMPED = Activation(slope=1.702, limit=1.5, up_offset=1)  # gpt-oss's, with a limit that is reached
 DENSE, MIXED = ["dense"] * 3, ["Q4_K", "dense", "Q6_K"]
 
 EXPERT_CASES: dict[str, list[Case]] = {
     "route": [
         *map(Route, ROUTINGS),
+        Route(ROUTINGS[0], has_extras=True),
+        Route(Routing(32, 4), 2880, has_extras=True, is_large=True),
         *(Route(routing, 2048, [300, 1], is_large=True) for routing in ROUTINGS + REAL_ROUTINGS),
     ],
     "experts, dense": [
@@ -131,6 +163,16 @@ EXPERT_CASES: dict[str, list[Case]] = {
         Experts(MIXED, 2, 2, 32, 32, heights=[1, 70]),
         *(_real(*[name] * 3) for name in ("Q8_0", "Q4_0")),
         _real("Q4_K", "Q5_K", "Q6_K"),
+    ],
+    "experts, biased": [
+        Experts(formats, 3, 2, 64, 32, heights=[1, 40], has_biases=True, activation=CLAMPED)
+        for formats in (DENSE, MIXED)
+    ],
+    "linear_by_head": [
+        LinearByHead("dense", 3, 20, 35),
+        LinearByHead("Q8_0", 2, 64, 7),
+        LinearByHead("dense", 20, 192, 512, is_large=True),  # GLM-4.7-Flash's two
+        LinearByHead("Q8_0", 20, 512, 256, is_large=True),
     ],
     "experts, padded": [Experts(DENSE, 5, 2, 72, 19, heights=[7, 3, 5], graph_tokens=8)],
 }

@@ -11,9 +11,14 @@ from torch.nn import functional
 
 from llama_serve.backends.base import (
     NO_TOKEN,
+    PLAIN_SUM,
+    SILU,
+    Activation,
     AttentionSpec,
     Backend,
     Draws,
+    ExpertMlps,
+    Join,
     LayerCache,
     Norm,
     Replay,
@@ -112,10 +117,22 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.multiply(x)
 
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        heads = x.chunk(matrices.num_experts, dim=1)
+        return torch.cat([matrices[index].multiply(head) for index, head in enumerate(heads)], 1)
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        return x.float().add(other, alpha=scale)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _rms_norm(x.float(), norm)
+
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None, join: Join = PLAIN_SUM
     ) -> tuple[Tensor, Tensor]:
-        total = x.float() * scale if residual is None else residual.add(x, alpha=scale)
+        x = _rms_norm(x.float(), join.norm)
+        total = x * join.scale if residual is None else residual.add(x, alpha=join.scale)
+        total *= join.gain
         return _rms_norm(total, norm), total
 
     def attention(
@@ -136,12 +153,20 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         ]
         return torch.cat(outputs)
 
-    def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def act_and_mul(
+        self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
+    ) -> Tensor:
+        gate, up = gate.chunk(2, dim=1) if up is None else (gate, up)
+        slope, cubic, limit, up_offset, is_sigmoid = activation
+        gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+        opening = torch.sigmoid(gate * (slope + cubic * gate * gate))
+        return (opening if is_sigmoid else gate * opening) * (up + up_offset)
 
     def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
-        routing, logits = router.routing, functional.linear(x.float(), router.weight)
+        routing, logits = (
+            router.routing,
+            functional.linear(x.float(), router.weight, router.logit_bias),
+        )
         scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
         ranks = scores if router.bias is None else scores + router.bias
         if routing.top_groups < routing.num_groups:
@@ -153,17 +178,21 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         weights = scores.gather(1, ids)
         if routing.renormalizes:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        if router.expert_scales is not None:
+            weights = weights * router.expert_scales[ids]
         return torch.cat([ids.float(), weights * routing.scale], dim=1)
 
     def experts(
-        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+        self, x: Tensor, routes: Tensor, mlps: ExpertMlps, base: Tensor | None = None
     ) -> Tensor:
         """Unlike the other ops, this waits for the device, to learn which experts were chosen."""
         ids, weights = routes.chunk(2, dim=1)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(ids.flatten().int().tolist())):
             rows, places = torch.where(ids == expert)
-            result = down[expert].multiply(self.act_and_mul(gate_up[expert].multiply(x[rows])))
+            gate_up = _project(x[rows], mlps.gate_up, mlps.gate_up_bias, expert)
+            active = self.act_and_mul(gate_up, mlps.activation)
+            result = _project(active, mlps.down, mlps.down_bias, expert)
             total[rows] += result * weights[rows, places, None]
         return total if base is None else total + base
 
@@ -178,6 +207,11 @@ class ReferenceBackend(Backend[Matrix, Batch]):
             race = weights * (weights >= floor) / _noise(key, logits.shape[1])
             tokens = torch.where(temperature > 0, race.argmax(dim=1, keepdim=True), tokens)
         return torch.where(best.isfinite(), tokens, NO_TOKEN)[:, 0].int()
+
+
+def _project(x: Tensor, stack: Stack, biases: Tensor | None, expert: int) -> Tensor:
+    y = stack[expert].multiply(x)
+    return y if biases is None else y + biases[expert]
 
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:

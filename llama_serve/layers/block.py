@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, AttentionSpec, LayerCache, Norm
+from llama_serve.backends.base import PLAIN_SUM, AnyBackend, AttentionSpec, Join, LayerCache, Norm
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.loader import Frequencies, Loader, Split
 
@@ -45,11 +45,12 @@ class ForwardPass:
 
 @dataclass(frozen=True)
 class Residual:
-    """hidden += scale * layer(norm(hidden)), which costs one all-reduce."""
+    """hidden += layer(norm(hidden)), which costs one all-reduce. `join` may vary that sum."""
 
-    norm: Norm
+    norm: Norm | None
     layer: Layer
-    scale: float = 1.0
+    join: Join = PLAIN_SUM
+    is_summed: bool = False  # The layer returns the sum over the ranks, not this rank's share.
 
 
 Block = Sequence[Residual]  # what config.json counts as one hidden layer
@@ -60,8 +61,8 @@ def pre_norm_block(
 ) -> Block:
     """Llama's arrangement: attention and then an MLP, each behind an RMS norm."""
     return (
-        Residual(load.norm("input_layernorm", config.hidden_size), attention, scale),
-        Residual(load.norm("post_attention_layernorm", config.hidden_size), mlp, scale),
+        Residual(load.norm("input_layernorm", config.hidden_size), attention, Join(scale=scale)),
+        Residual(load.norm("post_attention_layernorm", config.hidden_size), mlp, Join(scale=scale)),
     )
 
 
@@ -75,7 +76,7 @@ class Ends:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
-        self.embedding_scale = embedding_scale
+        self.embedding_join = Join(scale=embedding_scale)
         self.vocabularies = load.shard.vocabularies(config.vocab_size)  # every rank's
         self.vocabulary = self.vocabularies[load.shard.rank]
         if load.shard.stage == 0:  # In a pipeline the first stage runs the head too.

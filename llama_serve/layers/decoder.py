@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, AttentionSpec
+from llama_serve.backends.base import PLAIN_SUM, AnyBackend, AttentionSpec
 from llama_serve.host import return_freed_memory
 from llama_serve.layers.block import ForwardPass, Residual
 from llama_serve.layers.kv_cache import KvCache, list_windows
@@ -52,21 +52,22 @@ class Decoder:
         """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
         ops, ends = self.ops, self.ends
         step = ForwardPass(ops, batch, self.cache.layers)
-        # `scale * x` is what the hidden state has yet to gain. The next norm's kernel adds it.
+        # `x` is what the hidden state has yet to gain, by `join`. The next norm's kernel adds it.
         if ops.group.stage == 0:
             x = ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))
-            scale = ends.embedding_scale
+            join = ends.embedding_join
         else:
-            x, scale = ops.read_stage_input(batch, self.stage_input), 1.0
+            x, join = ops.read_stage_input(batch, self.stage_input), PLAIN_SUM
         hidden = None
         for residual in self.residuals:
-            x, hidden = ops.add_norm(x, hidden, residual.norm, scale)
-            x, scale = ops.all_reduce(residual.layer(x, step)), residual.scale
-        x, hidden = ops.add_norm(x, hidden, ends.norm, scale)
+            x, hidden = ops.add_norm(x, hidden, residual.norm, join)
+            x, join = residual.layer(x, step), residual.join
+            x = x if residual.is_summed else ops.all_reduce(x)
+        x, hidden = ops.add_norm(x, hidden, ends.norm, join)
         return x if ops.group.num_stages == 1 else hidden
 
     def normalize(self, states: Tensor) -> Tensor:
-        return self.ops.add_norm(states, None, self.ends.norm)[0]
+        return self.ops.rms_norm(states, self.ends.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, on rank 0. Every rank must call it."""

@@ -6,10 +6,10 @@ even whichever experts are chosen, and the layer costs the usual one all-reduce.
 
 from torch import Tensor
 
-from llama_serve.backends.base import Routing
+from llama_serve.backends.base import ExpertMlps, Routing
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.loader import Loader, Split
-from llama_serve.layers.mlp import MLP, require_silu
+from llama_serve.layers.mlp import MLP, find_activation
 
 
 class MoE:
@@ -25,17 +25,17 @@ class MoE:
         *,
         shared: MLP | None = None,  # experts that every token goes through
     ) -> None:
-        require_silu(activation)
         _check(routing)
         units = Split(load.shard.ffn(load.layer, expert_size), expert_size)
         self.router = load.router("gate", hidden_size, routing)
-        self.gate_up, self.down = load.experts("experts", hidden_size, units, routing)
+        stacks = load.experts("experts", hidden_size, units, routing)
+        self.experts = ExpertMlps(*stacks, find_activation(activation))
         self.shared = shared
 
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         routes = step.ops.route(step.batch, x, self.router)
         shared = self.shared(x, step) if self.shared else None
-        return step.ops.experts(x, routes, self.gate_up, self.down, shared)
+        return step.ops.experts(x, routes, self.experts, shared)
 
 
 def _check(routing: Routing) -> None:

@@ -87,13 +87,13 @@ def no_amplitude(rotation):
 
 
 def no_epsilon(add_norm):
-    return lambda ops, x, rest, norm, scale=1.0: add_norm(
-        ops, x, rest, dataclasses.replace(norm, eps=0.0), scale
+    return lambda ops, x, rest, norm, *join: add_norm(
+        ops, x, rest, dataclasses.replace(norm, eps=0.0), *join
     )
 
 
 def no_gate(_):
-    def gated(ops, gate_up):
+    def gated(ops, gate_up, _activation):
         width = gate_up.shape[1] // 2
         return ops.linear(gate_up, ops.matrix([torch.eye(2 * width)[width:]]))
 

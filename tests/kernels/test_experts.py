@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llama_serve.backends.base import Router, Routing
+from llama_serve.backends.base import ExpertMlps, Router, Routing
 from llama_serve.backends.compare import NUM_INPUTS, Bench, stored_as, truth
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.kernels import route
@@ -28,20 +28,20 @@ def make_router(bench, routing, bias=None):
     return Router(routing, *map(bench.ops.vector, (weight, bias)))
 
 
-def make_stacks(bench, count, format="dense", broken=()):
+def make_mlps(bench, count, format="dense", broken=()):
     def read(expert, *shape):
         return stored_as(format, bench.random(*shape, scale=torch.nan if expert in broken else 0.1))
 
     gate_up = bench.ops.stack(lambda e: [read(e, SIZE, WIDTH), read(e, SIZE, WIDTH)], count)
-    return gate_up, bench.ops.stack(lambda e: [read(e, WIDTH, SIZE)], count)
+    return ExpertMlps(gate_up, bench.ops.stack(lambda e: [read(e, WIDTH, SIZE)], count))
 
 
 def test_an_expert_that_no_token_chose_has_no_part_in_the_result(bench):
     ops, bias = bench.ops, torch.tensor([-9.0, 0, 0, -9, 0])
     router = make_router(bench, Routing(5, 2, has_bias=True), bias)
-    stacks = make_stacks(bench, 5, broken=(0, 3))
+    mlps = make_mlps(bench, 5, broken=(0, 3))
     x = bench.inputs(bench.random(NUM_INPUTS, WIDTH))
-    y = bench.replay(lambda b: ops.experts(x(b), ops.route(b, x(b), router), *stacks), [[20], [1]])
+    y = bench.replay(lambda b: ops.experts(x(b), ops.route(b, x(b), router), mlps), [[20], [1]])
     assert y.isfinite().all() and y.any()
 
 
@@ -62,17 +62,17 @@ def test_a_graphs_padding_rows_choose_no_expert():
     x[1] = torch.nan
     routes = route.route(x, make_router(bench, Routing(5, 2)), slots.int())
     assert routes[1, :2].tolist() == [-1, -1] and (routes[[0, 2]] >= 0).all()
-    assert bench.ops.experts(x, routes, *make_stacks(bench, 5))[[0, 2]].isfinite().all()
+    assert bench.ops.experts(x, routes, make_mlps(bench, 5))[[0, 2]].isfinite().all()
 
 
 @pytest.mark.parametrize("format", ["dense", "Q4_K"])
 def test_on_the_cpu_a_tokens_result_does_not_depend_on_its_batch(format):
     bench = Bench(drive.make_backend("cpu", torch.bfloat16), torch.bfloat16)
     ops, router = bench.ops, make_router(bench, Routing(6, 3))
-    stacks, x = make_stacks(bench, 6, format), bench.random(400, WIDTH)
+    mlps, x = make_mlps(bench, 6, format), bench.random(400, WIDTH)
 
     def run(rows):
-        return ops.experts(rows, ops.route(None, rows, router), *stacks)
+        return ops.experts(rows, ops.route(None, rows, router), mlps)
 
     for height in (1, 7, 90):
         assert torch.equal(torch.cat([*map(run, x.split(height))]), run(x))

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.base import (
+    PLAIN_SUM,
+    SILU,
+    Activation,
     AttentionSpec,
     Backend,
     Draws,
+    ExpertMlps,
+    Join,
     LayerCache,
     Norm,
     Replay,
@@ -116,15 +121,27 @@ class CpuBackend(Backend[Matrix, Tensor]):
             self._emit(f"linear{run.suffix}", x, run.header, run.bias, *place, y=y)
         return y
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else residual
-        y = self._output(x, x.shape[1])
-        self._emit(
-            "add_norm", x, float(scale), total, norm.weight, float(norm.eps), x.shape[1], y=y
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        num_heads, width = matrices.header[:2].tolist()
+        return self._emit(
+            "linear_by_head", x, matrices.header, y=self._output(x, num_heads * width)
         )
-        return y, total
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        width = x.shape[1]
+        return self._emit("add", x, other, float(scale), width, y=self._output(x, width))
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        width = x.shape[1]
+        return self._emit("norm_rows", x, *_unpack(norm), width, y=self._output(x, width))
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None, join: Join = PLAIN_SUM
+    ) -> tuple[Tensor, Tensor]:
+        total, width = x if residual is None else residual, x.shape[1]
+        y = self._output(x, width) if norm else total
+        how = *_unpack(join.norm), float(join.scale), float(join.gain)
+        return self._emit("add_norm", x, *how, total, *_unpack(norm), width, y=y), total
 
     def attention(
         self, batch: Tensor, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
@@ -139,22 +156,27 @@ class CpuBackend(Backend[Matrix, Tensor]):
         y = self._output(qkv, spec.num_heads * spec.head_dim)
         return self._emit("attend", batch, header, qkv, spec.window, float(spec.softmax_scale), y=y)
 
-    def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        y = self._output(gate_up, gate_up.shape[1] // 2)
-        return self._emit("act_and_mul", gate_up, y.shape[1], y=y)
+    def act_and_mul(
+        self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
+    ) -> Tensor:
+        y = self._output(gate, gate.shape[1] // 2 if up is None else gate.shape[1])
+        return self._emit("act_and_mul", gate, up, _struct(activation), y.shape[1], y=y)
 
     def route(self, batch: Tensor, x: Tensor, router: Router) -> Tensor:
         routing, y = router.routing, self._output(x, 2 * router.routing.top_k)
         sizes = routing.num_experts, routing.top_k, routing.num_groups, routing.top_groups
         header = torch.tensor([*sizes, routing.is_sigmoid, routing.renormalizes])
-        weights = router.weight, router.bias
+        weights = router.weight, router.logit_bias, router.bias, router.expert_scales
         return self._emit("route", x, x.shape[1], *weights, header, float(routing.scale), y=y)
 
     def experts(
-        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+        self, x: Tensor, routes: Tensor, mlps: ExpertMlps, base: Tensor | None = None
     ) -> Tensor:
         top_k, y = routes.shape[1] // 2, self._output(x, x.shape[1])
-        return self._emit("experts", x, routes, top_k, gate_up.header, down.header, base, y=y)
+        weights = mlps.gate_up.header, mlps.gate_up_bias, mlps.down.header, mlps.down_bias
+        return self._emit(
+            "experts", x, routes, top_k, *weights, _struct(mlps.activation), base, y=y
+        )
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._peers is not None:
@@ -187,6 +209,10 @@ class CpuBackend(Backend[Matrix, Tensor]):
         else:
             self.library.call(kernel, len(y), *arguments, y)
         return y
+
+
+def _struct(activation: Activation) -> Tensor:
+    return torch.tensor(activation, dtype=torch.float32)
 
 
 def _unpack(norm: Norm | None) -> tuple[Tensor | None, float]:

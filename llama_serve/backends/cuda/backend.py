@@ -7,9 +7,14 @@ import triton
 from torch import Tensor
 
 from llama_serve.backends.base import (
+    PLAIN_SUM,
+    SILU,
+    Activation,
     AttentionSpec,
     Backend,
     Draws,
+    ExpertMlps,
+    Join,
     LayerCache,
     Norm,
     Replay,
@@ -94,10 +99,19 @@ class CudaBackend(Backend[Matrix, Batch]):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return gemm.multiply(x, matrix)
 
+    def linear_by_head(self, x: Tensor, matrices: Stack) -> Tensor:
+        return experts.multiply_by_head(x, matrices)
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        return x.add(other, alpha=scale)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return elementwise.rms_norm(x, norm, self.dtype)
+
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None, join: Join = PLAIN_SUM
     ) -> tuple[Tensor, Tensor]:
-        return elementwise.add_norm(x, residual, norm, scale, self.dtype)
+        return elementwise.add_norm(x, residual, norm, join, self.dtype)
 
     def attention(
         self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
@@ -105,16 +119,18 @@ class CudaBackend(Backend[Matrix, Batch]):
         queries = rotate_and_cache(qkv, rope_table, batch, cache, spec)
         return attend(queries, cache, batch, spec, self._num_programs)
 
-    def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        return elementwise.act_and_mul(gate_up)
+    def act_and_mul(
+        self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.act_and_mul(gate, activation, up)
 
     def route(self, batch: Batch, x: Tensor, router: Router) -> Tensor:
         return route.route(x, router, batch.slots)
 
     def experts(
-        self, x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None = None
+        self, x: Tensor, routes: Tensor, mlps: ExpertMlps, base: Tensor | None = None
     ) -> Tensor:
-        return experts.run(x, routes, gate_up, down, base)
+        return experts.run(x, routes, mlps, base)
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         return sample.sample(logits, uploaded)

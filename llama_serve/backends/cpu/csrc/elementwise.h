@@ -16,29 +16,58 @@ INLINE void rms_norm(const float* x, const float* weight, float eps, int64_t wid
   for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
 }
 
-// residual += scale * x; y = norm(residual). The first norm of a step has no residual yet: it
-// passes x as both, and the residual becomes scale * x.
-inline void add_norm(int64_t rows, const float* x, double scale, float* residual,
-                     const float* weight, double eps, int64_t width, float* y) {
+inline void norm_rows(int64_t rows, const float* x, const float* weight, double eps, int64_t width,
+                      float* y) {
   for_each_row(rows, [&](int64_t row) {
-    int64_t start = row * width;
-    float factor = scale;
-    if (x == residual)
-      for (int64_t i = start; i < start + width; i++) residual[i] *= factor;
-    else
-      for (int64_t i = start; i < start + width; i++) residual[i] += factor * x[i];
-    rms_norm(residual + start, weight, eps, width, y + start);
+    rms_norm(x + row * width, weight, eps, width, y + row * width);
   });
 }
 
-inline void act_and_mul(int64_t rows, const float* gate_up, int64_t width, float* y) {
+inline void add(int64_t rows, const float* x, const float* other, double scale, int64_t width,
+                float* y) {
   for_each_row(rows, [&](int64_t row) {
-    const float *gates = gate_up + 2 * row * width, *ups = gates + width;
-    for (int64_t i = 0; i < width; i += LANES) {
-      Vec gate = load(gates + i, width - i);
-      Vec silu = gate / (1 + exp(-max(gate, splat(-88))));
-      store(y + row * width + i, silu * load(ups + i, width - i), width - i);
-    }
+    for (int64_t i = row * width; i < (row + 1) * width; i++) y[i] = x[i] + float(scale) * other[i];
+  });
+}
+
+// residual = gain * (residual + scale * post_norm(x)); y = norm(residual). Either norm's weight may
+// be null. The first call of a step has no residual yet, and passes x as both.
+inline void add_norm(int64_t rows, float* x, const float* post_weight, double post_eps,
+                     double scale, double gain, float* residual, const float* weight, double eps,
+                     int64_t width, float* y) {
+  for_each_row(rows, [&](int64_t row) {
+    int64_t start = row * width;
+    float inner = scale, outer = gain;
+    if (post_weight) rms_norm(x + start, post_weight, post_eps, width, x + start);
+    if (x == residual)
+      for (int64_t i = start; i < start + width; i++) residual[i] = residual[i] * inner * outer;
+    else
+      for (int64_t i = start; i < start + width; i++)
+        residual[i] = (residual[i] + inner * x[i]) * outer;
+    if (weight) rms_norm(residual + start, weight, eps, width, y + start);
+  });
+}
+
+struct Activation {  // as in backends/base.py
+  float slope, cubic, limit, up_offset, is_sigmoid;
+
+  INLINE Vec operator()(Vec gate, Vec up) const {
+    Vec most = splat(limit);  // Each comparison is false for NaN, which therefore stays.
+    gate = gate > most ? most : gate;
+    up = up > most ? most : up < -most ? -most : up;
+    Vec logit = max(splat(-88), gate * (slope + cubic * gate * gate));
+    return (is_sigmoid ? splat(1) : gate) / (1 + exp(-logit)) * (up + up_offset);
+  }
+};
+
+// If `up` is null, each row of `gate` has its gates and then its ups.
+inline void act_and_mul(int64_t rows, const float* gate, const float* up,
+                        const Activation* activation, int64_t width, float* y) {
+  for_each_row(rows, [&, act = *activation](int64_t row) {
+    const float* gates = gate + (up ? 1 : 2) * row * width;
+    const float* ups = up ? up + row * width : gates + width;
+    for (int64_t i = 0, n = width; n > 0; i += LANES, n -= LANES)
+      store(y + row * width + i, act(load(gates + i, n), load(ups + i, n)), n);
   });
 }
 

@@ -37,8 +37,8 @@ inline void keep_best_groups(const Routing& routing, float* ranks) {
 }
 
 // Turns one row's logits into `scores`, in place, and writes its row of routes.
-inline void choose_experts(const Routing& routing, const float* bias, float scale, float* scores,
-                           float* route) {
+inline void choose_experts(const Routing& routing, const float* bias, const float* expert_scales,
+                           float scale, float* scores, float* route) {
   thread_local std::vector<float> buffer;
   int64_t count = routing.num_experts, top_k = routing.top_k;
   float* ranks = reserve(buffer, count);
@@ -62,11 +62,13 @@ inline void choose_experts(const Routing& routing, const float* bias, float scal
     total += route[top_k + j] = scores[id];
   }
   if (routing.renormalizes) scale /= total;
-  for (int64_t j = 0; j < top_k; j++) route[top_k + j] *= scale;
+  for (int64_t j = 0; j < top_k; j++)
+    route[top_k + j] *= scale * (expert_scales ? expert_scales[int64_t(route[j])] : 1);
 }
 
 inline void route(int64_t rows, const float* x, int64_t width, const float* weight,
-                  const float* bias, const Routing* routing, double scale, float* routes) {
+                  const float* logit_bias, const float* bias, const float* expert_scales,
+                  const Routing* routing, double scale, float* routes) {
   constexpr int EXPERTS = 8, ROWS = 16;  // in a task; the experts' sums run side by side
   static std::vector<float> buffer;
   int64_t count = routing->num_experts, parts = ceil_div(count, EXPERTS);
@@ -84,11 +86,12 @@ inline void route(int64_t rows, const float* x, int64_t width, const float* weig
           sums[e] += inputs * load(weights[e] + i, width - i);
       }
       for (int e = 0; e < std::min<int64_t>(EXPERTS, count - first); e++)
-        logits[row * count + first + e] = sum_of(sums[e]);
+        logits[row * count + first + e] = sum_of(sums[e]) + (logit_bias ? logit_bias[first + e] : 0);
     }
   });
   for_each_row(rows, [&](int64_t row) {
-    choose_experts(*routing, bias, scale, logits + row * count, routes + row * 2 * routing->top_k);
+    choose_experts(*routing, bias, expert_scales, scale, logits + row * count,
+                   routes + row * 2 * routing->top_k);
   });
 }
 
@@ -97,11 +100,43 @@ struct Stack {
   int64_t num_experts, outputs, num_runs;
   const Matrix* runs[2];  // the first expert's
 
-  void multiply(const Rows& x, float* y) const {
+  // `biases` is [experts][outputs], or null.
+  void multiply(const Rows& x, const float* biases, float* y) const {
     for (int64_t i = 0, column = 0; i < num_runs; column += runs[i++]->outputs)
       (runs[i]->bits ? multiply_quantized : multiply_dense)(x, *runs[i], nullptr, outputs,
                                                             y + column);
+    if (!biases) return;
+    for_each_row(x.count(), [&](int64_t row) {
+      auto is_past = [&](const Span& span) { return span.first + span.count <= row; };
+      int64_t expert = std::partition_point(x.begin(), x.end(), is_past)->expert;
+      for (int64_t i = 0; i < outputs; i++) y[row * outputs + i] += biases[expert * outputs + i];
+    });
   }
+};
+
+// Each head is an expert that every row goes through, with its own part of the row.
+inline void linear_by_head(int64_t rows, const float* x, const Stack* stack, float* y) {
+  static std::vector<float> buffer;
+  static std::vector<int32_t> index_buffer;
+  static std::vector<Span> spans;
+  int64_t heads = stack->num_experts, width = stack->outputs;
+  float* results = reserve(buffer, heads * rows * width);
+  int32_t* indices = reserve(index_buffer, heads * rows);
+  spans.clear();
+  for (int64_t head = 0; head < heads; head++) {
+    spans.push_back({head, head * rows, rows});
+    for (int64_t row = 0; row < rows; row++) indices[head * rows + row] = row * heads + head;
+  }
+  stack->multiply({x, indices, spans.data(), heads}, nullptr, results);
+  for_each_row(heads * rows, [&](int64_t i) {
+    std::copy_n(results + i * width, width, y + indices[i] * width);
+  });
+}
+
+struct Mlps {  // as ExpertMlps in backends/base.py
+  const Stack &gate_up, &down;
+  const float *gate_up_bias, *down_bias;
+  const Activation* activation;
 };
 
 // A token and one of its experts.
@@ -112,19 +147,20 @@ struct Assignment {
 
 // Runs some experts on their tokens, and adds the weighted results to y.
 inline void run_experts(const std::vector<Span>& spans, const Assignment* assignments,
-                        const float* x, const Stack& gate_up, const Stack& down, float* y) {
+                        const float* x, const Mlps& mlps, float* y) {
   static std::vector<float> buffers[3];
   static std::vector<int32_t> index_buffer;
-  int64_t count = spans.back().first + spans.back().count, width = down.outputs;
-  int64_t units = gate_up.outputs / 2;
+  int64_t count = spans.back().first + spans.back().count, width = mlps.down.outputs;
+  int64_t units = mlps.gate_up.outputs / 2;
   float* gates = reserve(buffers[0], count * 2 * units);
   float* active = reserve(buffers[1], count * units);
   float* results = reserve(buffers[2], count * width);
   int32_t* indices = reserve(index_buffer, count);
   for (int64_t i = 0; i < count; i++) indices[i] = assignments[i].row;
-  gate_up.multiply({x, indices, spans.data(), int64_t(spans.size())}, gates);
-  act_and_mul(count, gates, units, active);
-  down.multiply({active, nullptr, spans.data(), int64_t(spans.size())}, results);
+  int64_t num_spans = spans.size();
+  mlps.gate_up.multiply({x, indices, spans.data(), num_spans}, mlps.gate_up_bias, gates);
+  act_and_mul(count, gates, nullptr, mlps.activation, units, active);
+  mlps.down.multiply({active, nullptr, spans.data(), num_spans}, mlps.down_bias, results);
   // Threads divide the columns, since several of these experts may add to one row.
   int64_t parts = std::min<int64_t>(pool->size, ceil_div(count, 16));
   int64_t share = round_up(ceil_div(width, parts), LANES);
@@ -144,13 +180,16 @@ inline void run_experts(const std::vector<Span>& spans, const Assignment* assign
 // Tokens are sorted by expert, so that each chosen expert is read once. A row's results are added
 // in the order of the experts' ids, whichever other rows share the step.
 inline void experts(int64_t rows, const float* x, const float* routes, int64_t top_k,
-                    const Stack* gate_up, const Stack* down, const float* base, float* y) {
+                    const Stack* gate_up, const float* gate_up_bias, const Stack* down,
+                    const float* down_bias, const Activation* activation, const float* base,
+                    float* y) {
   // Experts run in waves of about this many rows a thread, which keeps the results in cache.
   constexpr int64_t WAVE_ROWS = 64;
   static std::vector<Assignment> buffer;
   static std::vector<int64_t> ends;
   static std::vector<Span> spans;
   int64_t num_experts = gate_up->num_experts, width = down->outputs;
+  Mlps mlps{*gate_up, *down, gate_up_bias, down_bias, activation};
   auto expert_of = [&](int64_t row, int64_t j) { return int64_t(routes[row * 2 * top_k + j]); };
 
   ends.assign(num_experts + 1, 0);
@@ -169,6 +208,6 @@ inline void experts(int64_t rows, const float* x, const float* routes, int64_t t
     spans.clear();
     for (; expert < num_experts && next - first < WAVE_ROWS * pool->size; next = ends[expert++])
       if (ends[expert] > next) spans.push_back({expert, next - first, ends[expert] - next});
-    run_experts(spans, sorted + first, x, *gate_up, *down, y);
+    run_experts(spans, sorted + first, x, mlps, y);
   }
 }

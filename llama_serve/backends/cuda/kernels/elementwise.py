@@ -4,6 +4,7 @@ They take the model's sizes as constants and are not specialised on the step's, 
 cause a compilation.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -11,33 +12,59 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import Norm
+from llama_serve.backends.base import PLAIN_SUM, Activation, Join, Norm
 
 PROGRAM_ELEMENTS = 1024  # Narrower rows share a program.
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, norm: Norm, scale: float, dtype: torch.dtype
+    x: Tensor, residual: Tensor | None, norm: Norm | None, join: Join, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The norm is in `dtype`, and the sum in fp32."""
-    num_rows, width = x.shape
-    normed, total = torch.empty_like(x, dtype=dtype), torch.empty_like(x, dtype=torch.float32)
-    rows, columns = _tile(width)
-    _add_norm[(-(-num_rows // rows),)](
-        *(x, residual, norm.weight, normed, total, num_rows, float(scale), norm.eps),
-        *(width, rows, columns),
-        num_warps=min(max(columns // 256, 4), 16),
-    )
+    total = torch.empty_like(x, dtype=torch.float32)
+    normed = torch.empty_like(x, dtype=dtype) if norm else total
+    _launch_add_norm(x, residual, norm, join, normed, total)
     return normed, total
 
 
-def act_and_mul(gate_up: Tensor) -> Tensor:
-    num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(num_rows, width)
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    normed = torch.empty_like(x, dtype=dtype)
+    _launch_add_norm(x, None, norm, PLAIN_SUM, normed, None)
+    return normed
+
+
+def _launch_add_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm | None,
+    join: Join,
+    y: Tensor,
+    total: Tensor | None,
+) -> None:
+    num_rows, width = x.shape
+    rows, columns = _tile(width)
+    _add_norm[(-(-num_rows // rows),)](
+        *(x, *unpack(join.norm), float(join.scale), float(join.gain), residual, total),
+        *(*unpack(norm), y, num_rows, width, rows, columns),
+        num_warps=min(max(columns // 256, 4), 16),
+    )
+
+
+def act_and_mul(gate: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+    num_rows, width = len(gate), gate.shape[1] // 2 if up is None else gate.shape[1]
+    out = gate.new_empty(num_rows, width)
     rows, columns = _tile(min(width, PROGRAM_ELEMENTS))
-    grid = -(-num_rows // rows), -(-width // columns)
-    _act_and_mul[grid](gate_up, out, num_rows, width, rows, columns)
+    slope, cubic, limit, up_offset, is_sigmoid = activation
+    _act_and_mul[-(-num_rows // rows), -(-width // columns)](
+        *(gate, up, out, num_rows, float(slope), float(cubic), float(up_offset)),
+        *(float(limit) if limit < math.inf else None, is_sigmoid, width, rows, columns),
+    )
     return out
+
+
+def unpack(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """A norm as kernel arguments. Triton compiles out the code for a weight that is None."""
+    return (norm.weight, float(norm.eps)) if norm else (None, 0.0)
 
 
 @cache
@@ -49,13 +76,16 @@ def _tile(width: int) -> tuple[int, int]:
 @triton.jit(do_not_specialize=["num_rows"])
 def _add_norm(
     x: tl.tensor,
+    post_weight: tl.tensor,
+    post_eps: float,
+    scale: float,
+    gain: float,
     residual: tl.tensor,
-    weight: tl.tensor,
-    normed: tl.tensor,
     total: tl.tensor,
-    num_rows: int,
-    x_scale: float,
+    weight: tl.tensor,
     eps: float,
+    normed: tl.tensor,
+    num_rows: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -63,27 +93,53 @@ def _add_norm(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
-    weights = tl.load(weight + columns, columns < WIDTH)
-    values = tl.load(x + at, inside, 0.0).to(tl.float32) * x_scale
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if post_weight is not None:
+        values = norm_rows(values, post_weight, post_eps, columns, WIDTH)
+    values *= scale
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)
-    tl.store(total + at, values, inside)
-    scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
-    tl.store(normed + at, values * scale[:, None] * weights, inside)
+    values *= gain
+    if total is not None:
+        tl.store(total + at, values, inside)
+    if weight is not None:
+        tl.store(normed + at, norm_rows(values, weight, eps, columns, WIDTH), inside)
+
+
+@triton.jit
+def norm_rows(
+    values: tl.tensor, weight: tl.tensor, eps: float, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The RMS norm of each row. Columns from WIDTH on must hold zeros."""
+    weights = tl.load(weight + columns, columns < WIDTH, 0.0)
+    return values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None] * weights
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _act_and_mul(
-    gate_up: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,  # or None, if each row of `gates` goes on with them
     out: tl.tensor,
     num_rows: int,
+    slope: float,
+    cubic: float,
+    up_offset: float,
+    limit: float | None,
+    IS_SIGMOID: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    gates, inside = gate_up + rows * (2 * WIDTH) + columns, (rows < num_rows) & (columns < WIDTH)
-    gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    at, inside = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
+    if ups is None:
+        gates += rows * WIDTH
+        ups = gates + WIDTH
+    gate = tl.load(gates + at, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + at, inside, 0.0).to(tl.float32)
+    if limit is not None:  # NaN must stay, so that it is noticed in the logits.
+        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+    divisor = 1 + tl.exp(-gate * (slope + cubic * gate * gate))
+    tl.store(out + at, (1.0 if IS_SIGMOID else gate) / divisor * (up + up_offset), inside)

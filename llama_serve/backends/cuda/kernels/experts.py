@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llama_serve.backends.base import ExpertMlps
 from llama_serve.backends.cuda.kernels import elementwise, gemm
 from llama_serve.backends.cuda.kernels.gemm import FIELDS, LANES, read_block
 from llama_serve.backends.packed import Stack
@@ -34,23 +35,39 @@ MORE_ROWS = Tiling(rows=64, outputs=128, inputs=64, num_warps=8, num_stages=3)
 
 class Sorted(NamedTuple):
     tiling: Tiling
-    assignments: Tensor  # int32, by expert
-    tiles: Tensor  # int32 [tiles, TILE_FIELDS]. A spare tile ends where it starts, or before.
+    num_tiles: int
+    # Without these two, assignment `row * experts + expert` goes to that expert, for every row.
+    assignments: Tensor | None = None  # int32, by expert
+    tiles: Tensor | None = None  # int32 [tiles, TILE_FIELDS]. A spare one ends where it starts.
 
 
-def run(x: Tensor, routes: Tensor, gate_up: Stack, down: Stack, base: Tensor | None) -> Tensor:
-    x, top_k = x.to(gate_up.dtype).contiguous(), routes.shape[1] // 2
-    # The limit must be a multiple of 16 up to MAX_FUSED_ROWS. CudaBackend._compile runs a step just
-    # above each of those, so both tilings are compiled at start-up.
-    most_rows = min(gate_up.num_experts // top_k * FEW_ROWS.rows, gemm.MAX_FUSED_ROWS)
-    tiling = FEW_ROWS if len(x) <= most_rows or x.dtype == torch.float32 else MORE_ROWS
-    order = _sort_by_expert(routes, gate_up.num_experts, tiling)
-    active = elementwise.act_and_mul(_multiply(x, top_k, gate_up, order))
-    results, y = _multiply(active, 1, down, order), torch.empty_like(x)
+def run(x: Tensor, routes: Tensor, mlps: ExpertMlps, base: Tensor | None) -> Tensor:
+    x, top_k = x.to(mlps.down.dtype).contiguous(), routes.shape[1] // 2
+    num_experts = mlps.down.num_experts
+    order = _sort_by_expert(routes, num_experts, _choose_tiling(x, num_experts // top_k))
+    gate_up = _multiply(x, top_k, mlps.gate_up, mlps.gate_up_bias, order)
+    active = elementwise.act_and_mul(gate_up, mlps.activation)
+    results, y = _multiply(active, 1, mlps.down, mlps.down_bias, order), torch.empty_like(x)
     width = x.shape[1]
     grid = len(x), triton.cdiv(width, 512)
     _add_results[grid](results, routes, base, y, WIDTH=width, TOP_K=top_k, COLUMNS=512)
     return y
+
+
+def multiply_by_head(x: Tensor, stack: Stack) -> Tensor:
+    """Each head is an expert that every row goes through, with its own part of the row."""
+    x, num_heads = x.to(stack.dtype).contiguous(), stack.num_experts
+    tiling = _choose_tiling(x, rows_per_assignment=1)
+    order = Sorted(tiling, triton.cdiv(len(x), tiling.rows) * num_heads)
+    return _multiply(x.view(len(x) * num_heads, -1), 1, stack, None, order).view(len(x), -1)
+
+
+def _choose_tiling(x: Tensor, rows_per_assignment: int) -> Tiling:
+    """On average, an expert gets one assignment from every `rows_per_assignment` rows."""
+    # The limit must be a multiple of 16 up to MAX_FUSED_ROWS. CudaBackend._compile runs a step just
+    # above each of those, so both tilings are compiled at start-up.
+    most_rows = min(rows_per_assignment * FEW_ROWS.rows, gemm.MAX_FUSED_ROWS)
+    return FEW_ROWS if len(x) <= most_rows or x.dtype == torch.float32 else MORE_ROWS
 
 
 def _sort_by_expert(routes: Tensor, num_experts: int, tiling: Tiling) -> Sorted:
@@ -60,26 +77,29 @@ def _sort_by_expert(routes: Tensor, num_experts: int, tiling: Tiling) -> Sorted:
     _sort[(num_experts,)](
         routes, assignments, tiles, count, len(tiles), TOP_K=top_k, ROWS=tiling.rows, CHUNK=512
     )
-    return Sorted(tiling, assignments, tiles)
+    return Sorted(tiling, len(tiles), assignments, tiles)
 
 
-def _multiply(x: Tensor, uses: int, stack: Stack, order: Sorted) -> Tensor:
+def _multiply(x: Tensor, uses: int, stack: Stack, bias: Tensor | None, order: Sorted) -> Tensor:
     """Return a row for each assignment: row `number // uses` of `x`, times its expert's matrix.
 
     The rows of a padding token's assignments are left unwritten.
     """
     tiling = order.tiling
     widths = [run.shape[1] if isinstance(run, Tensor) else len(run) for run in stack.runs]
-    y = x.new_empty(len(order.assignments), sum(widths))
+    y = x.new_empty(len(x) * uses, sum(widths))
     for run, columns in zip(stack.runs, y.split(widths, dim=1), strict=True):
         is_dense = isinstance(run, Tensor)
         num_outputs = columns.shape[1]
         # The programs of one tile are neighbours, so they find its rows of x in L2.
-        _grouped_matmul[(triton.cdiv(num_outputs, tiling.outputs) * len(order.tiles),)](
+        _grouped_matmul[(triton.cdiv(num_outputs, tiling.outputs) * order.num_tiles,)](
             x,
             columns,
             order.assignments,
             order.tiles,
+            bias=None if bias is None else bias[:, columns.storage_offset() :],
+            count=len(y),
+            num_experts=stack.num_experts,
             dense=run if is_dense else None,
             packed=None if isinstance(run, Tensor) else run.tensors,
             num_outputs=num_outputs,
@@ -139,12 +159,15 @@ def _read_ids(routes: tl.tensor, numbers: tl.tensor, count: int, TOP_K: tl.const
     return tl.load(routes + places, numbers < count, -1.0).to(tl.int32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _grouped_matmul(
     x: tl.tensor,
     y: tl.tensor,
     assignments: tl.tensor,
     tiles: tl.tensor,
+    bias: tl.tensor,  # [experts, stride], or None
+    count: int,  # of assignments
+    num_experts: int,
     dense: tl.tensor,  # [experts, outputs, inputs], or None
     packed: tl.tuple,  # or None
     num_outputs: int,
@@ -158,12 +181,19 @@ def _grouped_matmul(
     INPUTS: tl.constexpr,
 ) -> None:
     program, num_parts = tl.program_id(0), tl.cdiv(num_outputs, OUTPUTS)
-    tile = tiles + program // num_parts * TILE_FIELDS
-    start, end = tl.load(tile + 1), tl.load(tile + 2)
-    if start >= end:
-        return
-    expert, places = tl.load(tile).to(tl.int64), start + tl.arange(0, ROWS)[None, :]
-    numbers = tl.load(assignments + tl.minimum(places, end - 1)).to(tl.int64)
+    tile, places = program // num_parts, tl.arange(0, ROWS)[None, :]
+    if tiles is None:
+        expert, end = (tile % num_experts).to(tl.int64), count // num_experts
+        places += tile // num_experts * ROWS
+        numbers = tl.minimum(places, end - 1) * num_experts + expert
+    else:
+        tiles += tile * TILE_FIELDS
+        start, end = tl.load(tiles + 1), tl.load(tiles + 2)
+        if start >= end:
+            return
+        expert = tl.load(tiles).to(tl.int64)
+        places += start
+        numbers = tl.load(assignments + tl.minimum(places, end - 1)).to(tl.int64)
     outputs = program % num_parts * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     x += numbers // USES * num_inputs
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)  # the transpose, as in gemm.py
@@ -187,6 +217,8 @@ def _grouped_matmul(
                 total = tl.dot(
                     fields[field].to(inputs.dtype), inputs, total, input_precision="ieee"
                 )
+    if bias is not None:
+        total += tl.load(bias + expert * stride + outputs, outputs < num_outputs)
     tl.store(y + numbers * stride + outputs, total, (places < end) & (outputs < num_outputs))
 
 

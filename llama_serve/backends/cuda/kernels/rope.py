@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, LayerCache, Norm
+from llama_serve.backends.base import AttentionSpec, LayerCache
+from llama_serve.backends.cuda.kernels.elementwise import unpack
 from llama_serve.backends.cuda.metadata import Batch
 from llama_serve.parallel.step import BLOCK_SIZE
 
@@ -24,16 +25,12 @@ def rotate_and_cache(
     _rotate_and_cache[num_rows, -(-(heads + 2 * kv_heads) // PROGRAM_HEADS)](
         *(qkv, rope_table, batch.positions, batch.slots, queries),
         *(cache.blocks, batch.block_tables, cache.group),
-        *(*_unpack(spec.query_norm), *_unpack(spec.key_norm)),
+        *(*unpack(spec.query_norm), *unpack(spec.key_norm)),
         *((float(scaling.beta), scaling.interval) if scaling else (0.0, 0)),
         *(heads, kv_heads, dim, rope_table.shape[1], BLOCK_SIZE),
         *(PROGRAM_HEADS, 1 << (dim // 2 - 1).bit_length()),
     )
     return queries
-
-
-def _unpack(norm: Norm | None) -> tuple[Tensor | None, float]:
-    return (norm.weight, norm.eps) if norm else (None, 0.0)
 
 
 @triton.jit(do_not_specialize=["cache_group"])

@@ -14,7 +14,7 @@ NO_EXPERT = tl.constexpr(-1)  # A graph's padding rows choose it, so no weights 
 
 
 def route(x: Tensor, router: Router, slots: Tensor) -> Tensor:
-    routing, logits = router.routing, functional.linear(x.float(), router.weight)
+    routing, logits = router.routing, functional.linear(x.float(), router.weight, router.logit_bias)
     routes = logits.new_empty(len(x), 2 * routing.top_k, dtype=torch.float32)
     # Without a limit on groups, all experts are one group.
     num_groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
@@ -22,6 +22,7 @@ def route(x: Tensor, router: Router, slots: Tensor) -> Tensor:
     _route[(len(x),)](
         logits,
         router.bias,
+        router.expert_scales,
         slots,
         routes,
         float(routing.scale),
@@ -43,6 +44,7 @@ def route(x: Tensor, router: Router, slots: Tensor) -> Tensor:
 def _route(
     logits: tl.tensor,  # [rows, experts]
     bias: tl.tensor,  # or None
+    expert_scales: tl.tensor,  # or None
     slots: tl.tensor,
     routes: tl.tensor,  # [rows, 2 * TOP_K]
     scale: float,
@@ -87,6 +89,8 @@ def _route(
         ranks = tl.where(is_chosen, -float("inf"), ranks)
     if RENORMALIZES:
         weights /= tl.sum(weights) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + chosen)
     chosen = tl.where(tl.load(slots + row) == NO_SLOT, NO_EXPERT, chosen)
     routes += row * 2 * TOP_K + places
     tl.store(routes, chosen.to(tl.float32), places < TOP_K)
