@@ -41,6 +41,7 @@ SLOW = [
     "unit/benchmarks",
     "unit/engine/test_gpu_memory.py",
     "unit/engine/test_nan.py",
+    "unit/engine/test_preview.py",
     "unit/engine/test_self_test.py",
     "unit/files/test_model_kind.py",
     "unit/hf_worker",

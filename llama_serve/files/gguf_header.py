@@ -33,6 +33,10 @@ NUMBERS = {
 STRING, ARRAY = 8, 9
 
 
+class ShortHeaderError(FatalError):
+    """The file ends within its header."""
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
@@ -74,19 +78,30 @@ def read_opening(path: Path) -> dict[str, Any]:
     return _read_part(path, until="tokenizer.").metadata
 
 
-def _read_part(path: Path, until: str = "") -> Header:
+def read_beginning(path: Path) -> Header:
+    """Read the header of one file, of which `path` may hold only the first bytes."""
+    return _read_part(path, is_whole=False)
+
+
+def _read_part(path: Path, until: str = "", is_whole: bool = True) -> Header:
     try:
         with path.open("rb") as file:
             if (magic := file.read(4)) != b"GGUF":
                 raise FatalError(f"{path} is not a GGUF file{_guess(magic)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header(until)
+                header, size = _Parser(path, data).header(until), len(data)
     except FileNotFoundError:
         raise FatalError(f"{path} is missing") from None
     except OSError as error:
         raise FatalError(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, OverflowError, RecursionError):
-        raise FatalError(f"{path} is truncated or damaged: its header is incomplete") from None
+        raise ShortHeaderError(
+            f"{path} is truncated or damaged: its header is incomplete"
+        ) from None
+    end = max((tensor.start + tensor.num_bytes for tensor in header.tensors.values()), default=0)
+    if is_whole and end > size:
+        raise FatalError(f"{path} is truncated: it has {size} of {end} bytes")
+    return header
 
 
 def _guess(magic: bytes) -> str:
@@ -120,11 +135,7 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise FatalError(f"{self._path} is damaged: its alignment is {alignment!r}")
         self._at += -self._at % alignment
-        tensors = {name: self._place(name, *entry) for name, *entry in entries}
-        end = max((tensor.start + tensor.num_bytes for tensor in tensors.values()), default=0)
-        if end > len(self._data):
-            raise FatalError(f"{self._path} is truncated: it has {len(self._data)} of {end} bytes")
-        return Header(metadata, tensors)
+        return Header(metadata, {name: self._place(name, *entry) for name, *entry in entries})
 
     def _tensor_entry(self) -> tuple[Any, ...]:
         """Its name, shape, type and offset."""

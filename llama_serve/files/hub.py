@@ -7,7 +7,9 @@ import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 
@@ -17,44 +19,111 @@ from llama_serve.files.gguf_names import models_among, pick, quant_of
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import PICKLED_WEIGHTS, has_metas_layout, has_plain_weights
 from llama_serve.files.model_kind import Module, read_modules, recognise
+from llama_serve.files.remote_gguf import copy_without_weights
 from llama_serve.logs import is_watched
 
 log = logging.getLogger(__name__)
 
-DOWNLOADS = ["*.json", "*.jinja", "model*.safetensors", "consolidated.*.pth", "tokenizer.model"]
+METAS_WEIGHTS = "consolidated.*.pth"
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+DOWNLOADS = [*SMALL_FILES, "model*.safetensors", METAS_WEIGHTS]
 # The files from which transformers builds a tokenizer if there is no tokenizer.json.
 VOCABULARIES = ["vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model"]
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+# Is given a model's folder or GGUF file without its weights. Raises FatalError to refuse the model.
+Preview = Callable[[Path], object]
+
+
+class _Refusal(FatalError):
+    """A Preview's error. Unlike after a failure of the Hub, no cached model takes its place."""
 
 
 class _Index(Struct):
     weight_map: dict[str, str] = {}
 
 
-def download(repo: str, quant: str | None, check: Callable[[Path], object]) -> Path:
+def download(
+    repo: str, quant: str | None, check: Callable[[Path], object], preview: Preview | None = None
+) -> Path:
     """Return the model's local folder, or its first GGUF file.
 
-    `check` must raise FatalError if a decoder's folder is incomplete.
+    `check` must raise FatalError if a decoder's folder is incomplete. `preview` is called before
+    any weights are fetched, if the Hub delivers the rest without them.
     """
     if quant:
-        return _cached_gguf(repo, quant) or _download_gguf(repo, quant)
+        return _cached_gguf(repo, quant) or _download_gguf(repo, quant, preview)
 
     # A complete copy in the cache needs no network. A partial copy is completed below.
     if cached := _cached_folder(repo, check, is_online=True):
         return cached
     try:
         log.info("fetching %s from Hugging Face", repo)
+        if preview:
+            _preview_folder(repo, preview)
         folder = _snapshot(repo, local_files_only=False)
         if not has_metas_layout(folder):
             # An index may give its shards any names.
             _snapshot(repo, False, [NAMED_TEMPLATES, *_shards_of(folder, "model.safetensors")])
             _fetch_the_rest(repo, folder, local_files_only=False)
         has_modules = (folder / "modules.json").exists()  # Then weights may all be in subfolders.
-        return folder if has_plain_weights(folder) or has_modules else _download_gguf(repo, None)
+        if has_plain_weights(folder) or has_modules:
+            return folder
+        return _download_gguf(repo, None, preview)
+    except _Refusal:
+        raise
     except FatalError:
         if cached := _cached_folder(repo, check, is_online=False) or _cached_gguf(repo, None):
             return cached
         raise
+
+
+def _preview_folder(repo: str, preview: Preview) -> None:
+    """Fetch the small files of a model in Hugging Face's layout, and show them to `preview`."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _hub_request(repo):
+            names = list_repo_files(repo)
+        at_top = [name for name in names if "/" not in name]
+        # Beside GGUF files or Meta's, a config.json does not describe what will be loaded.
+        has_weights = _matching(at_top, ["*.safetensors", PICKLED_WEIGHTS])
+        if "config.json" not in names or not has_weights or _matching(at_top, [METAS_WEIGHTS]):
+            return
+        wanted = _matching(at_top, SMALL_FILES) + _matching(names, [NAMED_TEMPLATES])
+        folder = _snapshot(repo, False, wanted)
+    except FatalError:
+        return  # If the Hub is at fault, the download itself reports it.
+    with _refusing(folder, shown_as=repo):
+        preview(folder)
+
+
+def _preview_gguf(repo: str, model: Path, preview: Preview) -> None:
+    """Show `preview` a copy of a GGUF model that has no weights."""
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        with _refusing(folder, shown_as=str(repo / model.parent)):
+            try:
+                for part in parts_of(model):
+                    copy_without_weights(repo, part.as_posix(), folder / part.name)
+            except FatalError:
+                raise
+            except Exception as error:  # The hub's errors come from several libraries.
+                log.info("cannot check %s before its download: %s", model.name, first_line(error))
+                return
+            preview(folder / model.name)
+
+
+@contextmanager
+def _refusing(folder: Path, shown_as: str) -> Iterator[None]:
+    try:
+        yield
+    except FatalError as error:
+        raise _Refusal(str(error).replace(str(folder), shown_as)) from None
+
+
+def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def _cached_folder(repo: str, check: Callable[[Path], object], is_online: bool) -> Path | None:
@@ -180,7 +249,7 @@ def _cached_gguf(repo: str, quant: str | None) -> Path | None:
     return model and complete[model]
 
 
-def _download_gguf(repo: str, quant: str | None) -> Path:
+def _download_gguf(repo: str, quant: str | None, preview: Preview | None) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     with _hub_request(repo):
@@ -195,6 +264,8 @@ def _download_gguf(repo: str, quant: str | None) -> Path:
     if not (model := pick(models, quant)):
         offered = ", ".join(sorted({quant_of(model) for model in models}))
         raise FatalError(f"{repo} has no {quant} file; it has {offered}")
+    if preview and not _cached_gguf(repo, model.as_posix()):
+        _preview_gguf(repo, model, preview)
     log.info("fetching %s from Hugging Face", f"{repo}:{model.name}")
     with _hub_request(repo):
         paths = [hf_hub_download(repo, part.as_posix()) for part in parts_of(model)]

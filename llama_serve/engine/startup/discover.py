@@ -14,6 +14,7 @@ from pathlib import Path
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.backend import count_gpus
 from llama_serve.engine.startup.placement import Placement, Ranks, open_for_ranks, place
+from llama_serve.engine.startup.preview import preview
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Failed, Load, ToEngine
 from llama_serve.ipc.pipe import Pipe
@@ -54,7 +55,7 @@ def prefix_errors(model: Settings) -> Iterator[None]:
 def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
     """Locate or download a model and decide where it runs. Raise FatalError if it cannot run."""
     with _report_read_errors(model):
-        files = locate(model.model or model.ckpt_dir)
+        files = locate(model.model or model.ckpt_dir, lambda path: preview(path, model, ranks))
         placement = place(files.folder, model, ranks)
     return Load(model.alias or files.name, str(files.folder), placement.kind), placement
 

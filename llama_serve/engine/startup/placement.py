@@ -10,6 +10,10 @@ refuse. So where the flags do not suit the ranks, such a model stays with transf
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.backend import choose_device, count_gpus
@@ -19,10 +23,11 @@ from llama_serve.engine.startup.memory import (
     require_room_for_context,
 )
 from llama_serve.errors import FatalError, UnsupportedModelError
+from llama_serve.files.json import read_json
 from llama_serve.files.model_kind import read_model_type, recognise
 from llama_serve.ipc.messages import Kind
 from llama_serve.layers.source import ModelSource
-from llama_serve.models.registry import BY_MODEL_TYPE, RANKS_ONLY, WRAPPERS, open_model
+from llama_serve.models.registry import BY_MODEL_TYPE, RANKS_ONLY, WRAPPERS, find_family, open_model
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
 from llama_serve.parallel.step import BLOCK_SIZE
 
@@ -45,17 +50,21 @@ class Placement:
     reason: str = ""  # why a model of a supported family runs through transformers instead
 
 
-def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
-    """Decide where the model in `folder`, which may be a GGUF file, runs."""
+def place(folder: Path, settings: Settings, ranks: Ranks, has_weights: bool = True) -> Placement:
+    """Decide where the model in `folder`, which may be a GGUF file, runs.
+
+    Without `has_weights`, a folder's config.json is judged alone. Its tensors, or the memory that
+    they take, may then still keep the model off the ranks.
+    """
     kind, model_type = recognise(folder, settings.role, RANKS_ONLY), read_model_type(folder)
     is_of_a_family = model_type in BY_MODEL_TYPE or model_type in WRAPPERS
     if kind != "decoder" and not (kind == "causal" and is_of_a_family):
         return Placement(kind)
     try:
-        source = open_for_ranks(folder, settings, ranks)
+        source = open_for_ranks(folder, settings, ranks, has_weights)
         if model_type:
             _require_our_tokenizer(folder, settings)
-        if kind == "causal":
+        if kind == "causal" and has_weights:
             _require_memory(source, settings, ranks)
     except FatalError as error:
         if kind == "causal" or (model_type and isinstance(error, UnsupportedModelError)):
@@ -64,14 +73,27 @@ def place(folder: Path, settings: Settings, ranks: Ranks) -> Placement:
     return Placement("decoder", source)
 
 
-def open_for_ranks(folder: Path, settings: Settings, ranks: Ranks) -> ModelSource:
+def open_for_ranks(
+    folder: Path, settings: Settings, ranks: Ranks, has_weights: bool = True
+) -> ModelSource:
     """Open the model. Raise FatalError unless the ranks can run it under these flags."""
     shard, num_local_ranks = _first_shard(settings, ranks)
     choose_device([settings], num_local_ranks - 1)
     require_room_for_context(settings)
-    source = open_model(folder)
+    source = open_model(folder) if has_weights else _open_config(folder)
     source.manifest(shard)
     return source
+
+
+def _open_config(folder: Path) -> ModelSource:
+    """Return the model that config.json describes, with random weights. Raises as `open_model`."""
+    try:
+        family, values = find_family(read_json(folder / "config.json", dict[str, Any]))
+        return ModelSource.random(family, msgspec.convert(values, family.config), torch.bfloat16)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{folder}: {error}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise FatalError(f"cannot use the config of {folder}: {error}") from None
 
 
 def _first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:

@@ -1,0 +1,44 @@
+"""Judges a model on the Hugging Face Hub by its small files, before its weights are downloaded."""
+
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.placement import Ranks, place
+from llama_serve.errors import FatalError
+from llama_serve.files.model_kind import read_model_type, read_modules
+from llama_serve.text.load import read_served_text
+
+log = logging.getLogger(__name__)
+
+
+def preview(path: Path, settings: Settings, ranks: Ranks) -> None:
+    """Raise FatalError if the model cannot start, and log it if the ranks will not run it.
+
+    `path` is a folder without its weights files, or a GGUF file whose weights are zeros.
+    """
+    placement = place(path, settings, ranks, has_weights=path.is_file())
+    if placement.source:
+        if settings.chat_template_file:  # It may be a pipe, which can be read only once.
+            settings = replace(settings, chat_template="transcript", chat_template_file=None)
+        read_served_text(path, settings)
+        return
+    model_type = read_model_type(path)
+    if model_type and not read_modules(path):  # A module may have a config of its own.
+        _require_known_to_transformers(path, model_type)
+    if placement.kind == "causal":
+        name = settings.alias or settings.model or settings.ckpt_dir
+        reason = placement.reason.replace(f"{path}: ", "") or f"no family computes {model_type!r}"
+        log.warning("%s will run through transformers, unsplit: %s", name, reason)
+
+
+def _require_known_to_transformers(folder: Path, model_type: str) -> None:
+    import transformers  # Slow to import, and the ranks do not need it.
+
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise FatalError(
+            f"{folder}: neither the ranks nor transformers {transformers.__version__} can run the "
+            f"architecture {model_type!r}, and a model's own code is never run"
+        )
