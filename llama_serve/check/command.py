@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
         default="auto",
         help="auto: bfloat16 where it runs, else float16",
     )
-    parser.add_argument("--quick", action="store_true", help="small sizes, and no 8B model")
+    parser.add_argument("--quick", action="store_true", help="small sizes, and no timing")
     flags = parser.parse_args(arguments)
 
     from llama_serve.check.suite import choose_target, plan

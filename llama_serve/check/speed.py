@@ -5,7 +5,7 @@ import importlib.util
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,12 +17,15 @@ from llama_serve.check.drive import Prompts, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
 from llama_serve.host import available_memory_bytes
+from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
-from llama_serve.models import llama
+from llama_serve.models import llama, qwen3_moe
+from llama_serve.models.registry import BY_MODEL_TYPE
 from llama_serve.parallel.step import BLOCK_SIZE
-from llama_serve.weights.checkpoint import EMBEDDING
+from llama_serve.weights.checkpoint import EMBEDDING, HEAD
 from llama_serve.weights.quantize_on_load import CHOICES
+from llama_serve.weights.random import EXPERT, RepeatedExperts
 
 DECODE_AIM = 0.75  # of the bandwidth
 PREFILL_AIM = 0.6  # of the matrix rate
@@ -39,10 +42,11 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
-    config: llama.Config
+    config: DecoderConfig
     workloads: dict[str, Workload]  # decode, prefill and batch
     probe_bytes: int  # far more than the device's caches hold
     probe_width: int  # of a square matmul
+    model_type: str = "llama"
 
 
 LLAMA_8B = Scale(
@@ -72,6 +76,24 @@ LLAMA_8B = Scale(
     probe_bytes=1 << 30,
     probe_width=8192,
 )
+QWEN3_30B_A3B = replace(
+    LLAMA_8B,
+    model_type="qwen3_moe",
+    config=qwen3_moe.Config(
+        vocab_size=151_936,
+        hidden_size=2048,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40_960,
+        rope_theta=1e6,
+    ),
+)
 
 
 def bandwidth(scale: Scale, rig: Rig) -> Result:
@@ -83,14 +105,12 @@ def matrix_rate(scale: Scale, rig: Rig) -> Result:
 
 
 def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
-    """The aims are for dense weights; quantized ones only show their share."""
-    config, workload = _fit(scale, rig), scale.workloads[name]
-    source = ModelSource.random(llama.FAMILY, config, rig.target.dtype, rig.device)
-    if quantize:
-        source = source.quantized(CHOICES[quantize], rig.device)
-    run = rig.hold(quantize, lambda: _load(scale, source, rig))
+    """The aims are for dense weights. Quantized ones, and experts, only show their share."""
+    config, workload = _fit(scale, quantize, rig), scale.workloads[name]
+    source = _random_model(scale, config, quantize, rig)
+    run = rig.hold((scale.model_type, quantize), lambda: _load(scale, source, rig))
     rate = _rate(rig, config, workload, run)
-    rig.figures[name, quantize] = rate
+    rig.figures[scale.model_type, name, quantize] = rate
     detail = _describe(scale, config, workload, rate)
     if name == "batch":
         return Result("ok", detail)
@@ -101,6 +121,8 @@ def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
         share = rate * flops_per_token(source, workload) / _matrix_rate(scale, rig)
         aim, limit = PREFILL_AIM, "matrix rate"
     detail += f"; {share:.0%} of the {limit}"
+    if source.whole.routings:
+        return Result("ok", f"{detail}, by active weights")
     if quantize:
         return Result("ok", detail)
     return Result("ok" if share >= aim else "slow", f"{detail}, aim {aim:.0%}")
@@ -109,24 +131,33 @@ def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
 def peer(scale: Scale, name: str, rig: Rig) -> Result:
     if not importlib.util.find_spec("transformers"):
         return Result("skipped", "transformers is not installed")
-    config, workload = _fit(scale, rig), scale.workloads[name]
+    config, workload = _fit(scale, None, rig), scale.workloads[name]
     rate = _rate(rig, config, workload, rig.hold("peer", lambda: load_peer(config, rig)))
     detail = _describe(scale, config, workload, rate)
-    if our_rate := rig.figures.get((name, None)):
+    if our_rate := rig.figures.get((scale.model_type, name, None)):
         detail += f"; ours is {our_rate / rate:.2f}x"
     return Result("ok", detail)
 
 
 def bytes_per_token(source: ModelSource, workload: Workload) -> float:
-    """What a decode step must read: the KV so far, and every weight but the embedding."""
-    checkpoint, itemsize = source.checkpoint, source.checkpoint.dtype.itemsize
+    """What a decode step must read: the KV so far, and every active weight but the embedding."""
+    whole = source.whole
     context = workload.num_prompt_tokens + workload.num_reply_tokens / 2
-    total = context * source.whole.num_kv_values * itemsize
-    for name, shape in source.whole.shapes.items():
-        if name != EMBEDDING:
-            format = checkpoint.format_of(name)
-            total += math.prod(shape) * (format.bytes_per_weight if format else itemsize)
+    total = context * whole.num_kv_values * source.checkpoint.dtype.itemsize
+    top_k = max((routing.top_k for routing in whole.routings), default=0)
+    for name, size in _tensor_bytes(source).items():
+        is_idle = (expert := EXPERT.search(name)) and int(expert[1]) >= top_k
+        total += 0 if is_idle or name == EMBEDDING else size
     return total
+
+
+def _tensor_bytes(source: ModelSource) -> dict[str, float]:
+    sizes, routers = {}, {part.name for part in source.whole.routers}
+    for name, shape in source.whole.shapes.items():
+        format = source.checkpoint.format_of(name)
+        dtype = torch.float32 if name in routers else source.checkpoint.dtype
+        sizes[name] = math.prod(shape) * (format.bytes_per_weight if format else dtype.itemsize)
+    return sizes
 
 
 def flops_per_token(source: ModelSource, workload: Workload) -> float:
@@ -135,7 +166,7 @@ def flops_per_token(source: ModelSource, workload: Workload) -> float:
     return 2 * (source.whole.num_active_weights + queries * workload.num_prompt_tokens)
 
 
-def load_peer(config: llama.Config, rig: Rig) -> Generate:
+def load_peer(config: DecoderConfig, rig: Rig) -> Generate:
     """transformers' `generate` as it comes, on a model of the same shape."""
     transformers = importlib.import_module("transformers")
     values = {name: v for name, v in msgspec.to_builtins(config).items() if v is not None}
@@ -153,6 +184,16 @@ def load_peer(config: llama.Config, rig: Rig) -> Generate:
     return run
 
 
+def _random_model(
+    scale: Scale, config: DecoderConfig, quantize: str | None, rig: Rig
+) -> ModelSource:
+    family = BY_MODEL_TYPE[scale.model_type]
+    source = ModelSource.random(family, config, rig.target.dtype, rig.device)
+    if quantize:
+        source = source.quantized(CHOICES[quantize], rig.device)
+    return replace(source, checkpoint=RepeatedExperts(source.checkpoint))
+
+
 def _load(scale: Scale, source: ModelSource, rig: Rig) -> Generate:
     workloads = scale.workloads.values()
     num_blocks = max(
@@ -165,7 +206,7 @@ def _load(scale: Scale, source: ModelSource, rig: Rig) -> Generate:
     return partial(generate, make_engine(model, num_blocks, step_tokens, num_streams))
 
 
-def _rate(rig: Rig, config: llama.Config, workload: Workload, run: Generate) -> float:
+def _rate(rig: Rig, config: DecoderConfig, workload: Workload, run: Generate) -> float:
     """Tokens a second from start to end: the replies', or the prompt's if it is all the work."""
     num_streams, num_prompt_tokens, num_reply_tokens = workload
     rng = random.Random(0)
@@ -181,7 +222,7 @@ def _rate(rig: Rig, config: llama.Config, workload: Workload, run: Generate) -> 
     return num_streams * counted / rig.best_time_s(complete)
 
 
-def _describe(scale: Scale, config: llama.Config, workload: Workload, rate: float) -> str:
+def _describe(scale: Scale, config: DecoderConfig, workload: Workload, rate: float) -> str:
     text = "{:,.1f} tokens/s ({} x {} in, {} out)".format(rate, *workload)
     if config != scale.config:
         kept, whole = config.num_hidden_layers, scale.config.num_hidden_layers
@@ -189,19 +230,18 @@ def _describe(scale: Scale, config: llama.Config, workload: Workload, rate: floa
     return text
 
 
-def _fit(scale: Scale, rig: Rig) -> llama.Config:
+def _fit(scale: Scale, quantize: str | None, rig: Rig) -> DecoderConfig:
     """The model with as many of its layers as the memory holds, judged before any is loaded."""
     if "free" not in rig.figures:
         is_gpu = rig.device.type == "cuda"
         free = torch.cuda.mem_get_info(rig.device)[0] if is_gpu else available_memory_bytes()
         rig.figures["free"] = free
-    config = scale.config
-    room = (rig.figures["free"] - SPARE_BYTES) / rig.target.dtype.itemsize
-    room -= 2 * config.vocab_size * config.hidden_size
-    whole = ModelSource.random(llama.FAMILY, config, rig.target.dtype).whole
-    count = int(room / whole.num_layer_weights * config.num_hidden_layers)
-    count = min(max(count, 1), config.num_hidden_layers)
-    return msgspec.structs.replace(config, num_hidden_layers=count)
+    one_layer = msgspec.structs.replace(scale.config, num_hidden_layers=1)
+    sizes = _tensor_bytes(_random_model(scale, one_layer, quantize, rig))
+    ends = sizes.pop(EMBEDDING) + sizes.pop(HEAD, 0)
+    count = int((rig.figures["free"] - SPARE_BYTES - ends) / sum(sizes.values()))
+    count = min(max(count, 1), scale.config.num_hidden_layers)
+    return msgspec.structs.replace(scale.config, num_hidden_layers=count)
 
 
 def _bandwidth(scale: Scale, rig: Rig) -> float:

@@ -60,7 +60,8 @@ def plan(target: Target) -> list[Part]:
         Part("A whole model on one rank", one_rank, reserved_s=50),
         _families_part(target),
         Part(f"A whole model on two ranks, {link}", two_ranks, num_ranks=2, reserved_s=50),
-        _speed_part(target),
+        _speed_part(target, "Llama-3.1-8B", speed_checks(speed.LLAMA_8B), reserved_s=90),
+        _speed_part(target, "Qwen3-30B-A3B", expert_checks(speed.QWEN3_30B_A3B), reserved_s=50),
     ]
 
 
@@ -72,6 +73,14 @@ def speed_checks(scale: speed.Scale) -> dict[str, Check]:
         **{name: partial(speed.ours, scale, name, None) for name in scale.workloads},
         **{f"{name}, transformers": partial(speed.peer, scale, name) for name in scale.workloads},
         **{f"decode, {q}": partial(speed.ours, scale, "decode", q) for q in ("int4", "int8")},
+    }
+
+
+def expert_checks(scale: speed.Scale) -> dict[str, Check]:
+    """The rows for a mixture of experts. If time is short, both decode rows have run first."""
+    return {
+        "decode, int4": partial(speed.ours, scale, "decode", "int4"),
+        **{name: partial(speed.ours, scale, name, None) for name in scale.workloads},
     }
 
 
@@ -106,12 +115,12 @@ def _families_part(target: Target) -> Part:
     return Part("A tiny model of each family", checks, reserved_s=30)
 
 
-def _speed_part(target: Target) -> Part:
-    title = "Speed of one GPU, at Llama-3.1-8B's shape"
+def _speed_part(target: Target, shape: str, checks: dict[str, Check], reserved_s: float) -> Part:
+    title = f"Speed of one GPU, at {shape}'s shape"
     if not target.num_gpus:
         return Part(title, {"every row": "it needs a GPU"})
     if target.backend != "cuda":
         return Part(title, {"every row": "only the cuda back end is timed"})
     if target.is_quick:
         return Part(title, {"every row": "--quick leaves it out"})
-    return Part(title, speed_checks(speed.LLAMA_8B), reserved_s=130, is_optional=True)
+    return Part(title, checks, reserved_s=reserved_s, is_optional=True)

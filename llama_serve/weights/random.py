@@ -1,12 +1,17 @@
 """Random weights of any shape, for checks that need no files."""
 
+import re
 import zlib
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from llama_serve.quant.format import Format, Weights
 from llama_serve.weights.checkpoint import Checkpoint, Shape, index_of
+
+EXPERT = re.compile(r"\.experts\.(\d+)\.(.+)")  # its number, and its tensor's own name
+NUM_DISTINCT_EXPERTS = 4
 
 
 class RandomCheckpoint(Checkpoint):
@@ -35,3 +40,30 @@ class RandomCheckpoint(Checkpoint):
         whole = torch.randn(shape, generator=generator, device=self._device)
         # Scaled so that activations and logits stay near 1.
         return whole.mul_(shape[-1] ** -0.5).add_(float("norm" in name)).to(self.dtype)
+
+
+class RepeatedExperts(Checkpoint):
+    """Gives the values of a few of another checkpoint's experts to all, in every layer.
+
+    Drawing and quantizing thousands of matrices is slow. A back end copies each expert into memory
+    of its own, so a step takes as long as with distinct values.
+    """
+
+    def __init__(self, source: Checkpoint) -> None:
+        self.dtype, self.quantization = source.dtype, source.quantization
+        self._source = source
+        self._experts: dict[tuple[int, str, range | None, range | None], Weights] = {}
+
+    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
+        if not (match := EXPERT.search(name)):
+            return self._source.read(name, rows, columns)
+        key = int(match[1]) % NUM_DISTINCT_EXPERTS, match[2], rows, columns
+        if key not in self._experts:
+            self._experts[key] = self._source.read(name, rows, columns)
+        return self._experts[key]
+
+    def format_of(self, name: str) -> Format | None:
+        return self._source.format_of(name)
+
+    def unmap(self) -> None:
+        self._source.unmap()

@@ -1,6 +1,7 @@
 """`llama-serve check`: it passes a sound back end, and catches wrong kernels, crashes and hangs."""
 
 import dataclasses
+import math
 import os
 import re
 import signal
@@ -23,7 +24,8 @@ from llama_serve.check.supervisor import Part
 from llama_serve.check.table import Result
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
-from llama_serve.models import llama
+from llama_serve.models import llama, qwen3_moe
+from llama_serve.models.registry import tiny_config
 from llama_serve.quant.format import FORMATS, format_of
 from llama_serve.weights.quantize_on_load import CHOICES
 
@@ -264,16 +266,43 @@ def test_the_work_is_that_of_llama_8b():
     assert speed.flops_per_token(dense, short) == 2 * (8_030_261_248 - 2 * 525_336_576 - norms)
 
 
+def test_every_row_of_experts_runs_at_a_tiny_shape():
+    config = msgspec.structs.replace(tiny_config("qwen3_moe")[1], hidden_size=64)
+    scale, rig = dataclasses.replace(TINY, model_type="qwen3_moe", config=config), Rig(CPU, rank=0)
+    results = {name: each(rig) for name, each in suite.expert_checks(scale).items()}
+    assert {result.status for result in results.values()} == {"ok"}
+    for name in ("decode", "decode, int4"):
+        assert results[name].detail.endswith("% of the bandwidth, by active weights")
+
+
+def test_the_work_is_that_of_qwen3_30b_a3b():
+    """It has 30,532,122,624 parameters, of which 3,353,032,704 are active, embedding included."""
+    source = ModelSource.random(qwen3_moe.FAMILY, speed.QWEN3_30B_A3B.config, torch.bfloat16)
+    assert sum(map(math.prod, source.whole.shapes.values())) == 30_532_122_624
+    embedding, routers = 151_936 * 2048, 48 * 128 * 2048  # Routers take 4 bytes a weight.
+    expected = 2 * (3_353_032_704 - embedding + routers)
+    assert speed.bytes_per_token(source, speed.Workload(1, 0, 0)) == expected
+
+
+@pytest.mark.parametrize(("quantize", "num_layers"), [(None, 16), ("int4", 48)])
+def test_the_layers_of_qwen3_30b_a3b_that_fit_in_24_gb(quantize, num_layers):
+    rig = Rig(CPU, rank=0)
+    rig.figures["free"] = 23 << 30
+    assert speed._fit(speed.QWEN3_30B_A3B, quantize, rig).num_hidden_layers == num_layers
+
+
 @pytest.mark.parametrize(
     ("num_gpus", "link", "has_graphs"), [(1, "sharing one GPU over gloo", False), (8, "NCCL", True)]
 )
 def test_the_plan_for_gpus(num_gpus, link, has_graphs):
-    *_, two_ranks, timings = suite.plan(Target("cuda", torch.bfloat16, num_gpus, is_quick=False))
+    *_, two_ranks, dense, experts = suite.plan(
+        Target("cuda", torch.bfloat16, num_gpus, is_quick=False)
+    )
     assert link in two_ranks.title
     assert callable(two_ranks.checks["graphs"]) == has_graphs
     assert bool(two_ranks.checks["all-reduce"].keywords["graph_tokens"]) == has_graphs
     assert two_ranks.checks["start-up"].keywords["is_eager"] != has_graphs
-    assert all(map(callable, timings.checks.values()))
+    assert all(map(callable, [*dense.checks.values(), *experts.checks.values()]))
 
 
 def test_help_needs_no_torch_and_a_bad_flag_gets_one_line():
