@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.quant.format import Format, Quantized, Weights, runs_of_one_format
+from llama_serve.quant.format import (
+    Format,
+    Quantized,
+    Weights,
+    count_super_blocks,
+    runs_of_one_format,
+)
 
 WIDENED_WEIGHTS = 1 << 24  # at a time, to bound a matmul's temporary memory
 LANES, FIELDS = 16, 8
@@ -27,38 +34,47 @@ class Packed:
     inputs: int
     low: Tensor  # int32 [blocks, outputs, LANES]: the first 32 bits of each integer
     high: Tensor | None  # likewise, the rest
-    scales: Tensor  # fp16 [groups / 4, outputs, 4]
+    scales: Tensor  # [blocks, outputs, groups in a block]
     offsets: Tensor | None  # likewise
+    super_scales: Tensor | None  # fp16 [super-blocks, outputs, 2]
+    phase: int  # as in Quantized
 
     @classmethod
     def of(cls, parts: Sequence[Quantized], device: torch.device) -> "Packed":
         format, inputs = parts[0].format, parts[0].shape[1]
+        phase, padded = parts[0].phase, inputs + -inputs % BLOCK
+        assert all(part.phase == phase for part in parts)
 
-        def blocked(tensors: list[Tensor], inputs_per_value: int, width: int) -> Tensor:
-            rows = torch.cat([tensor.to(device) for tensor in tensors])
-            rows = functional.pad(rows, (0, -inputs % BLOCK // inputs_per_value))
+        def blocked(tensors: list[Tensor], length: int, width: int) -> Tensor:
+            rows = torch.cat([tensor.to(device) for tensor in tensors]).flatten(1)
+            rows = functional.pad(rows, (0, length - rows.shape[1]))
             return torch.unflatten(rows, 1, (-1, width)).transpose(0, 1).contiguous()
 
-        codes = blocked([part.codes for part in parts], 1, BLOCK)
+        codes = blocked([part.codes for part in parts], padded, BLOCK)
         lanes = torch.zeros_like(codes[..., :LANES], dtype=torch.int64)
         for field in reversed(codes.split(LANES, dim=2)):
             lanes.bitwise_left_shift_(format.bits).bitwise_or_(field)
         offsets = [part.offsets for part in parts if part.offsets is not None]
+        supers = [part.super_scales for part in parts if part.super_scales is not None]
+        groups, per_block = padded // format.group_size, BLOCK // format.group_size
+        num_halves = 2 * count_super_blocks(phase, padded)
         return cls(
             format,
             inputs,
             low=lanes.int(),
             high=(lanes >> 32).to(HIGH_DTYPES[format.bits]) if format.bits > 4 else None,
-            scales=blocked([part.scales for part in parts], format.group_size, 4),
-            offsets=blocked(offsets, format.group_size, 4) if offsets else None,
+            scales=blocked([part.scales for part in parts], groups, per_block),
+            offsets=blocked(offsets, groups, per_block) if offsets else None,
+            super_scales=blocked(supers, num_halves, 2) if supers else None,
+            phase=phase,
         )
 
     def __len__(self) -> int:
         return self.low.shape[-2]
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-        return self.low, self.high, self.scales, self.offsets
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.low, self.high, self.scales, self.offsets, self.super_scales
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """Some rows, in fp32."""
@@ -74,7 +90,9 @@ class Packed:
         fields: Tensor = lanes[:, :, None] >> shifts[:, None]
         codes = fields.byte().flatten(1) & (1 << bits) - 1
         offsets = None if self.offsets is None else select(self.offsets).flatten(1)
-        weights = Quantized(self.format, codes, select(self.scales).flatten(1), offsets)
+        supers = None if self.super_scales is None else select(self.super_scales)
+        scales = select(self.scales).flatten(1)
+        weights = Quantized(self.format, codes, scales, offsets, supers, self.phase)
         return weights.dequantize()[:, : self.inputs]
 
 
@@ -151,8 +169,8 @@ class Stack:
 def _map(run: Tensor | Packed, change: Callable[[Tensor], Tensor]) -> Tensor | Packed:
     if isinstance(run, Tensor):
         return change(run)
-    high, offsets = (None if t is None else change(t) for t in (run.high, run.offsets))
-    return replace(run, low=change(run.low), high=high, scales=change(run.scales), offsets=offsets)
+    changed: dict[str, Any] = {k: change(v) for k, v in vars(run).items() if isinstance(v, Tensor)}
+    return replace(run, **changed)
 
 
 def _tensors(runs: Sequence[Tensor | Packed]) -> list[Tensor]:

@@ -98,8 +98,9 @@ class Manifest:
             format = format_of(part.name) if is_aligned(part.columns or range(0)) else None
             if format is None:
                 return _count(part) * dtype.itemsize
-            padding = -len(part.columns or range(part.shape[1])) % quantized_input_unit
-            return (_count(part) + len(part.rows) * padding) * format.bytes_per_weight
+            columns = part.columns or range(part.shape[1])
+            padding = -len(columns) % quantized_input_unit
+            return len(part.rows) * format.row_bytes(columns.start, len(columns) + padding)
 
         return round(sum(map(size, self.matrices))) + 4 * sum(map(_count, self.routers))
 

@@ -1,7 +1,7 @@
 """Decodes GGML's quantization blocks, as GGUF files store them, into tensors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,15 @@ from torch import Tensor
 from llama_serve.quant.format import FORMATS, STORED_DTYPES, Quantized, Weights
 
 Array = NDArray[Any]
-Unpacked = tuple[Array, Array, Array | None]  # codes, scales and offsets, a row for each block
+
+
+class Unpacked(NamedTuple):
+    """The fields of a Quantized, block after block."""
+
+    codes: Array
+    scales: Array
+    offsets: Array | None = None
+    super_scales: Array | None = None
 
 
 def block_shape(type: str) -> tuple[int, int]:
@@ -42,46 +50,56 @@ def decode(data: Array, type: str) -> Weights:
 
         return torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type]))
 
-    def matrix(values: Array) -> Tensor:
-        return torch.from_numpy(values).reshape(len(data), -1)
+    def matrix(values: Array, *inner: int) -> Tensor:
+        return torch.from_numpy(values).reshape(len(data), -1, *inner)
 
-    codes, scales, offsets = UNPACKERS[type](data.reshape(-1, block_shape(type)[1]))
-    # Folding a K-quant's two levels of scales into one fp16 errs by at most 1 part in 2 ** 11.
-    folded = None if offsets is None else matrix(offsets).half()
-    return Quantized(FORMATS[type], matrix(codes), matrix(scales).half(), folded)
+    codes, scales, offsets, super_scales = UNPACKERS[type](data.reshape(-1, block_shape(type)[1]))
+    return Quantized(
+        FORMATS[type],
+        matrix(codes),
+        matrix(scales).view(FORMATS[type].scale_dtype),
+        None if offsets is None else matrix(offsets),
+        None if super_scales is None else matrix(super_scales.view("<f2"), 2),
+    )
 
 
 def _q8_0(blocks: Array) -> Unpacked:
     scale, codes = _split_fields(blocks, 2)
-    return codes ^ 0x80, _half(scale), None
+    return Unpacked(codes ^ 0x80, scale)
 
 
 def _q4_0(blocks: Array) -> Unpacked:
     scale, codes = _split_fields(blocks, 2)
-    return _unpack_bits(codes, bits=4, run=16), _half(scale), None
+    return Unpacked(_unpack_bits(codes, bits=4, run=16), scale)
+
+
+def _mxfp4(blocks: Array) -> Unpacked:
+    scale, codes = _split_fields(blocks, 1)
+    return Unpacked(_unpack_bits(codes, bits=4, run=16), scale)
 
 
 def _q5_0(blocks: Array) -> Unpacked:
     scale, high, low = _split_fields(blocks, 2, 4)
     high = np.unpackbits(high.ravel(), bitorder="little")
-    return _unpack_bits(low, bits=4, run=16) | high * 16, _half(scale), None
+    return Unpacked(_unpack_bits(low, bits=4, run=16) | high * 16, scale)
 
 
 def _q4_k(blocks: Array) -> Unpacked:
-    factors, codes = _split_fields(blocks, 16)
-    return _unpack_bits(codes, bits=4, run=32), *_scales_and_offsets(factors)
+    super_scales, multiples, codes = _split_fields(blocks, 4, 12)
+    codes = _unpack_bits(codes, bits=4, run=32)
+    return Unpacked(codes, *_scales_and_offsets(multiples), super_scales)
 
 
 def _q5_k(blocks: Array) -> Unpacked:
-    factors, high, low = _split_fields(blocks, 16, 32)
+    super_scales, multiples, high, low = _split_fields(blocks, 4, 12, 32)
     codes = _unpack_bits(low, bits=4, run=32) | _unpack_bits(high, bits=1, run=32) * 16
-    return codes, *_scales_and_offsets(factors)
+    return Unpacked(codes, *_scales_and_offsets(multiples), super_scales)
 
 
 def _q6_k(blocks: Array) -> Unpacked:
-    low, high, steps, scale = _split_fields(blocks, 128, 64, 16)
+    low, high, scales, super_scale = _split_fields(blocks, 128, 64, 16)
     codes = _unpack_bits(low, bits=4, run=64) | _unpack_bits(high, bits=2, run=32) * 16
-    return codes, _half(scale) * steps.view(np.int8), None
+    return Unpacked(codes, scales, None, super_scale.view("<u2").astype("<u4"))
 
 
 UNPACKERS: dict[str, Callable[[Array], Unpacked]] = {
@@ -91,20 +109,21 @@ UNPACKERS: dict[str, Callable[[Array], Unpacked]] = {
     "Q5_0": _q5_0,
     "Q4_K": _q4_k,
     "Q4_0": _q4_0,
+    "MXFP4": _mxfp4,
 }
 
 
-def _scales_and_offsets(factors: Array) -> tuple[Array, Array]:
+def _scales_and_offsets(multiples: Array) -> tuple[Array, Array]:
     """Decode the scales and offsets of the eight groups in a Q4_K or Q5_K super-block.
 
     Each is a 6-bit multiple of the super-block's own scale or offset. For the first four groups the
     multiples are the low bits of a byte each. For the others they are split between a nibble and
     the top two bits of those bytes.
     """
-    scale, offset, scales, offsets, nibbles = _split_fields(factors, 2, 2, 4, 4)
+    scales, offsets, nibbles = _split_fields(multiples, 4, 4)
     scales = np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4])
     offsets = np.hstack([offsets & 63, nibbles >> 4 | offsets >> 6 << 4])
-    return _half(scale) * scales, -_half(offset) * offsets
+    return scales, -offsets.view(np.int8)  # GGML subtracts its offsets.
 
 
 def _split_fields(blocks: Array, *sizes: int) -> list[Array]:
@@ -126,7 +145,3 @@ def _unpack_bits(packed: Array, bits: int, run: int) -> Array:
 def _rows_as_scalars(rows: Array) -> Array:
     """View each row as one element, which numpy copies many times faster than a short row."""
     return rows.view(f"V{rows.shape[1]}")
-
-
-def _half(field: Array) -> Array:
-    return field.view("<f2").astype(np.float32)

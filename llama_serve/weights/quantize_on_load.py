@@ -4,7 +4,16 @@ from collections.abc import Mapping
 
 import torch
 
-from llama_serve.quant.format import FORMATS, UNIT, Format, Weights, by_rows, enclosing, quantize
+from llama_serve.quant.format import (
+    FORMATS,
+    SUPER_BLOCK,
+    UNIT,
+    Format,
+    Weights,
+    by_rows,
+    enclosing,
+    quantize,
+)
 from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Checkpoint, Converted, Shape
 
 # For each choice: the format of the layers, and that of the embedding and head. With a fitted
@@ -38,8 +47,10 @@ class QuantizingCheckpoint(Checkpoint):
             return self._source.read(name, rows, columns)
         num_rows, num_columns = self._shapes[name]
         columns = columns or range(num_columns)
-        # Whole groups are rounded, so that the values do not depend on where the ranks' edges are.
-        whole = enclosing(columns, UNIT)
+        # Whole groups or super-blocks are rounded, so that the values do not depend on where the
+        # ranks' edges are.
+        whole = enclosing(columns, SUPER_BLOCK if self._formats[name].has_super_blocks else UNIT)
+        whole = range(whole.start, min(whole.stop, num_columns))
 
         def round_rows(rows: range) -> Weights:
             dense = self._source.read(name, rows, whole)

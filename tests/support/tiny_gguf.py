@@ -19,7 +19,7 @@ from tests.support import models
 from tests.support.text_folders import sentencepiece_model
 
 Type = gguf.GGMLQuantizationType
-KEPT = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q5_K", "Q5_0")
+KEPT = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q5_K", "Q5_0", "MXFP4")
 MIXED = (*KEPT, "F16", "Q4_1", "BF16")
 
 # K-quants need multiples of 256, which two and three ranks then cut.
@@ -34,7 +34,7 @@ CHANGES = {
 }
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
 # The gguf package cannot make K-quants, so theirs are random bytes under these scales, at this
-# offset. They have few digits, so that folding them into fp16 is exact.
+# offset.
 K_SCALES = {
     "Q4_K": (0, [2**-12, 7.5 * 2**-12]),
     "Q5_K": (0, [2**-13, 15.5 * 2**-13]),

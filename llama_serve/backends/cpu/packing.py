@@ -10,6 +10,8 @@ from llama_serve.backends.cpu.memory import Arena
 from llama_serve.backends.cpu.replay import Library
 from llama_serve.quant.format import UNIT, Quantized, Weights, runs_of_one_format
 
+SCALE_DTYPES = torch.float16, torch.int8, torch.uint8  # in the order of matrix.h's ScaleType
+
 
 @dataclass(frozen=True)
 class Run:
@@ -62,12 +64,15 @@ class Packer:
         runs, start = [], 0
         for format, run in runs_of_one_format(parts):
             inputs, outputs = run[0].shape[1], sum(map(len, run))
-            size = self._library.padded(inputs, "input_unit")
-            size *= self._library.padded(outputs, "panel_size")
-            stride = int(size * (format.bytes_per_weight if format else self._dtype.itemsize))
+            width = self._library.padded(inputs, "input_unit")
+            phase = run[0].phase if isinstance(run[0], Quantized) else 0
+            stride = format.row_bytes(phase, width) if format else width * self._dtype.itemsize
+            stride *= self._library.padded(outputs, "panel_size")
             data = self._arena.take(count * stride)
-            kind = (format.bits, format.has_offsets) if format else (0, False)
-            header = torch.tensor([data.data_ptr(), inputs, outputs, *kind, stride])
+            kind = (0, 0, 0)
+            if format:
+                kind = format.bits, format.has_offsets, SCALE_DTYPES.index(format.scale_dtype)
+            header = torch.tensor([data.data_ptr(), inputs, outputs, *kind, phase // UNIT, stride])
             suffix = "_quantized" if format else ""
             runs.append(Run(suffix, data, header, None if bias is None else bias[start:], start))
             start += outputs
@@ -87,6 +92,7 @@ class Packer:
             return
         factors = [part.scales] if part.offsets is None else [part.scales, part.offsets]
         by_block = torch.cat([f.reshape(len(part), part.shape[1] // UNIT, -1) for f in factors], 2)
+        supers = None if part.super_scales is None else part.super_scales.contiguous()
         self._library.call(
-            "pack_quantized", len(part), part.codes.contiguous(), by_block, first, header
+            "pack_quantized", len(part), part.codes.contiguous(), by_block, supers, first, header
         )

@@ -17,6 +17,7 @@ from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.step import Step
 from llama_serve.quant.format import FORMATS, Quantized
 from tests.support import drive
+from tests.support.random_quantized import random_quantized
 from tests.support.shapes import shaped
 
 CPU = Path("/proc/cpuinfo").read_text()
@@ -78,15 +79,6 @@ def test_products_of_every_height(ops, inputs, outputs):
         torch.testing.assert_close(ops.linear(x, matrix), expected, atol=5e-4, rtol=0)
 
 
-def random_quantized(format, outputs, inputs, codes=None):
-    shape = outputs, inputs // format.group_size
-    if codes is None:
-        codes = torch.randint(2**format.bits, (outputs, inputs), dtype=torch.uint8)
-    scales = (torch.randn(shape) / 2**format.bits).half()
-    offsets = (torch.randn(shape) / 4).half() if format.has_offsets else None
-    return Quantized(format, codes, scales, offsets)
-
-
 def rounding_free(rows, inputs):
     """Activations that fit in bytes as they are, so that a product has no excuse for an error."""
     x = torch.randint(-63, 64, (rows, inputs // 32, 32)).float()
@@ -95,11 +87,13 @@ def rounding_free(rows, inputs):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (96, 45), (1056, 150)])
-def test_quantized_products_of_every_height(ops, name, inputs, outputs):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "start"), [(32, 1, 0), (96, 45, 192), (1056, 150, 32)]
+)
+def test_quantized_products_of_every_height(ops, name, inputs, outputs, start):
     torch.manual_seed(0)
-    parts = [random_quantized(FORMATS[name], count, inputs) for count in (outputs, 3)]
-    parts += [torch.randn(5, inputs).to(ops.dtype), random_quantized(FORMATS["Q6_K"], 9, inputs)]
+    parts = [random_quantized(name, count, inputs, start) for count in (outputs, 3)]
+    parts += [torch.randn(5, inputs).to(ops.dtype), random_quantized("Q6_K", 9, inputs)]
     weight = torch.cat([p.dequantize() if isinstance(p, Quantized) else p.float() for p in parts])
     bias = torch.randn(len(weight))
     matrix, x = ops.matrix(parts, bias), rounding_free(200, inputs)
@@ -115,9 +109,9 @@ def test_quantized_products_of_every_height(ops, name, inputs, outputs):
 @pytest.mark.parametrize("name", FORMATS)
 def test_rounded_activations_neither_overflow_nor_hide_a_nan(ops, name):
     torch.manual_seed(0)
-    format = FORMATS[name]
-    highest = torch.full((40, 64), 2**format.bits - 1, dtype=torch.uint8)
-    weights = random_quantized(format, 40, 64, highest)
+    weights = random_quantized(name, 40, 64)
+    levels = weights.format.table or range(2**weights.format.bits)
+    weights.codes.fill_(levels.index(max(levels)))
     x = torch.cat(
         [torch.tensor([[1.0], [-1], [0], [1e-38], [1e30]]).repeat(1, 64), torch.rand(9, 64)]
     )
@@ -132,11 +126,13 @@ def test_rounded_activations_neither_overflow_nor_hide_a_nan(ops, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_quantized_embedding_gives_its_rows_and_zeros_outside_them(ops, name):
-    weights = random_quantized(FORMATS[name], 37, 96)
+    weights = random_quantized(name, 37, 96, start=224)
+    if name == "MXFP4":
+        weights.scales[:2] = torch.tensor([[0, 1, 2], [90, 200, 250]])  # beyond fp16's range
     table, step = ops.matrix([weights]), Step.of([range(50)], [0], [range(4)], [])
     replay = ops.capture(lambda batch: ops.embed(batch, table, first_id=5), max_tokens=50)
     expected = torch.nn.functional.pad(weights.dequantize(), (0, 0, 5, 8))
-    torch.testing.assert_close(replay(step, torch.from_numpy(step.token_ids), None), expected)
+    assert torch.equal(replay(step, torch.from_numpy(step.token_ids), None), expected)
 
 
 def test_the_gate_holds_at_extremes(ops):

@@ -8,7 +8,7 @@ from llama_serve.layers.source import ModelSource
 from llama_serve.models import glm4_moe, qwen3_moe
 from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
-from llama_serve.quant.format import Quantized
+from llama_serve.quant.format import quantize
 from llama_serve.weights.checkpoint import Checkpoint, index_of
 from tests.support.shapes import shaped
 
@@ -50,10 +50,7 @@ class Hollow(Checkpoint):
         part = whole[index_of(rows, columns)]
         if self.format is None or "_proj" not in name:
             return part
-        scales = part[:, :: self.format.group_size].half()
-        return Quantized(
-            self.format, part.byte(), scales, scales if self.format.has_offsets else None
-        )
+        return quantize(part, self.format)
 
     def unmap(self):
         pass

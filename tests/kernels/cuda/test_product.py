@@ -3,19 +3,12 @@ import torch
 
 from llama_serve.backends.cuda.kernels import gemm
 from llama_serve.backends.packed import Matrix, Packed
-from llama_serve.quant.format import FORMATS, Quantized
+from llama_serve.quant.format import FORMATS, quantize
 from tests.kernels.cuda.compiler import EVERY_TARGET, check_compiles
 from tests.kernels.cuda.device import DEVICE
+from tests.support.random_quantized import random_quantized
 
 every_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def quantized(name, outputs, inputs):
-    format = FORMATS[name]
-    codes = torch.randint(1 << format.bits, (outputs, inputs), dtype=torch.uint8)
-    scales, offsets = torch.randn(2, outputs, inputs // format.group_size)
-    offsets = offsets.half() if format.has_offsets else None
-    return Quantized(format, codes, (scales / 2**format.bits).half(), offsets)
 
 
 def check_product(rows, parts, dtype):
@@ -29,44 +22,52 @@ def check_product(rows, parts, dtype):
 
 
 @every_format
-@pytest.mark.parametrize("inputs", [32, 256, 352])
-def test_packing_loses_nothing(name, inputs):
-    parts = [quantized(name, outputs, inputs) for outputs in (5, 2)]
+@pytest.mark.parametrize(("inputs", "start"), [(32, 224), (256, 0), (352, 96)])
+def test_packing_loses_nothing(name, inputs, start):
+    parts = [random_quantized(name, outputs, inputs, start) for outputs in (5, 2)]
     dense, packed = torch.cat([part.dequantize() for part in parts]), Packed.of(parts, DEVICE)
     assert torch.equal(packed[1:6].cpu(), dense[1:6])
     assert torch.equal(packed[torch.tensor([6, 0, 6], device=DEVICE)].cpu(), dense[[6, 0, 6]])
 
 
-@every_format
-def test_packing_wastes_nothing(name):
-    packed = Packed.of([quantized(name, 3, 256)], DEVICE)
-    size = sum(value.nbytes for value in vars(packed).values() if torch.is_tensor(value))
-    assert size == 3 * 256 * FORMATS[name].bytes_per_weight
+@pytest.mark.parametrize(
+    ("name", "start"), [("Q4_K", 0), ("Q4_K", 224), ("Q5_K", 96), ("Q6_K", 160), ("MXFP4", 0)]
+)
+def test_kernels_read_a_slice_exactly(name, start):
+    part = random_quantized(name, 3, 352, start)
+    if name == "MXFP4":
+        part.scales[0, :5] = torch.tensor([0, 1, 2, 90, 200])  # beyond fp16's range
+    identity = torch.eye(352, device=DEVICE)
+    y = gemm.multiply(identity, Matrix.of([part], None, DEVICE, torch.float32))
+    assert torch.equal(y.cpu().T, part.dequantize())
+    check_product(2, [random_quantized(name, 3, 352, start)], torch.float16)
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(0, 32), (1, 32), (16, 128), (70, 160), (2, 1184)])
 def test_any_number_of_rows_and_splits(rows, inputs, dtype):
-    check_product(rows, [quantized("Q4_0", 9, inputs)], dtype)
+    check_product(rows, [random_quantized("Q4_0", 9, inputs)], dtype)
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 515), (17, 131)])
 def test_several_tiles_of_outputs(rows, outputs):
-    check_product(rows, [quantized("Q4_0", outputs, 160)], torch.float16)
+    check_product(rows, [random_quantized("Q4_0", outputs, 160)], torch.float16)
 
 
 def test_splits_of_several_blocks(monkeypatch):
     monkeypatch.setattr(gemm, "FEW_ROWS", gemm.FEW_ROWS._replace(num_programs=2))
-    check_product(2, [quantized("Q6_K", 9, 608)], torch.float32)
+    check_product(2, [random_quantized("Q6_K", 9, 608)], torch.float32)
 
 
 def test_a_matrix_larger_than_the_scratch(monkeypatch):
     monkeypatch.setattr(gemm, "SCRATCH_WEIGHTS", 1)
-    check_product(gemm.MAX_FUSED_ROWS + 1, [quantized("Q5_K", 300, 32)], torch.float32)
+    check_product(gemm.MAX_FUSED_ROWS + 1, [random_quantized("Q5_K", 300, 32)], torch.float32)
 
 
-def launch(dtype, name, outputs, inputs, rows):
+def launch(dtype, name, outputs, inputs, rows, start=0):
     with torch.device("meta"):
-        matrix = Matrix.of([quantized(name, outputs, inputs)], None, torch.device("meta"), dtype)
+        weights = quantize(torch.empty(outputs, start + inputs), FORMATS[name])
+        weights = weights.columns(range(start, start + inputs), first=0)
+        matrix = Matrix.of([weights], None, torch.device("meta"), dtype)
         for count in rows:
             gemm.multiply(torch.empty(count, inputs), matrix)
 
@@ -80,7 +81,7 @@ def launch_a_step(dtype):
 def launch_every_format(dtype):
     for name in FORMATS:
         launch(dtype, name, 4096, 4096, rows=[1])
-        launch(dtype, name, 128_256, 4096, rows=[64])
+        launch(dtype, name, 128_256, 4096, rows=[64], start=96)
 
 
 def test_a_step_compiles_to_few_kernels_for_every_card():

@@ -80,15 +80,8 @@ def test_random_blocks_decode_as_the_gguf_package_decodes_them(type):
         ours = decode(data, type.name)
 
     assert isinstance(ours, Quantized) == (type.name in KEPT)
-    if type.name not in KEPT:
-        torch.testing.assert_close(ours.float(), expected, atol=0, rtol=0, equal_nan=True)
-        return
-    # Folding a K-quant's scales rounds both terms. Random scales may also overflow fp16.
-    offsets = 0 if ours.offsets is None else ours.offsets.float().abs().repeat_interleave(32, 1)
-    allowed = (expected.abs() + 2 * offsets) * (2**-11 if "K" in type.name else 0)
-    is_finite = ours.dequantize().isfinite()
-    assert is_finite.float().mean() > 0.6
-    assert ((ours.dequantize() - expected).abs() <= allowed)[is_finite].all()
+    values = ours.dequantize() if type.name in KEPT else ours.float()
+    torch.testing.assert_close(values, expected, atol=0, rtol=0, equal_nan=True)
 
 
 def test_the_header_is_what_the_gguf_package_reads(tmp_path):

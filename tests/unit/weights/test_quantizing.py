@@ -8,6 +8,8 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import FORMATS, quantize
 from llama_serve.weights.checkpoint import EMBEDDING
+from llama_serve.weights.quantize_on_load import QuantizingCheckpoint
+from llama_serve.weights.random import RandomCheckpoint
 from tests.support import drive
 from tests.support.tiny_gguf import Type, open_quantized, write_tiny
 
@@ -20,6 +22,7 @@ RIVALS = {
     "Q5_0": ("Q5_0", 0.98),
     "Q4_K": ("Q4_1", 1.01),
     "Q4_0": ("Q4_0", 0.98),
+    "MXFP4": ("MXFP4", 1.001),
 }
 
 
@@ -57,6 +60,16 @@ def test_a_slice_has_the_values_of_the_whole(file, choice, columns, monkeypatch)
     assert torch.equal(part, whole[3:200, columns.start : columns.stop])
 
 
+def test_a_slice_of_super_blocks_has_the_values_of_the_whole():
+    shapes = {"matrix": (4, 608)}
+    source = RandomCheckpoint(shapes, torch.float32)
+    checkpoint = QuantizingCheckpoint(source, shapes, ("Q4_K", "Q4_K"))
+    whole = checkpoint.read("matrix").dequantize()
+    for start, stop in [(0, 96), (96, 320), (320, 608)]:
+        part = checkpoint.read("matrix", columns=range(start, stop))
+        assert torch.equal(part.dequantize(), whole[:, start:stop])
+
+
 def test_only_dense_matrices_of_whole_groups_are_rounded(file, tiny):
     stored, rounded = open_model(file).checkpoint, open_quantized(file, "int4").checkpoint
     for name, shape in open_model(file).whole.shapes.items():
@@ -86,8 +99,8 @@ def test_the_announced_size_is_that_of_the_slices_read(file, choice, rank, num_r
     def size(part):
         if torch.is_tensor(part):
             return 2 * part.numel()
-        offsets = 0 if part.offsets is None else part.offsets.nbytes
-        return part.codes.numel() * part.format.bits // 8 + part.scales.nbytes + offsets
+        unpacked = sum(tensor.nbytes for tensor in part.tensors.values())
+        return unpacked - part.codes.numel() * (8 - part.format.bits) // 8
 
     manifest = source.manifest(Shard(rank, num_ranks))
     assert manifest.weight_bytes(source.checkpoint.format_of, torch.bfloat16) == sum(

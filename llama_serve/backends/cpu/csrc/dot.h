@@ -20,6 +20,40 @@ INLINE void store_low_bytes(int8_t* to, Bits v) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
+// Widens LANES bytes, signed or not.
+template <class Byte>
+INLINE Ints load_bytes(const Byte* from) {
+  [[maybe_unused]] constexpr bool SIGNED = Byte(-1) < 0;
+#if VECTOR_BITS == 512 && defined(__AVX512BW__)
+  auto bytes = read<__m128i>(from);
+  return (Ints)(SIGNED ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif VECTOR_BITS == 256
+  auto bytes = _mm_cvtsi64_si128(read<int64_t>(from));
+  return (Ints)(SIGNED ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  Ints lanes = {};
+  UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = from[i];
+  return lanes;
+#endif
+}
+
+// Replaces each byte, which is less than 16, by its entry in `table`.
+INLINE Bits look_up(const uint8_t (&table)[16], Bits indices) {
+  using Bytes [[maybe_unused]] = uint8_t __attribute__((vector_size(4 * LANES)));
+#if VECTOR_BITS == 512 && defined(__AVX512BW__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)indices);
+#elif VECTOR_BITS == 256
+  auto entries = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return (Bits)_mm256_shuffle_epi8(entries, (__m256i)indices);
+#elif VECTOR_BITS == 128 && !defined(__clang__)
+  return (Bits)__builtin_shuffle(read<Bytes>(table), (Bytes)indices);
+#else
+  auto bytes = (Bytes)indices;
+  for (int i = 0; i < 4 * LANES; i++) bytes[i] = table[bytes[i]];
+  return (Bits)bytes;
+#endif
+}
+
 INLINE Bits splat_quad(const int8_t* x) { return Bits{} + read<uint32_t>(x); }
 
 #if (VECTOR_BITS == 512 && defined(__AVX512VNNI__)) || (VECTOR_BITS == 256 && defined(__AVXVNNI__))

@@ -3,12 +3,17 @@
 
 #include <cstdint>
 
+// What a stored scale means: itself, a multiple of its super-block's scale, or a power of two.
+enum ScaleType : int64_t { HALF, MULTIPLE, EXPONENT };
+
 // A run of a matrix's outputs, as packing.py describes it.
 struct Matrix {
   void* data;
   int64_t inputs, outputs;
   int64_t bits, has_offsets;  // if it is quantized
-  int64_t stride;             // in bytes, to the next expert's matrix
+  ScaleType scale_type;
+  int64_t phase;   // how many blocks of the first super-block lie before the first input
+  int64_t stride;  // in bytes, to the next expert's matrix
 };
 
 // Neighbouring rows that are multiplied by one expert's matrix. A plain matrix is expert 0.

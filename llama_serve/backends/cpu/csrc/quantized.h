@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "quant_blocks.h"
 #include "dot.h"
+#include "quant_blocks.h"
 
 // UNIT inputs of one row of x, rounded to bytes.
 template <class Block>
@@ -34,21 +34,23 @@ struct Rounded {
       }
       float sum = sum_of(sums);
       if (sum != sum) scale = sum, sum = 0;  // NaN must reach the logits, where it is noticed.
-      terms[g] = Block::OFFSETS ? sum * scale : sum * -Block::ZERO;
+      terms[g] = Block::OFFSETS ? sum * scale : sum * -Block::Levels::ZERO;
     }
   }
 
-  static INLINE void multiply(const Block& block, const Rounded* x, int rows, Vec* sums) {
+  static INLINE void multiply(const Block& block, const SuperScales& super, const Rounded* x,
+                              int rows, Vec* sums) {
     Bits codes[QUADS];
     UNROLLED for (int q = 0; q < QUADS; q++) codes[q] = block.quad(q);
-    Vec factors[] = {load(block.factors[0]), load(block.factors[Block::FACTORS - 1])};
+    Vec factors[] = {block.factor(0, super), block.factor(Block::FACTORS - 1, super)};
     for (int r = 0; r < rows; r++) {
       Vec sum = sums[r];
       if constexpr (Block::OFFSETS) sum += factors[1] * x[r].terms[0];
       UNROLLED for (int g = 0; g < Block::GROUPS; g++) {
         Ints dot = {};
         if constexpr (!Block::OFFSETS) dot += x[r].terms[g];
-        dot = add_dot<Block::BITS, SPAN / 4>(dot, codes + g * SPAN / 4, x[r].codes + g * SPAN);
+        dot = add_dot<Block::Levels::BITS, SPAN / 4>(dot, codes + g * SPAN / 4,
+                                                     x[r].codes + g * SPAN);
         sum += __builtin_convertvector(dot, Vec) * (factors[g] * x[r].scale);
       }
       sums[r] = sum;
@@ -63,9 +65,10 @@ struct Exact {
 
   INLINE void set(const float* x) { std::copy_n(x, UNIT, values); }
 
-  static INLINE void multiply(const Block& block, const Exact* x, int rows, Vec* sums) {
+  static INLINE void multiply(const Block& block, const SuperScales& super, const Exact* x,
+                              int rows, Vec* sums) {
     Vec weights[UNIT];
-    block.dequantize(weights);
+    block.dequantize(super, weights);
     for (int r = 0; r < rows; r++) {
       Vec sum = {};
       UNROLLED for (int i = 0; i < UNIT; i++) sum += weights[i] * x[r].values[i];
@@ -77,6 +80,12 @@ struct Exact {
 constexpr int BAND_ROWS = 64;  // share one reading of the weights
 constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4, AHEAD_BYTES = IS_LATE_ZEN ? 8192 : 1024;
 
+template <class Stored>
+INLINE void prefetch_ahead_of(const Stored* at) {
+  UNROLLED for (size_t line = 0; line < sizeof(Stored); line += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(at) + AHEAD_BYTES + line, 0, STREAM_LOCALITY);
+}
+
 // The matmul of one band of rows.
 template <class Block>
 struct QuantizedProduct {
@@ -84,29 +93,36 @@ struct QuantizedProduct {
 
   int64_t first_row;
   int height;
-  const Block* blocks;
+  Panels<Block> panels;
   const float* bias;
-  int64_t depth, outputs;  // depth: in blocks
-  int64_t pitch;           // of y
+  int64_t outputs;
+  int64_t pitch;  // of y
 
   // The rows, laid out [depth][rows], times the panels `first`, `first + stride` and so on.
   // The next task's panels follow these in memory, so each stream reads on where it left off.
   template <class Height>
   NOINLINE void run(const X* x, Height rows, int64_t first, int64_t stride, float* y) const {
     Vec sums[STREAMS * BAND_ROWS];
-    int streams = ceil_div(ceil_div(outputs, LANES) - first, stride);
+    int streams = STREAMS == 1 ? 1 : ceil_div(ceil_div(outputs, LANES) - first, stride);
     auto column = [&](int s) { return (first + s * stride) * LANES; };
     for (int s = 0; s < streams; s++)
       std::fill_n(sums + s * rows, +rows,
                   bias ? load(bias + column(s), outputs - column(s)) : Vec{});
-    for (int64_t k = 0; k < depth; k++)
+    for (int64_t k = 0; k < panels.depth;) {
+      SuperScales supers[STREAMS];
+      const Block* blocks[STREAMS];
       for (int s = 0; s < streams; s++) {
-        const Block* block = blocks + (first + s * stride) * depth + k;
-        const char* ahead = reinterpret_cast<const char*>(block) + AHEAD_BYTES;
-        UNROLLED for (size_t line = 0; line < sizeof(Block); line += 64)
-            __builtin_prefetch(ahead + line, 0, STREAM_LOCALITY);
-        X::multiply(*block, x + k * rows, rows, sums + s * rows);
+        int64_t panel = first + s * stride;
+        if (Block::SUPER_BLOCKS) prefetch_ahead_of(&panels.stored_super_scales(panel, k));
+        supers[s] = panels.super_scales(panel, k);
+        blocks[s] = panels.block(panel, k);
       }
+      for (int64_t i = 0, end = panels.super_block_end(k); k < end; i++, k++)
+        for (int s = 0; s < streams; s++) {
+          prefetch_ahead_of(blocks[s] + i);
+          X::multiply(blocks[s][i], supers[s], x + k * rows, rows, sums + s * rows);
+        }
+    }
     for (int s = 0; s < streams; s++)
       for (int r = 0; r < rows; r++)
         store(y + r * pitch + column(s), sums[s * rows + r], outputs - column(s));
@@ -114,8 +130,8 @@ struct QuantizedProduct {
 };
 
 template <class Block>
-void multiply_blocks(const Rows& x, const Block* blocks, const Matrix& matrix, const float* bias,
-                     int64_t pitch, float* y) {
+void multiply_blocks(const Rows& x, const Matrix& matrix, const float* bias, int64_t pitch,
+                     float* y) {
   using Product = QuantizedProduct<Block>;
   constexpr int GRAIN = 8;  // rows that one task rounds
   static std::vector<typename Product::X> buffer;
@@ -124,11 +140,11 @@ void multiply_blocks(const Rows& x, const Block* blocks, const Matrix& matrix, c
   auto* prepared = reserve(buffer, x.count() * depth);
   bands.clear();
   for (auto [expert, first, count] : x) {
-    auto* own = blocks + expert * matrix.stride / sizeof(Block);
+    Panels<Block> own(matrix, expert);
     int64_t height = ceil_div(count, ceil_div(count, BAND_ROWS));
     for (int64_t top = 0; top < count; top += height)
-      bands.push_back({first + top, int(std::min(height, count - top)), own, bias, depth,
-                       matrix.outputs, pitch});
+      bands.push_back({first + top, int(std::min(height, count - top)), own, bias, matrix.outputs,
+                       pitch});
   }
   auto count_parts = [](const Product& band) { return ceil_div(band.height, GRAIN); };
   for_each_task(bands, count_parts, [&](const Product& band, int64_t part) {
@@ -151,7 +167,9 @@ void multiply_blocks(const Rows& x, const Block* blocks, const Matrix& matrix, c
 // As `multiply_dense`.
 inline void multiply_quantized(const Rows& x, const Matrix& matrix, const float* bias,
                                int64_t pitch, float* y) {
-  with_blocks(matrix, [&](auto* blocks) { multiply_blocks(x, blocks, matrix, bias, pitch, y); });
+  with_panels(matrix, [&](auto panels) {
+    multiply_blocks<typename decltype(panels)::Block>(x, matrix, bias, pitch, y);
+  });
 }
 
 // As `linear`.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from llama_serve.backends.base import ExpertMlps
 from llama_serve.backends.cuda.kernels import elementwise, gemm
-from llama_serve.backends.cuda.kernels.gemm import FIELDS, LANES, read_block
+from llama_serve.backends.cuda.kernels.gemm import FIELDS, LANES, read_block, skip_matrices
 from llama_serve.backends.packed import Stack
 
 TILE_FIELDS = tl.constexpr(3)  # its expert, and the start and end of its sorted assignments
@@ -106,8 +106,7 @@ def _multiply(x: Tensor, uses: int, stack: Stack, bias: Tensor | None, order: So
             num_inputs=x.shape[1],
             stride=y.stride(0),
             USES=uses,
-            BITS=0 if isinstance(run, Tensor) else run.format.bits,
-            GROUP_SIZE=0 if isinstance(run, Tensor) else run.format.group_size,
+            **gemm.format_constants(run),
             ROWS=tiling.rows,
             OUTPUTS=tiling.outputs,
             INPUTS=tiling.inputs * 2 // x.itemsize,
@@ -176,6 +175,8 @@ def _grouped_matmul(
     USES: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    TABLE: tl.constexpr,
+    PHASE: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -206,32 +207,20 @@ def _grouped_matmul(
             total = tl.dot(weights, inputs, total, input_precision="ieee")
     else:
         num_blocks = tl.cdiv(num_inputs, FIELDS * LANES)
-        own = _skip_blocks(packed, expert * num_blocks * num_outputs, GROUP_SIZE)
+        own = skip_matrices(packed, expert, num_outputs, num_blocks, GROUP_SIZE, PHASE)
         x += tl.arange(0, LANES)[:, None]
         for block in range(num_blocks):
-            fields = read_block(own, block, outputs, num_outputs, BITS, GROUP_SIZE)
+            fields = read_block(
+                own, block, outputs, num_outputs, x.dtype.element_ty, BITS, GROUP_SIZE, TABLE, PHASE
+            )
             for field in tl.static_range(FIELDS):
                 # Past the end, weights are zero, so the last inputs may be read again.
                 column = tl.minimum((block * FIELDS + field) * LANES, num_inputs - LANES)
                 inputs = tl.load(x + tl.multiple_of(column, LANES))
-                total = tl.dot(
-                    fields[field].to(inputs.dtype), inputs, total, input_precision="ieee"
-                )
+                total = tl.dot(fields[field], inputs, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + expert * stride + outputs, outputs < num_outputs)
     tl.store(y + numbers * stride + outputs, total, (places < end) & (outputs < num_outputs))
-
-
-@triton.jit
-def _skip_blocks(packed: tl.tuple, count: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tuple:
-    """The pointers of a Packed, moved on by `count` blocks of one output each."""
-    low, high, scales, offsets = packed
-    codes, groups = count * LANES, count * (FIELDS * LANES // GROUP_SIZE)
-    if high is not None:
-        high += codes
-    if offsets is not None:
-        offsets += groups
-    return low + codes, high, scales + groups, offsets
 
 
 @triton.jit

@@ -14,10 +14,12 @@ from torch.nn import functional
 
 from llama_serve.backends import packed as packing
 from llama_serve.backends.packed import Matrix, Packed
+from llama_serve.quant import format as quant
 
 MAX_FUSED_ROWS = 256
 SCRATCH_WEIGHTS = 1 << 26
 LANES, FIELDS = tl.constexpr(packing.LANES), tl.constexpr(packing.FIELDS)
+BLOCK, SUPER_BLOCK = tl.constexpr(packing.BLOCK), tl.constexpr(quant.SUPER_BLOCK)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -85,12 +87,21 @@ def _multiply_widened(x: Tensor, run: Packed, y: Tensor) -> None:
 
 
 def _arguments(run: Packed) -> dict[str, Any]:
+    sizes = {"num_outputs": len(run), "num_inputs": run.inputs}
+    return {"packed": run.tensors, **sizes, **format_constants(run)}
+
+
+def format_constants(run: Tensor | Packed) -> dict[str, int]:
+    """The constants that `read_block` takes. A dense run has zeros."""
+    if isinstance(run, Tensor):
+        return {"BITS": 0, "GROUP_SIZE": 0, "TABLE": 0, "PHASE": 0}
+    format = run.format
+    table = int.from_bytes(bytes(level + 128 for level in format.table), "little")
     return {
-        "packed": run.tensors,
-        "num_outputs": len(run),
-        "num_inputs": run.inputs,
-        "BITS": run.format.bits,
-        "GROUP_SIZE": run.format.group_size,
+        "BITS": format.bits,
+        "GROUP_SIZE": format.group_size,
+        "TABLE": table,
+        "PHASE": run.phase,
     }
 
 
@@ -106,6 +117,8 @@ def _product(
     num_inputs: int,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    TABLE: tl.constexpr,
+    PHASE: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
@@ -117,12 +130,14 @@ def _product(
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     stop = tl.minimum((split + 1) * share, tl.cdiv(num_inputs, FIELDS * LANES))
     for block in range(split * share, stop):
-        weights = read_block(packed, block, outputs, num_outputs, BITS, GROUP_SIZE)
+        weights = read_block(
+            packed, block, outputs, num_outputs, x.dtype.element_ty, BITS, GROUP_SIZE, TABLE, PHASE
+        )
         for field in tl.static_range(FIELDS):
             # Past the end, weights are zero. Reading the last inputs again is cheaper than a mask.
             first = tl.minimum((block * FIELDS + field) * LANES, num_inputs - LANES)
             inputs = tl.load(x + tl.multiple_of(first, LANES), rows < num_rows, 0.0)
-            total = tl.dot(weights[field].to(inputs.dtype), inputs, total, input_precision="ieee")
+            total = tl.dot(weights[field], inputs, total, input_precision="ieee")
     out += (split * num_rows + rows) * stride + outputs
     tl.store(out, total, (rows < num_rows) & (outputs < num_outputs))
 
@@ -156,15 +171,49 @@ def _widen(
     num_inputs: int,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    TABLE: tl.constexpr,
+    PHASE: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     block = tl.program_id(1)
-    weights = read_block(packed, block, first + outputs, num_outputs, BITS, GROUP_SIZE)
+    weights = read_block(
+        packed,
+        block,
+        first + outputs,
+        num_outputs,
+        scratch.dtype.element_ty,
+        BITS,
+        GROUP_SIZE,
+        TABLE,
+        PHASE,
+    )
     for field in tl.static_range(FIELDS):
         inputs = (block * FIELDS + field) * LANES + tl.arange(0, LANES)[None, :]
         inside = (outputs < count) & (inputs < num_inputs)
         tl.store(scratch + outputs * num_inputs + inputs, weights[field], inside)
+
+
+@triton.jit
+def skip_matrices(
+    packed: tl.tuple,
+    count: tl.tensor,
+    num_outputs: int,
+    num_blocks: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    PHASE: tl.constexpr,
+) -> tl.tuple:
+    """The pointers of a stack of Packed matrices, moved on by `count` of them."""
+    low, high, scales, offsets, super_scales = packed
+    rows = count * num_outputs
+    codes, groups = rows * num_blocks * LANES, rows * num_blocks * (BLOCK // GROUP_SIZE)
+    if high is not None:
+        high += codes
+    if offsets is not None:
+        offsets += groups
+    if super_scales is not None:
+        super_scales += rows * tl.cdiv(PHASE + num_blocks * BLOCK, SUPER_BLOCK) * 2
+    return low + codes, high, scales + groups, offsets, super_scales
 
 
 @triton.jit
@@ -173,15 +222,18 @@ def read_block(
     block: tl.tensor,
     outputs: tl.tensor,  # [outputs, 1]
     num_outputs: int,
+    DTYPE: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    TABLE: tl.constexpr,  # the format's levels plus 128, as the bytes of one integer; or 0
+    PHASE: tl.constexpr,
 ) -> tl.tuple:
-    """Each field's weights, in fp32: [outputs, LANES].
+    """Each field's weights: [outputs, LANES].
 
     Every step from a load to a weight is elementwise, with constants alone. Only then does Triton
     work in the tensor cores' layout, and not pass the weights through shared memory.
     """
-    low, high, scales, offsets = packed
+    low, high, _, offsets, _ = packed
     outputs = tl.minimum(outputs, num_outputs - 1)
     places = (block * num_outputs + outputs) * LANES + tl.arange(0, LANES)[None, :]
     places = tl.max_contiguous(places, [1, 8])  # Sixteen bytes of `high` would spoil that layout.
@@ -190,20 +242,109 @@ def read_block(
         lanes |= tl.load(high + places).to(tl.uint64) << 32
     weights: tl.tuple = ()
     for field in tl.static_range(FIELDS):
-        # Two narrow fields share a shift, and still their products with a scale are exact.
-        biased, bias = _as_float(
-            lanes, field * BITS, (2 - field % 2 if BITS < 8 else 1) * BITS, BITS
+        if TABLE:
+            biased, bias = _look_up(lanes.to(tl.int32), field, TABLE)
+        else:  # Two narrow fields share a shift.
+            biased, bias = _as_float(
+                lanes, field * BITS, (2 - field % 2 if BITS < 8 else 1) * BITS, BITS
+            )
+            if offsets is None:
+                bias += 2 ** (BITS - 1)
+        scale, offset = _read_factors(
+            packed, block, outputs, num_outputs, field * LANES, GROUP_SIZE, PHASE
         )
-        quads = block * (FIELDS * LANES // GROUP_SIZE // 4) + field * LANES // GROUP_SIZE // 4
-        quads = quads * num_outputs + outputs
-        scale = _read_half(scales, quads, field * LANES // GROUP_SIZE % 4)
-        if offsets is None:
-            offset = scale * -(bias + 2 ** (BITS - 1))
+        if tl.float32 == DTYPE:
+            weight = tl.fma(biased - bias, scale, offset)
+        elif offsets is None:  # This saves an addition, and errs by 2 ** -11 of a step at most.
+            weight = tl.fma(biased, scale, scale * -bias)
         else:
-            offset = _read_half(offsets, quads, field * LANES // GROUP_SIZE % 4)
-            offset = tl.fma(scale, -bias, offset)
-        weights += (tl.fma(biased, scale, offset),)
+            weight = tl.fma(biased, scale, tl.fma(scale, -bias, offset))
+        weights += (weight.to(DTYPE),)
     return weights
+
+
+@triton.jit
+def _read_factors(
+    packed: tl.tuple,
+    block: tl.tensor,
+    outputs: tl.tensor,
+    num_outputs: int,
+    INPUT: tl.constexpr,  # in the block
+    GROUP_SIZE: tl.constexpr,
+    PHASE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """An input's scale and offset, as Quantized.factors gives them."""
+    _, _, scales, offsets, super_scales = packed
+    words = block * num_outputs + outputs
+    scale = _read_number(scales, words, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
+    if offsets is None:
+        offset = tl.zeros_like(scale)
+    else:
+        offset = _read_number(offsets, words, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
+    if super_scales is not None:
+        super_block = (block + (PHASE + INPUT) // BLOCK) // (SUPER_BLOCK // BLOCK)
+        pairs = super_block * num_outputs + outputs
+        scale *= _read_number(super_scales, pairs, 0, 2)
+        if offsets is not None:
+            offset *= _read_number(super_scales, pairs, 1, 2)
+    return scale, offset
+
+
+@triton.jit
+def _read_number(
+    numbers: tl.tensor, words: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """One of the COUNT numbers in a word, in fp32. No load narrower than a word is prefetched."""
+    STORED: tl.constexpr = numbers.dtype.element_ty
+    WIDTH: tl.constexpr = STORED.primitive_bitwidth
+    if COUNT * WIDTH == 64:
+        bits = tl.load(numbers.to(tl.pointer_type(tl.int64)) + words) >> WIDTH * INDEX
+    else:
+        tl.static_assert(COUNT * WIDTH == 32)
+        bits = tl.load(numbers.to(tl.pointer_type(tl.int32)) + words) >> WIDTH * INDEX
+    if tl.float16 == STORED:
+        number = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif tl.int8 == STORED:
+        number = bits.to(tl.int8).to(tl.float32)
+    else:  # 2 ** (stored - 128), which is subnormal for 0 and 1
+        stored = bits.to(tl.int32) & 255
+        number = tl.maximum(stored - 1 << 23, stored + 1 << 21).to(tl.float32, bitcast=True)
+    return number
+
+
+@triton.jit
+def _look_up(lanes: tl.tensor, FIELD: tl.constexpr, TABLE: tl.constexpr) -> tuple[tl.tensor, float]:
+    """A bias plus the level of a 4-bit code, and that bias. Four fields share most of the work."""
+    codes = lanes >> FIELD // 4 * 16
+    lower = _pick_bytes(_word(lanes, TABLE, 0), _word(lanes, TABLE, 1), codes & 0x7777)
+    upper = _pick_bytes(_word(lanes, TABLE, 2), _word(lanes, TABLE, 3), codes & 0x7777)
+    levels = _pick_bytes(lower, upper, codes >> 1 & 0x4444 | 0x3210)
+    # The second byte of the float 2 ** 15 counts in ones.
+    bits = _pick_bytes(
+        levels, _word(lanes, 0x47000000, 0), _word(lanes, 0x7404 | FIELD % 4 << 4, 0)
+    )
+    return bits.to(tl.float32, bitcast=True), 2.0**15 + 128
+
+
+@triton.jit
+def _word(like: tl.tensor, NUMBER: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    """32 bits of a constant, in the shape of `like`."""
+    return tl.full(like.shape, (NUMBER >> 32 * INDEX & 0xFFFFFFFF ^ 1 << 31) - (1 << 31), tl.int32)
+
+
+@triton.jit
+def _pick_bytes(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of `first` and `second`, numbered by the low nibbles of `choices`."""
+    if INTERPRETED:
+        both = second.to(tl.int64) << 32 | first.to(tl.int64) & 0xFFFFFFFF
+        picked = tl.zeros_like(first)
+        for place in tl.static_range(4):
+            picked |= (both >> (choices >> 4 * place & 7) * 8 & 255).to(tl.int32) << 8 * place
+    else:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, choices], tl.int32, True, 1
+        )
+    return picked
 
 
 @triton.jit
@@ -222,10 +363,3 @@ def _as_float(
             "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [moved, mask, exponent], tl.int32, True, 1
         )
     return bits.to(tl.float32, bitcast=True), 2.0**DEPTH
-
-
-@triton.jit
-def _read_half(halves: tl.tensor, quads: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    """One of four fp16 values. They are loaded as one word, as no narrower load is prefetched."""
-    words = tl.load(halves.to(tl.pointer_type(tl.int64)) + quads)
-    return (words >> 16 * INDEX).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

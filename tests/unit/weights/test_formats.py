@@ -1,0 +1,47 @@
+"""What the quantized formats cost in memory, and MXFP4 as safetensors files store it."""
+
+import gguf
+import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from llama_serve.backends.packed import BLOCK, Packed
+from llama_serve.quant import mxfp4
+from llama_serve.quant.format import FORMATS
+from tests.support import drive
+from tests.support.random_quantized import random_quantized
+
+OUTPUTS = 64  # whole panels on any processor
+
+
+def count_bytes(backend, weights):
+    (run,) = drive.make_backend(backend).matrix([weights]).runs
+    tensors = run.tensors if isinstance(run, Packed) else [run.data]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_memory_is_within_3_percent_of_the_file(backend, name):
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    in_file = OUTPUTS * 512 // block_size * block_bytes
+    in_memory = count_bytes(backend, random_quantized(name, OUTPUTS, 512))
+    assert in_memory == OUTPUTS * 512 * FORMATS[name].bytes_per_weight
+    assert in_memory <= in_file * (1.03 if name.endswith("_K") else 1)
+
+
+@pytest.mark.parametrize(("backend", "unit"), [("cpu", 1), ("reference", BLOCK)])
+@pytest.mark.parametrize(("start", "width"), [(0, 32), (224, 32), (224, 64), (352, 416)])
+def test_a_slice_of_super_blocks_takes_the_memory_that_its_format_says(backend, unit, start, width):
+    found = count_bytes(backend, random_quantized("Q4_K", OUTPUTS, width, start))
+    assert found == OUTPUTS * FORMATS["Q4_K"].row_bytes(start, width + -width % unit)
+
+
+def test_mxfp4_decodes_as_transformers_decodes_it():
+    torch.manual_seed(0)
+    blocks = torch.randint(256, (12, 90, 16), dtype=torch.uint8)
+    scales = torch.randint(256, (12, 90), dtype=torch.uint8)
+    scales[1, 2:8] = torch.tensor([0, 1, 2, 127, 254, 255])
+    whole = convert_moe_packed_tensors(blocks[None], scales[None], dtype=torch.float64)[0].T
+    ours = mxfp4.decode(blocks[1::2, 2:], scales[1::2, 2:])
+    assert torch.equal(ours.dequantize(), whole[1::2, 64:].float())
