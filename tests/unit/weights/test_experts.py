@@ -110,6 +110,7 @@ def test_the_announced_size_counts_the_padding_of_narrow_experts(tmp_path):
     ops = drive.make_backend("reference")
     model = Decoder(source, ops)
     parts = [model.ends, *(residual.layer for residual in model.residuals)]
+    parts += [part.experts for part in parts if hasattr(part, "experts")]
     held = [value for part in parts for value in vars(part).values()]
     runs = [run for value in held if isinstance(value, Matrix | Stack) for run in value.runs]
     tensors = [tensor for run in runs for tensor in run.tensors if tensor is not None]
