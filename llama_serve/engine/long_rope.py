@@ -8,6 +8,7 @@ must compute its KV again, and the two kinds of KV must never meet in the prefix
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,21 +20,21 @@ from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Step
 
 
-def make_scheduler(model: Decoder, num_blocks: int, max_batch_size: int) -> Scheduler:
+def make_scheduler(
+    model: Decoder, num_blocks: int | Sequence[int], max_batch_size: int
+) -> Scheduler:
     """Return a LongRopeScheduler if the model uses LongRoPE, and a plain Scheduler otherwise."""
-    device_type = model.ops.device.type
+    options = num_blocks, max_batch_size, model.ops.device.type, model.cache.windows
     if model.short_context is None:
-        return Scheduler(num_blocks, max_batch_size, device_type)
-    return LongRopeScheduler(num_blocks, max_batch_size, device_type, model.short_context)
+        return Scheduler(*options)
+    return LongRopeScheduler(model.short_context, *options)
 
 
 class LongRopeScheduler(Scheduler):
     """Tells each step which frequencies to use, and recomputes a request that becomes long."""
 
-    def __init__(
-        self, num_blocks: int, max_batch_size: int, device_type: str, short_context: int
-    ) -> None:
-        super().__init__(num_blocks, max_batch_size, device_type)
+    def __init__(self, short_context: int, *scheduler_options: Any) -> None:
+        super().__init__(*scheduler_options)
         self._short_context = short_context
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:

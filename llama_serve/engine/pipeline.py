@@ -5,7 +5,7 @@ other steps, until `collect` receives the last stage's hidden states and runs th
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import Command, Step
 
 
-def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
+def make_runner(model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> Runner:
     """Return the runner for this rank's pipeline stage."""
     group = model.ops.group
     runner_class = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
@@ -28,7 +28,7 @@ def make_runner(model: Decoder, num_blocks: int, max_tokens: int) -> Runner:
 class FirstStage(Runner):
     """Holds the embedding, the first layers and the LM head. Rank 0 is in this stage."""
 
-    def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
+    def __init__(self, model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> None:
         super().__init__(model, num_blocks, max_tokens)
         assert self.group.pipeline
         self._pipeline = self.group.pipeline
@@ -73,7 +73,7 @@ class FirstStage(Runner):
 class LaterStage(Runner):
     """Runs its layers on the previous stage's output. The last stage sends the logit rows back."""
 
-    def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
+    def __init__(self, model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> None:
         model.allocate_stage_input(max_tokens)
         super().__init__(model, num_blocks, max_tokens)
         assert self.group.pipeline

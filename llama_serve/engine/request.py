@@ -1,9 +1,9 @@
-"""A request's state in the engine: its tokens, its KV blocks and its sampling history."""
+"""A request's state in the engine: its tokens, its progress and its sampling history."""
 
 import random
-from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +22,17 @@ def token_values(values: Mapping[int, float]) -> TokenValues:
     return np.fromiter(values, np.int32), np.fromiter(values.values(), np.float32)
 
 
+class Status(Enum):
+    WAITING = auto()  # new or preempted
+    RUNNING = auto()  # holds KV blocks
+    FINISHED = auto()  # or cancelled
+
+
 class Request:
     def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self.job = job
         self.matcher = matcher
+        self.status = Status.WAITING
         s = job.sampling
         self.seed = random.getrandbits(64) if s.seed is None else s.seed
         self.logit_bias = token_values(s.logit_bias)
@@ -43,7 +50,7 @@ class Request:
         # The prompt positions that still need a prompt logprob.
         self.unscored = range(1, len(job.prompt) if job.score_prompt else 1)
         self.prompt_logprobs: list[Logprobs] = []
-        self.block_table = array("i")
+        self.num_slots = 0  # the leading tokens that every cache group has given a KV slot
         self.num_cached_blocks = 0  # leading blocks already found in or added to the prefix cache
         self.may_use_prefix_cache = job.cache_prompt
         self.used_prefix_cache = False

@@ -5,7 +5,7 @@ step may be submitted first: it reads its input ids from the previous step's sam
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ Chunk = tuple[Sampler | None, LogprobsGatherer]  # consumes up to HEAD_ROWS rows
 
 
 class Runner:
-    def __init__(self, model: Decoder, num_blocks: int, max_tokens: int) -> None:
+    def __init__(self, model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> None:
         model.cache.allocate(num_blocks)
         self.model = model
         self.group = model.ops.group

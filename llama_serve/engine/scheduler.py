@@ -8,19 +8,18 @@ When KV blocks run out, the newest request is preempted and later recomputed.
 
 import copy
 import time
-from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Literal
 
-from llama_serve.engine.cache.pool import BlockPool
-from llama_serve.engine.request import Request, Row
+from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.request import Request, Row, Status
 from llama_serve.engine.sampling.grammar import Matcher
 from llama_serve.engine.speculative.ngram import break_even_acceptance
 from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
-from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
+from llama_serve.parallel.step import Step
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
 
@@ -40,9 +39,16 @@ class ScheduledStep:
 
 
 class Scheduler:
-    def __init__(self, num_blocks: int, max_batch_size: int, device_type: str = "cpu") -> None:
+    def __init__(
+        self,
+        num_blocks: int | Sequence[int],
+        max_batch_size: int,
+        device_type: str = "cpu",
+        windows: Sequence[int | None] = (None,),
+    ) -> None:
+        """`num_blocks` and `windows` describe the cache groups, as in `CacheManager`."""
         self.device_type = device_type
-        self.blocks = BlockPool(num_blocks)
+        self.cache = CacheManager(num_blocks, windows)
         self.max_batch_size = max_batch_size
         self.requests: dict[int, Request] = {}  # by job id
         self.running: list[Request] = []  # oldest first
@@ -55,8 +61,10 @@ class Scheduler:
 
     def remove(self, job_id: int) -> None:
         if request := self.requests.pop(job_id, None):
-            (self.running if request.block_table else self.waiting).remove(request)
-            self._free_blocks(request)
+            if request.status is Status.RUNNING:
+                self.cache.release(request)
+            (self.running if request.status is Status.RUNNING else self.waiting).remove(request)
+            request.status = Status.FINISHED
 
     @property
     def num_decoding(self) -> int:
@@ -73,7 +81,7 @@ class Scheduler:
     def occupancy(self, num_compiling: int = 0) -> Occupancy:
         """Report the load. Jobs whose grammars are still compiling count as waiting."""
         num_waiting = len(self.waiting) + num_compiling
-        num_tokens = self.blocks.num_used * BLOCK_SIZE
+        num_tokens = self.cache.num_held_tokens
         return Occupancy(len(self.running), num_waiting, num_tokens, self.num_preemptions)
 
     def schedule(self, token_budget: int, max_decodes: int | None = None) -> ScheduledStep | None:
@@ -96,12 +104,13 @@ class Scheduler:
                 continue  # The request's final token is in flight.
             if request in held_back:
                 continue
-            if not self._allocate_slots(request):
+            start = request.num_computed_tokens
+            if not (stop := self._reserve(request, start + token_budget - num_tokens)):
                 break
             requests.append(request)
-            first_positions.append(request.num_computed_tokens)
-            token_ids.append(self._advance(request, token_budget - num_tokens))
-            num_tokens += len(token_ids[-1])
+            first_positions.append(start)
+            token_ids.append(self._advance(request, stop))
+            num_tokens += stop - start
             for position in request.take_scorable() if request.unscored else ():
                 scored.append((request, request.tokens[position]))
                 scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
@@ -119,9 +128,9 @@ class Scheduler:
                 request.num_in_flight += 1
         if not requests:
             return None
-        tables = [request.block_table for request in requests]
         rows, model = logit_rows + scored_rows, requests[0].job.model
-        step = Step.of(token_ids, first_positions, tables, rows, model)
+        step = Step.of(token_ids, first_positions, self.cache.tables(requests), rows, model)
+        self.cache.commit(requests)
         return ScheduledStep(self._complete_step(step, requests), sampled, scored)
 
     def update(
@@ -171,61 +180,39 @@ class Scheduler:
             return False
         if (request := self.waiting[0]).num_in_flight:
             return False  # The request was preempted, and its last step is not yet committed.
-        # The prefix cache holds no logits, so a token whose logits are needed is recomputed.
-        first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
-        num_reusable = first_wanted // BLOCK_SIZE if request.may_use_prefix_cache else 0
-        cached = self.blocks.find_cached_prefix(map(request.block_hash, range(num_reusable)))
-        blocks = self.blocks.allocate(count_blocks(request.num_tokens) - len(cached), cached)
-        if blocks is None:
+        if (num_cached_tokens := self.cache.admit(request)) is None:
             return False
-        request.block_table = array("i", blocks)
-        request.num_cached_blocks = len(cached)
-        request.used_prefix_cache = bool(cached)
-        request.num_computed_tokens = len(cached) * BLOCK_SIZE
+        request.status = Status.RUNNING
+        request.used_prefix_cache = bool(num_cached_tokens)
+        request.num_computed_tokens = num_cached_tokens
         if request.started_at is None:
-            request.started_at = time.perf_counter()
-            request.num_cached_tokens = request.num_computed_tokens
+            request.started_at, request.num_cached_tokens = time.perf_counter(), num_cached_tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
-        """Allocate KV blocks for the request's tokens, preempting the newest requests if need be.
+    def _reserve(self, request: Request, limit: int) -> int | None:
+        """Reserve KV slots up to position `limit` at most, and return where the chunk must stop.
 
-        Return False if this request was itself preempted.
+        The newest requests are preempted until one token fits. Return None if this one was.
         """
-        while len(request.block_table) * BLOCK_SIZE < request.num_tokens + num_draft_tokens:
-            if blocks := self.blocks.allocate(1):
-                request.block_table.extend(blocks)
-                continue
-            newest = self.running.pop()
-            self._free_blocks(newest)
+        limit = min(limit, request.num_tokens)
+        while (stop := self.cache.reserve(request, limit)) == request.num_computed_tokens:
+            self.cache.release(newest := self.running.pop())
+            newest.status = Status.WAITING
             self.waiting.appendleft(newest)
             self.num_preemptions += 1
             if newest is request:
-                return False
-        return True
+                return None
+        return stop
 
-    def _advance(self, request: Request, limit: int) -> list[int]:
-        """Mark up to `limit` more tokens as computed, and return their ids.
+    def _advance(self, request: Request, stop: int) -> list[int]:
+        """Mark the tokens before position `stop` as computed, and return the new ones' ids.
 
         A token that is still in flight gets a negative placeholder id (see `Step.token_ids`).
         """
-        start = request.num_computed_tokens
-        stop = request.num_computed_tokens = min(request.num_tokens, start + limit)
-        num_known = self._cache_full_blocks(request)
-        return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - num_known)
-
-    def _cache_full_blocks(self, request: Request) -> int:
-        """Add the request's full blocks to the prefix cache. Count its known, computed tokens.
-
-        A block is added when it is scheduled, before its KV is written, so that even requests in
-        the same step share it.
-        """
-        num_known = min(request.num_computed_tokens, len(request.tokens))
-        for index in range(request.num_cached_blocks, num_known // BLOCK_SIZE):
-            self.blocks.cache_block(request.block_table[index], request.block_hash(index))
-            request.num_cached_blocks += 1
-        return num_known
+        start, request.num_computed_tokens = request.num_computed_tokens, stop
+        self.cache.publish(request)
+        return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - len(request.tokens))
 
     def _min_acceptance(self) -> float | None:
         """Return the acceptance probability that a draft token needs, or None not to speculate.
@@ -242,8 +229,7 @@ class Scheduler:
 
         A draft takes only free blocks, and leaves one free for each other running request.
         """
-        num_spare_blocks = max(self.blocks.num_free - (len(self.running) - 1), 0)
-        room = (len(request.block_table) + num_spare_blocks) * BLOCK_SIZE
+        room = self.cache.count_room(request, num_spare_blocks=len(self.running) - 1)
         room = min(room, request.max_num_tokens - 1) - request.num_tokens
         if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
             return []
@@ -251,7 +237,7 @@ class Scheduler:
         draft = request.drafter.propose(request.tokens, skipped + limit, min_acceptance)[skipped:]
         if request.matcher:
             draft = request.matcher.trim(draft)
-        self._allocate_slots(request, len(draft))
+        self.cache.reserve(request, request.num_tokens + len(draft))
         return draft
 
     def _retry_without_prefix_cache(self, request: Request) -> bool:
@@ -263,7 +249,7 @@ class Scheduler:
         """
         if request.matcher and request.matcher.error:
             return False
-        self.blocks.evict(request.block_table)
+        self.cache.evict(request)
         if not request.used_prefix_cache:
             return False
         self._requeue(request).may_use_prefix_cache = False
@@ -276,7 +262,7 @@ class Scheduler:
         """
         self.remove(request.job.id)
         self.requests[request.job.id] = requeued = copy.copy(request)
-        requeued.num_in_flight = 0
+        requeued.status, requeued.num_in_flight = Status.WAITING, 0
         self.waiting.appendleft(requeued)
         return requeued
 
@@ -296,9 +282,10 @@ class Scheduler:
             if (finish := append_token(request, token)) or token != draft_token:
                 break
             request.num_computed_tokens += 1
+        if draft and request.status is Status.RUNNING:
+            self.cache.publish(request)
+            self.cache.commit([request])
         if finish:
-            if draft and request.block_table:
-                self._cache_full_blocks(request)
             self.remove(job.id)
         tokens, error = request.tokens[num_known:], ""
         if finish == "error":
@@ -317,12 +304,10 @@ class Scheduler:
             len(draft),
         )
 
-    def _free_blocks(self, request: Request) -> None:
-        self.blocks.free(request.block_table)
-        request.block_table = array("i")
-
     def check_invariants(self) -> None:
-        self.blocks.check_invariants(request.block_table for request in self.running)
+        self.cache.check_invariants(self.running)
+        assert all(request.status is Status.RUNNING for request in self.running)
+        assert all(request.status is Status.WAITING for request in self.waiting)
         assert sorted(r.job.id for r in [*self.running, *self.waiting]) == sorted(self.requests)
         assert len(self.running) <= self.max_batch_size
 

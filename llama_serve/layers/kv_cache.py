@@ -4,7 +4,7 @@ Layers with the same window form a cache group, and share one block table for ea
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from llama_serve.backends.base import AnyBackend, AttentionSpec, LayerCache
 
@@ -24,13 +24,18 @@ class KvCache:
         self._ops = ops
         self._specs = specs
 
-    def block_bytes(self) -> int:
-        """The memory that one block takes on this rank."""
-        shapes = (self._ops.cache_shape(spec, 1) for spec in self._specs.values())
-        return sum(map(math.prod, shapes)) * self._ops.dtype.itemsize
+    def block_bytes(self) -> tuple[int, ...]:
+        """The memory that one block of each group takes on this rank."""
+        sizes = dict.fromkeys(self.windows, 0)
+        for spec in self._specs.values():
+            shape = self._ops.cache_shape(spec, 1)
+            sizes[spec.window] += math.prod(shape) * self._ops.dtype.itemsize
+        return tuple(sizes.values())
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int | Sequence[int]) -> None:
+        """Replace the tensors. `num_blocks` is the size of each group's pool, or of all pools."""
         self.layers.clear()
         for layer, spec in self._specs.items():
             group = self.windows.index(spec.window)
-            self.layers[layer] = LayerCache(self._ops.cache(spec, num_blocks), group)
+            size = num_blocks if isinstance(num_blocks, int) else num_blocks[group]
+            self.layers[layer] = LayerCache(self._ops.cache(spec, size), group)

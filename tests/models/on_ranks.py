@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
+from llama_serve.engine.cache.groups import count_window_blocks
 from llama_serve.engine.loop import worker_loop
 from llama_serve.ipc.messages import Job
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Command
+from llama_serve.parallel.step import BLOCK_SIZE, Command
 from tests.support import drive
 
 _TOKENS = random.Random(0).choices(range(3, 700), k=120)
 PROMPTS = [_TOKENS[:45], _TOKENS[:32], _TOKENS[:20] + _TOKENS[50:60], _TOKENS[99:100]]
+PROMPTS.append(_TOKENS[30:115])  # several times as long as a tiny variant's window
 NUM_TOKENS = 6
 TEXT = _TOKENS[:96]
 
@@ -25,7 +27,8 @@ class Situation:
     engine_options: dict
     num_rounds: int = 2
     has_drafts: bool = False
-    prompts: tuple = tuple(range(len(PROMPTS)))
+    prompts: tuple = (0, 1, 2, 3)
+    reuses_window_blocks: bool = False  # whether each sliding pool holds only one window
 
 
 SITUATIONS = {
@@ -35,6 +38,8 @@ SITUATIONS = {
     "drafted": Situation({}, has_drafts=True),
     # For Triton's interpreter, which is slow: chunks, a prefix hit, preemption and drafts in one.
     "all at once": Situation({"token_budget": 24, "num_blocks": 3}, 1, True, prompts=(2, 1)),
+    # Added to a model's other situations if it has a sliding window, except on the slow cuda.
+    "sliding": Situation({"token_budget": 40, "overlap": True}, 2, True, (4,), True),
 }
 
 
@@ -59,7 +64,12 @@ class HalfRightDrafter:
 
 
 def run_situation(model, situation, true_replies):
-    engine = drive.make_engine(model, **situation.engine_options)
+    options = situation.engine_options
+    if situation.reuses_window_blocks:
+        pools = [count_window_blocks(window) if window else 16 for window in model.cache.windows]
+        assert min(pools) * BLOCK_SIZE < len(PROMPTS[4]), "this window is too long to slide"
+        options = options | {"num_blocks": pools}
+    engine = drive.make_engine(model, **options)
     group = engine.runner.group
     if group.rank > 0:
         return worker_loop(group, engine.runner)
@@ -112,7 +122,8 @@ def run_tasks(tasks):
         outcomes, logits = {}, None
         if task.situations:
             model = drive.load(task.path, task.backend, torch.float32, group)
-            for name in task.situations:
+            slides = any(model.cache.windows) and task.backend != "cuda"
+            for name in [*task.situations, *["sliding"] * slides]:
                 outcomes[name] = run_situation(model, SITUATIONS[name], task.true_replies)
         if task.text_dtype:
             model = drive.load(task.path, task.backend, task.text_dtype, group)

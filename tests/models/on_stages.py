@@ -7,11 +7,11 @@ import torch
 
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.long_rope import make_scheduler
 from llama_serve.engine.loop import worker_loop
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
-from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.family import TINY_SIZES
@@ -55,7 +55,8 @@ def make_engine(folder, backend, groups, num_blocks):
     for source, group in zip((first, second), groups, strict=True):
         model = Decoder(source, drive.make_backend(backend, torch.float32, group))
         runner = make_runner(model, num_blocks, max_tokens=80)
-        states.append(ModelState(runner, Scheduler(num_blocks, max_batch_size=8), TokenBudget(80)))
+        scheduler = make_scheduler(model, num_blocks, max_batch_size=8)
+        states.append(ModelState(runner, scheduler, TokenBudget(80)))
     return Engine(*states)
 
 

@@ -50,7 +50,7 @@ def cases(table):
 def choose_situations(name, backend, num_ranks):
     """A real model is slow, as are gloo and the interpreter. The scheduler treats all alike."""
     if backend == "cuda":
-        return ("all at once",)
+        return ("all at once", "sliding") if name == "qwen2" else ("all at once",)
     if name == "smollm":
         return ("whole",)
     if backend == "reference" and num_ranks > 1:

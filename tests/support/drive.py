@@ -96,7 +96,7 @@ def drain(engine):
         for output in engine.step():
             outputs[output.id].append(output)
         engine.scheduler.check_invariants()
-    assert engine.scheduler.blocks.num_free == engine.scheduler.blocks.num_blocks
+    assert engine.scheduler.cache.is_idle
     return outputs
 
 

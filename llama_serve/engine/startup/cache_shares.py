@@ -1,4 +1,4 @@
-"""Divides the memory for KV caches among the models on one device.
+"""Divides the memory for KV caches among the models on one device, and among their pools.
 
 Each model gets the same number of bytes, with two exceptions: --kv_cache_tokens and --max_seq_len
 are honoured first, and memory that one model cannot use goes to the others.
@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_serve.config.settings import Settings
+from llama_serve.engine.cache.sizing import CacheCost, Sizes, count_useful_blocks, find_largest
 from llama_serve.engine.startup import memory
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import count_blocks
+
+# Where no flag sets the context, it goes before the sliding pools for this much of the memory.
+DEFAULT_CONTEXT_SHARE = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -20,28 +24,68 @@ class CacheRequest:
 
     settings: Settings
     trained_seq_len: int
-    block_bytes: int  # on this rank
+    cost: CacheCost
+    step_tokens: int  # the largest token budget
 
     @property
     def min_bytes(self) -> int:
-        s = self.settings
-        return count_blocks(s.kv_cache_tokens or s.max_seq_len or 1) * self.block_bytes
+        if self.settings.kv_cache_tokens:
+            return self.max_bytes
+        return self.cost.count_least_bytes(self.settings.max_seq_len or 1, is_one_request=True)
 
     @property
     def max_bytes(self) -> int:
+        return self.cost.count_bytes(self._size_pools(self._max_blocks, self._max_blocks))
+
+    def fit(self, num_bytes: int) -> Sizes:
+        """Return the pools that make the best use of `num_bytes`.
+
+        One context comes first, with the smallest sliding pools. Those then grow until they are as
+        large as the full pool, and with it until they are of no more use. The rest is the full
+        pool's.
+        """
+        s, cost = self.settings, self.cost
+
+        def fits(num_blocks: int, window_blocks: int) -> bool:
+            return cost.count_bytes(self._size_pools(num_blocks, window_blocks)) <= num_bytes
+
+        asked = s.kv_cache_tokens or s.max_seq_len
+        context = count_blocks(asked or self.trained_seq_len)
+        if not asked and cost.block_bytes[0]:
+            context = min(context, int(DEFAULT_CONTEXT_SHARE * num_bytes / cost.block_bytes[0]))
+        context = find_largest(context, lambda num_blocks: fits(num_blocks, 0))
+        level = find_largest(self._max_blocks, lambda level: fits(max(context, level), level))
+        return self._size_pools(max(context, level), level)
+
+    @property
+    def _max_batch_size(self) -> int:
+        return self.settings.max_batch_size or memory.DEFAULT_BATCH_SIZE
+
+    @property
+    def _max_blocks(self) -> int:
         s = self.settings
         if s.kv_cache_tokens:
-            return self.min_bytes
-        context_bytes = count_blocks(s.max_seq_len or self.trained_seq_len) * self.block_bytes
-        return (s.max_batch_size or memory.DEFAULT_BATCH_SIZE) * context_bytes
+            return count_blocks(s.kv_cache_tokens)
+        return self._max_batch_size * count_blocks(s.max_seq_len or self.trained_seq_len)
+
+    def _size_pools(self, num_blocks: int, window_blocks: int) -> Sizes:
+        """Return a first pool of `num_blocks`, and sliding pools near `window_blocks`."""
+
+        def wanted(window: int) -> int:
+            useful = count_useful_blocks(window, num_blocks, self._max_batch_size, self.step_tokens)
+            return min(window_blocks, useful)
+
+        return self.cost.size_pools(num_blocks, wanted)
 
 
-def count_affordable_blocks(requests: Sequence[CacheRequest], group: Group) -> list[int]:
-    """Return how many KV blocks each model can have, on the rank with the least free memory."""
+def count_affordable_blocks(requests: Sequence[CacheRequest], group: Group) -> list[Sizes]:
+    """Return the pools that each model can have, each sized by the rank with the least room."""
     group.barrier()  # All ranks on a machine must have loaded before any measures free memory.
     shares = divide(_count_cache_bytes(requests, group), requests)
-    blocks = [share // request.block_bytes for share, request in zip(shares, requests, strict=True)]
-    return [min(group.all_gather_int(count)) for count in blocks]
+    return [
+        tuple(min(group.all_gather_int(size)) for size in request.fit(share))
+        for share, request in zip(shares, requests, strict=True)
+    ]
 
 
 def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:

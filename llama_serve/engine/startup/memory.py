@@ -3,17 +3,20 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
+from llama_serve.engine.cache.sizing import CacheCost, Sizes, count_least_blocks, find_largest
 from llama_serve.errors import FatalError
 from llama_serve.host import available_memory_bytes
+from llama_serve.layers.kv_cache import list_windows
+from llama_serve.layers.manifest import Manifest
 from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.sharding import Shard
@@ -32,6 +35,7 @@ HOST_MEMORY_FRACTION = 0.5  # of free memory, unless a flag asks for more
 GPU_MEMORY_FRACTION = 0.9  # of the GPU's total memory
 GPU_MARGIN_BYTES = 512 * 2**20  # for CUDA's allocations outside torch, and for fragmentation
 GPU_STEP_BYTES = 2 * 2**30  # a generous estimate of the margin, activations and CUDA graphs
+MAX_POSITIONS = 2**31 - 1  # A position is an int32.
 OOM_HINT = (
     "use more GPUs or machines (--ranks), smaller weights (--quantize, --dtype or a quantized "
     "GGUF file) or less context (--max_seq_len, --kv_cache_tokens)"
@@ -42,9 +46,14 @@ OOM_HINT = (
 class Capacity:
     """A model's KV cache size, and the request limits that follow from it."""
 
-    num_blocks: int
+    pools: Sizes
     max_seq_len: int
     max_batch_size: int
+
+    @property
+    def num_blocks(self) -> int:
+        """The size of the first pool, which is the cache's size for --kv_cache_tokens."""
+        return self.pools[0]
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,8 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
         source.checkpoint.format_of, ops.dtype, ops.quantized_input_unit
     )
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
-    cache = num_tokens * manifest.num_kv_values * ops.dtype.itemsize
+    cost = _estimate_cost(source, manifest, ops.dtype)
+    cache = cost.count_least_bytes(num_tokens, is_one_request=not settings.kv_cache_tokens)
     spare = spare_bytes(settings, group, host_fraction=1)
     if rank == 0:
         _warn_of_conversions(source, ops.dtype)
@@ -114,7 +124,7 @@ def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
 def require_room_for_context(settings: Settings) -> None:
     """Refuse a --kv_cache_tokens that cannot hold one request of --max_seq_len."""
     if settings.kv_cache_tokens and settings.max_seq_len:
-        plan_capacity(settings, settings.max_seq_len, count_blocks(settings.kv_cache_tokens))
+        plan_capacity(settings, settings.max_seq_len, (count_blocks(settings.kv_cache_tokens),))
 
 
 def estimate_context_tokens(
@@ -136,11 +146,18 @@ def estimate_context_tokens(
     else:
         total = torch.cuda.get_device_properties(0).total_memory
         room = total * (settings.memory_fraction or GPU_MEMORY_FRACTION) - weights - GPU_STEP_BYTES
-    return max(int(room / (manifest.num_kv_values * dtype.itemsize)), 0)
+    cost, is_one_request = _estimate_cost(source, manifest, dtype), not settings.kv_cache_tokens
+    return find_largest(MAX_POSITIONS, lambda n: cost.count_least_bytes(n, is_one_request) <= room)
 
 
-def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: int) -> Capacity:
+def plan_capacity(
+    settings: Settings,
+    trained_seq_len: int,
+    affordable: Sizes,
+    windows: Sequence[int | None] = (None,),
+) -> Capacity:
     """Choose the KV cache size and the limits that no flag sets. Refuse flags that do not fit."""
+    affordable_blocks = affordable[0]
     num_blocks, limit = affordable_blocks, "free memory"
     remedy = f"raise --memory_fraction, or {OOM_HINT}"
     if settings.kv_cache_tokens:
@@ -152,6 +169,9 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
             )
         remedy = "lower --max_seq_len or raise --kv_cache_tokens"
     room = num_blocks * BLOCK_SIZE
+    # If all layers slide, a pool that holds a window and a chunk serves a context of any length.
+    if not settings.kv_cache_tokens and count_least_blocks(windows, MAX_POSITIONS) <= num_blocks:
+        room = MAX_POSITIONS
     max_seq_len = settings.max_seq_len or max(min(trained_seq_len, room), BLOCK_SIZE)
     if max_seq_len > room:
         raise FatalError(
@@ -160,7 +180,15 @@ def plan_capacity(settings: Settings, trained_seq_len: int, affordable_blocks: i
     max_batch_size = settings.max_batch_size or min(DEFAULT_BATCH_SIZE, num_blocks)
     if not settings.kv_cache_tokens:
         num_blocks = min(num_blocks, max_batch_size * count_blocks(max_seq_len))
-    return Capacity(num_blocks, max_seq_len, max_batch_size)
+    return Capacity(
+        tuple(min(size, num_blocks) for size in affordable), max_seq_len, max_batch_size
+    )
+
+
+def count_step_tokens(group: Group, max_batch_size: int) -> int:
+    """Return the largest token budget that a step can have."""
+    sizes = STEP_TOKENS if group.num_stages == 1 else PIPELINE_STEP_TOKENS
+    return max(sizes[group.device.type], 2 * max_batch_size)
 
 
 def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
@@ -169,6 +197,17 @@ def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
         return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
     allowed = int(gpu.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
     return max(min(allowed - gpu.held, gpu.free) - GPU_MARGIN_BYTES, 0)
+
+
+def _estimate_cost(source: ModelSource, manifest: Manifest, dtype: torch.dtype) -> CacheCost:
+    """Return what a rank's KV blocks will cost, apart from any padding by the back end."""
+
+    def count_block_bytes(window: int | None) -> int:
+        specs = [spec for spec in manifest.cache_specs if spec.window == window]
+        return BLOCK_SIZE * replace(manifest, cache_specs=specs).num_kv_values * dtype.itemsize
+
+    windows = list_windows(source.whole.cache_specs)
+    return CacheCost(windows, tuple(map(count_block_bytes, windows)))
 
 
 def _describe_gpu(settings: Settings, group: Group) -> str:

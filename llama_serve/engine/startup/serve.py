@@ -141,9 +141,9 @@ def _load(found: FoundModel, group: Group, watchdog: Watchdog) -> LoadedModel:
 
 
 def _make_state(runner: Runner, limits: Capacity) -> ModelState:
-    group = runner.group
-    scheduler = make_scheduler(runner.model, limits.num_blocks, limits.max_batch_size)
-    return ModelState(runner, scheduler, TokenBudget(warmup.count_step_tokens(group, limits)))
+    step_tokens = memory.count_step_tokens(runner.group, limits.max_batch_size)
+    scheduler = make_scheduler(runner.model, limits.pools, limits.max_batch_size)
+    return ModelState(runner, scheduler, TokenBudget(step_tokens))
 
 
 def _describe(loaded: LoadedModel, limits: Capacity) -> Ready:
@@ -160,5 +160,5 @@ def _describe(loaded: LoadedModel, limits: Capacity) -> Ready:
         kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
         quantization=loaded.quantization,
         num_stages=ops.group.num_stages,
-        slices=gather_slices(loaded.model, loaded.weight_bytes, limits.num_blocks),
+        slices=gather_slices(loaded.model, loaded.weight_bytes, limits.pools),
     )

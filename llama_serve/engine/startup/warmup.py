@@ -13,6 +13,7 @@ import torch
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine import loop
+from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
@@ -20,7 +21,7 @@ from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.discover import prefix_errors
-from llama_serve.engine.startup.memory import Capacity
+from llama_serve.engine.startup.memory import Capacity, count_step_tokens
 from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
@@ -64,12 +65,6 @@ def warm_up(
     return [warm[model] for _, model in models]
 
 
-def count_step_tokens(group: Group, limits: Capacity) -> int:
-    """Return the largest token budget that a step can have."""
-    sizes = memory.STEP_TOKENS if group.num_stages == 1 else memory.PIPELINE_STEP_TOKENS
-    return max(sizes[group.device.type], 2 * limits.max_batch_size)
-
-
 def release_memory() -> None:
     """Destroy unreferenced CUDA graphs, even those in a cycle, and empty torch's memory cache."""
     gc.collect()
@@ -78,16 +73,17 @@ def release_memory() -> None:
 
 def _plan_capacities(models: Models) -> list[Capacity]:
     """Divide the memory that is free now among the models' KV caches."""
-    requests = [
-        CacheRequest(s, model.config.trained_seq_len, model.cache.block_bytes())
-        for s, model in models
-    ]
-    shares = count_affordable_blocks(requests, models[0][1].ops.group)
+    group, requests = models[0][1].ops.group, []
+    for settings, model in models:
+        cost = CacheCost(model.cache.windows, model.cache.block_bytes())
+        step_tokens = count_step_tokens(group, settings.max_batch_size or memory.DEFAULT_BATCH_SIZE)
+        requests.append(CacheRequest(settings, model.config.trained_seq_len, cost, step_tokens))
     capacities = []
-    for request, num_blocks in zip(requests, shares, strict=True):
-        with prefix_errors(request.settings):
+    for request, pools in zip(requests, count_affordable_blocks(requests, group), strict=True):
+        settings, windows = request.settings, request.cost.windows
+        with prefix_errors(settings):
             capacities.append(
-                memory.plan_capacity(request.settings, request.trained_seq_len, num_blocks)
+                memory.plan_capacity(settings, request.trained_seq_len, pools, windows)
             )
     return capacities
 
@@ -97,7 +93,8 @@ def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[C
     release_memory()
     # This first plan ignores activation memory, so its limits are upper bounds on the real ones.
     small = [
-        replace(p, num_blocks=min(p.num_blocks, PROFILE_BLOCKS)) for p in _plan_capacities(models)
+        replace(p, pools=tuple(min(size, PROFILE_BLOCKS) for size in p.pools))
+        for p in _plan_capacities(models)
     ]
     runners = _make_warm_runners(models, small, on_progress)
     capacities = _plan_capacities(models)  # Measure while the runners' graphs still hold memory.
@@ -138,9 +135,9 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     A capture that fails midway is fatal, since it leaves CUDA and the other ranks in an unknown
     state.
     """
-    num_blocks, max_tokens = limits.num_blocks, count_step_tokens(model.ops.group, limits)
+    max_tokens = count_step_tokens(model.ops.group, limits.max_batch_size)
     try:
-        return make_runner(model, num_blocks, max_tokens)
+        return make_runner(model, limits.pools, max_tokens)
     except GraphMismatchError as error:
         if settings.backend != "auto":
             raise
@@ -151,7 +148,7 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     model.ops.buckets = []
     model.cache.allocate(0)
     release_memory()
-    return make_runner(model, num_blocks, max_tokens)
+    return make_runner(model, limits.pools, max_tokens)
 
 
 def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
@@ -171,7 +168,7 @@ def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
 
 def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
     """Return the largest prefill, the largest decode batch and one decode, all at full context."""
-    context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits)
+    context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits.max_batch_size)
     prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
     sampled_id = -1 if group.num_stages == 1 else 0  # The placeholder -1 exercises the broadcast.
     return [

@@ -12,7 +12,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup import memory
-from llama_serve.engine.startup.warmup import count_step_tokens, warm_up
+from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.registry import open_model
@@ -62,7 +62,8 @@ def gpu(tiny, monkeypatch):
 
 def load_heavily(runner, limits):
     scheduler = Scheduler(limits.num_blocks, limits.max_batch_size)
-    engine = drive.OneModel(runner, scheduler, TokenBudget(count_step_tokens(drive.ALONE, limits)))
+    budget = TokenBudget(memory.count_step_tokens(drive.ALONE, limits.max_batch_size))
+    engine = drive.OneModel(runner, scheduler, budget)
     options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
     prompts = [[5] * 1152, *([i, 6] for i in range(63))]
     return drive.generate(engine, [Job(i, p, 1, **options) for i, p in enumerate(prompts)])
@@ -86,7 +87,10 @@ def test_a_heavy_load_fills_the_allowance_and_no_more(gpu, tiny, fraction, other
 def test_two_models_share_the_memory_left_after_activations(gpu, families):
     decoders = [drive.load(families[name], "reference") for name in ("llama2", "qwen3")]
     warm = warm_up([(Settings(max_seq_len=1200), model) for model in decoders])
-    one, other = (limits.num_blocks * runner.model.cache.block_bytes() for runner, limits in warm)
+    one, other = (
+        sum(layer.blocks.nbytes for layer in runner.model.cache.layers.values())
+        for runner, _ in warm
+    )
     assert one == pytest.approx(other, rel=0.01)
     assert 0.9 * 0.9 * 48 * MIB < gpu.held <= 0.9 * 48 * MIB
 

@@ -2,11 +2,13 @@
 
 import random
 import zlib
-from itertools import pairwise
+from itertools import pairwise, product, starmap
+from math import inf
 
 import pytest
 
 from llama_serve.engine.budget import MIN_PREFILL_TOKENS, TokenBudget
+from llama_serve.engine.cache.groups import count_window_blocks
 from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.ipc.messages import Job
@@ -29,28 +31,53 @@ def continuation(job):
 
 
 class FakeDevice:
-    def __init__(self):
-        self.slots, self.sample = {}, []
+    """Each slot holds the whole text up to its token, on which real keys and values depend."""
+
+    def __init__(self, windows=(None,)):
+        self.windows, self.slots, self.sample = windows, [{} for _ in windows], []
 
     def run(self, step):
-        contexts, token_ids, positions = {}, step.token_ids.tolist(), step.positions.tolist()
-        for i, (start, stop) in enumerate(pairwise(step.token_starts)):
-            table = step.block_tables[step.table_starts[i] : step.table_starts[i + 1]].tolist()
-            slots = [slot for b in table for slot in range(b * BLOCK_SIZE, (b + 1) * BLOCK_SIZE)]
-            for row in range(start, stop):
-                token = token_ids[row]
-                self.slots[slots[positions[row]]] = token if token >= 0 else self.sample[~token]
-                contexts[row] = slots[: positions[row] + 1]
-        self.sample = [next_token([self.slots[s] for s in contexts[r]]) for r in step.logit_rows]
+        texts = []
+        token_ids = [t if t >= 0 else self.sample[~t] for t in step.token_ids.tolist()]
+        tables = step.block_tables.reshape(len(self.windows), -1).tolist()
+        sequences = []  # its rows, its first position, and each group's slots by position
+        for rows, (start, stop) in zip(
+            starmap(range, pairwise(step.token_starts)), pairwise(step.table_starts), strict=True
+        ):
+            places = [[*product(table[start:stop], range(BLOCK_SIZE))] for table in tables]
+            first = int(step.positions[rows[0]])
+            text = self.slots[0][places[0][first - 1]] if first else b""
+            for position, row in enumerate(rows, first):
+                texts.append(text := text + bytes([token_ids[row]]))
+                assert len(text) == position + 1
+                for slots, place in zip(self.slots, places, strict=True):
+                    slots[place[position]] = text
+            sequences.append((text, first, places))
+        for text, first, places in sequences:  # All of a step's writes come before its reads.
+            for window, slots, place in zip(self.windows, self.slots, places, strict=True):
+                for position in range(max(first + 1 - (window or inf), 0), len(text)):
+                    assert slots[place[position]] == text[: position + 1]
+        self.sample = [next_token(texts[row]) for row in step.logit_rows]
         return self.sample
+
+
+def size_pools(rng, windows):
+    """Pools down to the smallest in which the longest request, of 8 blocks, fits alone."""
+    least = [count_window_blocks(window) if window else 8 for window in windows]
+    return [rng.choice([n, n + 2, rng.randint(n, 30)]) for n in least]
+
+
+WINDOWS = [(None, 16), (9,), (None, 2, 33), (17,), (None, 32)]
 
 
 @pytest.mark.parametrize("num_stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 20])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_stages):
-    rng, device = random.Random(seed), FakeDevice()
-    scheduler = Scheduler(num_blocks=rng.randint(8, 30), max_batch_size=rng.randint(1, 8))
+    windows = (None,) if seed < 40 else WINDOWS[seed % len(WINDOWS)]
+    rng, device = random.Random(seed), FakeDevice(windows)
+    pools = rng.randint(8, 30) if windows == (None,) else size_pools(rng, windows)
+    scheduler = Scheduler(pools, max_batch_size=rng.randint(1, 8), windows=windows)
     prefixes = [rng.choices(range(5), k=70) for _ in range(3)]
     jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
     num_drafted = num_accepted = 0
@@ -89,7 +116,7 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_st
     for job in jobs:
         length = None if job.id in finished else len(replies[job.id])
         assert replies[job.id] == continuation(job)[:length]
-    assert scheduler.blocks.num_free == scheduler.blocks.num_blocks
+    assert scheduler.cache.is_idle
 
 
 @pytest.mark.parametrize(("cache_prompt", "num_tokens"), [(True, 64 + 4 * 3), (False, 4 * 67)])
@@ -137,7 +164,7 @@ def test_empty_blocks_go_first_then_untouched_ones_then_the_least_recently_used(
         pool.free([block])
     assert pool.allocate(3) == [empty, 3, old]
     assert (pool.find_cached_prefix([b"old"]), pool.find_cached_prefix([b"new"])) == ([], [new])
-    assert pool.allocate(1, cached=[new]) is None
+    assert not pool.can_allocate(1, cached=[new])
 
 
 @pytest.mark.parametrize("s_per_token", [1e-3, 3e-3])

@@ -8,6 +8,7 @@ import torch
 
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.config.settings import Settings
+from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
@@ -113,14 +114,14 @@ def test_the_cores_are_divided_among_the_ranks(pick, monkeypatch, flag, expected
 @pytest.mark.parametrize(
     ("flags", "affordable_blocks", "expected"),
     [
-        ({}, 10**6, Capacity(64 * 256, 4096, 64)),
-        ({}, 20, Capacity(20, 320, 20)),
-        ({"max_seq_len": 500, "max_batch_size": 4}, 10**6, Capacity(4 * 32, 500, 4)),
-        ({"kv_cache_tokens": 1600}, 10**6, Capacity(100, 1600, 64)),
+        ({}, 10**6, Capacity((64 * 256,), 4096, 64)),
+        ({}, 20, Capacity((20,), 320, 20)),
+        ({"max_seq_len": 500, "max_batch_size": 4}, 10**6, Capacity((4 * 32,), 500, 4)),
+        ({"kv_cache_tokens": 1600}, 10**6, Capacity((100,), 1600, 64)),
     ],
 )
 def test_limits_follow_the_model_the_memory_and_the_flags(flags, affordable_blocks, expected):
-    assert plan_capacity(Settings(**flags), 4096, affordable_blocks) == expected
+    assert plan_capacity(Settings(**flags), 4096, (affordable_blocks,)) == expected
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_limits_follow_the_model_the_memory_and_the_flags(flags, affordable_bloc
 )
 def test_limits_that_do_not_fit_are_refused(flags, message):
     with pytest.raises(FatalError, match=message):
-        plan_capacity(Settings(**flags), 4096, 20)
+        plan_capacity(Settings(**flags), 4096, (20,))
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
@@ -160,8 +161,11 @@ def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch)
 def test_kv_caches_on_a_cpu_share_a_fraction_of_free_memory(monkeypatch, flags, blocks):
     """The second model's blocks are twice as large."""
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: 10_000)
-    requests = [CacheRequest(Settings(**own), 4096, 10 * size) for size, own in enumerate(flags, 1)]
-    assert count_affordable_blocks(requests, drive.ALONE) == blocks
+    requests = [
+        CacheRequest(Settings(**own), 4096, CacheCost((None,), (10 * size,)), 576)
+        for size, own in enumerate(flags, 1)
+    ]
+    assert count_affordable_blocks(requests, drive.ALONE) == [(count,) for count in blocks]
 
 
 @pytest.mark.parametrize(

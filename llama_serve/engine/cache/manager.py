@@ -1,0 +1,121 @@
+"""The KV cache as the scheduler sees it: all of a model's cache groups behind one interface."""
+
+from collections.abc import Sequence
+
+from llama_serve.engine.cache.groups import CacheGroup, FullGroup, SlidingGroup
+from llama_serve.engine.request import Request
+from llama_serve.parallel.step import BLOCK_SIZE, count_blocks
+
+# A sliding pool that is the model's largest has room for whole sequences, so this much of it keeps
+# their middles in least recently used order, as full attention would. In a smaller pool, resume
+# points always come first.
+DEMOTED_SHARE = 3 / 4
+
+
+class CacheManager:
+    def __init__(
+        self, num_blocks: int | Sequence[int], windows: Sequence[int | None] = (None,)
+    ) -> None:
+        """Make a group for each of `windows`. `num_blocks` is each pool's size, or all pools'."""
+        sizes = [num_blocks] * len(windows) if isinstance(num_blocks, int) else num_blocks
+        self.groups: list[CacheGroup] = [
+            SlidingGroup(size, window, int(DEMOTED_SHARE * size) if size == max(sizes) else 0)
+            if window
+            else FullGroup(size)
+            for size, window in zip(sizes, windows, strict=True)
+        ]
+
+    @property
+    def num_held_tokens(self) -> int:
+        """The slots that requests hold in the first group, which --kv_cache_tokens sizes."""
+        return self.groups[0].pool.num_used * BLOCK_SIZE
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(group.pool.num_used for group in self.groups)
+
+    def admit(self, request: Request) -> int | None:
+        """Start a request from the longest cached prefix on which all groups agree.
+
+        Return that prefix's length in tokens, or None if a group has too few free blocks.
+        """
+        # The prefix cache holds no logits, so a token whose logits are needed is recomputed.
+        first_wanted = (request.unscored.start if request.unscored else len(request.tokens)) - 1
+        limit = first_wanted // BLOCK_SIZE if request.may_use_prefix_cache else 0
+        hits = [group.find_prefix(request, limit) for group in self.groups]
+        num_shared = hits[0].num_blocks
+        while (limit := min(hit.num_blocks for hit in hits)) < max(hit.num_blocks for hit in hits):
+            hits = [group.find_prefix(request, limit) for group in self.groups]
+        pairs = [*zip(self.groups, hits, strict=True)]
+        if not all(group.can_admit(request, hit) for group, hit in pairs):
+            return None
+        for group, hit in pairs:
+            group.admit(request, hit, num_shared)
+        request.num_cached_blocks, request.num_slots = limit, limit * BLOCK_SIZE
+        return request.num_slots
+
+    def count_room(self, request: Request, num_spare_blocks: int = 0) -> int:
+        """Return the length that `reserve` can reach and leave `num_spare_blocks` in each pool."""
+        return BLOCK_SIZE * min(
+            group.count_reserved(request) + max(group.pool.num_free - num_spare_blocks, 0)
+            for group in self.groups
+        )
+
+    def reserve(self, request: Request, num_tokens: int) -> int:
+        """Give KV slots to as many of the first `num_tokens` as possible, and return how many."""
+        if num_tokens <= request.num_slots:
+            return num_tokens
+        num_tokens = min(num_tokens, self.count_room(request))
+        num_blocks = count_blocks(num_tokens)
+        for group in self.groups:
+            group.reserve(request, num_blocks)
+        request.num_slots = num_blocks * BLOCK_SIZE
+        return num_tokens
+
+    def publish(self, request: Request) -> None:
+        """Add the request's full blocks of known, computed tokens to the prefix cache.
+
+        A block is added when it is scheduled, before its KV is written, so that even requests in
+        the same step share it.
+        """
+        num_full = min(request.num_computed_tokens, len(request.tokens)) // BLOCK_SIZE
+        if num_full > request.num_cached_blocks:
+            for group in self.groups:
+                (table,) = group.tables([request])
+                for index in range(request.num_cached_blocks, num_full):
+                    group.pool.cache_block(table[index], request.block_hash(index))
+            request.num_cached_blocks = num_full
+
+    def tables(self, requests: Sequence[Request]) -> list[Sequence[int]]:
+        """Return the block tables for `Step.of`: every request's, for each group in turn."""
+        return [table for group in self.groups for table in group.tables(requests)]
+
+    def commit(self, requests: Sequence[Request]) -> None:
+        """Free the blocks that the requests' later steps will not read.
+
+        Call this only between steps. A layer writes all of a step's KV before it reads any, so a
+        block that changed hands within a step would be overwritten too early. Steps in flight are
+        safe, since every rank runs the steps in order.
+        """
+        for group in self.groups:
+            group.commit(requests)
+
+    def release(self, request: Request) -> None:
+        """Free all of a running request's blocks. The full ones stay in the prefix cache."""
+        for group in self.groups:
+            group.release(request)
+
+    def evict(self, request: Request) -> None:
+        """Remove the request's blocks from the prefix cache, even those that it has freed."""
+        for group in self.groups:
+            group.pool.evict(map(request.block_hash, range(request.num_cached_blocks)))
+
+    def check_invariants(self, running: Sequence[Request]) -> None:
+        for group in self.groups:
+            group.check_invariants(running)
+        for request in running:
+            assert len({len(table) for table in self.tables([request])}) == 1
+            assert request.num_computed_tokens <= request.num_slots
+            assert all(
+                request.num_slots <= g.count_reserved(request) * BLOCK_SIZE for g in self.groups
+            )
