@@ -8,7 +8,6 @@ must compute its KV again, and the two kinds of KV must never meet in the prefix
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -27,14 +26,21 @@ def make_scheduler(
     options = num_blocks, max_batch_size, model.ops.device.type, model.cache.windows
     if model.short_context is None:
         return Scheduler(*options)
-    return LongRopeScheduler(model.short_context, *options)
+    return LongRopeScheduler(*options, model.short_context)
 
 
 class LongRopeScheduler(Scheduler):
     """Tells each step which frequencies to use, and recomputes a request that becomes long."""
 
-    def __init__(self, short_context: int, *scheduler_options: Any) -> None:
-        super().__init__(*scheduler_options)
+    def __init__(
+        self,
+        num_blocks: int | Sequence[int],
+        max_batch_size: int,
+        device_type: str,
+        windows: Sequence[int | None],
+        short_context: int,
+    ) -> None:
+        super().__init__(num_blocks, max_batch_size, device_type, windows)
         self._short_context = short_context
 
     def add(self, job: Job, matcher: Matcher | None = None) -> None:

@@ -157,7 +157,9 @@ class SlidingGroup(CacheGroup):
         blocks = array("i", [0]) * count_blocks(request.num_tokens)
         blocks[start:stop] = array("i", self.pool.allocate(0, hit.blocks))
         resume_points = [stop, len(request.job.prompt) // BLOCK_SIZE]
-        self._tables[request] = WindowTable(blocks, start, stop, resume_points, forks)
+        self._tables[request] = table = WindowTable(blocks, start, stop, resume_points, forks)
+        # The whole prefix counts as just used, and the resume points of earlier turns lapse.
+        self._set_priorities(request, table, range(start))
 
     def count_reserved(self, request: Request) -> int:
         return self._tables[request].stop
@@ -184,7 +186,6 @@ class SlidingGroup(CacheGroup):
         table = self._tables.pop(request)
         self.pool.free(table.blocks[table.start : table.stop])
         table.resume_points.append(request.num_cached_blocks)
-        # The whole prefix counts as just used, and the resume points of earlier turns lapse.
         self._set_priorities(request, table, range(request.num_cached_blocks))
 
     def _set_priorities(self, request: Request, table: WindowTable, indices: range) -> None:

@@ -134,19 +134,30 @@ def test_a_hit_needs_the_full_groups_prefix_too():
     assert server.ask(prompt) == (70 - 30) * BLOCK_SIZE
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_model_whose_layers_all_slide_hits_as_often_as_one_that_keeps_every_token(seed):
+@pytest.mark.parametrize(("seed", "num_blocks"), [(0, 400), (1, 200), (2, 150), (3, 150)])
+def test_a_model_whose_layers_all_slide_hits_as_often_as_one_that_keeps_every_token(
+    seed, num_blocks
+):
     """Conversations with two system prompts come and go, until the pool has turned over."""
     rng, systems = random.Random(seed), [text(-1, 400), text(-2, 300)]
-    sliding, full = Server(400, (128,), 512), Server(400, (None,), 512)
+    sliding, full = Server(num_blocks, (128,), 512), Server(num_blocks, (None,), 512)
     conversations = []
     for turn in range(40):
+        conversations = [tokens for tokens in conversations if len(tokens) < 1900]
         if len(conversations) < 3 or rng.random() < 0.3:
             conversations = [[*rng.choice(systems)], *conversations[:2]]
         prompt = rng.choice(conversations)
         prompt += text(100 * seed + turn + 10, rng.randint(20, 300))
         assert sliding.ask(prompt[:]) >= full.ask(prompt[:])
         prompt += REPLY[: rng.choice([0, 100])]
+
+
+def test_a_resumed_conversation_does_not_evict_its_own_system_prompt():
+    server, system = Server(100, (128,)), text(0, 320)
+    server.ask(first_turn := system + text(1, 400))
+    server.ask(text(2, 600))
+    server.ask(first_turn + REPLY + text(3, 600))
+    assert server.ask(system + text(4, 20)) == 320
 
 
 def test_a_nan_evicts_the_blocks_that_slid_out_too():

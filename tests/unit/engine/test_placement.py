@@ -62,13 +62,18 @@ def test_the_same_flags_are_an_error_for_a_ranks_only_family(tiny, flags, ranks,
 
 
 def test_a_context_that_does_not_fit_keeps_a_newer_family_on_transformers(families, monkeypatch):
-    """A token takes 3 layers * 2 * 6 heads * 12 * 4 bytes, and half of what is free may be used."""
+    """A token takes 3 layers * 2 * 6 heads * 12 * 4 bytes, and half of what is free may be used.
+
+    Every layer slides, so a context of any length needs 20 blocks: a window and a prefill chunk.
+    """
     weights = (families["phi3"] / "model.safetensors").stat().st_size
-    monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + 2 * 1000 * 1728)
-    assert place(families["phi3"], Settings(max_seq_len=1000), ONE).kind == "decoder"
-    placement = place(families["phi3"], Settings(max_seq_len=1024), ONE)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + 2 * 304 * 1728)
+    assert place(families["phi3"], Settings(max_seq_len=304), ONE).kind == "decoder"
+    placement = place(families["phi3"], Settings(max_seq_len=305), ONE)
     assert placement.kind == "causal"
     assert "less than --max_seq_len" in placement.reason
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + 2 * 320 * 1728)
+    assert place(families["phi3"], Settings(max_seq_len=4096), ONE).kind == "decoder"
 
 
 def test_weights_beyond_the_memory_fraction_keep_a_newer_family_on_transformers(
