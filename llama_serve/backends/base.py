@@ -95,10 +95,44 @@ class AttentionSpec:
     key_norm: Norm | None = None
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
     query_scaling: QueryScaling | None = None
+    value_norm: Norm | None = None
+    softcap: float | None = None  # A scaled score s becomes softcap * tanh(s / softcap).
+    sinks: Tensor | None = None  # fp32 [heads]: the score of one more key, whose value is zero
+    writes_cache: bool = True  # If not, `qkv` has only queries, for another layer's cache.
+    # In latent attention, there is one KV head, and a key's first dimensions are also its value.
+    latent_rank: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_rank or self.head_dim
+
+    @property
+    def num_parts(self) -> int:
+        """The vectors that the cache holds of a token in each KV head: a key, and often a value."""
+        return 1 if self.latent_rank else 2
+
+    @property
+    def num_kv_values(self) -> int:
+        """The numbers that one token adds to the KV cache."""
+        return self.writes_cache * self.num_parts * self.num_kv_heads * self.head_dim
+
+    def check_size(self, max_head_dim: int) -> str | None:
+        """Why kernels with this limit cannot run it. Latent keys may have an eighth more."""
+        if self.value_dim > max_head_dim or self.head_dim - self.value_dim > max_head_dim // 8:
+            return f"its kernels take heads of up to {max_head_dim}, not {self.head_dim}"
+        return None
 
     @property
     def softmax_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
+
+
+class LatentInputs(NamedTuple):
+    """RoPE turns `rope_dim` = head_dim - latent_rank dimensions, in pairs of neighbours."""
+
+    queries: Tensor  # [tokens, heads * latent_rank], with the keys' projection absorbed
+    rope_queries: Tensor  # [tokens, heads * rope_dim]
+    keys: Tensor  # [tokens, head_dim]: the latent, which `key_norm` applies to, then RoPE's part
 
 
 class LayerCache(NamedTuple):
@@ -174,7 +208,7 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
-        """A cache's contents as [slots, keys then values, kv_heads, head_dim], for comparisons."""
+        """A cache's contents as [slots, num_parts, kv_heads, head_dim], for comparisons."""
 
     def stage_input(self, max_tokens: int, width: int) -> Tensor:
         """An fp32 buffer from which a captured step reads the previous pipeline stage's output."""
@@ -231,13 +265,33 @@ class Backend(ABC, Generic[Matrix, Batch]):
 
     @abstractmethod
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        rope_table: Tensor | None,
+        cache: LayerCache,
+        spec: AttentionSpec,
     ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and attend. It may overwrite `qkv`.
 
         If `rope_table` is narrower than a head, only the head's first dimensions are rotated.
+        Without one, none is.
         All of a step's writes come before its reads, because a sequence may share KV blocks that
         another one fills in the same step. Blocks wholly behind a window may hold anything.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        batch: Batch,
+        inputs: LatentInputs,
+        rope_table: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """As `attention`, over the compressed cache of multi-head latent attention (MLA).
+
+        The result is each head's mixture of latents: [tokens, heads * latent_rank].
         """
 
     @abstractmethod

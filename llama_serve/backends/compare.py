@@ -74,11 +74,10 @@ class Case:
 
 def describe(values: Any) -> str:
     """Those of a dataclass's fields that differ from their defaults, in words."""
-    shown = {
-        f.name: v for f in fields(values) if f.repr and (v := getattr(values, f.name)) != f.default
-    }
+    pairs = ((f, getattr(values, f.name)) for f in fields(values) if f.repr)
+    shown = {f.name: v for f, v in pairs if isinstance(v, Tensor) or v != f.default}
     return ", ".join(
-        ("no " if value is None else "")
+        ("no " if value is None or value is False else "")
         + name.replace("_", " ")
         + (f" {value}" if type(value) in (int, float, str) else "")
         for name, value in shown.items()

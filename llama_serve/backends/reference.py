@@ -19,6 +19,7 @@ from llama_serve.backends.base import (
     Draws,
     ExpertMlps,
     Join,
+    LatentInputs,
     LayerCache,
     Norm,
     Replay,
@@ -81,7 +82,7 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return Stack.of(read, num_experts, self.device, self.dtype)
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
-        return num_blocks * BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim
+        return num_blocks * BLOCK_SIZE, spec.num_parts, spec.num_kv_heads, spec.head_dim
 
     def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
         return cache
@@ -136,22 +137,38 @@ class ReferenceBackend(Backend[Matrix, Batch]):
         return _rms_norm(total, norm), total
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        rope_table: Tensor | None,
+        cache: LayerCache,
+        spec: AttentionSpec,
     ) -> Tensor:
         heads = qkv.float().unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
-        q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        q = _rotate(_rms_norm(q, spec.query_norm), rope_table)
+        q = _rotate(_rms_norm(heads[:, : spec.num_heads], spec.query_norm), rope_table)
         if scaling := spec.query_scaling:
             intervals = batch.positions[:, None, None] // scaling.interval
             q = q * (1 + scaling.beta * intervals.float().log1p())
-        q = q.to(self.dtype)
-        k = _rotate(_rms_norm(k, spec.key_norm), rope_table)
-        batch.write(cache, torch.stack([k, v], dim=1))
-        outputs = [
-            _attend(q[chunk.rows], batch.read(cache, chunk, spec.window), spec)
-            for chunk in batch.chunks
-        ]
-        return torch.cat(outputs)
+        if spec.writes_cache:
+            k, v = heads[:, spec.num_heads :].chunk(2, dim=1)
+            k = _rotate(_rms_norm(k, spec.key_norm), rope_table)
+            batch.write(cache, torch.stack([k, _rms_norm(v, spec.value_norm)], dim=1))
+        return _attend_all(batch, q, cache, spec)
+
+    def latent_attention(
+        self,
+        batch: Batch,
+        inputs: LatentInputs,
+        rope_table: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        q, rope_q = (x.float().unflatten(1, (spec.num_heads, -1)) for x in inputs[:2])
+        latent, rope_k = inputs.keys[:, None].float().tensor_split([spec.latent_rank], dim=2)
+        k = torch.cat([_rms_norm(latent, spec.key_norm), _rotate_pairs(rope_k, rope_table)], dim=2)
+        batch.write(cache, k[:, None])
+        q = torch.cat([q, _rotate_pairs(rope_q, rope_table)], dim=2)
+        return _attend_all(batch, q, cache, spec)
 
     def act_and_mul(
         self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
@@ -220,23 +237,46 @@ def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _rotate(heads: Tensor, rope_table: Tensor) -> Tensor:
+def _rotate(heads: Tensor, rope_table: Tensor | None) -> Tensor:
+    if rope_table is None:
+        return heads
     cos, sin = rope_table[:, None].chunk(2, dim=-1)
     num_pairs = cos.shape[-1]
     left, right, rest = heads.tensor_split([num_pairs, 2 * num_pairs], dim=-1)
     return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], dim=-1)
 
 
+def _rotate_pairs(heads: Tensor, rope_table: Tensor) -> Tensor:
+    """RoPE on dimensions 2i and 2i + 1, where `_rotate` pairs i with i + half."""
+    halves = _rotate(torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1), rope_table)
+    return torch.stack(halves.chunk(2, dim=-1), dim=-1).flatten(-2)
+
+
+def _attend_all(batch: Batch, q: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+    q = q.to(cache.blocks.dtype)
+    outputs = [_attend(q[c.rows], batch.read(cache, c, spec.window), spec) for c in batch.chunks]
+    return torch.cat(outputs)
+
+
 def _attend(q: Tensor, kv: Tensor, spec: AttentionSpec) -> Tensor:
-    """q: [tokens, heads, head_dim]; kv: [context, 2, kv_heads, head_dim]."""
+    """q: [tokens, heads, head_dim]; kv: [context, parts, kv_heads, head_dim]."""
     keys = torch.arange(len(kv), device=q.device)
     queries = keys[-len(q) :, None]
     visible = (keys <= queries) & (keys > queries - (spec.window or len(kv)))
     q = q.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
-    k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)
-    mixed = functional.scaled_dot_product_attention(
-        q, k, v, attn_mask=visible, scale=spec.softmax_scale
-    )
+    parts = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, q.shape[1], -1, -1)
+    k, v, scale = parts[0], parts[-1][..., : spec.value_dim], spec.softmax_scale
+    if spec.softcap is None and spec.sinks is None:
+        mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+    else:
+        scores = q.float() @ k[:, :1].float().mT * scale
+        if spec.softcap is not None:
+            scores = spec.softcap * (scores / spec.softcap).tanh()
+        scores = scores.masked_fill(~visible, -torch.inf)
+        log_total = scores.logsumexp(dim=3, keepdim=True)
+        if spec.sinks is not None:
+            log_total = log_total.logaddexp(spec.sinks.view(*q.shape[:2], 1, 1))
+        mixed = (scores - log_total).exp() @ v[:, :1].float()
     return mixed.permute(2, 0, 1, 3).flatten(1)
 
 

@@ -79,7 +79,7 @@ class Manifest:
     @property
     def num_kv_values(self) -> int:
         """The numbers that one token adds to the KV cache."""
-        return sum(2 * spec.num_kv_heads * spec.head_dim for spec in self.cache_specs)
+        return sum(spec.num_kv_values for spec in self.cache_specs)
 
     @property
     def short_context(self) -> int | None:

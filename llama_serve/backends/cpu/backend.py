@@ -16,6 +16,7 @@ from llama_serve.backends.base import (
     Draws,
     ExpertMlps,
     Join,
+    LatentInputs,
     LayerCache,
     Norm,
     Replay,
@@ -65,21 +66,19 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return self._packer.pack_stack(read, num_experts)
 
     def find_unsupported(self, spec: AttentionSpec) -> str | None:
-        if spec.head_dim > (limit := self.library.constant("max_head_dim")):
-            return f"its kernels take heads of up to {limit}, not {spec.head_dim}"
-        return None
+        return spec.check_size(self.library.constant("max_head_dim"))
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
         width = self.library.padded(spec.head_dim, "panel_size")
-        return spec.num_kv_heads, num_blocks, 2 * BLOCK_SIZE, width
+        return spec.num_kv_heads, num_blocks, spec.num_parts * BLOCK_SIZE, width
 
     def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values = cache.chunk(2, dim=2)  # attention.h's Cache has the layout.
+        keys, *values = cache.split(BLOCK_SIZE, dim=2)  # kv_cache.h has the layout.
         keys = keys.reshape(*keys.shape[:2], -1, BLOCK_SIZE).mT
         if self.dtype == torch.bfloat16:  # tile.h interleaves the two halves of each panel.
             lanes = self.library.constant("panel_size") // 2
-            values = values.unflatten(3, (-1, lanes, 2)).mT.flatten(3)
-        return torch.stack([keys, values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
+            values = [v.unflatten(3, (-1, lanes, 2)).mT.flatten(3) for v in values]
+        return torch.stack([keys, *values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
         batch = torch.zeros(8, dtype=torch.int64)  # batch.h's struct, which each replay fills in
@@ -144,17 +143,38 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return self._emit("add_norm", x, *how, total, *_unpack(norm), width, y=y), total
 
     def attention(
-        self, batch: Tensor, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
+        self,
+        batch: Tensor,
+        qkv: Tensor,
+        rope_table: Tensor | None,
+        cache: LayerCache,
+        spec: AttentionSpec,
     ) -> Tensor:
-        _, num_blocks, _, width = cache.blocks.shape
-        heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
-        header = torch.tensor([cache.blocks.data_ptr(), cache.group, num_blocks, *heads, width])
-        norms = *_unpack(spec.query_norm), *_unpack(spec.key_norm)
-        rope, scaling = (rope_table, rope_table.shape[1]), spec.query_scaling
+        header = _describe_cache(cache, spec)
+        rope = rope_table, 0 if rope_table is None else rope_table.shape[1]
+        norms = *_unpack(spec.query_norm), *_unpack(spec.key_norm), *_unpack(spec.value_norm)
+        scaling = spec.query_scaling
         growth = (float(scaling.beta), scaling.interval) if scaling else (0.0, 0)
-        self._emit("rotate_and_cache", batch, header, *rope, *norms, *growth, y=qkv)
-        y = self._output(qkv, spec.num_heads * spec.head_dim)
-        return self._emit("attend", batch, header, qkv, spec.window, float(spec.softmax_scale), y=y)
+        self._emit("rotate_and_cache", batch, header, *rope, *norms, *growth, qkv.shape[1], y=qkv)
+        return self._attend(batch, header, qkv, spec)
+
+    def latent_attention(
+        self,
+        batch: Tensor,
+        inputs: LatentInputs,
+        rope_table: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        header, norm = _describe_cache(cache, spec), _unpack(spec.key_norm)
+        queries = self._output(inputs.keys, spec.num_heads * spec.head_dim)
+        self._emit("rotate_and_cache_latent", batch, header, rope_table, *norm, *inputs, y=queries)
+        return self._attend(batch, header, queries, spec)
+
+    def _attend(self, batch: Tensor, cache: Tensor, queries: Tensor, spec: AttentionSpec) -> Tensor:
+        y = self._output(queries, spec.num_heads * spec.value_dim)
+        scoring = spec.window, float(spec.softmax_scale), float(spec.softcap or 0), spec.sinks
+        return self._emit("attend", batch, cache, queries, queries.shape[1], *scoring, y=y)
 
     def act_and_mul(
         self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
@@ -209,6 +229,13 @@ class CpuBackend(Backend[Matrix, Tensor]):
         else:
             self.library.call(kernel, len(y), *arguments, y)
         return y
+
+
+def _describe_cache(cache: LayerCache, spec: AttentionSpec) -> Tensor:
+    """kv_cache.h's struct."""
+    _, num_blocks, _, width = cache.blocks.shape
+    heads = spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.latent_rank
+    return torch.tensor([cache.blocks.data_ptr(), cache.group, num_blocks, *heads, width])
 
 
 def _struct(activation: Activation) -> Tensor:

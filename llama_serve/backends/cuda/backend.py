@@ -15,6 +15,7 @@ from llama_serve.backends.base import (
     Draws,
     ExpertMlps,
     Join,
+    LatentInputs,
     LayerCache,
     Norm,
     Replay,
@@ -24,7 +25,7 @@ from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.cuda.kernels import elementwise, experts, gemm, route, sample
 from llama_serve.backends.cuda.kernels.attention import MAX_HEAD_DIM, attend
-from llama_serve.backends.cuda.kernels.rope import rotate_and_cache
+from llama_serve.backends.cuda.kernels.rope import rotate_and_cache, rotate_and_cache_latent
 from llama_serve.backends.cuda.metadata import Batch, Shape
 from llama_serve.backends.cuda.triton_cache import distrust_cache
 from llama_serve.backends.packed import BLOCK, Matrix, Stack
@@ -54,12 +55,10 @@ class CudaBackend(Backend[Matrix, Batch]):
         return Stack.of(read, num_experts, self.device, self.dtype)
 
     def find_unsupported(self, spec: AttentionSpec) -> str | None:
-        if spec.head_dim > MAX_HEAD_DIM:
-            return f"its kernels take heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}"
-        return None
+        return spec.check_size(MAX_HEAD_DIM)
 
     def cache_shape(self, spec: AttentionSpec, num_blocks: int) -> tuple[int, ...]:
-        return num_blocks, spec.num_kv_heads, 2, BLOCK_SIZE, spec.head_dim
+        return num_blocks, spec.num_kv_heads, spec.num_parts, BLOCK_SIZE, spec.head_dim
 
     def read_cache(self, cache: Tensor, spec: AttentionSpec) -> Tensor:
         return cache.permute(0, 3, 2, 1, 4).flatten(0, 1)
@@ -114,9 +113,25 @@ class CudaBackend(Backend[Matrix, Batch]):
         return elementwise.add_norm(x, residual, norm, join, self.dtype)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, rope_table: Tensor, cache: LayerCache, spec: AttentionSpec
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        rope_table: Tensor | None,
+        cache: LayerCache,
+        spec: AttentionSpec,
     ) -> Tensor:
         queries = rotate_and_cache(qkv, rope_table, batch, cache, spec)
+        return attend(queries, cache, batch, spec, self._num_programs)
+
+    def latent_attention(
+        self,
+        batch: Batch,
+        inputs: LatentInputs,
+        rope_table: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        queries = rotate_and_cache_latent(inputs, rope_table, batch, cache, spec)
         return attend(queries, cache, batch, spec, self._num_programs)
 
     def act_and_mul(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends import cases
+from llama_serve.backends.attention_cases import Attention
 from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.compare import Schedule, count_cache_blocks, make_steps, to_host, truth
 from llama_serve.backends.expert_cases import Experts, Route
@@ -92,23 +93,24 @@ def _logits(model: Decoder, schedule: Schedule) -> Tensor:
     return run_logits(runner, schedule, last_rows=16)
 
 
-def _attention_cases(served: ModelSource) -> list[cases.Attention]:
-    """One for each kind of attention layer, with two KV heads, like the shrunk model's.
+def _attention_cases(served: ModelSource) -> list[Attention]:
+    """One for each kind of attention layer, with at most two KV heads.
 
     They show what the shrunk model can hide: its window is longer than its prompt, and multipliers
     such as Granite's leave its logits all but blind to attention.
     """
     found = {}  # by description, which layers of one kind share
     for spec in served.whole.cache_specs:
+        num_kv_heads = min(spec.num_kv_heads, 2)
         spec = replace(
             spec,
-            num_heads=2 * spec.num_heads // spec.num_kv_heads,
-            num_kv_heads=2,
+            num_heads=num_kv_heads * spec.num_heads // spec.num_kv_heads,
+            num_kv_heads=num_kv_heads,
             window=spec.window and SHORT_SPAN,
             query_scaling=spec.query_scaling and replace(spec.query_scaling, interval=SHORT_SPAN),
         )
         for rope in served.whole.ropes:
             rotary_dim, variants = min(rope.dim, spec.head_dim), len(rope.frequencies())
-            case = cases.Attention(spec, [[60, 90], [49, 1]], rotary_dim, variants)
+            case = Attention(spec, [[60, 90], [49, 1]], rotary_dim, variants)
             found[str(case)] = case
     return list(found.values())

@@ -132,8 +132,8 @@ def test_recording_fits_torchs_signatures_and_warms_up_outside_the_graph(monkeyp
 
 def test_what_the_kernels_cannot_do_is_refused(monkeypatch):
     ops = CudaBackend(ALONE, torch.float32)
-    assert "up to 256, not 512" in ops.find_unsupported(AttentionSpec(1, 1, 512))
-    assert ops.find_unsupported(AttentionSpec(1, 1, 256)) is None
+    assert "up to 512, not 514" in ops.find_unsupported(AttentionSpec(1, 1, 514))
+    assert ops.find_unsupported(AttentionSpec(1, 1, 576, latent_rank=512)) is None
     card = SimpleNamespace(name="Tesla T4", major=7)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     with pytest.raises(FatalError, match=r"8\.0, which Tesla T4 lacks"):

@@ -3,69 +3,33 @@
 
 #include <cmath>
 
-#include "batch.h"
-#include "elementwise.h"
-#include "threads.h"
-#include "tile.h"
+#include "kv_cache.h"
 
 constexpr int CHUNK = 256;  // keys whose scores are held at once
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512, MAX_KEY_DIM = MAX_HEAD_DIM + MAX_HEAD_DIM / 8;
 static_assert(BLOCK_SIZE == STRIP, "a block of values must meet one strip of probabilities");
 
-// One layer's cache is [kv_heads][blocks][keys, values]. A block's keys are [width][tokens], so
-// that a vector spans tokens. Its values are [tokens][width], each row in whole panels.
-struct Cache {
-  Element* data;
-  int64_t group, num_blocks, num_heads, num_kv_heads, head_dim, width;
+struct Scoring {
+  float scale, softcap;  // as in AttentionSpec; no cap is 0
 
-  Element* keys(int64_t head, int64_t block) const {
-    return data + (head * num_blocks + block) * 2 * BLOCK_SIZE * width;
+  INLINE Vec operator()(Vec product) const {
+    if (!softcap) return product * scale;
+    Vec fade = exp(abs(product) * (-2 * scale / softcap));
+    Vec size = softcap * (1 - fade) / (1 + fade);
+    return product < 0 ? -size : size;
   }
-  Element* values(int64_t head, int64_t block) const {
-    return keys(head, block) + BLOCK_SIZE * width;
-  }
-  int64_t qkv_width() const { return (num_heads + 2 * num_kv_heads) * head_dim; }
 };
 
-// Normalises and rotates queries and keys in place, then writes keys and values to the KV cache.
-// Only a head's first `rotary_dim` dimensions turn. `beta` and `interval` are base.py's
-// QueryScaling, or zero.
-inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
-                             const float* rope_table, int64_t rotary_dim, const float* query_norm,
-                             double query_eps, const float* key_norm, double key_eps, double beta,
-                             int64_t interval, float* qkv) {
-  int64_t dim = cache->head_dim, half = rotary_dim / 2;
-  for_each_row(rows, [&](int64_t row) {
-    float* heads = qkv + row * cache->qkv_width();
-    const float *cos = rope_table + row * rotary_dim, *sin = cos + half;
-    for (int64_t h = 0; h < cache->num_heads + cache->num_kv_heads; h++) {
-      float* x = heads + h * dim;
-      bool is_query = h < cache->num_heads;
-      if (auto* norm = is_query ? query_norm : key_norm)
-        rms_norm(x, norm, is_query ? query_eps : key_eps, dim, x);
-      for (int64_t i = 0; i < half; i += LANES) {
-        int64_t n = half - i;
-        Vec left = load(x + i, n), right = load(x + half + i, n);
-        store(x + i, left * load(cos + i, n) - right * load(sin + i, n), n);
-        store(x + half + i, right * load(cos + i, n) + left * load(sin + i, n), n);
-      }
+// A panel of a block of latent keys, turned into values: [tokens][PANEL].
+INLINE void turn_to_values(const Element* keys, float* values) {
+  for (int token = 0; token < BLOCK_SIZE; token += LANES)
+    for (int d = 0; d < PANEL; d += LANES) {
+      Vec square[LANES];
+      const Element* from = keys + d * BLOCK_SIZE + token;
+      UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + i * BLOCK_SIZE);
+      transpose(square);
+      UNROLLED for (int i = 0; i < LANES; i++) store(values + (token + i) * PANEL + d, square[i]);
     }
-    int position = batch->positions[row], slot = position % BLOCK_SIZE;
-    if (interval) {
-      float factor = 1 + beta * std::log1p(double(position / interval));
-      for (int64_t i = 0; i < cache->num_heads * dim; i++) heads[i] *= factor;
-    }
-    int block = batch->block_table(cache->group, batch->sequence_of(row))[position / BLOCK_SIZE];
-    for (int64_t h = 0; h < cache->num_kv_heads; h++) {
-      const float *k = heads + (cache->num_heads + h) * dim, *v = k + cache->num_kv_heads * dim;
-      Element *keys = cache->keys(h, block) + slot,
-              *values = cache->values(h, block) + slot * cache->width;
-      for (int i = 0; i < dim; i++) {
-        narrow(keys + i * BLOCK_SIZE, k[i]);
-        narrow(values + i / PANEL * PANEL + place_in_panel(i % PANEL), v[i]);
-      }
-    }
-  });
 }
 
 // A tile of queries that read the same KV head of the same sequence.
@@ -83,7 +47,7 @@ struct Queries {
 // Attention over some of the keys, not yet divided by `sum`. Scores are relative to `peak`.
 struct Partial {
   float peak[TILE_ROWS], sum[TILE_ROWS];
-  alignas(64) float out[TILE_ROWS * MAX_HEAD_DIM];  // [rows][width]
+  alignas(64) float out[TILE_ROWS * MAX_HEAD_DIM];  // [rows][value_width]
 
   void merge(const Partial& other, int rows, int64_t width) {
     for (int r = 0; r < rows; r++) {
@@ -99,7 +63,7 @@ struct Partial {
 
 template <int ROWS>
 void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int chunk,
-                  float scale, Partial& result) {
+                  Scoring scoring, Partial& result) {
   int begin = std::max(chunk * CHUNK, q.first_key[0] / (2 * BLOCK_SIZE) * (2 * BLOCK_SIZE));
   int end = std::min((chunk + 1) * CHUNK, q.last_key[ROWS - 1] + 1);
   int padded_end = round_up(end, PANEL);
@@ -114,6 +78,7 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
     return cache.keys(q.kv_head, block_of(key)) + unsigned(key) % BLOCK_SIZE;
   };
 
+  int64_t to_values = cache.latent_rank ? 0 : BLOCK_SIZE * cache.width;
   for (int key = begin; key < end; key += PANEL) {
     const Element *low = keys_at(key), *high = keys_at(key + LANES);
     // KV blocks are scattered, so the hardware prefetcher cannot predict the next one.
@@ -123,8 +88,7 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
       tile.add_strip(packed + d * ROWS, std::min<int>(STRIP, cache.head_dim - d), [&](int i) {
         int at = (d + i) * BLOCK_SIZE;
         if constexpr (ROWS < TILE_ROWS)
-          for (auto* soon : {next_low, next_high, low + BLOCK_SIZE * cache.width,
-                             high + BLOCK_SIZE * cache.width})
+          for (auto* soon : {next_low, next_high, low + to_values, high + to_values})
             __builtin_prefetch(soon + at, 0, 2);
         return Pair{load(low + at), load(high + at)};
       });
@@ -138,10 +102,10 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
     Vec peaks = splat(-1e30f), sums = {};  // finite, since a row may see none of these keys
     for (int key = begin; key < padded_end; key += LANES) {
       Ints keys = lane_indices() + key;
-      Vec score = load(scores_at(r, key));
+      Vec score = scoring(load(scores_at(r, key)));
       if (key < q.first_key[r]) score = keys >= q.first_key[r] ? score : splat(-INFINITY);
       if (key + LANES > q.last_key[r]) score = keys <= q.last_key[r] ? score : splat(-INFINITY);
-      store(scores_at(r, key), score *= scale);
+      store(scores_at(r, key), score);
       peaks = max(peaks, score);
     }
     float peak = result.peak[r] = max_of(peaks);
@@ -153,18 +117,28 @@ void attend_chunk(const Cache& cache, const Queries& q, const float* packed, int
     result.sum[r] = sum_of(sums);
   }
 
-  for (int64_t d = 0; d < cache.width; d += PANEL) {
+  int64_t width = cache.value_width();
+  for (int64_t d = 0; d < width; d += PANEL) {
     Tile<ROWS> tile;
     // A block behind the window may have been reused, and even a weight of 0 keeps a NaN.
     int first = std::max(begin, q.first_key[0] / BLOCK_SIZE * BLOCK_SIZE);
     for (int key = first; key < end; key += BLOCK_SIZE) {
-      const Element* values = cache.values(q.kv_head, block_of(key)) + d;
-      tile.add_strip(scores_at(0, key), std::min(BLOCK_SIZE, end - key),
-                     [&](int i) { return load_panel_row(values + i * cache.width); });
+      int count = std::min(BLOCK_SIZE, end - key);
+      if (cache.latent_rank) {
+        alignas(64) float values[BLOCK_SIZE * PANEL];
+        turn_to_values(keys_at(key) + d * BLOCK_SIZE, values);
+        tile.add_strip(scores_at(0, key), count, [&](int i) {
+          return Pair{load(values + i * PANEL), load(values + i * PANEL + LANES)};
+        });
+      } else {
+        const Element* values = cache.values(q.kv_head, block_of(key)) + d;
+        tile.add_strip(scores_at(0, key), count,
+                       [&](int i) { return load_panel_row(values + i * width); });
+      }
     }
     EACH_ROW(r) {
-      store(result.out + r * cache.width + d, tile.low[r]);
-      store(result.out + r * cache.width + d + LANES, tile.high[r]);
+      store(result.out + r * width + d, tile.low[r]);
+      store(result.out + r * width + d + LANES, tile.high[r]);
     }
   }
 }
@@ -194,19 +168,21 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
     }
 }
 
-inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* qkv,
-                   int64_t window, double softmax_scale, float* y) {
+inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* queries,
+                   int64_t pitch, int64_t window, double scale, double softcap, const float* sinks,
+                   float* y) {
   static std::vector<Queries> tiles;
   static std::vector<Partial> pieces;
   list_queries(*batch, *cache, window, tiles);
-  int64_t dim = cache->head_dim;
+  int64_t dim = cache->head_dim, value_dim = cache->value_dim(), width = cache->value_width();
+  Scoring scoring{float(scale), float(softcap)};
 
   auto compute = [&](const Queries& q, int index, Partial& result) {
-    alignas(64) float packed[TILE_ROWS * MAX_HEAD_DIM];
+    alignas(64) float packed[TILE_ROWS * MAX_KEY_DIM];
     for (int r = 0; r < q.height; r++)
-      pack_row(packed, q.height, r, qkv + q.token[r] * cache->qkv_width() + q.head[r] * dim, dim);
+      pack_row(packed, q.height, r, queries + q.token[r] * pitch + q.head[r] * dim, dim);
     with_rows(q.height, [&](auto ROWS) {
-      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, softmax_scale, result);
+      attend_chunk<ROWS>(*cache, q, packed, q.first_chunk() + index, scoring, result);
     });
   };
 
@@ -231,11 +207,12 @@ inline void attend(int64_t, const Batch* batch, const Cache* cache, const float*
     };
     Partial& total = piece(0);
     for (int index = 1; index < q.num_chunks(); index++)
-      total.merge(piece(index), q.height, cache->width);
+      total.merge(piece(index), q.height, width);
     for (int r = 0; r < q.height; r++) {
-      float* out = y + (q.token[r] * cache->num_heads + q.head[r]) * dim;
-      float scale = 1 / total.sum[r];
-      for (int64_t i = 0; i < dim; i++) out[i] = total.out[r * cache->width + i] * scale;
+      float* out = y + (q.token[r] * cache->num_heads + q.head[r]) * value_dim;
+      float sunk = sinks ? std::exp(sinks[q.head[r]] - total.peak[r]) : 0;
+      float share = 1 / (total.sum[r] + sunk);
+      for (int64_t i = 0; i < value_dim; i++) out[i] = total.out[r * width + i] * share;
     }
   });
 }

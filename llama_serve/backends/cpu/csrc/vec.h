@@ -155,6 +155,19 @@ INLINE Vec swap_lanes(Vec v, int distance) {
   return swapped;
 }
 
+// Each round swaps the off-diagonal quarters of squares of twice its `distance`.
+INLINE void transpose(Vec (&rows)[LANES]) {
+  UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
+    Ints is_right = (lane_indices() & distance) != 0;
+    UNROLLED for (int i = 0; i < LANES; i++) {
+      if (i & distance) continue;
+      Vec upper = rows[i], lower = rows[i + distance];
+      rows[i] = is_right ? swap_lanes(lower, distance) : upper;
+      rows[i + distance] = is_right ? lower : swap_lanes(upper, distance);
+    }
+  }
+}
+
 // Combines the lanes pairwise, halving their number each round.
 template <class Combine>
 INLINE float reduce(Vec v, Combine combine) {

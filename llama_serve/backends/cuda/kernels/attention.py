@@ -18,12 +18,13 @@ from llama_serve.backends.base import AttentionSpec, LayerCache
 from llama_serve.backends.cuda.metadata import LONG_TILE, SHORT_TILE, TILE_FIELDS, Batch
 from llama_serve.parallel.step import BLOCK_SIZE
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MIN_SPLITS = 4  # even in a full batch, where one long context would hold up the rest
 MAX_SPLITS = 64
 MERGED_SPLITS = 16  # at a time
 NO_WINDOW = 1 << 30
 TILE_WORDS = tl.constexpr(TILE_FIELDS)
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of two.
 LEAST = tl.constexpr(-1e30)  # below any score, but finite, so that differences are never NaN
 
 
@@ -42,7 +43,11 @@ def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) ->
     """The largest tiling that fits the registers and 99 KiB, the least shared memory of any GPU."""
     rows, columns = (max(triton.next_power_of_2(n), 16) for n in (tokens * group, head_dim))
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
-        return Tiling(min(rows, 32), 16 if columns > 64 else 32, columns, 8, 1)
+        return Tiling(
+            min(rows, 32 if columns <= 256 else 16), 16 if columns > 64 else 32, columns, 8, 1
+        )
+    if columns > 256:
+        return Tiling(min(rows, 32), 16, columns, 8, 3)
     if columns > 128:
         return Tiling(min(rows, 64), 32, columns, 8 if rows > 32 else 4, 3)
     rows = min(rows, 128)
@@ -58,17 +63,19 @@ def attend(
     queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, num_programs: int
 ) -> Tensor:
     """Keys are split to make about `num_programs`. Padding rows of the result stay unwritten."""
-    heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
+    heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.value_dim
     group, window = heads // kv_heads, min(spec.window or NO_WINDOW, NO_WINDOW)
-    out = torch.empty_like(queries)
+    out = queries.new_empty(len(queries), heads * dim)
+    tail = spec.head_dim - dim
 
     def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
         tiling = choose_tiling(tokens, group, dim, cache.blocks.dtype)
         chunks = -(-tokens * group // tiling.rows)
         _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
             *(queries, cache.blocks, tiles, batch.block_tables, cache.group, to, logs, window),
-            *(math.log2(math.e) * spec.softmax_scale, kv_heads, group, dim, BLOCK_SIZE, tokens),
-            *(tiling.rows, tiling.keys, tiling.columns),
+            *(LOG2_E.value * spec.softmax_scale, spec.softcap and LOG2_E.value * spec.softcap),
+            *(spec.sinks, kv_heads, group, dim, tail, BLOCK_SIZE, tokens),
+            *(tiling.rows, tiling.keys, tiling.columns, max(triton.next_power_of_2(tail), 16)),
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
         )
@@ -110,20 +117,25 @@ def _attend(
     logs: tl.tensor,
     window: tl.tensor,
     scale: float,
+    softcap: float | None,
+    sinks: tl.tensor,  # or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,  # Latent keys have this many more dimensions, and are the values too.
     BLOCK_TOKENS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TAIL_COLUMNS: tl.constexpr,
 ) -> None:
     """The grid is (KV heads * chunks of a tile's rows, tiles, splits).
 
     With `logs`, `out` takes each split's part, and `logs` the log2 of its softmax's denominator.
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    PARTS: tl.constexpr = 1 if TAIL else 2
     kv_head, chunk = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     split, num_splits = tl.program_id(2), tl.num_programs(2)
     tile = tiles + tl.program_id(1) * TILE_WORDS
@@ -142,22 +154,34 @@ def _attend(
     tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
     inside = (tokens < num_tokens)[:, None] & (columns < DIM)
     at = (first_row + tokens) * HEADS + heads
-    q = tl.load(queries + at[:, None] * DIM + columns, inside, 0.0)
+    queries += at[:, None] * (DIM + TAIL)
+    q = tl.load(queries + columns, inside, 0.0)
+    if TAIL:
+        tail = DIM + tl.arange(0, TAIL_COLUMNS)[None, :]
+        q_tail = tl.load(queries + tail, (tokens < num_tokens)[:, None] & (tail < DIM + TAIL), 0.0)
 
     best = tl.full([ROWS], LEAST, tl.float32)
     total = tl.full([ROWS], 1.0, tl.float32)  # The first visible key rescales it to 0.
+    if sinks is not None:  # One split starts as if it had seen a key with this score.
+        best = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E, best)
     mixed = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)
         blocks = tl.load(tables + table + keys // BLOCK_TOKENS, keys < stop, 0).to(tl.int64)
-        lines = (blocks * KV_HEADS + kv_head) * (2 * BLOCK_TOKENS) + keys % BLOCK_TOKENS
-        source = cache + lines[:, None] * DIM + columns
+        lines = (blocks * KV_HEADS + kv_head) * (PARTS * BLOCK_TOKENS) + keys % BLOCK_TOKENS
+        source = cache + lines[:, None] * (DIM + TAIL)
         # Unwritten slots and freed blocks may hold NaN, and 0 * NaN is NaN, so they are not loaded.
-        is_written = ((keys > position - window) & (keys < stop))[:, None] & (columns < DIM)
-        k = tl.load(source, is_written, 0.0)
-        v = tl.load(source + BLOCK_TOKENS * DIM, is_written, 0.0)
-
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        is_written = ((keys > position - window) & (keys < stop))[:, None]
+        k = tl.load(source + columns, is_written & (columns < DIM), 0.0)
+        if TAIL:
+            v, k_tail = k, tl.load(source + tail, is_written & (tail < DIM + TAIL), 0.0)
+            scores = tl.dot(q_tail, tl.trans(k_tail), input_precision="ieee")
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee") * scale
+        else:
+            v = tl.load(source + BLOCK_TOKENS * DIM + columns, is_written & (columns < DIM), 0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if softcap is not None:  # softcap * tanh(scores / softcap)
+            scores = softcap - 2 * softcap / (1 + tl.exp(scores * (2 / softcap)))
         # Unsigned, a key in the future is further away than any window.
         distance = ((position + tokens)[:, None] - keys[None, :]).to(tl.uint32)
         scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))

@@ -1,34 +1,55 @@
-"""One kernel that norms and rotates queries and keys, and writes keys and values to the cache."""
+"""Kernels that norm and rotate queries and keys, and write keys and values to the cache."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, LayerCache
-from llama_serve.backends.cuda.kernels.elementwise import unpack
+from llama_serve.backends.base import AttentionSpec, LatentInputs, LayerCache
+from llama_serve.backends.cuda.kernels.elementwise import norm_rows, unpack
 from llama_serve.backends.cuda.metadata import Batch
 from llama_serve.parallel.step import BLOCK_SIZE
 
-PROGRAM_HEADS = 16
+PROGRAM_HEADS = 16  # half as many, if they have over 256 dimensions
 
 
 def rotate_and_cache(
-    qkv: Tensor, rope_table: Tensor, batch: Batch, cache: LayerCache, spec: AttentionSpec
+    qkv: Tensor, rope_table: Tensor | None, batch: Batch, cache: LayerCache, spec: AttentionSpec
 ) -> Tensor:
     """Write the step's keys and values to the cache, and return its rotated queries.
 
     The cache is [blocks, kv_heads, keys then values, BLOCK_SIZE, head_dim].
     """
-    num_rows, heads, kv_heads, dim = qkv.shape[0], spec.num_heads, spec.num_kv_heads, spec.head_dim
+    num_rows, heads, dim = qkv.shape[0], spec.num_heads, spec.head_dim
+    kv_heads = spec.num_kv_heads if spec.writes_cache else 0
+    rows = PROGRAM_HEADS if dim <= 256 else PROGRAM_HEADS // 2
     queries = cache.blocks.new_empty(num_rows, heads * dim)
     scaling = spec.query_scaling
-    _rotate_and_cache[num_rows, -(-(heads + 2 * kv_heads) // PROGRAM_HEADS)](
+    _rotate_and_cache[num_rows, -(-(heads + 2 * kv_heads) // rows)](
         *(qkv, rope_table, batch.positions, batch.slots, queries),
         *(cache.blocks, batch.block_tables, cache.group),
-        *(*unpack(spec.query_norm), *unpack(spec.key_norm)),
+        *(*unpack(spec.query_norm), *unpack(spec.key_norm), *unpack(spec.value_norm)),
         *((float(scaling.beta), scaling.interval) if scaling else (0.0, 0)),
-        *(heads, kv_heads, dim, rope_table.shape[1], BLOCK_SIZE),
-        *(PROGRAM_HEADS, 1 << (dim // 2 - 1).bit_length()),
+        *(heads, kv_heads, dim, 0 if rope_table is None else rope_table.shape[1], BLOCK_SIZE),
+        *(rows, 1 << (dim // 2 - 1).bit_length()),
+    )
+    return queries
+
+
+def rotate_and_cache_latent(
+    inputs: LatentInputs, rope_table: Tensor, batch: Batch, cache: LayerCache, spec: AttentionSpec
+) -> Tensor:
+    """The same for latent attention. Each query's two parts are joined."""
+    num_rows, heads, rank = len(inputs.keys), spec.num_heads, spec.latent_rank
+    queries, num_pairs = (
+        cache.blocks.new_empty(num_rows, heads * spec.head_dim),
+        rope_table.shape[1] // 2,
+    )
+    _rotate_and_cache_latent[num_rows, heads + 1](
+        *(*inputs, rope_table, batch.slots, queries),
+        *(cache.blocks, batch.block_tables, cache.group, *unpack(spec.key_norm)),
+        *(heads, rank, num_pairs, BLOCK_SIZE),
+        *map(triton.next_power_of_2, (rank, num_pairs)),
+        num_warps=1,
     )
     return queries
 
@@ -47,6 +68,8 @@ def _rotate_and_cache(
     query_eps: float,
     key_weight: tl.tensor,
     key_eps: float,
+    value_weight: tl.tensor,
+    value_eps: float,
     beta: float,
     INTERVAL: tl.constexpr,
     HEADS: tl.constexpr,
@@ -83,10 +106,13 @@ def _rotate_and_cache(
     if key_weight is not None:
         is_key = ~is_query & ~is_value
         left, right = _norm(left, right, is_key, key_weight, key_eps, lefts, rights, DIM)
-    cosines = rope_table + token * ROTARY_DIM + pairs
-    cos = tl.where(is_value, 1.0, tl.load(cosines, pairs < TURNED, 1.0))
-    sin = tl.where(is_value, 0.0, tl.load(cosines + TURNED, pairs < TURNED, 0.0))
-    left, right = left * cos - right * sin, right * cos + left * sin
+    if value_weight is not None:
+        left, right = _norm(left, right, is_value, value_weight, value_eps, lefts, rights, DIM)
+    if rope_table is not None:
+        cosines = rope_table + token * ROTARY_DIM + pairs
+        cos = tl.where(is_value, 1.0, tl.load(cosines, pairs < TURNED, 1.0))
+        sin = tl.where(is_value, 0.0, tl.load(cosines + TURNED, pairs < TURNED, 0.0))
+        left, right = left * cos - right * sin, right * cos + left * sin
     if INTERVAL > 0:
         intervals = (tl.load(positions + token) // INTERVAL).to(tl.float32)
         factor = tl.where(is_query, 1 + beta * tl.log(1 + intervals), 1.0)
@@ -95,13 +121,63 @@ def _rotate_and_cache(
     target = queries + (token * HEADS + heads) * DIM
     tl.store(target + lefts, left, inside & is_query)
     tl.store(target + rights, right, inside & is_query)
-    if slot >= 0:
-        block = tl.load(tables + cache_group * tl.load(tables) + slot // BLOCK_TOKENS).to(tl.int64)
+    if KV_HEADS > 0 and slot >= 0:
+        block = _find_block(tables, cache_group, slot // BLOCK_TOKENS)
         block_head = block * KV_HEADS + (heads - HEADS) % KV_HEADS
         first_line = (block_head * 2 + is_value.to(tl.int32)) * BLOCK_TOKENS
         line = cache + (first_line + slot % BLOCK_TOKENS) * DIM
         tl.store(line + lefts, left, inside & ~is_query)
         tl.store(line + rights, right, inside & ~is_query)
+
+
+@triton.jit(do_not_specialize=["cache_group"])
+def _rotate_and_cache_latent(
+    latent_queries: tl.tensor,
+    rope_queries: tl.tensor,
+    keys: tl.tensor,
+    rope_table: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    cache_group: int,
+    weight: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # RANK and NUM_PAIRS, as powers of two
+    PAIRS: tl.constexpr,
+) -> None:
+    """A program has one of a token's queries or, after the last of those, its key."""
+    DIM: tl.constexpr = RANK + 2 * NUM_PAIRS
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    columns, pairs = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PAIRS)
+    if head < HEADS:
+        at = token * HEADS + head
+        latent = tl.load(latent_queries + at * RANK + columns, columns < RANK).to(tl.float32)
+        source, target = rope_queries + at * 2 * NUM_PAIRS, queries + at * DIM
+    else:
+        slot = tl.load(slots + token)
+        if slot < 0:
+            return
+        latent = tl.load(keys + token * DIM + columns, columns < RANK, 0.0).to(tl.float32)
+        latent = norm_rows(latent, weight, eps, columns, RANK)
+        block = _find_block(tables, cache_group, slot // BLOCK_TOKENS)
+        source = keys + token * DIM + RANK
+        target = cache + (block * BLOCK_TOKENS + slot % BLOCK_TOKENS) * DIM
+    tl.store(target + columns, latent, columns < RANK)
+    inside, cosines = pairs < NUM_PAIRS, rope_table + token * 2 * NUM_PAIRS + pairs
+    cos, sin = tl.load(cosines, inside), tl.load(cosines + NUM_PAIRS, inside)
+    left, right = tl.load(source + 2 * pairs, inside), tl.load(source + 2 * pairs + 1, inside)
+    tl.store(target + RANK + 2 * pairs, left * cos - right * sin, inside)
+    tl.store(target + RANK + 2 * pairs + 1, right * cos + left * sin, inside)
+
+
+@triton.jit
+def _find_block(tables: tl.tensor, cache_group: int, index: tl.tensor) -> tl.tensor:
+    return tl.load(tables + cache_group * tl.load(tables) + index).to(tl.int64)
 
 
 @triton.jit

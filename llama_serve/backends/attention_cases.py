@@ -1,0 +1,238 @@
+"""The test cases of RoPE and attention, for the table in cases.py and for the self-test."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llama_serve.backends.base import (
+    AnyBackend,
+    AttentionSpec,
+    LatentInputs,
+    LayerCache,
+    Norm,
+    QueryScaling,
+)
+from llama_serve.backends.compare import (
+    LIMITS,
+    NUM_INPUTS,
+    Bench,
+    Case,
+    Schedule,
+    capture,
+    count_cache_blocks,
+    describe,
+    make_steps,
+    make_tables,
+    to_host,
+)
+from llama_serve.parallel.step import BLOCK_SIZE, Step
+
+
+@dataclass(frozen=True)
+class RopeTable(Case):
+    head_size: int
+    step_tokens: int
+    variants: int = 1
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        frequencies = _frequencies(bench, self.head_size, self.variants)
+        ops, steps = bench.ops, [[self.step_tokens, 3], [self.step_tokens, 1]] * 2
+        return [bench.replay(lambda b: ops.rope_table(b, frequencies, 1.2), steps, self.variants)]
+
+    def limit(self, ops: AnyBackend) -> float:
+        return LIMITS[torch.float32]
+
+
+@dataclass(frozen=True)
+class Attention(Case):
+    """Compares the outputs and the whole KV cache, whose unwritten slots hold NaN."""
+
+    spec: AttentionSpec = field(repr=False)  # Its norms and sinks get random weights.
+    # The first row is no step: it counts the tokens that are in the cache from the start.
+    schedule: Schedule = field(repr=False)
+    rotary_dim: int | None = None  # if RoPE turns only part of a head
+    rope_variants: int = 1
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, spec = bench.ops, self._draw_weights(bench)
+        inputs = [bench.inputs(part.flatten(1)) for part in self._draw_inputs(bench)]
+        cache = LayerCache(ops.cache(spec, count_cache_blocks(self.schedule)), group=1)
+        rotary_dim = (
+            spec.head_dim - spec.latent_rank if self.rotary_dim is None else self.rotary_dim
+        )
+        frequencies = _frequencies(bench, rotary_dim, self.rope_variants)
+
+        def forward(batch: object) -> Tensor:
+            table = ops.rope_table(batch, frequencies, 1.1) if rotary_dim else None
+            parts = [part(batch) for part in inputs]
+            if spec.latent_rank and table is not None:
+                return ops.latent_attention(batch, LatentInputs(*parts), table, cache, spec)
+            return ops.attention(batch, parts[0], table, cache, spec)
+
+        run = capture(ops, forward, max(map(sum, self.schedule[1:])))
+        self._fill(bench, cache.blocks)  # after the capture, which may write to block 0
+        _, *steps = make_steps(self.schedule, NUM_INPUTS, self.rope_variants)
+        outputs = torch.cat([to_host(run(_in_second_group(step, spec.window))) for step in steps])
+        return [outputs, to_host(ops.read_cache(cache.blocks, spec)).flatten(1).nan_to_num(1e9)]
+
+    @property
+    def _gain(self) -> float:
+        """The queries make up for `spec.scale`, so that the softmax is neither flat nor one-hot."""
+        return self.spec.head_dim**-0.5 / self.spec.softmax_scale
+
+    def _draw_weights(self, bench: Bench) -> AttentionSpec:
+        spec, vector = self.spec, bench.ops.vector
+
+        def draw(norm: Norm | None, size: float = 1) -> Norm | None:
+            return norm and Norm(vector((1 + bench.random(spec.value_dim) / 4) * size), norm.eps)
+
+        return replace(
+            spec,
+            query_norm=draw(spec.query_norm, self._gain),
+            key_norm=draw(spec.key_norm),
+            value_norm=draw(spec.value_norm),
+            sinks=None if spec.sinks is None else vector(3 + bench.random(spec.num_heads)),
+        )
+
+    def _draw_inputs(self, bench: Bench) -> list[Tensor]:
+        """Return `qkv`, or the three LatentInputs."""
+        spec = self.spec
+        q = bench.random(NUM_INPUTS, spec.num_heads, spec.head_dim, scale=self._gain)
+        kv = bench.random(NUM_INPUTS, spec.num_kv_values)
+        if spec.latent_rank:
+            return [*q.tensor_split([spec.latent_rank], dim=2), kv]
+        return [torch.cat([q.flatten(1), kv], dim=1)]
+
+    def _fill(self, bench: Bench, cache: Tensor) -> None:
+        """Write random KV for the tokens that no step will write, and NaN to every other slot."""
+        totals = [*map(sum, zip(*self.schedule, strict=True))]
+        counts = self.schedule[0] if self.spec.writes_cache else totals
+        slots = [
+            table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            for table, count in zip(make_tables(self.schedule), counts, strict=True)
+            for position in range(count)
+        ]
+        # Reading a cache of indices tells where the back end keeps each value.
+        indices = torch.arange(cache.numel()).view(cache.shape)
+        places = bench.ops.read_cache(indices, self.spec)[slots]
+        values = torch.full([cache.numel()], torch.nan)
+        values[places] = bench.random(*places.shape)
+        cache.copy_(values.view(cache.shape))
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [describe(self.spec), describe(self)]))
+
+
+def _in_second_group(step: Step, window: int | None) -> Step:
+    """The first cache group's tables, and blocks behind the window, point to the unused block 0."""
+    tables = step.block_tables.copy()
+    for row, start in zip(step.token_starts[:-1], step.table_starts[:-1], strict=True):
+        num_freed = max(step.positions[row] + 1 - window, 0) // BLOCK_SIZE if window else 0
+        tables[start : start + num_freed] = 0
+    return replace(step, block_tables=np.concatenate([np.zeros_like(tables), tables]))
+
+
+def _frequencies(bench: Bench, rotary_dim: int, num_variants: int) -> Tensor:
+    plain = 10_000 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
+    return bench.ops.vector(plain / torch.arange(1, num_variants + 1)[:, None])
+
+
+def _latent(num_heads: int, rank: int, rope_dim: int) -> AttentionSpec:
+    return AttentionSpec(num_heads, 1, rank + rope_dim, key_norm=NORMS[1], latent_rank=rank)
+
+
+def _at_real_sizes(*steps: Sequence[int], window: int | None = None) -> list[Case]:
+    """The same steps, from an empty cache, on the heads of four kinds of model."""
+    specs = [
+        AttentionSpec(9, 3, 64, window),
+        AttentionSpec(4, 4, 96, window),
+        AttentionSpec(8, 2, 128, window, *NORMS),
+        AttentionSpec(4, 1, 256, window, *NORMS),
+    ]
+    return [Attention(spec, [[0] * len(steps[0]), *steps], is_large=True) for spec in specs]
+
+
+def _at_small_sizes(*schedule: Sequence[int], window: int | None = None) -> list[Case]:
+    specs = AttentionSpec(2, 1, 64, window), AttentionSpec(1, 1, 256, window, *NORMS)
+    return [Attention(spec, schedule) for spec in specs]
+
+
+NORMS = Norm(torch.empty(0), eps=0.1), Norm(torch.empty(0), eps=0.3)  # of queries, and of keys
+MIXED = [[0, 21, 190, 62], [1, 49, 1, 6]]  # prefill, chunked prefill, decode and draft tokens
+SHORT = [[0, 70], [9, 1], [1, 2]]
+PADDED = [[13, 5, 31], [1, 1, 1], [5, 1, 0], [1, 4, 0]]
+QUERY_SCALING = QueryScaling(beta=0.2, interval=7)
+
+# A GPU compiles attention anew for each shape of heads, and `check` has a time limit, so rows that
+# have no large cases share a few shapes.
+ATTENTION_CASES: dict[str, list[Case]] = {
+    "rope_table": [
+        *(RopeTable(size, 20) for size in (64, 256)),
+        *(RopeTable(size, 2000, is_large=True) for size in (64, 96, 128, 256)),
+    ],
+    "rope_table, LongRoPE": [RopeTable(96, 20, 2), RopeTable(96, 4, 2, graph_tokens=8)],
+    "attention, prefill": [
+        *_at_small_sizes([0, 0], [70, 1]),
+        *(Attention(AttentionSpec(3, 1, 12, window), [[0], [131]]) for window in (None, 40)),
+        *_at_real_sizes([300, 1, 16, 77]),
+    ],
+    "attention, decode": [
+        *_at_small_sizes([63, 2], [1, 1], [1, 0]),
+        Attention(AttentionSpec(17, 1, 256), [[30], [4]]),  # more heads than a program has rows
+        *_at_real_sizes(range(1, 200, 5), *[[1] * 40] * 3),
+    ],
+    "attention, mixed": [
+        *_at_small_sizes([3, 2, 0], [1, 50, 2]),
+        Attention(AttentionSpec(6, 2, 64), MIXED),
+        Attention(AttentionSpec(1, 1, 256), MIXED),
+        *_at_real_sizes([130, 31, 0, 64], [1, 200, 45, 5]),
+    ],
+    "attention, window": [
+        *_at_small_sizes([0], [70], [2], window=37),
+        Attention(AttentionSpec(4, 1, 128, 70, *NORMS), MIXED),
+        Attention(AttentionSpec(2, 2, 80, 1, *NORMS), MIXED),
+        Attention(AttentionSpec(7, 1, 96, 17), MIXED),
+        *_at_real_sizes([300, 20], [90, 17], [1, 1], window=37),
+    ],
+    "attention, long": [
+        *_at_small_sizes([140], [1]),
+        # On a large GPU, these contexts get more splits than are merged at a time.
+        *(Attention(AttentionSpec(2, 1, 32, w), [[1214, 3], [4, 1]]) for w in (None, 1100)),
+        # Many short tiles make few splits, each of several rounds of keys, as in a full batch.
+        *_at_real_sizes([2000, 9], [2100, 0], [1, 1], [4, 0], [48, 48], [1, 0]),
+    ],
+    "attention, scaled": [
+        Attention(AttentionSpec(2, 1, 64, scale=1 / 64), MIXED),
+        Attention(AttentionSpec(2, 1, 64, query_scaling=QUERY_SCALING), SHORT),
+        Attention(AttentionSpec(2, 1, 64, 20, *NORMS, 1 / 128, QUERY_SCALING), SHORT),
+    ],
+    "attention, partial RoPE": [
+        Attention(AttentionSpec(8, 2, 128), SHORT, rotary_dim=96, rope_variants=2),
+        Attention(AttentionSpec(4, 4, 96, None, *NORMS), [[70], [2]], rotary_dim=20),
+        Attention(AttentionSpec(2, 1, 64, query_norm=NORMS[0]), SHORT, rotary_dim=2),
+    ],
+    # A graph's padding rows must never write to the cache: in decode steps, and with draft tokens.
+    "attention, padded": [
+        Attention(AttentionSpec(2, 1, 64), PADDED, graph_tokens=8),
+        Attention(
+            AttentionSpec(2, 1, 64, query_scaling=QUERY_SCALING), PADDED, 24, 2, graph_tokens=8
+        ),
+    ],
+    "attention, soft cap and sinks": [
+        Attention(AttentionSpec(2, 1, 64, softcap=1.5), SHORT),
+        Attention(AttentionSpec(6, 2, 64, 100, sinks=torch.empty(0)), [[0, 300], [50, 2]]),
+    ],
+    "attention, Gemma 4": [
+        Attention(AttentionSpec(2, 1, 512, None, *NORMS, value_norm=NORMS[0]), SHORT),
+        Attention(AttentionSpec(2, 1, 64, 20, NORMS[0], writes_cache=False), SHORT),
+    ],
+    "attention, no RoPE": [Attention(AttentionSpec(2, 1, 64, None, *NORMS), SHORT, rotary_dim=0)],
+    "latent_attention": [
+        Attention(_latent(3, 40, 6), [[0, 300], [50, 2]]),
+        Attention(_latent(2, 512, 64), [[0, 20], [3, 1]], graph_tokens=8),
+        Attention(_latent(20, 512, 64), [[0, 1000, 62], [200, 1, 6], [1, 1, 1]], is_large=True),
+    ],
+}

@@ -1,0 +1,99 @@
+// The paged KV cache, and the kernels that apply RoPE and write to it.
+#pragma once
+
+#include <cmath>
+
+#include "batch.h"
+#include "elementwise.h"
+#include "threads.h"
+#include "tile.h"
+
+// One layer's cache is [kv_heads][blocks][keys, values]. A block's keys are [width][tokens], so
+// that a vector spans tokens. Its values are [tokens][width], each row in whole panels. In latent
+// attention a block has only keys, whose first `latent_rank` dimensions serve as the values.
+struct Cache {
+  Element* data;
+  int64_t group, num_blocks, num_heads, num_kv_heads, head_dim, latent_rank, width;
+
+  Element* keys(int64_t head, int64_t block) const {
+    return data + (head * num_blocks + block) * (latent_rank ? 1 : 2) * BLOCK_SIZE * width;
+  }
+  Element* values(int64_t head, int64_t block) const {
+    return keys(head, block) + BLOCK_SIZE * width;
+  }
+  int64_t value_dim() const { return latent_rank ? latent_rank : head_dim; }
+  int64_t value_width() const { return round_up(value_dim(), PANEL); }
+
+  // Writes the key of the token in `row` to one KV head, and its value unless that is null.
+  void write(const Batch& batch, int64_t row, int64_t head, const float* k, const float* v) const {
+    int position = batch.positions[row], slot = position % BLOCK_SIZE;
+    int block = batch.block_table(group, batch.sequence_of(row))[position / BLOCK_SIZE];
+    Element *key = keys(head, block) + slot, *value = values(head, block) + slot * width;
+    for (int i = 0; i < head_dim; i++) narrow(key + i * BLOCK_SIZE, k[i]);
+    for (int i = 0; v && i < head_dim; i++)
+      narrow(value + i / PANEL * PANEL + place_in_panel(i % PANEL), v[i]);
+  }
+};
+
+// Normalises and rotates queries and keys in place, then writes keys and values to the KV cache,
+// unless a row of `pitch` has room only for queries. A head's first `rotary_dim` dimensions turn.
+// `beta` and `interval` are those of QueryScaling, or zero.
+inline void rotate_and_cache(int64_t rows, const Batch* batch, const Cache* cache,
+                             const float* rope_table, int64_t rotary_dim, const float* query_norm,
+                             double query_eps, const float* key_norm, double key_eps,
+                             const float* value_norm, double value_eps, double beta,
+                             int64_t interval, int64_t pitch, float* qkv) {
+  int64_t dim = cache->head_dim, half = rotary_dim / 2;
+  int64_t num_kv_heads = (pitch / dim - cache->num_heads) / 2;
+  for_each_row(rows, [&](int64_t row) {
+    float* heads = qkv + row * pitch;
+    const float *cos = rope_table + row * rotary_dim, *sin = cos + half;
+    for (int64_t h = 0; h < cache->num_heads + num_kv_heads; h++) {
+      float* x = heads + h * dim;
+      bool is_query = h < cache->num_heads;
+      if (auto* norm = is_query ? query_norm : key_norm)
+        rms_norm(x, norm, is_query ? query_eps : key_eps, dim, x);
+      for (int64_t i = 0; i < half; i += LANES) {
+        int64_t n = half - i;
+        Vec left = load(x + i, n), right = load(x + half + i, n);
+        store(x + i, left * load(cos + i, n) - right * load(sin + i, n), n);
+        store(x + half + i, right * load(cos + i, n) + left * load(sin + i, n), n);
+      }
+    }
+    if (interval) {
+      float factor = 1 + beta * std::log1p(double(batch->positions[row] / interval));
+      for (int64_t i = 0; i < cache->num_heads * dim; i++) heads[i] *= factor;
+    }
+    for (int64_t h = 0; h < num_kv_heads; h++) {
+      float *k = heads + (cache->num_heads + h) * dim, *v = k + num_kv_heads * dim;
+      if (value_norm) rms_norm(v, value_norm, value_eps, dim, v);
+      cache->write(*batch, row, h, k, v);
+    }
+  });
+}
+
+// The same for LatentInputs. It also joins the two parts of each query, in y.
+inline void rotate_and_cache_latent(int64_t rows, const Batch* batch, const Cache* cache,
+                                    const float* rope_table, const float* norm, double eps,
+                                    const float* queries, const float* rope_queries, float* keys,
+                                    float* y) {
+  int64_t dim = cache->head_dim, rank = cache->latent_rank, rope_dim = dim - rank;
+  for_each_row(rows, [&](int64_t row) {
+    const float *cos = rope_table + row * rope_dim, *sin = cos + rope_dim / 2;
+    auto rotate = [&](const float* from, float* to) {
+      for (int64_t i = 0; i < rope_dim / 2; i++) {
+        float left = from[2 * i], right = from[2 * i + 1];
+        to[2 * i] = left * cos[i] - right * sin[i];
+        to[2 * i + 1] = right * cos[i] + left * sin[i];
+      }
+    };
+    for (int64_t h = row * cache->num_heads; h < (row + 1) * cache->num_heads; h++) {
+      std::copy_n(queries + h * rank, rank, y + h * dim);
+      rotate(rope_queries + h * rope_dim, y + h * dim + rank);
+    }
+    float* key = keys + row * dim;
+    rms_norm(key, norm, eps, rank, key);
+    rotate(key + rank, key + rank);
+    cache->write(*batch, row, 0, key, nullptr);
+  });
+}
