@@ -17,6 +17,7 @@ from torch import Tensor
 
 from benchmarks import BenchmarkError, assets, client
 from benchmarks.servers import serve
+from llama_serve.models import llama
 from llama_serve.models.registry import FAMILIES
 from tests.models.on_ranks import TEXT
 from tests.support import drive, models, tiny_gguf
@@ -32,7 +33,10 @@ import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf
 from conversion.base import TextModel
+from conversion.gemma import Gemma4Model
+from conversion.muse_glimmer import MuseGlimmerModel
 TextModel._set_vocab_gpt2 = TextModel._set_vocab_glm = TextModel._set_vocab_sentencepiece
+Gemma4Model.set_vocab = MuseGlimmerModel.set_vocab = TextModel._set_vocab_sentencepiece
 convert_hf_to_gguf.main()
 """
 
@@ -80,11 +84,10 @@ def main() -> int:
 def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float, float]:
     """Return our largest differences in log-probability from transformers and from llama-server.
 
-    Sliding windows are turned off, since llama-server applies none in these families.
+    Sliding windows are turned off in the families where llama-server applies none.
     """
     inner = models.WRAPPED.get(name, name)
-    values = models.VARIANTS[inner].tiny_values(inner)
-    changes = {key: value for key, value in tiny_gguf.NO_WINDOW.items() if key in values}
+    changes = tiny_gguf.drop_window(inner, models.VARIANTS[inner].gguf or llama.FAMILY.gguf)
     dense, file = models.write_tiny(name, folder / "dense", **changes), folder / "model.gguf"
     assets.run(sys.executable, "-c", CONVERT, source, dense, "--outtype", "f32", "--outfile", file)
 

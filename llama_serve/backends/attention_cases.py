@@ -1,5 +1,6 @@
 """The test cases of RoPE and attention, for the table in cases.py and for the self-test."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -81,7 +82,7 @@ class Attention(Case):
     @property
     def _gain(self) -> float:
         """The queries make up for `spec.scale`, so that the softmax is neither flat nor one-hot."""
-        return self.spec.head_dim**-0.5 / self.spec.softmax_scale
+        return 1 / (math.sqrt(self.spec.head_dim) * self.spec.softmax_scale)
 
     def _draw_weights(self, bench: Bench) -> AttentionSpec:
         spec, vector = self.spec, bench.ops.vector

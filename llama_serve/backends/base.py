@@ -48,7 +48,7 @@ class Join:
 
     norm: Norm | None = None  # a post-norm, as in Gemma
     scale: float = 1.0
-    gain: float = 1.0
+    gain: Tensor | None = None  # fp32 [1]
 
 
 PLAIN_SUM = Join()
@@ -154,15 +154,17 @@ class Routing:
     # the best `top_groups` may be chosen.
     num_groups: int = 1
     top_groups: int = 1
+    has_logit_bias: bool = False
+    has_expert_scales: bool = False  # a last factor on each expert's weight
 
 
 @dataclass(frozen=True)
 class Router:
     routing: Routing
     weight: Tensor  # fp32 [experts, hidden]. Rounding it would change which experts are chosen.
-    bias: Tensor | None = None  # fp32 [experts], like those below: see Routing.has_bias
+    bias: Tensor | None = None  # This and the rest are fp32 [experts], if the Routing has them.
     logit_bias: Tensor | None = None
-    expert_scales: Tensor | None = None  # of each expert's weight, at the very end
+    expert_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class ExpertMlps:
     gate_up: Stack
     down: Stack
     activation: Activation = SILU
-    gate_up_bias: Tensor | None = None  # fp32 [experts, outputs]
+    gate_up_bias: Tensor | None = None  # fp32 [experts * outputs]
     down_bias: Tensor | None = None
 
 

@@ -99,16 +99,17 @@ class AddNorm(Case):
     second_scale: float | None = 1.0  # None leaves out the second call.
     sum: bool = False  # whether to compare the sum, in place of its norm
     post_norm: bool = False
-    gain: float = 1.0
+    gain: float | None = None
 
     def run(self, bench: Bench) -> list[Tensor]:
         ops = bench.ops
         norm = Norm(ops.vector(bench.random(self.width)), eps=4.0)  # large enough to show
         first, second = map(bench.inputs, bench.random(2, NUM_INPUTS, self.width))
         post_norm = Norm(ops.vector(bench.random(self.width)), 2.0) if self.post_norm else None
+        gain = None if self.gain is None else ops.vector(torch.tensor([self.gain]))
 
         def forward(batch: object) -> Tensor:
-            join = Join(post_norm, self.first_scale, self.gain)
+            join = Join(post_norm, self.first_scale, gain)
             normed, total = ops.add_norm(first(batch), None, None if self.post_norm else norm, join)
             if self.second_scale is not None:
                 join = replace(join, scale=self.second_scale)

@@ -28,10 +28,9 @@ class Route(Case):
     routing: Routing = field(repr=False)
     width: int = 72
     heights: Sequence[int] = field(default=(9, 1), repr=False)  # the rows in each step
-    has_extras: bool = False  # a bias on the logits, and a scale for each expert
 
     def run(self, bench: Bench) -> list[Tensor]:
-        router, rows = draw_router_and_inputs(bench, self.routing, self.width, self.has_extras)
+        router, rows = draw_router_and_inputs(bench, self.routing, self.width)
         x = bench.inputs(rows)
         schedule = [[height] for height in self.heights]
         routes = bench.replay(lambda batch: bench.ops.route(batch, x(batch), router), schedule)
@@ -72,7 +71,7 @@ class Experts(Case):
         x, base = map(bench.inputs, (rows, bench.random(NUM_INPUTS, self.width, scale=0.25)))
 
         widths = (2 * self.size, self.width) if self.has_biases else ()
-        biases = (ops.vector(bench.random(count, width, scale=0.5)) for width in widths)
+        biases = (ops.vector(bench.random(count * width, scale=0.5)) for width in widths)
         mlps = ExpertMlps(gate_up, down, self.activation, *biases)
 
         def forward(batch: object) -> Tensor:
@@ -106,24 +105,20 @@ class LinearByHead(Case):
         return INT8_INPUTS_LIMIT if is_rounded else LIMITS[ops.dtype]
 
 
-def draw_router_and_inputs(
-    bench: Bench, routing: Routing, width: int, has_extras: bool = False
-) -> tuple[Router, Tensor]:
+def draw_router_and_inputs(bench: Bench, routing: Routing, width: int) -> tuple[Router, Tensor]:
     """Near a tie, the order of a back end's sums would decide which expert is chosen.
 
     So twice as many rows are drawn as needed, and those kept whose choices a nudge changes least.
     """
     weight = bench.random(routing.num_experts, width, scale=width**-0.5)
-    bias = bench.random(routing.num_experts, scale=0.3) if routing.has_bias else None
+    wanted = routing.has_bias, routing.has_logit_bias, routing.has_expert_scales
+    extras = [bench.random(routing.num_experts, scale=0.3) if has else None for has in wanted]
     rows, nudge = (bench.random(2 * NUM_INPUTS, width, scale=scale) for scale in (1, 0.003))
-    extras = [*bench.random(2, routing.num_experts, scale=0.5)] if has_extras else []
-    on_host = Router(routing, weight, bias, *extras)
+    on_host = Router(routing, weight, *extras)
     up, down = (truth().route(None, x, on_host) for x in (rows + nudge, rows - nudge))
     changes = (up != down)[:, : routing.top_k].sum(dim=1)
     vector = bench.ops.vector
-    router = Router(
-        routing, vector(weight), None if bias is None else vector(bias), *map(vector, extras)
-    )
+    router = Router(routing, vector(weight), *(x if x is None else vector(x) for x in extras))
     return router, rows[changes.argsort(stable=True)[:NUM_INPUTS]]
 
 
@@ -134,6 +129,7 @@ def _real(*formats: str) -> Experts:
 
 ROUTINGS = [
     Routing(5, 3),
+    Routing(6, 2, has_logit_bias=True, has_expert_scales=True),
     Routing(20, 1, renormalizes=False),
     Routing(7, 2, is_sigmoid=True, scale=2.5, has_bias=True),
     Routing(15, 4, is_sigmoid=True, renormalizes=False, has_bias=True, num_groups=5, top_groups=2),
@@ -148,8 +144,6 @@ DENSE, MIXED = ["dense"] * 3, ["Q4_K", "dense", "Q6_K"]
 EXPERT_CASES: dict[str, list[Case]] = {
     "route": [
         *map(Route, ROUTINGS),
-        Route(ROUTINGS[0], has_extras=True),
-        Route(Routing(32, 4), 2880, has_extras=True, is_large=True),
         *(Route(routing, 2048, [300, 1], is_large=True) for routing in ROUTINGS + REAL_ROUTINGS),
     ],
     "experts, dense": [

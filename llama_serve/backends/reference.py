@@ -133,7 +133,8 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     ) -> tuple[Tensor, Tensor]:
         x = _rms_norm(x.float(), join.norm)
         total = x * join.scale if residual is None else residual.add(x, alpha=join.scale)
-        total *= join.gain
+        if join.gain is not None:
+            total *= join.gain
         return _rms_norm(total, norm), total
 
     def attention(
@@ -228,7 +229,7 @@ class ReferenceBackend(Backend[Matrix, Batch]):
 
 def _project(x: Tensor, stack: Stack, biases: Tensor | None, expert: int) -> Tensor:
     y = stack[expert].multiply(x)
-    return y if biases is None else y + biases[expert]
+    return y if biases is None else y + biases.view(stack.num_experts, -1)[expert]
 
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, QueryScaling
+from llama_serve.backends.base import SIGMOID, AttentionSpec, Norm, QueryScaling
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.config import Heads
 from llama_serve.layers.loader import Loader, Split
@@ -16,42 +16,69 @@ class Attention:
         load: Loader,
         hidden_size: int,
         heads: Heads,
-        rope: Rope,
+        rope: Rope | None,
         *,
         qkv_names: str | tuple[str, str, str] = ("q_proj", "k_proj", "v_proj"),  # or one, if fused
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,  # an RMS norm over each query head and key head, before RoPE
+        weightless_norms: str = "",  # which of "q", "k" and "v" get such a norm with no weights
         window: int | None = None,  # how many keys a query sees, its own included
         scale: float | None = None,  # of the scores, if it is not 1 / sqrt(head_dim)
         query_scaling: QueryScaling | None = None,
+        softcap: float | None = None,  # of the scores
+        sinks: bool = False,  # a learnt score for each head, which takes a share of the softmax
+        output_gate: bool = False,  # The heads' outputs are multiplied by sigmoid(gate_proj(x)).
+        kv_layer: int | None = None,  # the layer whose KV cache it reads, if not its own
     ) -> None:
         num_heads, num_kv_heads, head_dim = heads
-        if num_heads % num_kv_heads or head_dim % 2 or rope.dim > head_dim:
+        rotary_dim = rope.dim if rope else 0
+        if num_heads % num_kv_heads or head_dim % 2 or rotary_dim > head_dim:
             raise ValueError(
                 f"impossible shape: {num_heads} query heads and {num_kv_heads} KV heads of size "
-                f"{head_dim}, of which RoPE turns {rope.dim}"
+                f"{head_dim}, of which RoPE turns {rotary_dim}"
             )
-        ours = load.shard.heads(load.layer, num_heads, num_kv_heads)
+        self.kv_layer = load.layer if kv_layer is None else kv_layer
+        writes_cache = self.kv_layer == load.layer
+        ours = load.shard.heads(self.kv_layer, num_heads, num_kv_heads)
         queries = Split(scale_span(ours.query, head_dim), num_heads * head_dim)
         keys = Split(scale_span(ours.kv, head_dim), num_kv_heads * head_dim)
-        self.qkv = load.column_parallel(qkv_names, hidden_size, [queries, keys, keys], qkv_bias)
+        if writes_cache:
+            self.qkv = load.column_parallel(qkv_names, hidden_size, [queries, keys, keys], qkv_bias)
+        else:
+            self.qkv = load.column_parallel("q_proj", hidden_size, [queries], qkv_bias)
+            load.skip("k_proj", "v_proj", "k_norm")
+        self.gate = None
+        if output_gate:
+            self.gate = load.column_parallel("gate_proj", hidden_size, [queries])
         self.output = load.row_parallel("o_proj", queries, hidden_size, output_bias)
-        self.layer = load.layer
-        self.frequencies = load.store.frequencies(rope)
+        self.frequencies = load.store.frequencies(rope) if rope else None
+
+        def norm(part: str, has_weights: bool) -> Norm | None:
+            if has_weights:
+                return load.norm(f"{part}_norm", head_dim)
+            return load.norm(None, head_dim) if part in weightless_norms else None
+
         self.cache_spec = AttentionSpec(
             num_heads=len(ours.query),
             num_kv_heads=len(ours.kv),
             head_dim=head_dim,
             window=window,
-            query_norm=load.norm("q_norm", head_dim) if qk_norm else None,
-            key_norm=load.norm("k_norm", head_dim) if qk_norm else None,
+            query_norm=norm("q", qk_norm),
+            key_norm=norm("k", qk_norm and writes_cache),
+            value_norm=norm("v", has_weights=False),
             scale=scale,
             query_scaling=query_scaling,
+            softcap=softcap,
+            sinks=load.vector("sinks", num_heads, ours.query) if sinks else None,
+            writes_cache=writes_cache,
         )
 
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
-        ops, rope_table = step.ops, step.rope_table(self.frequencies)
+        ops, cache = step.ops, step.caches[self.kv_layer]
+        rope_table = step.rope_table(self.frequencies) if self.frequencies else None
         qkv = ops.linear(x, self.qkv)
-        mixed = ops.attention(step.batch, qkv, rope_table, step.caches[self.layer], self.cache_spec)
+        mixed = ops.attention(step.batch, qkv, rope_table, cache, self.cache_spec)
+        if self.gate is not None:
+            mixed = ops.act_and_mul(ops.linear(x, self.gate), SIGMOID, mixed)
         return ops.linear(mixed, self.output)

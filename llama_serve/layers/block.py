@@ -1,7 +1,8 @@
 """What a decoder is made of: blocks of residual layers, and the embedding and head around them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 from torch import Tensor
@@ -33,7 +34,13 @@ class ForwardPass:
     ops: AnyBackend
     batch: object  # in the back end's own form
     caches: Mapping[int, LayerCache]  # by hidden layer
+    embed: Callable[[], Tensor]
     _rope_tables: dict[object, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        """The tokens' rows of the embedding table, unscaled. Only the first stage has them."""
+        return self.embed()
 
     def rope_table(self, frequencies: Frequencies) -> Tensor:
         """Computed once in a pass for each distinct RoPE."""
@@ -66,6 +73,19 @@ def pre_norm_block(
     )
 
 
+def sandwich_block(
+    load: Loader, config: DecoderConfig, attention: Layer, mlp: Layer, post_eps: float | None = None
+) -> Block:
+    """Gemma's arrangement: each of the two layers has a norm after it too."""
+    width, post = config.hidden_size, replace(load, norm_eps=post_eps or load.norm_eps)
+    first = Join(post.norm("post_attention_layernorm", width))
+    second = Join(post.norm("post_feedforward_layernorm", width))
+    return (
+        Residual(load.norm("input_layernorm", width), attention, first),
+        Residual(load.norm("pre_feedforward_layernorm", width), mlp, second),
+    )
+
+
 class Ends:
     """The embedding, the final norm and the head. Ranks split the vocabulary between them."""
 
@@ -75,8 +95,12 @@ class Ends:
         load: Loader,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_softcap: float | None = None,  # A logit x becomes softcap * tanh(x / softcap).
+        embedding_norm: bool = False,  # one without weights
     ) -> None:
-        self.embedding_join = Join(scale=embedding_scale)
+        norm = load.norm(None, config.hidden_size) if embedding_norm else None
+        self.embedding_join = Join(norm, embedding_scale)
+        self.logit_softcap = logit_softcap
         self.vocabularies = load.shard.vocabularies(config.vocab_size)  # every rank's
         self.vocabulary = self.vocabularies[load.shard.rank]
         if load.shard.stage == 0:  # In a pipeline the first stage runs the head too.

@@ -11,6 +11,9 @@ from llama_serve.weights.checkpoint import Positive, Size
 # Bounded, so that a damaged config cannot start a dry run that never ends.
 NumLayers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 NumExperts = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+# Every so many layers, one has full attention. A list says of each layer whether it slides.
+LayerPattern = Size | list[bool]
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Heads(NamedTuple):
@@ -117,10 +120,33 @@ class PartialRopeConfig(DecoderConfig, frozen=True, kw_only=True):
         return self.make_rope(dim=self.rotary_dim)
 
 
+class SlidingConfig(DecoderConfig, frozen=True, kw_only=True):
+    """For families in which sliding layers and full ones take turns."""
+
+    sliding_window: Size | None = None
+    layer_types: list[str] | None = None
+    sliding_window_pattern: LayerPattern = 2  # counts only without layer_types
+
+    def layer_type(self, layer: int) -> str:
+        types, pattern = self.layer_types, self.sliding_window_pattern
+        if types is None:
+            if isinstance(pattern, int):
+                return SLIDING if (layer + 1) % pattern else FULL
+            types = [SLIDING if slides else FULL for slides in pattern]
+        return SLIDING if is_sliding(types, layer) else FULL
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_type(layer) == SLIDING else None
+
+    def shrink(self, vocab_size: int, hidden_size: int, intermediate_size: int) -> Self:
+        small = super().shrink(vocab_size, hidden_size, intermediate_size)
+        return msgspec.structs.replace(small, layer_types=[SLIDING, FULL])
+
+
 def is_sliding(layer_types: list[str], layer: int) -> bool:
     """Whether a config's `layer_types` gives this layer a sliding window."""
     if layer >= len(layer_types):
         raise ValueError(f"layer_types has no entry for layer {layer}")
-    if layer_types[layer] not in ("sliding_attention", "full_attention"):
+    if layer_types[layer] not in (SLIDING, FULL):
         raise UnsupportedModelError(f"unknown layer type {layer_types[layer]!r}")
-    return layer_types[layer] == "sliding_attention"
+    return layer_types[layer] == SLIDING

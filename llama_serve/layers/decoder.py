@@ -39,7 +39,7 @@ class Decoder:
         for index in progress(self.manifest.layers):
             for residual in family.block(config, load.for_layer(index), index):
                 self.residuals.append(residual)
-                if spec := residual.layer.cache_spec:
+                if (spec := residual.layer.cache_spec) and spec.writes_cache:
                     specs[index] = spec
             checkpoint.unmap()
             return_freed_memory()
@@ -51,11 +51,14 @@ class Decoder:
     def forward(self, batch: object) -> Tensor:
         """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
         ops, ends = self.ops, self.ends
-        step = ForwardPass(ops, batch, self.cache.layers)
+
+        def embed() -> Tensor:
+            return ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))
+
+        step = ForwardPass(ops, batch, self.cache.layers, embed)
         # `x` is what the hidden state has yet to gain, by `join`. The next norm's kernel adds it.
         if ops.group.stage == 0:
-            x = ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))
-            join = ends.embedding_join
+            x, join = embed(), ends.embedding_join
         else:
             x, join = ops.read_stage_input(batch, self.stage_input), PLAIN_SUM
         hidden = None
@@ -72,4 +75,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, on rank 0. Every rank must call it."""
         ours = self.ops.linear(hidden, self.ends.head)
-        return self.ops.gather(ours, self.ends.vocabularies).float()
+        logits = self.ops.gather(ours, self.ends.vocabularies).float()
+        if softcap := self.ends.logit_softcap:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        return logits

@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from llama_serve.layers.block import Block, Ends
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.loader import Loader
 from llama_serve.weights.checkpoint import ConfigValues
 from llama_serve.weights.gguf_config import GgufMapping
+from llama_serve.weights.views import View
 
 Config = TypeVar("Config", bound=DecoderConfig)
 
@@ -34,8 +37,13 @@ class Family(Generic[Config]):
     ends: Callable[[Config, Loader], Ends] = Ends
     # Other names that config.json may have for a field, as in transformers' `attribute_map`.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # By model type, the defaults that differ from those of `config`.
+    defaults: Mapping[str, ConfigValues] = field(default_factory=dict)
     # Dotted parts of stored tensors' names, and what the layers call them. They apply in order.
     renames: Mapping[str, str] = field(default_factory=dict)
+    # Where Hugging Face's files keep a tensor that a layer asks for, if it is part of another.
+    find_view: Callable[[Config, str], View | None] = lambda config, name: None
+    quant_methods: tuple[str, ...] = ()  # those of quantization_config that load on the ranks
     gguf: GgufMapping | None = None
     # Model types that keep a decoder in `text_config`, beside a vision tower that is not loaded.
     # Each function gives the decoder's own config values, model_type included.
@@ -50,3 +58,14 @@ class Family(Generic[Config]):
 
 
 AnyFamily = Family[Any]
+
+
+def text_half(model_type: str, is_tied: bool = True) -> Callable[[ConfigValues], ConfigValues]:
+    """An entry of `Family.wrappers`, with its defaults. The wrapper says if the head is tied."""
+
+    def unwrap(values: ConfigValues) -> ConfigValues:
+        text = msgspec.convert(values.get("text_config"), dict[str, Any])
+        tied = {"tie_word_embeddings": values.get("tie_word_embeddings", is_tied)}
+        return {"model_type": model_type} | text | tied
+
+    return unwrap

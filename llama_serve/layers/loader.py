@@ -6,12 +6,21 @@ down (manifest.py). So a layer's constructor is the one statement of its tensors
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AnyBackend, Norm, Router, Routing, Stack
+from llama_serve.backends.base import (
+    Activation,
+    AnyBackend,
+    ExpertMlps,
+    Norm,
+    Router,
+    Routing,
+    Stack,
+)
 from llama_serve.layers.rope import Rope
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import Weights, by_rows
@@ -47,13 +56,18 @@ class Store(Protocol):
     def matrix(self, parts: Sequence[TensorSlice], biases: Sequence[TensorSlice]) -> Matrix:
         """`parts` stacked along their outputs, with `biases` likewise if there are any."""
 
-    def vector(self, part: TensorSlice, scale: float) -> Tensor:
-        """A small tensor in fp32, times `scale`."""
+    def vector(self, parts: Sequence[TensorSlice], scale: float = 1, offset: float = 0) -> Tensor:
+        """Small tensors end to end, in fp32: (values + offset) * scale."""
+
+    def ones(self, width: int) -> Tensor: ...
+
+    def skip(self, prefix: str) -> None:
+        """Note that a file may have tensors of this prefix, which are of no use."""
 
     def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> Stack:
         """A matrix of these parts for each expert. A token goes through `top_k` of them."""
 
-    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router: ...
+    def router_weight(self, routing: Routing, weight: TensorSlice) -> Tensor: ...
 
     def frequencies(self, rope: Rope) -> Frequencies: ...
 
@@ -68,6 +82,7 @@ class Loader:
     has_bias: Callable[[str, bool], bool]  # as Checkpoint.has_bias
     layer: int = 0  # The ranks take turns at the larger shares, layer by layer.
     prefix: str = ""
+    norm_offset: float = 0.0
 
     def __truediv__(self, module: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -75,10 +90,51 @@ class Loader:
     def for_layer(self, layer: int) -> "Loader":
         return replace(self, layer=layer) / f"model.layers.{layer}"
 
-    def norm(self, name: str, width: int, scale: float = 1.0) -> Norm:
-        """An RMS norm, of which every rank holds a copy. `scale` is folded into its weights."""
+    @property
+    def root(self) -> "Loader":
+        return replace(self, prefix="")
+
+    @property
+    def zero_centred(self) -> "Loader":
+        """The same, for norms that multiply by 1 + weight."""
+        return replace(self, norm_offset=1.0)
+
+    def skip(self, *modules: str) -> None:
+        """Allow a file to have these modules, which the model has no use for."""
+        for module in modules:
+            self.store.skip(f"{self.prefix}{module}.")
+
+    def vector(self, name: str, size: int, span: range | None = None, scale: float = 1) -> Tensor:
+        """A small tensor in fp32, or this rank's `span` of it."""
+        part = TensorSlice(self.prefix + name, (size,), span or range(size))
+        return self.store.vector([part], scale)
+
+    def norm(self, name: str | None, width: int, scale: float = 1.0) -> Norm:
+        """An RMS norm, of which every rank holds a copy. `scale` is folded into its weights.
+
+        Without a name, it has no weights.
+        """
+        if name is None:
+            return Norm(self.store.ones(width), self.norm_eps)
         weight = TensorSlice(f"{self.prefix}{name}.weight", (width,), range(width))
-        return Norm(self.store.vector(weight, scale), self.norm_eps)
+        return Norm(self.store.vector([weight], scale, self.norm_offset), self.norm_eps)
+
+    def replicated(self, name: str, inputs: int, outputs: int, bias: bool = False) -> Matrix:
+        """A projection that every rank computes whole."""
+        return self.column_parallel(name, inputs, [Split(range(outputs), outputs)], bias)
+
+    def part(
+        self, name: str, shape: Shape, rows: Sequence[range], columns: range | None = None
+    ) -> Matrix:
+        """Some runs of a matrix's rows, stacked."""
+        name = f"{self.prefix}{name}.weight"
+        return self.store.matrix([TensorSlice(name, shape, run, columns) for run in rows], [])
+
+    def by_head(self, name: str, heads: range, inputs: int, outputs: int) -> Stack:
+        """A matrix `name.N` for each of this rank's heads. A reader finds them in a stack too."""
+        names = [f"{self.prefix}{name}.{head}.weight" for head in heads]
+        parts = [[TensorSlice(each, (outputs, inputs), range(outputs))] for each in names]
+        return self.store.stack(parts, top_k=len(heads))
 
     def column_parallel(
         self, names: str | Sequence[str], inputs: int, outputs: Sequence[Split], bias: bool = False
@@ -111,22 +167,39 @@ class Loader:
 
     def router(self, name: str, inputs: int, routing: Routing) -> Router:
         """A router of experts. Every rank holds a copy in fp32, so all make the same choice."""
-        module, count = self.prefix + name, routing.num_experts
-        weight = TensorSlice(f"{module}.weight", (count, inputs), range(count))
-        bias = TensorSlice(f"{module}.e_score_correction_bias", (count,), range(count))
-        return self.store.router(routing, weight, bias if routing.has_bias else None)
+        load, count = self / name, routing.num_experts
+        weight = TensorSlice(f"{load.prefix}weight", (count, inputs), range(count))
+        wanted = {
+            "e_score_correction_bias": routing.has_bias,
+            "bias": routing.has_logit_bias,
+            "per_expert_scale": routing.has_expert_scales,
+        }
+        extras = (load.vector(extra, count) if has else None for extra, has in wanted.items())
+        return Router(routing, self.store.router_weight(routing, weight), *extras)
 
-    def experts(self, name: str, width: int, units: Split, routing: Routing) -> tuple[Stack, Stack]:
+    def experts(
+        self, width: int, units: Split, routing: Routing, activation: Activation, bias: bool
+    ) -> ExpertMlps:
         """The gate and up projections of all experts, column parallel, and the down, row parallel.
 
-        They are named one by one, as `name.N.gate_proj`. A reader finds them in a stack too.
+        They are named one by one, as `N.gate_proj`. A reader finds them in a stack too.
         """
-        gate_up, down, (span, size) = [], [], units
-        for expert in range(routing.num_experts):
-            weight = f"{self.prefix}{name}.{expert}.{{}}_proj.weight".format
-            gate_up.append([TensorSlice(weight(p), (size, width), span) for p in ("gate", "up")])
-            down.append([TensorSlice(weight("down"), (width, size), range(width), span)])
-        return self.store.stack(gate_up, routing.top_k), self.store.stack(down, routing.top_k)
+        (span, size), store, top_k = units, self.store, routing.top_k
+
+        def slices(suffix: str, names: str, *place: Any) -> list[list[TensorSlice]]:
+            return [
+                [TensorSlice(f"{self.prefix}{e}.{n}_proj.{suffix}", *place) for n in names.split()]
+                for e in range(routing.num_experts)
+            ]
+
+        gate_up = store.stack(slices("weight", "gate up", (size, width), span), top_k)
+        down = store.stack(slices("weight", "down", (width, size), range(width), span), top_k)
+        if not bias:
+            return ExpertMlps(gate_up, down, activation)
+        biases = [store.vector([*chain(*slices("bias", "gate up", (size,), span))])]
+        if self.shard.rank == 0:  # once in the sum
+            biases.append(store.vector([*chain(*slices("bias", "down", (width,), range(width)))]))
+        return ExpertMlps(gate_up, down, activation, *biases)
 
 
 class CheckpointStore:
@@ -141,16 +214,22 @@ class CheckpointStore:
         bias = torch.cat([*map(self._read_vector, biases)]) if biases else None
         return self._ops.matrix([*map(self._read, parts)], bias)
 
-    def vector(self, part: TensorSlice, scale: float) -> Tensor:
-        return self._ops.vector(self._read_vector(part).float() * scale)
+    def vector(self, parts: Sequence[TensorSlice], scale: float = 1, offset: float = 0) -> Tensor:
+        values = torch.cat([*map(self._read_vector, parts)]).float()
+        return self._ops.vector((values + offset) * scale)
+
+    def ones(self, width: int) -> Tensor:
+        return self._ops.vector(torch.ones(width))
+
+    def skip(self, prefix: str) -> None:
+        pass
 
     def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> Stack:
         return self._ops.stack(lambda expert: [*map(self._read, experts[expert])], len(experts))
 
-    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router:
+    def router_weight(self, routing: Routing, weight: TensorSlice) -> Tensor:
         stored = self._checkpoint.read(weight.name)
-        values = stored if isinstance(stored, Tensor) else stored.dequantize()
-        return Router(routing, self._ops.vector(values), self.vector(bias, 1.0) if bias else None)
+        return self._ops.vector(stored if isinstance(stored, Tensor) else stored.dequantize())
 
     def frequencies(self, rope: Rope) -> Frequencies:
         """Layers with equal RoPE get the same object, and so share one table in each step."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Router, Routing
+from llama_serve.backends.base import AttentionSpec, Routing
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
 from llama_serve.layers.loader import Frequencies, Loader, TensorSlice
@@ -32,6 +32,7 @@ class Manifest:
     vectors: list[TensorSlice] = field(default_factory=list)
     routers: list[TensorSlice] = field(default_factory=list)
     routings: list[Routing] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # prefixes of tensors that a file may have
     num_idle_weights: int = 0  # in the experts that one token does not choose
     ropes: set[Rope] = field(default_factory=set)
     cache_specs: list[AttentionSpec] = field(default_factory=list)
@@ -40,18 +41,24 @@ class Manifest:
         self.matrices += parts
         self.vectors += biases
 
-    def vector(self, part: TensorSlice, scale: float) -> Tensor:
-        self.vectors.append(part)
+    def vector(self, parts: Sequence[TensorSlice], scale: float = 1, offset: float = 0) -> Tensor:
+        self.vectors += parts
         return _NO_VALUES
+
+    def ones(self, width: int) -> Tensor:
+        return _NO_VALUES
+
+    def skip(self, prefix: str) -> None:
+        self.skipped.append(prefix)
 
     def stack(self, experts: Sequence[Sequence[TensorSlice]], top_k: int) -> None:
         self.matrices += (part for parts in experts for part in parts)
         self.num_idle_weights += (len(experts) - top_k) * sum(map(_count, experts[0]))
 
-    def router(self, routing: Routing, weight: TensorSlice, bias: TensorSlice | None) -> Router:
+    def router_weight(self, routing: Routing, weight: TensorSlice) -> Tensor:
         self.routings.append(routing)
         self.routers.append(weight)
-        return Router(routing, _NO_VALUES, self.vector(bias, 1.0) if bias else None)
+        return _NO_VALUES
 
     def frequencies(self, rope: Rope) -> Frequencies:
         self.ropes.add(rope)

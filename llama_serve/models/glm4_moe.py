@@ -37,6 +37,9 @@ class Config(PartialRopeConfig, frozen=True, kw_only=True):
     n_group: Size = 1
     topk_group: Size = 1
 
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
+
     def with_few_experts(self, size: int) -> Self:
         counts = {"n_routed_experts": 3, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1}
         return structs.replace(self, moe_intermediate_size=size, first_k_dense_replace=1, **counts)
@@ -44,7 +47,7 @@ class Config(PartialRopeConfig, frozen=True, kw_only=True):
 
 def feed_forward(config: Config, load: Loader, layer: int) -> Layer:
     width, size, activation = config.hidden_size, config.moe_intermediate_size, config.hidden_act
-    if layer < config.first_k_dense_replace:
+    if config.is_dense(layer):
         return MLP(load, width, config.intermediate_size, activation)
     routing = Routing(
         config.n_routed_experts,
@@ -73,6 +76,24 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     return pre_norm_block(load, config, attention, feed_forward(config, load / "mlp", layer))
 
 
+GGUF = GgufMapping(
+    "glm4moe",
+    keys={
+        "gguf_rotary_dim": "rope.dimension_count",
+        "first_k_dense_replace": "leading_dense_block_count",
+        "moe_intermediate_size": "expert_feed_forward_length",
+        "n_routed_experts": "expert_count",
+        "n_shared_experts": "expert_shared_count",
+        "num_experts_per_tok": "expert_used_count",
+        "norm_topk_prob": "expert_weights_norm",
+        "routed_scaling_factor": "expert_weights_scale",
+        "n_group": "expert_group_count",
+        "topk_group": "expert_group_used_count",
+    },
+    defaults={"first_k_dense_replace": 0, "n_shared_experts": 0, "norm_topk_prob": False},
+    switches={"use_qk_norm": "self_attn.q_norm.weight"},
+    requires={"expert_gating_func": 2},  # sigmoid
+)
 _TINY = {"head_dim": 16, "moe_intermediate_size": 96, "num_experts_per_tok": 3}
 # transformers saves no layer for multi-token prediction, and llama.cpp expects this many.
 _TINY |= {"num_nextn_predict_layers": 0}
@@ -82,24 +103,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     aliases={"num_local_experts": "n_routed_experts"},
-    gguf=GgufMapping(
-        "glm4moe",
-        keys={
-            "gguf_rotary_dim": "rope.dimension_count",
-            "first_k_dense_replace": "leading_dense_block_count",
-            "moe_intermediate_size": "expert_feed_forward_length",
-            "n_routed_experts": "expert_count",
-            "n_shared_experts": "expert_shared_count",
-            "num_experts_per_tok": "expert_used_count",
-            "norm_topk_prob": "expert_weights_norm",
-            "routed_scaling_factor": "expert_weights_scale",
-            "n_group": "expert_group_count",
-            "topk_group": "expert_group_used_count",
-        },
-        defaults={"first_k_dense_replace": 0, "n_shared_experts": 0, "norm_topk_prob": False},
-        switches={"use_qk_norm": "self_attn.q_norm.weight"},
-        requires={"expert_gating_func": 2},  # sigmoid
-    ),
+    gguf=GGUF,
     tiny={
         "glm4_moe": _TINY
         | {"n_routed_experts": 5, "attention_bias": True, "routed_scaling_factor": 1.8},

@@ -12,10 +12,10 @@ from llama_serve.backends.base import QueryScaling
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import DecoderConfig, NumLayers
-from llama_serve.layers.family import Family
+from llama_serve.layers.family import Family, text_half
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
-from llama_serve.weights.checkpoint import ConfigValues, Size
+from llama_serve.weights.checkpoint import Size
 from llama_serve.weights.gguf_config import GgufMapping
 
 _YARN = {
@@ -64,25 +64,16 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     return pre_norm_block(load, config, attention, mlp)
 
 
-def text_half(values: ConfigValues) -> ConfigValues:
-    """The wrapper, not its text config, says whether the head is tied. By default it is."""
-    text = msgspec.convert(values.get("text_config"), dict[str, Any])
-    is_tied = values.get("tie_word_embeddings", True)
-    return {"model_type": "mistral", **text, "tie_word_embeddings": is_tied}
-
-
 FAMILY = Family(
     model_types=("ministral3",),
     config=Config,
     block=block,
-    wrappers={"mistral3": text_half},
+    wrappers={"mistral3": text_half("mistral")},
     gguf=GgufMapping(
         "mistral3",
         permutes_qk=True,
         keys={
             "rope_parameters.llama_4_scaling_beta": "attention.temperature_scale",
-            "rope_parameters.beta_fast": "rope.scaling.yarn_beta_fast",
-            "rope_parameters.beta_slow": "rope.scaling.yarn_beta_slow",
             "rope_parameters.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
         },
         defaults={"rope_parameters.mscale": 1.0},

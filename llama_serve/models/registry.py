@@ -5,6 +5,7 @@ Every other module in this folder defines a FAMILY. Adding the file is all the r
 
 import importlib
 import pkgutil
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,8 +46,10 @@ def open_model(path: Path) -> ModelSource:
         config = msgspec.convert(values, family.config)
         is_tied = checkpoint.ties_head(config.tie_word_embeddings)
         config = msgspec.structs.replace(config, tie_word_embeddings=is_tied)
+        checkpoint.find_view = partial(family.find_view, config)
         source = ModelSource(family, config, checkpoint)
-        checkpoint.check(source.whole.shapes)
+        checkpoint.check(shapes := source.whole.shapes)
+        checkpoint.refuse_unused(shapes, source.whole.skipped)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{path}: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
@@ -62,12 +65,15 @@ def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
         values = unwrap(values)
     family = _look_up(BY_MODEL_TYPE, values.get("model_type"))
     for given in (outer, values):
-        if given.get("quantization_config"):
+        quantization = given.get("quantization_config")
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        if quantization and method not in family.quant_methods:
             raise UnsupportedModelError("quantized checkpoints do not load on the ranks")
         if given.get("is_causal") is False:
             raise UnsupportedModelError("its attention is not causal")
-        if given.get("per_layer_config"):
+        if given.get("per_layer_config") and not hasattr(family.config, "per_layer_config"):
             raise UnsupportedModelError("its layers have configs of their own (per_layer_config)")
+    values = {**family.defaults.get(values["model_type"], {}), **values}
     values = {**values, **{own: values[k] for k, own in family.aliases.items() if k in values}}
     if values.get("rope_theta", 0) is None:  # It is then in rope_parameters, or is the default.
         values = {name: value for name, value in values.items() if name != "rope_theta"}

@@ -1,7 +1,7 @@
 """What every reader offers: named tensors that are read a slice at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 
 from llama_serve.errors import FatalError
 from llama_serve.quant.format import Format, Weights
+from llama_serve.weights.views import View
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 EMBEDDING = "model.embed_tokens.weight"
@@ -64,6 +65,7 @@ class StoredCheckpoint(Checkpoint):
 
     path: Path
     config_values: ConfigValues
+    find_view: Callable[[str], View | None]  # as `Family.find_view`, for this model's config
 
     @abstractmethod
     def shape_of(self, name: str) -> Shape | None:
@@ -86,6 +88,12 @@ class StoredCheckpoint(Checkpoint):
                     f"{self.path}: {name} has shape {list(found)} where the config implies "
                     f"{list(shape)}; is a weights file missing, or the config another model's?"
                 )
+
+    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
+        """A tensor that the model would ignore means maths that it lacks.
+
+        Vision towers, layers for multi-token prediction (MTP) and `skipped` prefixes are let pass.
+        """
 
 
 def index_of(rows: range | None, columns: range | None) -> tuple[slice, ...]:

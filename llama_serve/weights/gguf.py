@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -32,12 +32,13 @@ from llama_serve.weights.checkpoint import (
     StoredCheckpoint,
     pairs_to_halves,
 )
-from llama_serve.weights.experts import list_stacks
 from llama_serve.weights.gguf_config import ROPE_TENSORS, GgufMapping, read_config_values
+from llama_serve.weights.views import list_stacks
 
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 # The converter can fuse these in any mixture of experts. The gguf package knows that only of some.
 FUSED = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
+PERMUTED = re.compile(r"\.[qk]_(proj|norm)\.")
 
 
 class GgufCheckpoint(StoredCheckpoint):
@@ -53,7 +54,7 @@ class GgufCheckpoint(StoredCheckpoint):
             for name, value in ROPE_TENSORS.items()
             if name in header.tensors
         }
-        self.config_values = values = read_config_values(header.metadata, mapping, rope_factors)
+        self.config_values = values = read_config_values(header, mapping, rope_factors)
         for field, name in mapping.switches.items():
             values[field] = self.shape_of(f"model.layers.0.{name}") is not None
         if embedding := self.shape_of(EMBEDDING):
@@ -81,25 +82,24 @@ class GgufCheckpoint(StoredCheckpoint):
         in_first_layer = LAYER.sub(r"model.layers.0.\2", projection)
         return self.shape_of(f"{in_first_layer}.bias") is not None
 
-    def check(self, shapes: Mapping[str, Shape]) -> None:
-        """A tensor that the model would ignore means maths that it lacks, unless it is for MTP."""
-        used = {found[0] for found in map(self._find, shapes) if found} | {*ROPE_TENSORS}
-        mtp = tuple(f"blk.{layer}." for layer in self._mtp_layers)
-        if unused := [
-            name for name in self._tensors if name not in used and not name.startswith(mtp)
-        ]:
-            raise FatalError(
-                f"{self.path} has the tensor {unused[0]}, which our decoder would ignore"
-            )
-        super().check(shapes)
+    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
+        stored = {found[0] for found in map(self._find, used) if found} | {*ROPE_TENSORS}
+        prefixes = *map(self._stored_name, skipped), *(f"blk.{n}." for n in self._mtp_layers)
+        for name in self._tensors:
+            if name not in stored and not name.startswith(prefixes):
+                raise FatalError(
+                    f"{self.path} has the tensor {name}, which our decoder would ignore"
+                )
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         tensor = self._tensor(name)
         rows = rows or range(tensor.shape[0])
-        is_permuted = self._mapping.permutes_qk and (".q_proj." in name or ".k_proj." in name)
+        is_permuted = self._mapping.permutes_qk and PERMUTED.search(name)
         head_dim = self.row_unit if is_permuted else None
         if len(tensor.shape) == 1:
             vector = _read_vector(tensor)[rows.start : rows.stop]
+            if self._mapping.shifted_norms and name.endswith(self._mapping.shifted_norms):
+                vector = vector.float() - 1
             return pairs_to_halves(vector, head_dim) if head_dim else vector
         columns = columns or range(tensor.shape[1])
         read_rows = partial(_read_rows, tensor, columns=columns, head_dim=head_dim)
@@ -126,39 +126,42 @@ class GgufCheckpoint(StoredCheckpoint):
         return found[1]
 
     def _find(self, name: str) -> tuple[str, StoredTensor] | None:
-        """The stored tensor's name, and its bytes, which may be a part of a stack of experts."""
-        for stacked in list_stacks(name):
-            stack = self._tensors.get(stored := self._stored_name(f"{stacked.module}.weight"))
-            if stack and (rows := stacked.rows_in(stack.shape)):
-                num_experts, num_rows, num_columns = stack.shape
-                row_bytes = stack.num_bytes // (num_experts * num_rows)
-                start = stack.start + (stacked.expert * num_rows + rows.start) * row_bytes
-                shape, size = (len(rows), num_columns), len(rows) * row_bytes
+        """The stored tensor's name, and its bytes, which may be a part of a stack."""
+        for view in list_stacks(name, self.shape_of):
+            stack = self._tensors.get(stored := self._stored_name(view.stored))
+            if stack and view.member is not None and (spans := view.spans_in(stack.shape)):
+                num_members, num_rows = stack.shape[:2]
+                row_bytes = stack.num_bytes // (num_members * num_rows)
+                start = stack.start + (view.member * num_rows + spans[0].start) * row_bytes
+                shape, size = tuple(map(len, spans)), len(spans[0]) * row_bytes
                 return stored, replace(stack, start=start, num_bytes=size, shape=shape)
         tensor = self._tensors.get(stored := self._stored_name(name))
         return (stored, tensor) if tensor else None
 
     def _stored_name(self, name: str) -> str:
         """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
-        module, _, suffix = name.replace("correction_bias", "correction.bias").rpartition(".")
         known, own = _module_names(self._mapping.architecture), {**FUSED, **self._mapping.names}
-        if not (match := LAYER.fullmatch(module)):
+        name = name.replace("correction_bias", "correction.bias")
+        if not (match := LAYER.fullmatch(name)):
+            module, _, suffix = name.rpartition(".")
             return f"{own.get(module) or known.get(module, module)}.{suffix}"
-        layer, part = match.groups()
+        layer, tensor = match.groups()
+        part, _, suffix = tensor.rpartition(".")
         stored = own.get(part) or known.get(f"model.layers.0.{part}", part).removeprefix("blk.0.")
-        return f"blk.{layer}.{stored}.{suffix}"
+        return f"blk.{layer}.{own.get(tensor) or f'{stored}.{suffix}'}"
 
 
 @cache
 def _module_names(architecture: str) -> dict[str, str]:
-    """The gguf package's names for the modules of a model of one layer, by Hugging Face's."""
+    """The gguf package's names for the modules of a model of one layer, by Hugging Face's.
+
+    An architecture that is newer than the package gets Llama's.
+    """
     import gguf  # Slow to import, and only GGUF files need it.
 
-    for number, name in gguf.MODEL_ARCH_NAMES.items():
-        if name == architecture:
-            table = gguf.get_tensor_name_map(number, 1).mapping
-            return {module: stored for module, (_, stored) in table.items()}
-    return {}
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(numbers.get(architecture, numbers["llama"]), 1).mapping
+    return {module: stored for module, (_, stored) in table.items()}
 
 
 def _read_rows(

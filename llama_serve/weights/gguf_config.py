@@ -1,12 +1,13 @@
 """From a GGUF file's metadata to the values that the model's config.json would hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from llama_serve.errors import UnsupportedModelError
+from llama_serve.files.gguf_header import Header
 from llama_serve.weights.checkpoint import ConfigValues, Positive, Size
 
 # Tensors that hold no weights but a factor for each RoPE frequency, and their config values.
@@ -15,6 +16,25 @@ ROPE_TENSORS = {
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
 }
+
+SLIDING_KEYS = {
+    "sliding_window": "attention.sliding_window",
+    "sliding_window_pattern": "attention.sliding_window_pattern",
+}
+_YARN_KEYS = {
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+}
+
+
+class GgufValues(NamedTuple):
+    """What a family's `derive` may read."""
+
+    keys: Mapping[str, Any]  # the metadata, without the architecture's prefix
+    config: ConfigValues  # as far as the rest of the mapping gives it
+    has_tensor: Callable[[str], bool]  # by llama.cpp's name
 
 
 @dataclass(frozen=True)
@@ -37,7 +57,12 @@ class GgufMapping:
     # Keys that change the maths in a way that the family lacks, unless they have these values.
     requires: Mapping[str, object] = field(default_factory=dict)
     # Modules that the gguf package cannot name, as {"self_attn.q_proj": "attn_q"}.
+    # A layer's single tensor may be named too, as {"self_attn.sinks": "attn_sinks.weight"}.
     names: Mapping[str, str] = field(default_factory=dict)
+    shifted_norms: str = ""  # The converter adds 1 to the norms whose names end like this.
+    by_layer: tuple[str, ...] = ()  # common keys that may differ by layer, which `derive` reads
+    # Config fields that take more than one key to work out.
+    derive: Callable[[GgufValues], ConfigValues] = lambda file: {}
 
 
 def _key(name: str, default: Any = msgspec.NODEFAULT) -> Any:
@@ -70,15 +95,16 @@ class _CommonKeys(msgspec.Struct, kw_only=True):
 
 
 def read_config_values(
-    metadata: Mapping[str, Any], mapping: GgufMapping, rope_factors: Mapping[str, list[float]]
+    header: Header, mapping: GgufMapping, rope_factors: Mapping[str, list[float]]
 ) -> dict[str, Any]:
     """`rope_factors` has the file's ROPE_TENSORS, by config name. Raises ValidationError too."""
     stored = {
         key.removeprefix(f"{mapping.architecture}."): _shared_by_layers(value)
-        for key, value in metadata.items()
+        for key, value in header.metadata.items()
         if not key.startswith("tokenizer.")
     }
-    keys = msgspec.convert(stored, _CommonKeys)
+    firsts = {k: v[0] for k in mapping.by_layer if isinstance(v := stored.get(k), list) and v}
+    keys = msgspec.convert(stored | firsts, _CommonKeys)
     is_long_rope = "long_factor" in rope_factors
     _refuse_other_maths(stored, keys, mapping, is_long_rope)
 
@@ -109,7 +135,9 @@ def read_config_values(
     for name, value in {**mapping.defaults, **own}.items():
         parent, _, name = name.rpartition(".")
         (rope if parent else values)[name] = value
-    return values
+    if rope["rope_type"] == "yarn":
+        rope |= {name: stored[key] for name, key in _YARN_KEYS.items() if key in stored}
+    return {**values, **mapping.derive(GgufValues(stored, values, header.tensors.__contains__))}
 
 
 def _shared_by_layers(value: Any) -> Any:

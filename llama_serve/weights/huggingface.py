@@ -1,10 +1,10 @@
 """Hugging Face's layout: config.json beside safetensors or pytorch_model.bin files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -12,14 +12,30 @@ from torch import Tensor
 
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
-from llama_serve.quant.format import STORED_DTYPES
+from llama_serve.quant import mxfp4
+from llama_serve.quant.format import FORMATS, STORED_DTYPES, Format, Weights, enclosing
 from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Shape, StoredCheckpoint, index_of
-from llama_serve.weights.experts import list_stacks
 from llama_serve.weights.tensor_files import LazyTensor, open_tensor_file
+from llama_serve.weights.views import ALL, View, list_stacks
 
 # A decoder's tensors may be saved bare, under `model.`, or in a wrapper with a vision tower.
 PREFIXES = re.compile(r"^((model|language_model)\.)*")
+# What transformers once saved and now recomputes, a tied head, and MTP under its own prefix.
+NEVER_USED = re.compile(r".*\.rotary_emb\.(original_)?inv_freq|lm_head\.weight|model\.mtp\..*")
+TEXT_HALF = re.compile(r"language_model\.|lm_head\.")
+STACK = re.compile(r"\.experts\.(gate|up|gate_up|down)_proj$")  # It may lack the suffix .weight.
+MXFP4_GROUP = 32
 COMPARED_ROWS = 4096  # of the embedding and the head at a time
+
+
+class _Found(NamedTuple):
+    view: View
+    spans: list[range]  # its rows and columns in the stored tensor, after any transposing
+    is_mxfp4: bool = False
+
+    @property
+    def stored(self) -> list[str]:
+        return _name_mxfp4(self.view) if self.is_mxfp4 else [self.view.stored]
 
 
 class HuggingFaceCheckpoint(StoredCheckpoint):
@@ -28,17 +44,19 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         self.config_values = read_json(folder / "config.json", dict[str, Any])
         self._open = cache(open_tensor_file)
         files = _find_files(folder, self.config_values.get("transformers_weights"))
-        self._places = {_our_name(key): (file, key) for file in files for key in self._open(file)}
+        places = [(file, key) for file in files for key in self._open(file)]
+        if any("language_model." in key for _, key in places):  # The rest is towers and adapters.
+            places = [(file, key) for file, key in places if TEXT_HALF.search(key)]
+        self._places = {_our_name(key): (file, key) for file, key in places}
+        self.find_view = lambda name: None
 
     def shape_of(self, name: str) -> Shape | None:
-        return found[0].shape if (found := self._find(name)) else None
+        return tuple(map(len, found.spans)) if (found := self._find(name)) else None
 
     def rename(self, renames: Mapping[str, str]) -> None:
         for old, new in renames.items():
-            self._places = {
-                f"{name}.".replace(f".{old}.", f".{new}.")[:-1]: place
-                for name, place in self._places.items()
-            }
+            self._places = {rename(name, old, new): at for name, at in self._places.items()}
+        self._places = {STACK.sub(r"\g<0>.weight", name): at for name, at in self._places.items()}
 
     def ties_head(self, in_config: bool) -> bool:
         """As in transformers, a stored head that differs from the embedding overrules the config.
@@ -58,21 +76,41 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         super().check(shapes)
-        for name in shapes:
-            if (found := self._find(name)) and (stored := found[0].type) not in STORED_DTYPES:
-                raise UnsupportedModelError(f"{name} is {stored}; only BF16, F16 and F32 load")
+        found = [*filter(None, map(self._find, shapes))]
+        for stored, is_mxfp4 in {n: each.is_mxfp4 for each in found for n in each.stored}.items():
+            if (type := self._tensor(stored).type) not in (["U8"] if is_mxfp4 else STORED_DTYPES):
+                raise UnsupportedModelError(f"{stored} is {type}; only BF16, F16 and F32 load")
         self.dtype = STORED_DTYPES[self._tensor(EMBEDDING).type]
+        self.quantization = "MXFP4" if any(each.is_mxfp4 for each in found) else None
 
-    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
+    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
+        stored = {name for found in map(self._find, used) if found for name in found.stored}
+        has_mtp = self.config_values.get("num_nextn_predict_layers")
+        num_layers = self.config_values.get("num_hidden_layers") if has_mtp else None
+        for name in sorted(self._places.keys() - stored):
+            layer = re.match(r"model\.layers\.(\d+)\.", name)
+            is_mtp = num_layers and layer and int(layer[1]) >= num_layers
+            if not (is_mtp or NEVER_USED.fullmatch(name) or name.startswith(tuple(skipped))):
+                key = self._places[name][1]
+                raise UnsupportedModelError(f"the ranks would ignore its tensor {key}")
+
+    def format_of(self, name: str) -> Format | None:
+        found = self._find(name) if self.quantization else None
+        return FORMATS["MXFP4"] if found and found.is_mxfp4 else None
+
+    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         found = self._find(name)
         assert found, name
-        tensor, in_stack = found
-        index: tuple[int | slice, ...] = index_of(rows, columns)
-        if in_stack:
-            expert, own_rows = in_stack
-            index = (expert, *index_of(own_rows[index_of(rows, None)[0]], columns))
-        part: Tensor = tensor.data[index]
-        return part
+        view, wanted = found.view, (*index_of(rows, columns), ALL)
+        spans = [span[at] for span, at in zip(found.spans, wanted, strict=False)]
+        index = [slice(span.start, span.stop, span.step) for span in spans]
+        member = ALL if view.member is None else view.member
+        whole: list[Tensor] = [self._tensor(stored).data[member] for stored in found.stored]
+        if not found.is_mxfp4:
+            return (whole[0].T if view.is_transposed else whole[0])[*index]
+        span = enclosing(spans[1], MXFP4_GROUP)
+        groups = slice(span.start // MXFP4_GROUP, span.stop // MXFP4_GROUP)
+        return mxfp4.decode(*(t[index[0], groups] for t in whole)).columns(spans[1], span.start)
 
     def unmap(self) -> None:
         self._open.cache_clear()
@@ -81,18 +119,31 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         file, key = self._places[name]
         return self._open(file)[key]
 
-    def _find(self, name: str) -> tuple[LazyTensor, tuple[int, range] | None] | None:
-        """A tensor and, if its `data` is a stack of experts, its expert and rows there."""
-        if name in self._places:
-            return self._tensor(name), None
-        for stacked in list_stacks(name):
-            for stored in filter(
-                self._places.__contains__, (stacked.module, f"{stacked.module}.weight")
-            ):
-                stack = self._tensor(stored)
-                if rows := stacked.rows_in(stack.shape):
-                    return stack._replace(shape=(len(rows), stack.shape[2])), (stacked.expert, rows)
+    def _stored_shape(self, name: str) -> Shape | None:
+        return self._tensor(name).shape if name in self._places else None
+
+    def _find(self, name: str) -> _Found | None:
+        if (shape := self._stored_shape(name)) is not None:
+            return _Found(View(name), [*map(range, shape)])
+        own = self.find_view(name)
+        for view in [own] if own else list_stacks(name, self._stored_shape):
+            if spans := view.spans_in(self._stored_shape(view.stored) or ()):
+                return _Found(view, spans)
+            blocks, scales = map(self._stored_shape, _name_mxfp4(view))
+            if scales and blocks == (*scales, MXFP4_GROUP // 2):
+                view = view._replace(is_transposed=False)  # MXFP4 always has the outputs first.
+                if spans := view.spans_in((*scales[:-1], scales[-1] * MXFP4_GROUP)):
+                    return _Found(view, spans, is_mxfp4=True)
         return None
+
+
+def _name_mxfp4(view: View) -> list[str]:
+    return [f"{view.stored.removesuffix('.weight')}_{part}" for part in ("blocks", "scales")]
+
+
+def rename(name: str, old: str, new: str) -> str:
+    """Apply one of `Family.renames`, which matches only whole dotted parts."""
+    return f"{name}.".replace(f".{old}.", f".{new}.")[:-1]
 
 
 def _our_name(key: str) -> str:

@@ -13,6 +13,9 @@ import pytest
 import torch
 import transformers
 
+from llama_serve.backends import compare
+from llama_serve.layers.manifest import dry_run
+from llama_serve.layers.source import ONE_RANK
 from llama_serve.models.registry import FAMILIES, find_family, open_model
 from tests.models.on_ranks import NUM_TOKENS, PROMPTS, SITUATIONS, TEXT, Task, run_tasks
 from tests.support import forks, models, tiny_gguf
@@ -147,9 +150,13 @@ def test_a_config_that_omits_its_values_gets_transformers_defaults(model_type):
         family, values = find_family(values)
         config = msgspec.convert(values, family.config)
         # These have several spellings, or are derived where they are missing.
-        rope = msgspec.structs.replace(config, head_dim=64).rope  # GLM's default size is odd.
-        derived = {"heads": config.heads, "rope": rope}
-        spelt = ("rope_", "head_dim", "num_key_value_heads", "layer_types", "original_max")
+        even = msgspec.structs.replace(config, head_dim=64)  # GLM's default size is odd.
+        manifest = dry_run(family, even, ONE_RANK, range(min(config.num_hidden_layers, 6)))
+        layers = [*map(compare.describe, manifest.cache_specs)]
+        derived = {"heads": config.heads, "ropes": manifest.ropes, "layers": layers}
+        derived["shapes"] = manifest.shapes
+        spelt = ("rope_", "head_dim", "num_key_value_heads", "original_max")
+        spelt += ("layer_", "per_layer_config", "mlp_layer_types")
         fields = msgspec.structs.asdict(config)
         if fields.get("use_sliding_window") is False:
             del fields["sliding_window"]
@@ -163,6 +170,7 @@ def test_a_config_that_omits_its_values_gets_transformers_defaults(model_type):
 def test_a_gguf_mapping_names_keys_that_llama_cpp_has(family):
     groups = [group for group in vars(gguf.Keys).values() if isinstance(group, type)]
     known = {key for group in groups for key in vars(group).values() if isinstance(key, str)}
-    assert family.gguf.architecture in gguf.MODEL_ARCH_NAMES.values()
+    newer = ["muse-glimmer"]  # than the gguf package. conformance/converter.py checks them.
+    assert family.gguf.architecture in [*gguf.MODEL_ARCH_NAMES.values(), *newer]
     for key in [*family.gguf.keys.values(), *family.gguf.requires]:
         assert f"{{arch}}.{key}" in known

@@ -14,10 +14,18 @@ from tests.support.text_folders import sentencepiece_model
 ROOT = Path(__file__).parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Each wrapper's model type, and the variant that it is tested around.
-WRAPPED = {wrapper: next(iter(f.tiny)) for f in FAMILIES for wrapper in f.wrappers}
+# Model types that transformers runs only inside a wrapper, and that wrapper.
+ALWAYS_WRAPPED = {"muse_glimmer_text": "muse_glimmer"}
+# Each other wrapper's model type, and the variant that it is tested around.
+WRAPPED = {
+    wrapper: next(iter(family.tiny))
+    for family in FAMILIES
+    for wrapper in family.wrappers
+    if wrapper not in ALWAYS_WRAPPED.values()
+}
 _TINY_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _TINY_TOWER |= {"num_hidden_layers": 1, "head_dim": 16}
+_TINY_PROJECTORS = {"muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 32}}
 
 
 class Folders(dict):
@@ -34,15 +42,21 @@ class Folders(dict):
 
 def make_config(name, **changes):
     """transformers' config of a variant, or of a wrapper with a tiny vision tower."""
-    if name not in WRAPPED:
-        values = copy.deepcopy(VARIANTS[name].tiny_values(name) | changes)
-        # Some classes' default ids lie beyond a tiny vocabulary.
-        ids = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-        return transformers.AutoConfig.for_model(**ids | values)
-    text = make_config(WRAPPED[name], **changes)
-    tower = transformers.AutoConfig.for_model(name).vision_config.to_dict()
-    tower |= {key: size for key, size in _TINY_TOWER.items() if key in tower}
-    return transformers.AutoConfig.for_model(name, text_config=text.to_dict(), vision_config=tower)
+    inner = WRAPPED.get(name, name)
+    values = copy.deepcopy(VARIANTS[inner].tiny_values(inner) | changes)
+    if f"{name}_text" in VARIANTS[inner].model_types:
+        values["model_type"] = f"{name}_text"
+    # Some classes' default ids lie beyond a tiny vocabulary.
+    ids = {"pad_token_id": 0 if name in WRAPPED else None, "bos_token_id": 1, "eos_token_id": 2}
+    text = transformers.AutoConfig.for_model(**ids | values)
+    if not (wrapper := name if name in WRAPPED else ALWAYS_WRAPPED.get(text.model_type)):
+        return text
+    parts = {"text_config": text.to_dict()}
+    if default := transformers.AutoConfig.for_model(wrapper).vision_config:
+        tower = {key: value for key, value in default.to_dict().items() if key != "layer_types"}
+        parts["vision_config"] = tower | {k: size for k, size in _TINY_TOWER.items() if k in tower}
+        parts |= _TINY_PROJECTORS.get(wrapper, {})
+    return transformers.AutoConfig.for_model(wrapper, **parts)
 
 
 def make_model(config):
@@ -51,8 +65,13 @@ def make_model(config):
     model = _auto_class(config).from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            tensor.normal_(mean="norm" in key, std=0.15)
+            tensor.normal_(mean=is_factor(key), std=0.15)
     return model.eval()
+
+
+def is_factor(key):
+    """Whether a tensor's usual values are near 1."""
+    return "norm" in key or key.endswith(("scale", "scalar"))
 
 
 def write_tiny(name, folder, **changes):
@@ -74,6 +93,8 @@ def _load(folder, dtype):
     config = transformers.AutoConfig.from_pretrained(folder)
     # transformers' grouped matmul takes no ragged sizes.
     options = {"dtype": dtype, "experts_implementation": "eager"}
+    if getattr(config, "attn_logit_softcapping", None):  # Its default attention has no soft cap.
+        options["attn_implementation"] = "eager"
     return _auto_class(config).from_pretrained(folder, **options).eval()
 
 

@@ -14,8 +14,9 @@ import torch
 
 from llama_serve.models import llama
 from llama_serve.models.registry import open_model
+from llama_serve.weights.huggingface import rename
 from llama_serve.weights.quantize_on_load import CHOICES
-from tests.support import models
+from tests.support import gguf_quirks, models
 from tests.support.text_folders import sentencepiece_model
 
 Type = gguf.GGMLQuantizationType
@@ -54,31 +55,34 @@ def write(name, mapping, folder, types=MIXED, edit=None, changes=(), **writer_op
 
     The matrices take turns at `types`. `edit(writer)` may change what is about to be written.
     """
-    changes = dict(changes)
-    if "sliding_window" not in mapping.keys:  # The file cannot state a window.
-        values = models.VARIANTS[name].tiny_values(name)
-        changes |= {key: value for key, value in NO_WINDOW.items() if key in values}
+    changes = dict(changes) | drop_window(name, mapping)
     model = models.make_model(models.make_config(name, **changes))
     folder.mkdir(exist_ok=True)
     writer = gguf.GGUFWriter(folder / "model.gguf", mapping.architecture, **writer_options)
-    head_dim = model.model.layers[0].self_attn.head_dim
-    _add_sizes(writer, model.config, head_dim)
-    _add_rope(writer, model.config, model.model.rotary_emb)
-    _add_own_keys(writer, model.config, mapping)
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    first_layer = config.per_layer_config[0]
+    head_dim = getattr(decoder.layers[0].self_attn, "head_dim", None) or config.head_dim
+    _add_sizes(writer, first_layer, head_dim)
+    _add_rope(writer, config, decoder.rotary_emb)
+    _add_own_keys(writer, config, mapping)
     _add_vocabulary(writer)
+    if finish := gguf_quirks.FINISHERS.get(mapping.architecture):
+        finish(writer, config, decoder.rotary_emb)
 
     random, turns = np.random.default_rng(0), itertools.cycle(types)
     for key, tensor in _list_tensors(model, models.VARIANTS[name].renames):
-        std = 0.06 if model.config.hidden_size >= 256 else 0.15
-        weights = random.normal("norm" in key, std, tensor.shape).astype(np.float32)
-        is_matrix = weights.ndim > 1 and ".gate.weight" not in key  # Routers stay F32.
+        std = 0.06 if config.hidden_size >= 256 else 0.15
+        weights = random.normal(models.is_factor(key), std, tensor.shape).astype(np.float32)
+        is_matrix = weights.ndim > 1 and not key.endswith((".gate.weight", ".bias"))  # else F32
         choices = [next(turns), "Q5_0", "F16"] if is_matrix else ["F32"]
         type = next(Type[t] for t in choices if weights.shape[-1] % _block_size(t) == 0)
         data = _encode(weights, type, random)
         tensor.copy_(torch.from_numpy(gguf.dequantize(data, type)))
         if mapping.permutes_qk and ("q_proj" in key or "k_proj" in key):
             data = data[np.arange(len(data)).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()]
-        writer.add_tensor(_stored_name(key, mapping, model.config), data, raw_dtype=type)
+        if mapping.shifted_norms and key.endswith(mapping.shifted_norms):
+            data = data + 1
+        writer.add_tensor(_stored_name(key, mapping, config), data, raw_dtype=type)
     model.save_pretrained(folder / "dense")
     (folder / "dense" / "tokenizer.model").write_bytes(sentencepiece_model())
 
@@ -91,17 +95,23 @@ def write(name, mapping, folder, types=MIXED, edit=None, changes=(), **writer_op
     return min(folder.glob("*.gguf"))
 
 
+def drop_window(name, mapping):
+    """The changes that turn a variant's window off, if its GGUF file could not state one."""
+    values = {} if "sliding_window" in mapping.keys else models.VARIANTS[name].tiny_values(name)
+    return {key: value for key, value in NO_WINDOW.items() if key in values}
+
+
 def _list_tensors(model, renames):
     """Views of the model's tensors, named and divided as llama.cpp's converter does it."""
-    biases = [(key, t) for key, t in model.named_buffers() if key.endswith("correction_bias")]
-    for key, tensor in [*model.named_parameters(), *biases]:
+    buffers = [(k, t) for k, t in model.named_buffers() if k.endswith(("_bias", "layer_scalar"))]
+    is_wrapper = model.config.get_text_config() is not model.config
+    for key, tensor in [*model.named_parameters(), *buffers]:
+        if is_wrapper and not key.startswith(("model.language_model.", "lm_head.")):
+            continue
+        key = key.replace("language_model.", "")
         for old, new in (renames | {"e_score_correction_bias": "e_score_correction.bias"}).items():
-            key = f"{key}.".replace(f".{old}.", f".{new}.")[:-1]
-        if key.endswith("experts.gate_up_proj"):
-            for half, values in zip(("gate", "up"), tensor.data.chunk(2, dim=1), strict=True):
-                yield key.replace("gate_up_proj", f"{half}_proj.weight"), values
-        else:
-            yield key + ".weight" * key.endswith("experts.down_proj"), tensor.data
+            key = rename(key, old, new)
+        yield from gguf_quirks.split_tensor(key, tensor.data, model.config)
 
 
 def _encode(weights, type, random):
@@ -119,11 +129,12 @@ def _block_size(type_name):
 
 def _stored_name(key, mapping, config):
     for module, stored in mapping.names.items():
-        if match := re.fullmatch(rf"(?:model\.layers\.(\d+)\.)?{module}(\.\w+)", key):
-            return (f"blk.{match[1]}." if match[1] else "") + stored + match[2]
-    (number,) = (n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == mapping.architecture)
+        if match := re.fullmatch(rf"(?:model\.layers\.(\d+)\.)?(?:{module}(\.\w+)|{module})", key):
+            return (f"blk.{match[1]}." if match[1] else "") + stored + (match[2] or "")
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    number = numbers.get(mapping.architecture, gguf.MODEL_ARCH.LLAMA)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    return names.get_name(key, (".weight", ".bias"))
+    return names.get_name(key, (".weight", ".bias", ".scale"))
 
 
 def _add_sizes(writer, config, head_dim):
@@ -140,7 +151,10 @@ def _add_sizes(writer, config, head_dim):
 
 
 def _add_rope(writer, config, rotary):
-    rope, dim = config.rope_parameters, 2 * len(rotary.inv_freq)
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    dim = 2 * len(
+        rotary.inv_freq if rope is config.rope_parameters else rotary.full_attention_inv_freq
+    )
     writer.add_rope_dimension_count(dim)
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "llama3":
@@ -151,9 +165,12 @@ def _add_rope(writer, config, rotary):
         for length in ("short", "long"):
             factors = np.array(rope[f"{length}_factor"], np.float32)
             writer.add_tensor(f"rope_factors_{length}.weight", factors)
-    elif rope["rope_type"] != "default":
+    elif rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn" and "beta_fast" in rope:
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
     if rope["rope_type"] in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
 

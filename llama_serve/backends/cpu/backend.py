@@ -139,7 +139,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
     ) -> tuple[Tensor, Tensor]:
         total, width = x if residual is None else residual, x.shape[1]
         y = self._output(x, width) if norm else total
-        how = *_unpack(join.norm), float(join.scale), float(join.gain)
+        how = *_unpack(join.norm), float(join.scale), join.gain
         return self._emit("add_norm", x, *how, total, *_unpack(norm), width, y=y), total
 
     def attention(

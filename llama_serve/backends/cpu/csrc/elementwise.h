@@ -30,14 +30,14 @@ inline void add(int64_t rows, const float* x, const float* other, double scale, 
   });
 }
 
-// residual = gain * (residual + scale * post_norm(x)); y = norm(residual). Either norm's weight may
-// be null. The first call of a step has no residual yet, and passes x as both.
+// residual = gain * (residual + scale * post_norm(x)); y = norm(residual). The gain and the norms
+// may be null. The first call of a step has no residual yet, and passes x as both.
 inline void add_norm(int64_t rows, float* x, const float* post_weight, double post_eps,
-                     double scale, double gain, float* residual, const float* weight, double eps,
-                     int64_t width, float* y) {
+                     double scale, const float* gain, float* residual, const float* weight,
+                     double eps, int64_t width, float* y) {
   for_each_row(rows, [&](int64_t row) {
     int64_t start = row * width;
-    float inner = scale, outer = gain;
+    float inner = scale, outer = gain ? *gain : 1;
     if (post_weight) rms_norm(x + start, post_weight, post_eps, width, x + start);
     if (x == residual)
       for (int64_t i = start; i < start + width; i++) residual[i] = residual[i] * inner * outer;

@@ -44,7 +44,7 @@ def _launch_add_norm(
     num_rows, width = x.shape
     rows, columns = _tile(width)
     _add_norm[(-(-num_rows // rows),)](
-        *(x, *unpack(join.norm), float(join.scale), float(join.gain), residual, total),
+        *(x, *unpack(join.norm), float(join.scale), join.gain, residual, total),
         *(*unpack(norm), y, num_rows, width, rows, columns),
         num_warps=min(max(columns // 256, 4), 16),
     )
@@ -79,7 +79,7 @@ def _add_norm(
     post_weight: tl.tensor,
     post_eps: float,
     scale: float,
-    gain: float,
+    gain: tl.tensor,
     residual: tl.tensor,
     total: tl.tensor,
     weight: tl.tensor,
@@ -99,7 +99,8 @@ def _add_norm(
     values *= scale
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)
-    values *= gain
+    if gain is not None:
+        values *= tl.load(gain)
     if total is not None:
         tl.store(total + at, values, inside)
     if weight is not None:

@@ -97,7 +97,7 @@ def _multiply(x: Tensor, uses: int, stack: Stack, bias: Tensor | None, order: So
             columns,
             order.assignments,
             order.tiles,
-            bias=None if bias is None else bias[:, columns.storage_offset() :],
+            bias=None if bias is None else bias[columns.storage_offset() :],
             count=len(y),
             num_experts=stack.num_experts,
             dense=run if is_dense else None,
