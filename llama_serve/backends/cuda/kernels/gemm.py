@@ -275,12 +275,12 @@ def _read_factors(
 ) -> tuple[tl.tensor, tl.tensor]:
     """An input's scale and offset, as Quantized.factors gives them."""
     _, _, scales, offsets, super_scales = packed
-    words = block * num_outputs + outputs
-    scale = _read_number(scales, words, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
+    row = block * num_outputs + outputs
+    scale = _read_number(scales, row, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
     if offsets is None:
         offset = tl.zeros_like(scale)
     else:
-        offset = _read_number(offsets, words, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
+        offset = _read_number(offsets, row, INPUT // GROUP_SIZE, BLOCK // GROUP_SIZE)
     if super_scales is not None:
         super_block = (block + (PHASE + INPUT) // BLOCK) // (SUPER_BLOCK // BLOCK)
         pairs = super_block * num_outputs + outputs
@@ -292,22 +292,22 @@ def _read_factors(
 
 @triton.jit
 def _read_number(
-    numbers: tl.tensor, words: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr
+    numbers: tl.tensor, row: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
-    """One of the COUNT numbers in a word, in fp32. No load narrower than a word is prefetched."""
+    """numbers[row * COUNT + INDEX] in fp32, from a whole word: no narrower load is prefetched."""
     STORED: tl.constexpr = numbers.dtype.element_ty
     WIDTH: tl.constexpr = STORED.primitive_bitwidth
-    if COUNT * WIDTH == 64:
-        bits = tl.load(numbers.to(tl.pointer_type(tl.int64)) + words) >> WIDTH * INDEX
-    else:
-        tl.static_assert(COUNT * WIDTH == 32)
-        bits = tl.load(numbers.to(tl.pointer_type(tl.int32)) + words) >> WIDTH * INDEX
+    if COUNT * WIDTH == 64 and WIDTH == 16:
+        bits = tl.load(numbers.to(tl.pointer_type(tl.int64)) + row) >> WIDTH * INDEX
+    else:  # A byte is slow to extract from 64 bits.
+        words = row * (COUNT * WIDTH // 32) + INDEX * WIDTH // 32
+        bits = tl.load(numbers.to(tl.pointer_type(tl.int32)) + words) >> WIDTH * INDEX % 32
     if tl.float16 == STORED:
         number = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif tl.int8 == STORED:
         number = bits.to(tl.int8).to(tl.float32)
     else:  # 2 ** (stored - 128), which is subnormal for 0 and 1
-        stored = bits.to(tl.int32) & 255
+        stored = bits & 255
         number = tl.maximum(stored - 1 << 23, stored + 1 << 21).to(tl.float32, bitcast=True)
     return number
 
@@ -319,11 +319,8 @@ def _look_up(lanes: tl.tensor, FIELD: tl.constexpr, TABLE: tl.constexpr) -> tupl
     lower = _pick_bytes(_word(lanes, TABLE, 0), _word(lanes, TABLE, 1), codes & 0x7777)
     upper = _pick_bytes(_word(lanes, TABLE, 2), _word(lanes, TABLE, 3), codes & 0x7777)
     levels = _pick_bytes(lower, upper, codes >> 1 & 0x4444 | 0x3210)
-    # The second byte of the float 2 ** 15 counts in ones.
-    bits = _pick_bytes(
-        levels, _word(lanes, 0x47000000, 0), _word(lanes, 0x7404 | FIELD % 4 << 4, 0)
-    )
-    return bits.to(tl.float32, bitcast=True), 2.0**15 + 128
+    biased, bias = _as_float(levels, FIELD % 4 * 8, 16 - FIELD % 2 * 8, 8)
+    return biased, bias + 128
 
 
 @triton.jit
