@@ -49,6 +49,7 @@ SLOW = [
     "unit/text/test_gguf.py",
     "unit/weights/test_experts.py",
     "unit/weights/test_gguf.py",
+    "unit/weights/test_mxfp4.py",
     "unit/weights/test_overwritten_files.py",
 ]
 

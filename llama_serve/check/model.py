@@ -70,7 +70,7 @@ def tiny_variant(rig: Rig, graph_tokens: int, name: str) -> Result:
     """One of the variants in a `Family.tiny`."""
     family, config = tiny_config(name)
     if rig.target.dtype != torch.float32:
-        config = config.with_few_experts(config.intermediate_size)
+        config = config.with_few_experts(config.intermediate_size).with_usual_scale()
     source = ModelSource.random(family, config, rig.target.dtype)
     return _compare(rig.backend(graph_tokens), source, is_quick=True)
 

@@ -1,6 +1,7 @@
 """The values of config.json that every decoder has. A family's config adds its own."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -8,9 +9,12 @@ from llama_serve.errors import UnsupportedModelError
 from llama_serve.layers.rope import Rope
 from llama_serve.weights.checkpoint import Positive, Size
 
+T = TypeVar("T")
+
 # Bounded, so that a damaged config cannot start a dry run that never ends.
 NumLayers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 NumExperts = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+MAX_HEADS = MAX_HEAD_SIZE = 4096
 # Every so many layers, one has full attention. A list says of each layer whether it slides.
 LayerPattern = Size | list[bool]
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -51,6 +55,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def heads(self) -> Heads:
         count = self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // count
+        if count > MAX_HEADS or head_dim > MAX_HEAD_SIZE:
+            raise ValueError(f"impossible shape: {count} heads of size {head_dim}")
         return Heads(count, self.num_key_value_heads or count, head_dim)
 
     @property
@@ -86,7 +92,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """
         num_heads, num_kv_heads, head_dim = self.heads
         return msgspec.structs.replace(
-            self.with_few_experts(intermediate_size),
+            self.with_few_experts(intermediate_size).with_usual_scale(),
             vocab_size=vocab_size,
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -100,6 +106,14 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """The same, with a few experts of this intermediate size, all of which every token takes.
 
         Two back ends can then be compared in 16 bits, whose rounding would change a real choice.
+        """
+        return self
+
+    def with_usual_scale(self) -> Self:
+        """The same, with attention scores scaled by at most 1 / sqrt(head_dim).
+
+        Trained weights make up for a larger scale. Random ones would make the softmax nearly
+        one-hot, and so magnify rounding errors.
         """
         return self
 
@@ -145,8 +159,13 @@ class SlidingConfig(DecoderConfig, frozen=True, kw_only=True):
 
 def is_sliding(layer_types: list[str], layer: int) -> bool:
     """Whether a config's `layer_types` gives this layer a sliding window."""
-    if layer >= len(layer_types):
-        raise ValueError(f"layer_types has no entry for layer {layer}")
-    if layer_types[layer] not in (SLIDING, FULL):
-        raise UnsupportedModelError(f"unknown layer type {layer_types[layer]!r}")
-    return layer_types[layer] == SLIDING
+    if (kind := layer_entry(layer_types, "layer_types", layer)) not in (SLIDING, FULL):
+        raise UnsupportedModelError(f"unknown layer type {kind!r}")
+    return kind == SLIDING
+
+
+def layer_entry(entries: Sequence[T], field: str, layer: int) -> T:
+    """One layer's entry in the config's list named `field`."""
+    if layer >= len(entries):
+        raise ValueError(f"{field} has no entry for layer {layer}")
+    return entries[layer]

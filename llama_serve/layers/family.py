@@ -44,6 +44,7 @@ class Family(Generic[Config]):
     # Where Hugging Face's files keep a tensor that a layer asks for, if it is part of another.
     find_view: Callable[[Config, str], View | None] = lambda config, name: None
     quant_methods: tuple[str, ...] = ()  # those of quantization_config that load on the ranks
+    overflows_float16: bool = False  # if its activations may; `--dtype auto` then avoids that
     gguf: GgufMapping | None = None
     # Model types that keep a decoder in `text_config`, beside a vision tower that is not loaded.
     # Each function gives the decoder's own config values, model_type included.
@@ -65,7 +66,7 @@ def text_half(model_type: str, is_tied: bool = True) -> Callable[[ConfigValues],
 
     def unwrap(values: ConfigValues) -> ConfigValues:
         text = msgspec.convert(values.get("text_config"), dict[str, Any])
-        tied = {"tie_word_embeddings": values.get("tie_word_embeddings", is_tied)}
+        tied = {"tie_word_embeddings": bool(values.get("tie_word_embeddings", is_tied))}
         return {"model_type": model_type} | text | tied
 
     return unwrap

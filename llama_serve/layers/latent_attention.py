@@ -5,6 +5,7 @@ on every rank, with one rotated key that all heads share. The projections are ab
 is taken into the latent's space, and each head's mixture of latents is taken back out of it.
 """
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -30,16 +31,12 @@ class LatentHeads(NamedTuple):
 
     def find_view(self, name: str) -> View | None:
         """Hugging Face's files keep each head's two absorbed projections within kv_b_proj."""
-        module, _, rest = name.rpartition("_b_proj.")
-        head = rest.removesuffix(".weight")
-        if not head.isdigit():
+        if not (match := re.fullmatch(r"(.+)\.([kv])_b_proj\.(\d+)\.weight", name)):
             return None
-        stored, start = (
-            f"{module[:-1]}kv_b_proj.weight",
-            int(head) * (self.nope_dim + self.value_dim),
-        )
+        stored = f"{match[1]}.kv_b_proj.weight"
+        start = int(match[3]) * (self.nope_dim + self.value_dim)
         middle = start + self.nope_dim
-        if module.endswith("k"):
+        if match[2] == "k":
             return View(stored, is_transposed=True, columns=slice(start, middle))
         return View(stored, rows=slice(middle, middle + self.value_dim))
 

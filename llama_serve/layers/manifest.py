@@ -33,6 +33,7 @@ class Manifest:
     routers: list[TensorSlice] = field(default_factory=list)
     routings: list[Routing] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # prefixes of tensors that a file may have
+    zero_centred: set[str] = field(default_factory=set)  # norms that multiply by 1 + weight
     num_idle_weights: int = 0  # in the experts that one token does not choose
     ropes: set[Rope] = field(default_factory=set)
     cache_specs: list[AttentionSpec] = field(default_factory=list)
@@ -43,6 +44,7 @@ class Manifest:
 
     def vector(self, parts: Sequence[TensorSlice], scale: float = 1, offset: float = 0) -> Tensor:
         self.vectors += parts
+        self.zero_centred.update(part.name for part in parts if offset)
         return _NO_VALUES
 
     def ones(self, width: int) -> Tensor:

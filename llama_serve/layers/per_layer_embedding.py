@@ -1,8 +1,11 @@
 """The per-layer embeddings of Gemma 4 E2B and E4B, which the hidden state gates into each layer.
 
-A token's row of a second table is mixed with a projection of its ordinary embedding. Ranks split
-that table's vocabulary. The output is linear in the mixture, so the layer's one all-reduce also
-gathers the row.
+A token's row of a second table is mixed with a projection of its ordinary embedding:
+
+    mixture = (norm(projection(embedding)) + sqrt(size) * row) / sqrt(2)
+
+The embedding's scale and the projection's cancel. Ranks split the table's vocabulary. The output is
+linear in the mixture, so the layer's one all-reduce also gathers the row.
 """
 
 import math

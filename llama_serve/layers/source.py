@@ -31,8 +31,9 @@ class ModelSource:
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> "ModelSource":
-        shapes = dry_run(family, config, ONE_RANK, range(config.num_hidden_layers)).shapes
-        return cls(family, config, RandomCheckpoint(shapes, dtype, device))
+        whole = dry_run(family, config, ONE_RANK, range(config.num_hidden_layers))
+        checkpoint = RandomCheckpoint(whole.shapes, dtype, device, whole.zero_centred)
+        return cls(family, config, checkpoint)
 
     def quantized(
         self, formats: tuple[str, str], device: torch.device | None = None

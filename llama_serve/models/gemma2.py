@@ -38,10 +38,8 @@ class Config(SlidingConfig, frozen=True, kw_only=True):
         if self.use_bidirectional_attention not in (None, False, "vision"):
             raise UnsupportedModelError("its attention is not causal")
 
-    def shrink(self, vocab_size: int, hidden_size: int, intermediate_size: int) -> Self:
-        """Random norms near 1 + 1 would make the scores sharp, and their rounding errors large."""
-        small = super().shrink(vocab_size, hidden_size, intermediate_size)
-        return structs.replace(small, query_pre_attn_scalar=16 * self.heads.head_dim)
+    def with_usual_scale(self) -> Self:
+        return structs.replace(self, query_pre_attn_scalar=self.heads.head_dim)
 
 
 def make_block(config: Config, load: Loader, layer: int, rope: Rope, qk_norm: bool) -> Block:
@@ -85,6 +83,7 @@ FAMILY = Family(
     config=Config,
     block=lambda config, load, layer: make_block(config, load, layer, config.rope, qk_norm=False),
     ends=ends,
+    overflows_float16=True,
     gguf=GgufMapping(
         "gemma2",
         keys=SLIDING_KEYS

@@ -48,7 +48,7 @@ class Config(gemma2.Config, frozen=True, kw_only=True):
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:
-    if config.attn_logit_softcapping:  # transformers would not apply it, and Gemma 2 does.
+    if config.attn_logit_softcapping:  # No published model has it, and transformers ignores it.
         raise UnsupportedModelError("Gemma 3 has no attn_logit_softcapping")
     rope = config.rope_of(config.layer_type(layer), config.heads.head_dim)
     return gemma2.make_block(config, load, layer, rope, qk_norm=True)
@@ -56,8 +56,7 @@ def block(config: Config, load: Loader, layer: int) -> Block:
 
 def ropes_from_gguf(file: GgufValues) -> dict[str, Any]:
     """The usual keys describe the full layers' RoPE."""
-    sliding = {"rope_theta": file.keys.get("rope.freq_base_swa")}
-    return {"rope_parameters": {FULL: file.config["rope_parameters"], SLIDING: sliding}}
+    return {"rope_parameters": {FULL: file.config["rope_parameters"]}}
 
 
 def from_gguf(file: GgufValues) -> ConfigValues:
@@ -65,6 +64,10 @@ def from_gguf(file: GgufValues) -> ConfigValues:
     return ropes_from_gguf(file) | gemma2.guess_scale(file.config, layers_of_27b=62) | pattern
 
 
+GGUF_KEYS = SLIDING_KEYS | {
+    "rope_local_base_freq": "rope.freq_base_swa",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 _ROPES = {
     FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
     SLIDING: {"rope_type": "default", "rope_theta": 300.0},
@@ -75,10 +78,11 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=gemma2.ends,
+    overflows_float16=True,
     wrappers={"gemma3": text_half("gemma3_text")},
     gguf=GgufMapping(
         "gemma3",
-        keys=SLIDING_KEYS | {"final_logit_softcapping": "final_logit_softcapping"},
+        keys=GGUF_KEYS,
         derive=from_gguf,
         shifted_norms="norm.weight",
     ),

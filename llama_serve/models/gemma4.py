@@ -6,6 +6,7 @@ embeddings, and their last layers read the KV cache of earlier ones.
 
 import math
 from dataclasses import replace
+from itertools import repeat
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -24,7 +25,7 @@ from llama_serve.layers.per_layer_embedding import PerLayerEmbedding
 from llama_serve.layers.rope import Rope
 from llama_serve.models import gemma3
 from llama_serve.weights.checkpoint import ConfigValues, Positive, Size
-from llama_serve.weights.gguf_config import SLIDING_KEYS, GgufMapping, GgufValues
+from llama_serve.weights.gguf_config import GgufMapping, GgufValues
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 _QUARTER_TURNS = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
@@ -34,9 +35,11 @@ class Config(gemma3.Config, frozen=True, kw_only=True):
     vocab_size: Size = 262_144
     num_hidden_layers: NumLayers = 30
     sliding_window: Size | None = 512
-    query_pre_attn_scalar: Positive = 1
+    # Always 1 in a file, as transformers has no such field. Only `with_usual_scale` sets it.
+    query_pre_attn_scalar: Positive = msgspec.field(default=1, name="_query_pre_attn_scalar")
     use_bidirectional_attention: bool | str | None = None
-    per_layer_config: dict[str, dict[str, Any]] | None = None  # or, spelt otherwise, the next two
+    # The layers' own head sizes and counts. Older files give the full layers' in the next two.
+    per_layer_config: dict[str, dict[str, Any]] | None = None
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
     attention_k_eq_v: bool = False  # Full layers then take their values from k_proj too.
@@ -64,7 +67,7 @@ class Config(gemma3.Config, frozen=True, kw_only=True):
         return structs.replace(self, **msgspec.convert(own, dict[str, Size])).heads
 
     def rope_of(self, kind: str, head_dim: int) -> Rope:
-        """Proportional RoPE has the frequencies of a whole head, and stops the slower ones."""
+        """Proportional RoPE has a whole head's frequencies, but only the first pairs turn."""
         by_kind = self.rope_parameters or {FULL: _QUARTER_TURNS}
         config = structs.replace(self, rope_parameters=by_kind).rope_config(kind, head_dim)
         if (values := config.rope_values)["rope_type"] != "proportional":
@@ -90,6 +93,10 @@ class Config(gemma3.Config, frozen=True, kw_only=True):
         full = {"head_dim": self.heads_of(self.num_hidden_layers - 1).head_dim}
         last = str(small.num_hidden_layers - 1)
         return structs.replace(small, per_layer_config={last: full}, num_kv_shared_layers=0)
+
+    def with_usual_scale(self) -> Self:
+        largest = self.heads_of(self.num_hidden_layers - 1)
+        return structs.replace(self, query_pre_attn_scalar=largest.head_dim)
 
     def with_few_experts(self, size: int) -> Self:
         return structs.replace(self, moe_intermediate_size=size, num_experts=3, top_k_experts=3)
@@ -157,7 +164,7 @@ class _Keys(msgspec.Struct):
 
 def from_gguf(file: GgufValues) -> ConfigValues:
     keys = msgspec.convert(file.keys, _Keys)
-    counts = keys.kv_heads if isinstance(keys.kv_heads, list) else [keys.kv_heads] * 4096
+    counts = keys.kv_heads if isinstance(keys.kv_heads, list) else repeat(keys.kv_heads)
     dims = [keys.sliding_dim if each else file.config["head_dim"] for each in keys.is_sliding]
     layers = enumerate(zip(dims, counts, strict=False))
     first_full = [*keys.is_sliding, False].index(False)
@@ -178,6 +185,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=ends,
+    overflows_float16=True,
     defaults={
         "gemma4_unified_text": {"hidden_size_per_layer_input": 0, "sliding_window": 1024}
         | {"max_position_embeddings": 262_144, "use_bidirectional_attention": "vision"}
@@ -186,9 +194,8 @@ FAMILY = Family(
     wrappers={name: text_half(f"{name}_text") for name in ("gemma4", "gemma4_unified")},
     gguf=GgufMapping(
         "gemma4",
-        keys=SLIDING_KEYS
+        keys=gemma3.GGUF_KEYS
         | {
-            "final_logit_softcapping": "final_logit_softcapping",
             "num_kv_shared_layers": "attention.shared_kv_layers",
             "hidden_size_per_layer_input": "embedding_length_per_layer_input",
             "num_experts": "expert_count",

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from llama_serve.errors import UnsupportedModelError
 from llama_serve.layers.block import Block, pre_norm_block
-from llama_serve.layers.config import NumExperts, NumLayers
+from llama_serve.layers.config import NumExperts, NumLayers, layer_entry
 from llama_serve.layers.family import Family
 from llama_serve.layers.latent_attention import LatentAttention, LatentHeads
 from llama_serve.layers.loader import Loader
@@ -41,7 +41,7 @@ class Config(glm4_moe.Config, frozen=True, kw_only=True):
     @property
     def latent_heads(self) -> LatentHeads:
         sizes = self.q_lora_rank, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim
-        return LatentHeads(self.num_attention_heads, *sizes)
+        return LatentHeads(self.heads.num_heads, *sizes)
 
     @property
     def rope(self) -> Rope:
@@ -50,11 +50,15 @@ class Config(glm4_moe.Config, frozen=True, kw_only=True):
     def is_dense(self, layer: int) -> bool:
         if self.mlp_layer_types is None:
             return super().is_dense(layer)
-        return self.mlp_layer_types[layer : layer + 1] == ["dense"]
+        return layer_entry(self.mlp_layer_types, "mlp_layer_types", layer) == "dense"
 
     def shrink(self, vocab_size: int, hidden_size: int, intermediate_size: int) -> Self:
         small = super().shrink(vocab_size, hidden_size, intermediate_size)
         return structs.replace(small, num_attention_heads=2, mlp_layer_types=None)
+
+    def with_usual_scale(self) -> Self:
+        """The scale follows the size of a query, and the scores' spread that of the latent."""
+        return structs.replace(self, qk_nope_head_dim=self.kv_lora_rank)
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:
@@ -105,7 +109,7 @@ FAMILY = Family(
         derive=from_gguf,
     ),
     tiny={
-        "glm4_moe_lite": _TINY | {"q_lora_rank": 40, "first_k_dense_replace": 1},
+        "glm4_moe_lite": _TINY | {"q_lora_rank": 40, "num_hidden_layers": 2},
         "glm4_moe_lite-biased": _TINY
         | {"q_lora_rank": None, "attention_bias": True, "num_hidden_layers": 1},
     },

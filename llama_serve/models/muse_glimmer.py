@@ -9,7 +9,14 @@ from msgspec import structs
 
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, Ends, sandwich_block
-from llama_serve.layers.config import FULL, SLIDING, LayerPattern, NumLayers, SlidingConfig
+from llama_serve.layers.config import (
+    FULL,
+    SLIDING,
+    LayerPattern,
+    NumLayers,
+    SlidingConfig,
+    layer_entry,
+)
 from llama_serve.layers.family import Family, text_half
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
@@ -31,11 +38,14 @@ class Config(SlidingConfig, frozen=True, kw_only=True):
     attention_bias: bool = False
     sliding_window: Size | None = 2048
     sliding_window_pattern: LayerPattern = 4
-    layer_rope_theta: list[float] | None = None  # As in transformers, only 0 counts: no RoPE.
+    # A layer whose entry is 0 has no RoPE. As in transformers, the others all take rope_theta.
+    layer_rope_theta: list[float] | None = None
     qk_scale_factor: Positive = 3.87
     output_multiplier: float = 0.19611613513818404
     final_logit_softcapping: Positive = 20.0
-    is_gguf: bool = False  # Such a file has qk_scale_factor in weights that it gives the QK norms.
+    # A GGUF file folds qk_scale_factor into weights for the QK norms, counts its layer pattern from
+    # the first layer, and gives RoPE to exactly the sliding layers.
+    is_gguf: bool = False
 
     def is_fourth_from_end(self, layer: int) -> bool:
         return (self.num_hidden_layers - 1 - layer) % 4 == 0
@@ -47,16 +57,17 @@ class Config(SlidingConfig, frozen=True, kw_only=True):
 
     def has_rope(self, layer: int) -> bool:
         if self.layer_rope_theta is not None:
-            return any(self.layer_rope_theta[layer : layer + 1])
-        return (
-            self.layer_type(layer) == SLIDING
-            if self.is_gguf
-            else not self.is_fourth_from_end(layer)
-        )
+            return layer_entry(self.layer_rope_theta, "layer_rope_theta", layer) != 0
+        if self.is_gguf:
+            return self.layer_type(layer) == SLIDING
+        return not self.is_fourth_from_end(layer)
 
     def shrink(self, vocab_size: int, hidden_size: int, intermediate_size: int) -> Self:
         small = super().shrink(vocab_size, hidden_size, intermediate_size)
-        return structs.replace(small, layer_rope_theta=None, qk_scale_factor=1.0)
+        return structs.replace(small, layer_rope_theta=None)
+
+    def with_usual_scale(self) -> Self:
+        return structs.replace(self, qk_scale_factor=1.0)
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:

@@ -48,8 +48,7 @@ def open_model(path: Path) -> ModelSource:
         config = msgspec.structs.replace(config, tie_word_embeddings=is_tied)
         checkpoint.find_view = partial(family.find_view, config)
         source = ModelSource(family, config, checkpoint)
-        checkpoint.check(shapes := source.whole.shapes)
-        checkpoint.refuse_unused(shapes, source.whole.skipped)
+        checkpoint.check(source.whole.shapes, source.whole.skipped)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{path}: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:

@@ -59,6 +59,7 @@ FORMATS = {
     "Q8_0": Format(8, 32, False),
     "Q6_K": Format(6, 16, False, torch.int8),
     "Q5_K": Format(5, 32, True, torch.int8),
+    "Q5_1": Format(5, 32, True),
     "Q5_0": Format(5, 32, False),
     "Q4_K": Format(4, 32, True, torch.int8),
     "Q4_0": Format(4, 32, False),

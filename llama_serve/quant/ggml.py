@@ -80,8 +80,12 @@ def _mxfp4(blocks: Array) -> Unpacked:
 
 def _q5_0(blocks: Array) -> Unpacked:
     scale, high, low = _split_fields(blocks, 2, 4)
-    high = np.unpackbits(high.ravel(), bitorder="little")
-    return Unpacked(_unpack_bits(low, bits=4, run=16) | high * 16, scale)
+    return Unpacked(_join_five_bits(low, high), scale)
+
+
+def _q5_1(blocks: Array) -> Unpacked:
+    scale, offset, high, low = _split_fields(blocks, 2, 2, 4)
+    return Unpacked(_join_five_bits(low, high), scale, offset.view("<f2"))
 
 
 def _q4_k(blocks: Array) -> Unpacked:
@@ -106,11 +110,16 @@ UNPACKERS: dict[str, Callable[[Array], Unpacked]] = {
     "Q8_0": _q8_0,
     "Q6_K": _q6_k,
     "Q5_K": _q5_k,
+    "Q5_1": _q5_1,
     "Q5_0": _q5_0,
     "Q4_K": _q4_k,
     "Q4_0": _q4_0,
     "MXFP4": _mxfp4,
 }
+
+
+def _join_five_bits(low: Array, high: Array) -> Array:
+    return _unpack_bits(low, bits=4, run=16) | np.unpackbits(high.ravel(), bitorder="little") * 16
 
 
 def _scales_and_offsets(multiples: Array) -> tuple[Array, Array]:

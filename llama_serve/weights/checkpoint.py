@@ -1,7 +1,7 @@
 """What every reader offers: named tensors that are read a slice at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -78,8 +78,12 @@ class StoredCheckpoint(Checkpoint):
         """Whether the embedding serves as the head too."""
         return in_config
 
-    def check(self, shapes: Mapping[str, Shape]) -> None:
-        """Fail before loading unless the files hold these tensors, which the config implies."""
+    def check(self, shapes: Mapping[str, Shape], skipped: Sequence[str] = ()) -> None:
+        """Fail before loading unless the files hold these tensors, which the config implies.
+
+        A reader may refuse other tensors too, since they mean maths that the family lacks. It lets
+        pass vision towers, layers for multi-token prediction (MTP), and the `skipped` prefixes.
+        """
         for name, shape in shapes.items():
             if (found := self.shape_of(name)) is None:
                 raise FatalError(f"{self.path} lacks the tensor {name}; is a weights file missing?")
@@ -88,12 +92,6 @@ class StoredCheckpoint(Checkpoint):
                     f"{self.path}: {name} has shape {list(found)} where the config implies "
                     f"{list(shape)}; is a weights file missing, or the config another model's?"
                 )
-
-    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
-        """A tensor that the model would ignore means maths that it lacks.
-
-        Vision towers, layers for multi-token prediction (MTP) and `skipped` prefixes are let pass.
-        """
 
 
 def index_of(rows: range | None, columns: range | None) -> tuple[slice, ...]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -82,14 +82,16 @@ class GgufCheckpoint(StoredCheckpoint):
         in_first_layer = LAYER.sub(r"model.layers.0.\2", projection)
         return self.shape_of(f"{in_first_layer}.bias") is not None
 
-    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
-        stored = {found[0] for found in map(self._find, used) if found} | {*ROPE_TENSORS}
+    def check(self, shapes: Mapping[str, Shape], skipped: Sequence[str] = ()) -> None:
+        """A layout that we lack has both unused and missing tensors. The unused say more of it."""
+        stored = {found[0] for found in map(self._find, shapes) if found} | {*ROPE_TENSORS}
         prefixes = *map(self._stored_name, skipped), *(f"blk.{n}." for n in self._mtp_layers)
         for name in self._tensors:
             if name not in stored and not name.startswith(prefixes):
                 raise FatalError(
                     f"{self.path} has the tensor {name}, which our decoder would ignore"
                 )
+        super().check(shapes)
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weights:
         tensor = self._tensor(name)

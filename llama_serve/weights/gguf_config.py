@@ -25,7 +25,6 @@ _YARN_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
 }
 
 
@@ -154,6 +153,7 @@ def _refuse_other_maths(
     A family that lists one of these keys in its mapping computes the feature, and so is let pass.
     """
     is_known_scaling = is_long_rope or keys.scaling in ("none", "linear", "yarn")
+    sliding_dim = stored.get("attention.key_length_swa", keys.head_dim)
     features = {
         "expert_count": ("a mixture of experts", stored.get("expert_count")),
         "expert_weights_scale": (
@@ -171,6 +171,14 @@ def _refuse_other_maths(
         "rope.dimension_count": (
             "a partial rotary embedding",
             keys.rotary_dim not in (None, keys.head_dim),
+        ),
+        "rope.freq_base_swa": (
+            "another RoPE base in its sliding layers",
+            stored.get("rope.freq_base_swa", keys.rope_theta) != keys.rope_theta,
+        ),
+        "rope.dimension_count_swa": (
+            "a partial rotary embedding in its sliding layers",
+            stored.get("rope.dimension_count_swa", sliding_dim) != sliding_dim,
         ),
         "rope.scaling.type": (f"rotary scaling {keys.scaling!r}", not is_known_scaling),
         "rope.scaling.attn_factor": (

@@ -1,7 +1,7 @@
 """Hugging Face's layout: config.json beside safetensors or pytorch_model.bin files."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         chunks = (index_of(rows[at : at + COMPARED_ROWS], None) for at in rows[::COMPARED_ROWS])
         return all(torch.equal(head.data[at].float(), embedding.data[at].float()) for at in chunks)
 
-    def check(self, shapes: Mapping[str, Shape]) -> None:
+    def check(self, shapes: Mapping[str, Shape], skipped: Sequence[str] = ()) -> None:
         super().check(shapes)
         found = [*filter(None, map(self._find, shapes))]
         for stored, is_mxfp4 in {n: each.is_mxfp4 for each in found for n in each.stored}.items():
@@ -82,12 +82,12 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
                 raise UnsupportedModelError(f"{stored} is {type}; only BF16, F16 and F32 load")
         self.dtype = STORED_DTYPES[self._tensor(EMBEDDING).type]
         self.quantization = "MXFP4" if any(each.is_mxfp4 for each in found) else None
+        self._refuse_unused({name for each in found for name in each.stored}, skipped)
 
-    def refuse_unused(self, used: Iterable[str], skipped: Sequence[str]) -> None:
-        stored = {name for found in map(self._find, used) if found for name in found.stored}
+    def _refuse_unused(self, used: set[str], skipped: Sequence[str]) -> None:
         has_mtp = self.config_values.get("num_nextn_predict_layers")
         num_layers = self.config_values.get("num_hidden_layers") if has_mtp else None
-        for name in sorted(self._places.keys() - stored):
+        for name in sorted(self._places.keys() - used):
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             is_mtp = num_layers and layer and int(layer[1]) >= num_layers
             if not (is_mtp or NEVER_USED.fullmatch(name) or name.startswith(tuple(skipped))):

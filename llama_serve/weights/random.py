@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from llama_serve.quant.format import Format, Weights
 from llama_serve.weights.checkpoint import Checkpoint, Shape, index_of
 
 EXPERT = re.compile(r"\.experts\.(\d+)\.(.+)")  # its number, and its tensor's own name
+FACTOR = re.compile(r"norm|scale$|scalar$")  # tensors whose usual values are near 1
 NUM_DISTINCT_EXPERTS = 4
 
 
@@ -18,11 +19,16 @@ class RandomCheckpoint(Checkpoint):
     """The same in every process. A GPU draws other values than the CPU, far faster."""
 
     def __init__(
-        self, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device | str = "cpu"
+        self,
+        shapes: Mapping[str, Shape],
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+        zero_centred: Container[str] = (),  # the norms that add 1 to their weights
     ) -> None:
         self.dtype = dtype
         self._device = device
         self._shapes = shapes
+        self._zero_centred = zero_centred
         self._latest: dict[str, Tensor] = {}  # --quantize reads one tensor in many pieces.
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
@@ -39,7 +45,8 @@ class RandomCheckpoint(Checkpoint):
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         whole = torch.randn(shape, generator=generator, device=self._device)
         # Scaled so that activations and logits stay near 1.
-        return whole.mul_(shape[-1] ** -0.5).add_(float("norm" in name)).to(self.dtype)
+        is_factor = FACTOR.search(name) and name not in self._zero_centred
+        return whole.mul_(max(shape[-1], 16) ** -0.5).add_(1 if is_factor else 0).to(self.dtype)
 
 
 class RepeatedExperts(Checkpoint):

@@ -27,16 +27,15 @@ class View(NamedTuple):
         if len(shape) not in ((2,) if self.is_transposed else (1, 2)):
             return None
         sizes = shape[::-1] if self.is_transposed else shape
-        return [range(size)[part] for size, part in zip(sizes, self[-2:], strict=False)]
+        parts = self.rows, self.columns
+        return [range(size)[part] for size, part in zip(sizes, parts, strict=False)]
 
 
 def parse_expert(name: str) -> tuple[str, int, str, str] | None:
     """Split an expert's tensor's name: ("....experts", 3, "gate", "weight")."""
-    return (
-        (match[1], int(match[2]), match[3], match[4])
-        if (match := _MEMBER.fullmatch(name))
-        else None
-    )
+    if match := _MEMBER.fullmatch(name):
+        return match[1], int(match[2]), match[3], match[4]
+    return None
 
 
 def list_stacks(name: str, shape_of: Callable[[str], Sequence[int] | None]) -> Iterator[View]:

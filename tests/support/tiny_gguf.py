@@ -20,7 +20,7 @@ from tests.support import gguf_quirks, models
 from tests.support.text_folders import sentencepiece_model
 
 Type = gguf.GGMLQuantizationType
-KEPT = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q5_K", "Q5_0", "MXFP4")
+KEPT = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q5_K", "Q5_0", "MXFP4", "Q5_1")
 MIXED = (*KEPT, "F16", "Q4_1", "BF16")
 
 # K-quants need multiples of 256, which two and three ranks then cut.
@@ -28,6 +28,7 @@ WIDE = {"vocab_size": 700, "hidden_size": 256, "intermediate_size": 768, "num_hi
 WIDE |= {"num_attention_heads": 8}
 # Three ranks cut groups among Mistral's heads of 80.
 CHANGES = {
+    "gemma3_text": {"num_hidden_layers": 6},
     "llama2": {"num_key_value_heads": 8},
     "mistral": {"num_key_value_heads": 8},
     "qwen2.5-yarn": {"num_key_value_heads": 4},

@@ -61,10 +61,8 @@ def choose_backend(settings: Settings, group: Group, source: ModelSource) -> Any
     If the tuned back end fails on any rank, --backend auto falls back to the reference back end.
     """
     name = group.device.type if settings.backend == "auto" else settings.backend
-    dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
     lacks_bfloat16 = any(group.all_gather_int(_lacks_bfloat16(name, group.device)))
-    if lacks_bfloat16 and (settings.dtype, dtype) == ("auto", torch.bfloat16):
-        dtype = torch.float16
+    dtype = FLOAT_DTYPES.get(settings.dtype) or choose_dtype(source, lacks_bfloat16)
     num_threads = settings.threads or max(1, usable_cores() // group.num_local_ranks)
 
     def make_tuned(group: Group, graph_tokens: int) -> AnyBackend:
@@ -95,6 +93,15 @@ def choose_backend(settings: Settings, group: Group, source: ModelSource) -> Any
         log.warning("%s. FALLING BACK to the reference back end, which is much slower", problem)
     torch.set_num_threads(num_threads)
     return ReferenceBackend(group, dtype)
+
+
+def choose_dtype(source: ModelSource, lacks_bfloat16: bool) -> torch.dtype:
+    """Return the dtype for --dtype auto: the checkpoint's, or the other one of 16 bits."""
+    if (stored := source.checkpoint.dtype) == torch.float32:
+        return stored
+    if source.family.overflows_float16:
+        return torch.bfloat16  # On an old GPU, torch emulates it.
+    return torch.float16 if lacks_bfloat16 else stored
 
 
 def _lacks_bfloat16(backend: str, device: torch.device) -> bool:

@@ -27,6 +27,7 @@ SCHEDULE = [[300, 1], [60, 1], [1, 1]]
 # Triton's interpreter is slow, and compiles nothing that could fail.
 INTERPRETED_SCHEDULE = [[50, 1], [1, 1]]
 SHORT_SPAN = 37  # in place of a window or a query-scaling interval that no test prompt would pass
+LOW_SOFTCAP = 1.5  # likewise, in place of one that no test score would near
 
 
 def compare_with_reference(ops: AnyBackend, served: ModelSource) -> None:
@@ -107,6 +108,7 @@ def _attention_cases(served: ModelSource) -> list[Attention]:
             num_heads=num_kv_heads * spec.num_heads // spec.num_kv_heads,
             num_kv_heads=num_kv_heads,
             window=spec.window and SHORT_SPAN,
+            softcap=spec.softcap and LOW_SOFTCAP,
             query_scaling=spec.query_scaling and replace(spec.query_scaling, interval=SHORT_SPAN),
         )
         for rope in served.whole.ropes:

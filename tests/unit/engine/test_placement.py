@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
@@ -22,7 +23,7 @@ CONFLICTS = [
     ({"device": "cuda:1"}, ONE, "--device cuda:1"),
     ({"device": "cpu", "backend": "cuda"}, ONE, "--backend cuda"),
     ({}, Ranks(16, 16), "outnumber the model's"),
-    ({"pipeline": 5}, Ranks(5, 5), "layers"),
+    ({"pipeline": 7}, Ranks(7, 7), "layers"),
     ({"max_seq_len": 4096, "kv_cache_tokens": 64}, ONE, "--kv_cache_tokens"),
 ]
 
@@ -102,6 +103,34 @@ def test_maths_that_no_family_has_goes_to_transformers(families, tmp_path, name,
     placement = place(copy_with(families[name], tmp_path, **changes), Settings(), ONE)
     assert placement.kind == "causal"
     assert reason in placement.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "is_ignored"),
+    [
+        ("qwen3", "model.layers.1.self_attn.sinks", False),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.9.w1.weight", False),
+        ("gemma3_text", "model.layers.6.input_layernorm.weight", False),
+        ("glm4_moe", "model.layers.2.eh_proj.weight", False),
+        ("glm4_moe", "model.layers.3.eh_proj.weight", True),  # MTP
+        ("gemma4_text-e2b", "model.layers.3.self_attn.k_proj.weight", True),  # It shares KV.
+    ],
+)
+def test_a_tensor_that_the_ranks_would_not_use_goes_to_transformers(
+    families, tmp_path, name, tensor, is_ignored
+):
+    folder = copy_with(families[name], tmp_path, num_nextn_predict_layers=int(name == "glm4_moe"))
+    tensors = load_file(families[name] / "model.safetensors")
+    save_file(tensors | {tensor: torch.ones(6)}, folder / "model.safetensors")
+    placement = place(folder, Settings(), ONE)
+    assert placement.kind == ("decoder" if is_ignored else "causal")
+    assert (tensor in placement.reason) != is_ignored
+
+
+def test_layers_that_share_kv_are_not_parted_by_a_pipeline(families):
+    placement = place(families["gemma4_text-e2b"], Settings(pipeline=2), Ranks(2, 2))
+    assert placement.kind == "causal"
+    assert "--pipeline cannot part layers that share KV" in placement.reason
 
 
 def test_a_tokenizer_that_only_transformers_builds_goes_to_transformers(families, tmp_path):

@@ -3,6 +3,8 @@
 `reference` in 16 bits stands in for a GPU: like `cuda`, it rounds every matmul's inputs and output.
 """
 
+from dataclasses import replace
+
 import msgspec
 import pytest
 import torch
@@ -49,6 +51,24 @@ PUBLISHED = {
         "residual_multiplier": 0.22,
         "logits_scaling": 16,
     },
+    "gpt-oss": {"model_type": "gpt_oss"},
+    "Gemma 2": {"model_type": "gemma2"},
+    "Gemma 3": {"model_type": "gemma3_text"},
+    "Gemma 4 E2B": {"model_type": "gemma4_text", "num_key_value_heads": 1},
+    "Gemma 4 26B": {
+        "model_type": "gemma4_text",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "Muse Glimmer": {"model_type": "muse_glimmer_text"},
+    "GLM-4.7-Flash": {"model_type": "glm4_moe_lite"},
 }
 
 
@@ -79,11 +99,29 @@ def test_rounding_passes_the_self_test(name, dtype, monkeypatch):
     run_self_test(ReferenceBackend(drive.ALONE, dtype), name)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", ["Devstral 2 123B", "Phi-4-mini", "Granite 3.3 8B", "gpt-oss"])
 def test_rope_without_its_amplitude_fails_the_self_test(name):
     class Wrong(ReferenceBackend):
         def rope_table(self, batch, frequencies, amplitude):
             return super().rope_table(batch, frequencies, 1.0)
+
+    with pytest.raises(FatalError, match="differ from the reference"):
+        run_self_test(Wrong(drive.ALONE, torch.bfloat16), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "forgotten"),
+    [
+        ("gpt-oss", {"sinks": None}),
+        ("Gemma 2", {"softcap": None}),
+        ("Gemma 3", {"window": None}),
+        ("Gemma 4 26B", {"value_norm": None}),
+    ],
+)
+def test_attention_that_forgets_an_option_fails_the_self_test(name, forgotten):
+    class Wrong(ReferenceBackend):
+        def attention(self, batch, qkv, rope_table, cache, spec):
+            return super().attention(batch, qkv, rope_table, cache, replace(spec, **forgotten))
 
     with pytest.raises(FatalError, match="differ from the reference"):
         run_self_test(Wrong(drive.ALONE, torch.bfloat16), name)

@@ -10,6 +10,7 @@ import torch
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.backend import choose_dtype
 from llama_serve.errors import FatalError
 from llama_serve.files.gguf_header import read_header
 from llama_serve.models.registry import open_model
@@ -223,7 +224,7 @@ def extra(name, shape=(4,), dtype=np.float32):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda w: w.add_string("general.architecture", "gemma3"), "unknown architecture 'gemma3'"),
+        (lambda w: w.add_string("general.architecture", "mamba2"), "unknown architecture 'mamba2'"),
         (lambda w: w.add_type("adapter"), "not a whole model.*adapter"),
         (lambda w: w.add_expert_count(8), r"tensor blk\.0\.ffn_gate\.weight"),  # read as Mixtral
         (lambda w: w.add_causal_attention(False), "not causal"),
@@ -236,12 +237,38 @@ def extra(name, shape=(4,), dtype=np.float32):
         (extra("blk.0.ffn_up.scale"), r"tensor blk\.0\.ffn_up\.scale"),
         (extra("blk.1.attn_q.bias", (256,)), r"tensor blk\.1\.attn_q\.bias"),
         (extra("blk.0.attn_q.bias", (256,)), r"lacks the tensor .*k_proj\.bias"),
+        (lambda w: w.add_rope_freq_base_swa(7.0), "another RoPE base"),
+        (lambda w: w.add_uint32("llama.rope.dimension_count_swa", 8), "partial rotary"),
         (extra("rope_freqs.weight"), "rope_freqs.weight does not fit"),
         (extra("rope_freqs.weight", (16,), np.int32), "I32, which cannot be decoded"),
     ],
 )
 def test_what_would_be_computed_wrongly_gets_one_line(tmp_path, edit, message):
     assert_refused(write_tiny("llama2", tmp_path, ["Q4_K"], edit), message)
+
+
+def test_the_first_gemma_3_files_state_no_rope_base_for_their_sliding_layers(tmp_path):
+    path = write_tiny(
+        "gemma3_text", tmp_path, ["F16"], lambda w: w.kv_data[0].pop("gemma3.rope.freq_base_swa")
+    )
+    assert open_model(path).config.rope_of("sliding_attention", 16).rope_theta == 10_000
+
+
+def test_as_in_llama_cpp_yarn_takes_no_attention_factor_from_a_file(tmp_path):
+    """The converter also fills that key from `attn_factor`, which transformers does not read."""
+    path = write_tiny(
+        "qwen2.5-yarn", tmp_path, ["F16"], lambda w: w.add_rope_scaling_yarn_attn_factor(0.5)
+    )
+    ours, theirs = (open_model(each).config.rope for each in (path, path.with_name("dense")))
+    assert ours.amplitude == theirs.amplitude > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("qwen3", torch.float16), ("gemma3_text", torch.bfloat16)]
+)
+def test_an_f16_file_runs_in_float16_unless_its_family_overflows_that(tmp_path, name, expected):
+    source = open_model(write_tiny(name, tmp_path, ["F16"]))
+    assert choose_dtype(source, lacks_bfloat16=False) == expected
 
 
 def test_experts_are_refused_in_an_architecture_that_has_none(tmp_path):

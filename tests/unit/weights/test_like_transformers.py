@@ -75,6 +75,35 @@ def test_a_ministral3_config_in_the_spelling_of_transformers_4(families, tmp_pat
     assert_like_transformers(folder)
 
 
+def respell(folder, dropped, **added):
+    """Replace some of the config's values. transformers must compute the same from both forms."""
+    before = models.oracle_logits(folder, tuple(TEXT))
+    folder = folder.rename(folder.with_name("respelt"))
+    values = json.loads((folder / "config.json").read_text())
+    values = {key: value for key, value in values.items() if key not in dropped} | added
+    (folder / "config.json").write_text(json.dumps(values))
+    assert torch.equal(models.oracle_logits(folder, tuple(TEXT)), before)
+    return folder
+
+
+def test_a_gemma_3_config_in_the_spelling_of_transformers_4(families, tmp_path):
+    folder = shutil.copytree(families["gemma3_text"], tmp_path / "model")
+    older = {"rope_theta": 5e5, "rope_local_base_freq": 300.0, "sliding_window_pattern": 6}
+    older["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    assert_like_transformers(respell(folder, ["rope_parameters", "layer_types"], **older))
+
+
+def test_a_gemma_4_config_from_before_per_layer_config(families, tmp_path):
+    folder = shutil.copytree(families["gemma4_text"], tmp_path / "model")
+    older = {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    assert_like_transformers(respell(folder, ["per_layer_config"], **older))
+
+
+def test_gemma_4_does_not_read_gemma_3s_attention_scale(families, tmp_path):
+    folder = shutil.copytree(families["gemma4_text"], tmp_path / "model")
+    assert_like_transformers(respell(folder, [], query_pre_attn_scalar=256))
+
+
 @pytest.mark.parametrize("unused", [{"sliding_window": 0}, {"rope_theta": None}], ids=str)
 def test_a_value_that_is_not_in_use_may_be_empty(folder, unused):
     edit_config(folder, use_sliding_window=False, layer_types=None, **unused)
@@ -138,3 +167,18 @@ def test_the_code_in_a_pytorch_model_bin_is_not_run(folder):
     with pytest.raises(FatalError, match="pickled code is not run"):
         open_model(folder)
     assert not folder.with_name("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma4_text", {"head_dim": 10**12}, "heads of size 1000000000000"),
+        ("glm4_moe_lite", {"num_attention_heads": 10**12}, "1000000000000 heads"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types has no entry"),
+    ],
+)
+def test_an_impossible_config_is_refused_at_once(families, tmp_path, name, changes, cause):
+    folder = shutil.copytree(families[name], tmp_path / "model")
+    edit_config(folder, **changes)
+    with pytest.raises(FatalError, match=cause):
+        open_model(folder)

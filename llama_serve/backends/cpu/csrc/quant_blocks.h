@@ -148,6 +148,7 @@ void with_panels(const Matrix& m, Body body) {
   if (is(8, false, HALF)) return body(Panels<Block<8, 32, false, HALF>>(m));
   if (is(6, false, MULTIPLE)) return body(Panels<Block<6, 16, false, MULTIPLE>>(m));
   if (is(5, true, MULTIPLE)) return body(Panels<Block<5, 32, true, MULTIPLE>>(m));
+  if (is(5, true, HALF)) return body(Panels<Block<5, 32, true, HALF>>(m));
   if (is(5, false, HALF)) return body(Panels<Block<5, 32, false, HALF>>(m));
   if (is(4, true, MULTIPLE)) return body(Panels<Block<4, 32, true, MULTIPLE>>(m));
   if (is(4, false, HALF)) return body(Panels<Block<4, 32, false, HALF>>(m));
