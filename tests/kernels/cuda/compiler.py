@@ -15,24 +15,45 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from llama_serve.engine.runner import Runner
+from llama_serve.parallel.step import Step
+from tests.kernels.cuda.shapes import hollow_model
 from tests.support import forks
 
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program
-EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in SHARED_BYTES]
+# The most that one program may use, by compute capability.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in (80, 86, 89, 90)]
 
 variants = {}  # every kernel compiled for the present target, by its hash
 
 
 def check_compiles(launch, targets=EVERY_TARGET):
-    """Fail unless each kernel of `launch(dtype)` fits each (capability, dtype) without spills.
-
-    `launch` is a module's top-level function. Gives what `_describe` says of every variant.
-    """
-    kernels = _compiler().submit(_compile, launch, targets).result()
+    """Fail unless each kernel of `launch(dtype)` fits each (capability, dtype) without spills."""
+    kernels = compile_launches(launch, targets)
     assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)
-    too_large = [k for k in kernels if k["shared"] > SHARED_BYTES[k["card"]] or k["stack"]]
+    too_large = [kernel for kernel in kernels if exceeds_shared_memory(kernel) or kernel["stack"]]
     assert not too_large, "\n".join(map(str, too_large))
     return kernels
+
+
+def compile_launches(launch, targets):
+    """Gives what `_describe` says of every variant. `launch` is sent to another process."""
+    return _compiler().submit(_compile, launch, targets).result()
+
+
+def exceeds_shared_memory(kernel):
+    return kernel["shared"] > SHARED_BYTES[kernel["card"]]
+
+
+def serve(dtype, name, **options):
+    """Start a hollow model, and fail if any later step compiles. Options are `hollow_model`'s."""
+    runner = Runner(hollow_model(name, dtype, **options), num_blocks=64, max_tokens=1024)
+    compiled_at_start = set(variants)
+    # Triton tells apart 1, multiples of 16 and other integers, and pointers by alignment.
+    for lengths in ([1], [1] * 3, [1] * 16, [49], [160], [1, 7, 600]):
+        tables = [range(length // 16 + 1) for length in lengths]
+        runner.execute(Step.of([[0] * n for n in lengths], [0] * len(lengths), tables, [0]))
+    assert set(variants) == compiled_at_start, f"a step of {name} had to compile"
 
 
 def _compile_only(function, grid):

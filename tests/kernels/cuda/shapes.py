@@ -1,18 +1,31 @@
 """Decoders of real models' shapes, with a layer or two and no values."""
 
+from functools import cache
+
 import torch
 
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
-from llama_serve.models import glm4_moe, qwen3_moe
+from llama_serve.models import (
+    gemma2,
+    gemma4,
+    glm4_moe,
+    glm4_moe_lite,
+    gpt_oss,
+    muse_glimmer,
+    qwen3_moe,
+)
 from llama_serve.models.registry import tiny_config
 from llama_serve.parallel.group import Group
 from llama_serve.quant.format import quantize
 from llama_serve.weights.checkpoint import Checkpoint, index_of
 from tests.support.shapes import shaped
 
-META = Group(torch.device("meta"))
+
+def _model(module, **values):
+    return module.FAMILY, module.Config(**values)
+
 
 SHAPES = {
     "Llama-3.1-8B": shaped(4096, 14336, 32, 8, 128),
@@ -23,22 +36,69 @@ SHAPES = {
     "Qwen3-32B, a rank of 3": shaped(5120, 8544, 24, 3, 128, qk_norm=True),
     "Danube-1.8B": shaped(2560, 6912, 32, 8, 80, windows=(4096,)),
 }
-MIXTURES = {
-    "Qwen3-30B-A3B": (qwen3_moe.FAMILY, qwen3_moe.Config(num_hidden_layers=1, head_dim=128)),
-    "GLM-4.5-Air, a rank of 4": (
-        glm4_moe.FAMILY,
-        glm4_moe.Config(
-            num_hidden_layers=1,
-            first_k_dense_replace=0,
-            num_attention_heads=24,
-            num_key_value_heads=2,
-            head_dim=128,
-            moe_intermediate_size=352,
-            n_group=8,  # as in DeepSeek-V3, so that choosing by groups is compiled too
-            topk_group=4,
-        ),
+_GEMMA4 = {"num_hidden_layers": 2, "sliding_window": 1024, "attention_k_eq_v": True}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0}
+# Models with experts, latent attention or heads of 512. They have one layer of each kind.
+RECENT = {
+    "Qwen3-30B-A3B": _model(qwen3_moe, num_hidden_layers=1, head_dim=128),
+    "gpt-oss-20b": _model(gpt_oss, num_hidden_layers=2, num_local_experts=32),
+    "Gemma-4-26B-A4B": _model(
+        gemma4,
+        **_GEMMA4,
+        hidden_size=2816,
+        intermediate_size=2112,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "Gemma-4-31B": _model(
+        gemma4,
+        **_GEMMA4,
+        hidden_size=5376,
+        intermediate_size=21_504,
+        num_attention_heads=32,
+        num_key_value_heads=16,
+        num_global_key_value_heads=4,
+    ),
+    "Gemma-4-E2B": _model(
+        gemma4,
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_key_value_heads=1,
+        num_hidden_layers=4,
+        sliding_window_pattern=2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+    ),
+    "Gemma-2-9B": _model(
+        gemma2, num_hidden_layers=1, hidden_size=3584, num_attention_heads=16, num_key_value_heads=8
+    ),
+    "Muse-Glimmer-30B": _model(muse_glimmer, num_hidden_layers=2),
+    "GLM-4.7-Flash": _model(glm4_moe_lite, num_hidden_layers=2),
+    "GLM-4.5-Air": _model(
+        glm4_moe,
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        num_attention_heads=96,
+        head_dim=128,
+        n_group=8,  # as in DeepSeek-V3, so that choosing by groups is compiled too
+        topk_group=4,
     ),
 }
+
+
+class Unconnected(Group):
+    """One rank of several, whose collectives do nothing."""
+
+    def all_reduce(self, x):
+        return x
+
+    def gather(self, x, columns):
+        return x
 
 
 class Hollow(Checkpoint):
@@ -46,14 +106,19 @@ class Hollow(Checkpoint):
         self.shapes, self.format = shapes, format
 
     def read(self, name, rows=None, columns=None):
-        whole = torch.empty(self.shapes[name], device="meta")
-        part = whole[index_of(rows, columns)]
-        if self.format is None or "_proj" not in name:
-            return part
-        return quantize(part, self.format)
+        shape = self.shapes[name]
+        if self.format is None or "_proj" not in name or len(shape) < 2:
+            return torch.empty(shape, device="meta")[index_of(rows, columns)]
+        whole = _quantized(len(rows or range(shape[0])), shape[1], self.format)
+        return whole.columns(columns or range(shape[1]), first=0)
 
     def unmap(self):
         pass
+
+
+@cache
+def _quantized(outputs, inputs, format):
+    return quantize(torch.empty(outputs, inputs, device="meta"), format)
 
 
 def hollow(family, config, format=None):
@@ -61,7 +126,8 @@ def hollow(family, config, format=None):
     return ModelSource(family, config, Hollow(shapes, format))
 
 
-def hollow_model(name, dtype, graph_tokens=0, format=None):
-    """`name` is one of SHAPES or MIXTURES, or a family's tiny variant."""
-    family, config = (SHAPES | MIXTURES).get(name) or tiny_config(name)
-    return Decoder(hollow(family, config, format), CudaBackend(META, dtype, graph_tokens))
+def hollow_model(name, dtype, graph_tokens=0, format=None, rank=0, num_ranks=1):
+    """`name` is one of SHAPES or RECENT, or a family's tiny variant."""
+    family, config = (SHAPES | RECENT).get(name) or tiny_config(name)
+    group = Unconnected(torch.device("meta"), rank, num_ranks)
+    return Decoder(hollow(family, config, format), CudaBackend(group, dtype, graph_tokens))

@@ -23,7 +23,7 @@ from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Step
 from tests.kernels.cuda.device import ALONE, DEVICE
-from tests.kernels.cuda.shapes import hollow_model
+from tests.kernels.cuda.shapes import RECENT, hollow_model
 from tests.support.shapes import VARIANTS
 
 
@@ -46,7 +46,7 @@ class Crossings(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("graph_tokens", [0, 4])
-@pytest.mark.parametrize("name", ["Gemma-3-4B", *VARIANTS])
+@pytest.mark.parametrize("name", [*RECENT, *VARIANTS])
 def test_a_decode_step_makes_one_copy_each_way_and_never_waits(name, graph_tokens, monkeypatch):
     """The device is "meta", where whatever would wait for a value raises instead."""
     launch = mock.Mock()
