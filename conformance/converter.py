@@ -7,18 +7,23 @@ that file are compared with transformers' from the folder, and with llama-server
 import argparse
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
 import torch
 import transformers
+from msgspec import structs
 from torch import Tensor
 
 from benchmarks import BenchmarkError, assets, client
 from benchmarks.servers import serve
+from llama_serve.backends.base import GELU_TANH, SILU, Activation
+from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.errors import FatalError
+from llama_serve.layers.decoder import Decoder
 from llama_serve.models import llama
-from llama_serve.models.registry import FAMILIES
+from llama_serve.models.registry import FAMILIES, open_model
 from tests.models.on_ranks import TEXT
 from tests.support import drive, models, tiny_gguf
 
@@ -48,7 +53,22 @@ class Peer:
 
     def command(self) -> list[str]:
         flags = "-t 1 -np 1 -c 256 -fa off -ctk f32 -ctv f32 --no-jinja"
+        # Without this key, llama.cpp knows GLM-4.7-Flash's sigmoid router only by the real sizes.
+        flags += " --override-kv deepseek2.expert_gating_func=int:2"
         return [self.program, "-m", str(self.path), *flags.split()]
+
+
+class TableGelu(ReferenceBackend):
+    """Rounds GELU's input and output to fp16, as the table in llama.cpp's CPU code does."""
+
+    def act_and_mul(
+        self, gate: Tensor, activation: Activation = SILU, up: Tensor | None = None
+    ) -> Tensor:
+        if activation != GELU_TANH:
+            return super().act_and_mul(gate, activation, up)
+        gate, up = gate.chunk(2, dim=1) if up is None else (gate, up)
+        rounded = super().act_and_mul(gate.half(), activation, torch.ones_like(up)).half()
+        return torch.where(gate >= 10, gate, rounded) * up
 
 
 def main() -> int:
@@ -70,8 +90,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 error, peer_error = compare(name, Path(folder), arguments.source, program)
-            except BenchmarkError as failure:
-                print(f"{name:24}llama.cpp failed: {failure}")
+            except (BenchmarkError, FatalError) as failure:
+                print(f"{name:24}FAILED: {failure}")
                 num_failed += 1
                 continue
         is_wrong = not (error <= TOLERANCE and peer_error <= TOLERANCE)
@@ -87,14 +107,27 @@ def compare(name: str, folder: Path, source: Path, program: str) -> tuple[float,
     Sliding windows are turned off in the families where llama-server applies none.
     """
     inner = models.WRAPPED.get(name, name)
-    changes = tiny_gguf.drop_window(inner, models.VARIANTS[inner].gguf or llama.FAMILY.gguf)
+    mapping = models.VARIANTS[inner].gguf or llama.FAMILY.gguf
+    if mapping.architecture == "phi3":  # Its files state a window, which llama.cpp ignores.
+        mapping = llama.FAMILY.gguf
+    changes = tiny_gguf.drop_window(inner, mapping)
     dense, file = models.write_tiny(name, folder / "dense", **changes), folder / "model.gguf"
     assets.run(sys.executable, "-c", CONVERT, source, dense, "--outtype", "f32", "--outfile", file)
 
     ours = drive.all_logits(drive.load(file, "reference"), TEXT).log_softmax(dim=1)
     expected = models.oracle_logits(dense, tuple(TEXT)).log_softmax(dim=1)
     tokens, logprobs = ask_peer(Peer(program, file))
-    return (ours - expected).abs().max().item(), (ours[-1, tokens] - logprobs).abs().max().item()
+    imitated = drive.all_logits(load_as_llama_cpp(file), TEXT)[-1].log_softmax(dim=0)
+    return (ours - expected).abs().max().item(), (imitated[tokens] - logprobs).abs().max().item()
+
+
+def load_as_llama_cpp(file: Path) -> Decoder:
+    """Load a file with llama.cpp's departures from transformers, so that they hide no others."""
+    source = open_model(file)
+    rope = source.config.rope_parameters | {"truncate": True}  # as it does even to gpt-oss's YaRN
+    if rope.get("rope_type") == "yarn":
+        source = replace(source, config=structs.replace(source.config, rope_parameters=rope))
+    return Decoder(source, TableGelu(drive.ALONE, torch.float32))
 
 
 def ask_peer(peer: Peer) -> tuple[list[int], Tensor]:

@@ -178,7 +178,8 @@ def from_gguf(file: GgufValues) -> ConfigValues:
 
 
 _TINY = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 19}
-_TINY |= {"hidden_size_per_layer_input": 0}
+_TINY |= {"final_logit_softcapping": 3.0}  # If a file has none, llama.cpp takes 30.
+_TINY |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 701}
 
 FAMILY = Family(
     model_types=("gemma4_text", "gemma4_unified_text"),
@@ -214,15 +215,12 @@ FAMILY = Family(
         },
     ),
     tiny={
-        "gemma4_text": _TINY
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-        | {"final_logit_softcapping": 3.0},
+        "gemma4_text": _TINY | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
         "gemma4_text-moe": _TINY
         | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
         | {"moe_intermediate_size": 96, "num_hidden_layers": 2},
         "gemma4_text-e2b": _TINY
         | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
-        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 701}
-        | {"use_double_wide_mlp": True},
+        | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
     },
 )

@@ -109,7 +109,8 @@ FAMILY = Family(
         derive=from_gguf,
     ),
     tiny={
-        "glm4_moe_lite": _TINY | {"q_lora_rank": 40, "num_hidden_layers": 2},
+        "glm4_moe_lite": _TINY
+        | {"q_lora_rank": 40, "num_hidden_layers": 2, "first_k_dense_replace": 1},
         "glm4_moe_lite-biased": _TINY
         | {"q_lora_rank": None, "attention_bias": True, "num_hidden_layers": 1},
     },

@@ -65,7 +65,8 @@ def make_model(config):
     model = _auto_class(config).from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            tensor.normal_(mean=is_factor(key), std=0.15)
+            is_zero_centred = not tensor.any()
+            tensor.normal_(mean=is_factor(key) and not is_zero_centred, std=0.15)
     return model.eval()
 
 
