@@ -15,9 +15,10 @@ from torch import Tensor
 
 from benchmarks.assets import SMALL
 from benchmarks.ceiling import MAX_SEQ_LEN, MAX_STREAMS, STEP_S
-from llama_serve.backends.base import AttentionSpec, Draws, Replay
+from llama_serve.backends.base import Draws, Replay
 from llama_serve.backends.cuda import metadata
 from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.backends.specs import AttentionSpec
 from llama_serve.backends.transfer import Download
 from llama_serve.config.settings import Settings
 from llama_serve.engine import loop

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from benchmarks import BenchmarkError, assets, client
 from benchmarks.servers import serve
-from llama_serve.backends.base import GELU_TANH, SILU, Activation
 from llama_serve.backends.reference import ReferenceBackend
+from llama_serve.backends.specs import GELU_TANH, SILU, Activation
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.models import llama

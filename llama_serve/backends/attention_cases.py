@@ -8,14 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import (
-    AnyBackend,
-    AttentionSpec,
-    LatentInputs,
-    LayerCache,
-    Norm,
-    QueryScaling,
-)
+from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.compare import (
     LIMITS,
     NUM_INPUTS,
@@ -29,6 +22,7 @@ from llama_serve.backends.compare import (
     make_tables,
     to_host,
 )
+from llama_serve.backends.specs import AttentionSpec, LatentInputs, LayerCache, Norm, QueryScaling
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 
 

@@ -12,16 +12,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.attention_cases import ATTENTION_CASES
-from llama_serve.backends.base import (
-    DRAW,
-    GELU_TANH,
-    SIGMOID,
-    SILU,
-    Activation,
-    AnyBackend,
-    Join,
-    Norm,
-)
+from llama_serve.backends.base import DRAW, AnyBackend
 from llama_serve.backends.compare import (
     INT8_INPUTS_LIMIT,
     LIMITS,
@@ -33,6 +24,7 @@ from llama_serve.backends.compare import (
     to_host,
 )
 from llama_serve.backends.expert_cases import CLAMPED, EXPERT_CASES
+from llama_serve.backends.specs import GELU_TANH, SIGMOID, SILU, Activation, Join, Norm
 from llama_serve.quant.format import FORMATS
 
 ROWS = [[33], [1]]  # the schedule of an op that treats each token alone

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import SILU, Activation, AnyBackend, ExpertMlps, Router, Routing
+from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.compare import (
     INT8_INPUTS_LIMIT,
     LIMITS,
@@ -18,6 +18,7 @@ from llama_serve.backends.compare import (
     stored_as,
     truth,
 )
+from llama_serve.backends.specs import SILU, Activation, ExpertMlps, Router, Routing
 from llama_serve.quant.format import FORMATS
 
 

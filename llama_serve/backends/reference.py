@@ -9,23 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.backends.base import (
-    NO_TOKEN,
+from llama_serve.backends.base import NO_TOKEN, Backend, Draws, Replay
+from llama_serve.backends.packed import BLOCK, Matrix, Stack
+from llama_serve.backends.specs import (
     PLAIN_SUM,
     SILU,
     Activation,
     AttentionSpec,
-    Backend,
-    Draws,
     ExpertMlps,
     Join,
     LatentInputs,
     LayerCache,
     Norm,
-    Replay,
     Router,
 )
-from llama_serve.backends.packed import BLOCK, Matrix, Stack
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import Weights

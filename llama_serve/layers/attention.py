@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from llama_serve.backends.base import SIGMOID, AttentionSpec, Norm, QueryScaling
+from llama_serve.backends.specs import SIGMOID, AttentionSpec, Norm, QueryScaling
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.config import Heads
 from llama_serve.layers.loader import Loader, Split

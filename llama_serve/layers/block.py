@@ -7,7 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from llama_serve.backends.base import PLAIN_SUM, AnyBackend, AttentionSpec, Join, LayerCache, Norm
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.specs import PLAIN_SUM, AttentionSpec, Join, LayerCache, Norm
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.loader import Frequencies, Loader, Split
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from llama_serve.backends.base import PLAIN_SUM, AnyBackend, AttentionSpec
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.specs import PLAIN_SUM, AttentionSpec
 from llama_serve.host import return_freed_memory
 from llama_serve.layers.block import ForwardPass, Residual
 from llama_serve.layers.kv_cache import KvCache, list_windows

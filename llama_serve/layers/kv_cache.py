@@ -6,7 +6,8 @@ Layers with the same window form a cache group, and share one block table for ea
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from llama_serve.backends.base import AnyBackend, AttentionSpec, LayerCache
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.specs import AttentionSpec, LayerCache
 
 
 def list_windows(specs: Iterable[AttentionSpec]) -> tuple[int | None, ...]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, LatentInputs
+from llama_serve.backends.specs import AttentionSpec, LatentInputs
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.loader import Loader, Split
 from llama_serve.layers.rope import Rope

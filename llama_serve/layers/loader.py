@@ -12,15 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import (
-    Activation,
-    AnyBackend,
-    ExpertMlps,
-    Norm,
-    Router,
-    Routing,
-    Stack,
-)
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.specs import Activation, ExpertMlps, Norm, Router, Routing, Stack
 from llama_serve.layers.rope import Rope
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import Weights, by_rows

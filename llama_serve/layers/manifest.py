@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, Routing
+from llama_serve.backends.specs import AttentionSpec, Routing
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
 from llama_serve.layers.loader import Frequencies, Loader, TensorSlice

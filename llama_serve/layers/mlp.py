@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from llama_serve.backends.base import GELU_TANH, SILU, Activation
+from llama_serve.backends.specs import GELU_TANH, SILU, Activation
 from llama_serve.errors import UnsupportedModelError
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.loader import Loader, Split

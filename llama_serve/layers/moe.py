@@ -6,7 +6,7 @@ even whichever experts are chosen, and the layer costs the usual one all-reduce.
 
 from torch import Tensor
 
-from llama_serve.backends.base import Activation, Norm, Routing
+from llama_serve.backends.specs import Activation, Norm, Routing
 from llama_serve.layers.block import ForwardPass
 from llama_serve.layers.loader import Loader, Split
 from llama_serve.layers.mlp import MLP, find_activation

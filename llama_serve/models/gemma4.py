@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import structs
 
-from llama_serve.backends.base import Join, Routing
+from llama_serve.backends.specs import Join, Routing
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, Ends, Layer, Residual, sandwich_block

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from msgspec import Meta, structs
 
-from llama_serve.backends.base import Routing
+from llama_serve.backends.specs import Routing
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, Layer, pre_norm_block
 from llama_serve.layers.config import NumExperts, NumLayers, PartialRopeConfig

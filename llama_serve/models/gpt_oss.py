@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from llama_serve.backends.base import Activation, Routing
+from llama_serve.backends.specs import Activation, Routing
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import NumExperts, NumLayers, SlidingConfig

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from llama_serve.backends.base import QueryScaling
+from llama_serve.backends.specs import QueryScaling
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import DecoderConfig, NumLayers

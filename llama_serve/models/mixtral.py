@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import structs
 
-from llama_serve.backends.base import Routing
+from llama_serve.backends.specs import Routing
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import DecoderConfig, NumExperts

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from llama_serve.backends.base import ExpertMlps, Router, Routing
 from llama_serve.backends.compare import NUM_INPUTS, Bench, stored_as, truth
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.kernels import route
 from llama_serve.backends.cuda.metadata import NO_SLOT
 from llama_serve.backends.expert_cases import REAL_ROUTINGS, ROUTINGS, draw_router_and_inputs
+from llama_serve.backends.specs import ExpertMlps, Router, Routing
 from tests.kernels.cuda.device import ALONE, DEVICE
 from tests.support import drive
 

@@ -7,25 +7,23 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from llama_serve.backends.base import (
+from llama_serve.backends.base import Backend, Draws, Replay
+from llama_serve.backends.cpu.build import build
+from llama_serve.backends.cpu.memory import map_shared
+from llama_serve.backends.cpu.packing import Matrix, Packer, Stack
+from llama_serve.backends.cpu.replay import Argument, Library, Program
+from llama_serve.backends.specs import (
     PLAIN_SUM,
     SILU,
     Activation,
     AttentionSpec,
-    Backend,
-    Draws,
     ExpertMlps,
     Join,
     LatentInputs,
     LayerCache,
     Norm,
-    Replay,
     Router,
 )
-from llama_serve.backends.cpu.build import build
-from llama_serve.backends.cpu.memory import map_shared
-from llama_serve.backends.cpu.packing import Matrix, Packer, Stack
-from llama_serve.backends.cpu.replay import Argument, Library, Program
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Step
 from llama_serve.quant.format import Weights

@@ -6,21 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from llama_serve.backends.base import (
-    PLAIN_SUM,
-    SILU,
-    Activation,
-    AttentionSpec,
-    Backend,
-    Draws,
-    ExpertMlps,
-    Join,
-    LatentInputs,
-    LayerCache,
-    Norm,
-    Replay,
-    Router,
-)
+from llama_serve.backends.base import Backend, Draws, Replay
 from llama_serve.backends.cuda import metadata
 from llama_serve.backends.cuda.graphs import Graphs
 from llama_serve.backends.cuda.kernels import elementwise, experts, gemm, route, sample
@@ -29,6 +15,18 @@ from llama_serve.backends.cuda.kernels.rope import rotate_and_cache, rotate_and_
 from llama_serve.backends.cuda.metadata import Batch, Shape
 from llama_serve.backends.cuda.triton_cache import distrust_cache
 from llama_serve.backends.packed import BLOCK, Matrix, Stack
+from llama_serve.backends.specs import (
+    PLAIN_SUM,
+    SILU,
+    Activation,
+    AttentionSpec,
+    ExpertMlps,
+    Join,
+    LatentInputs,
+    LayerCache,
+    Norm,
+    Router,
+)
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step

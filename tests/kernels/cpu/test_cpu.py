@@ -7,10 +7,10 @@ import psutil
 import pytest
 import torch
 
-from llama_serve.backends.base import AttentionSpec
 from llama_serve.backends.cases import CASES, list_cases
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.cpu.build import NATIVE
+from llama_serve.backends.specs import AttentionSpec
 from llama_serve.engine.runner import Runner
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource

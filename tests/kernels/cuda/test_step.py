@@ -11,11 +11,11 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llama_serve.backends.base import AttentionSpec
 from llama_serve.backends.cuda import graphs, metadata
 from llama_serve.backends.cuda.backend import CudaBackend
 from llama_serve.backends.cuda.kernels import elementwise
 from llama_serve.backends.cuda.metadata import Shape
+from llama_serve.backends.specs import AttentionSpec
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.errors import FatalError

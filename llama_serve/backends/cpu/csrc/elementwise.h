@@ -48,7 +48,7 @@ inline void add_norm(int64_t rows, float* x, const float* post_weight, double po
   });
 }
 
-struct Activation {  // as in backends/base.py
+struct Activation {  // as in backends/specs.py
   float slope, cubic, limit, up_offset, is_sigmoid;
 
   INLINE Vec operator()(Vec gate, Vec up) const {

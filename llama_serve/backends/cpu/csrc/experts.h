@@ -9,7 +9,7 @@
 #include "linear.h"
 #include "quantized.h"
 
-struct Routing {  // as in backends/base.py
+struct Routing {  // as in backends/specs.py
   int64_t num_experts, top_k, num_groups, top_groups, is_sigmoid, renormalizes;
 };
 
@@ -133,7 +133,7 @@ inline void linear_by_head(int64_t rows, const float* x, const Stack* stack, flo
   });
 }
 
-struct Mlps {  // as ExpertMlps in backends/base.py
+struct Mlps {  // as ExpertMlps in backends/specs.py
   const Stack &gate_up, &down;
   const float *gate_up_bias, *down_bias;
   const Activation* activation;

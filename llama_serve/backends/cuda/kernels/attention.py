@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, LayerCache
 from llama_serve.backends.cuda.metadata import LONG_TILE, SHORT_TILE, TILE_FIELDS, Batch
+from llama_serve.backends.specs import AttentionSpec, LayerCache
 from llama_serve.parallel.step import BLOCK_SIZE
 
 MAX_HEAD_DIM = 512

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import PLAIN_SUM, Activation, Join, Norm
+from llama_serve.backends.specs import PLAIN_SUM, Activation, Join, Norm
 
 PROGRAM_ELEMENTS = 1024  # Narrower rows share a program.
 

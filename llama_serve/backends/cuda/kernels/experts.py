@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import ExpertMlps
 from llama_serve.backends.cuda.kernels import elementwise, gemm
 from llama_serve.backends.cuda.kernels.gemm import FIELDS, LANES, read_block, skip_matrices
 from llama_serve.backends.packed import Stack
+from llama_serve.backends.specs import ExpertMlps
 
 TILE_FIELDS = tl.constexpr(3)  # its expert, and the start and end of its sorted assignments
 

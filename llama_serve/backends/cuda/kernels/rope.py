@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_serve.backends.base import AttentionSpec, LatentInputs, LayerCache
 from llama_serve.backends.cuda.kernels.elementwise import norm_rows, unpack
 from llama_serve.backends.cuda.metadata import Batch
+from llama_serve.backends.specs import AttentionSpec, LatentInputs, LayerCache
 from llama_serve.parallel.step import BLOCK_SIZE
 
 PROGRAM_HEADS = 16  # half as many, if they have over 256 dimensions

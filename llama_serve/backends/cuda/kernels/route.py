@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.backends.base import Router
 from llama_serve.backends.cuda import metadata
+from llama_serve.backends.specs import Router
 
 NO_SLOT = tl.constexpr(metadata.NO_SLOT)
 NO_EXPERT = tl.constexpr(-1)  # A graph's padding rows choose it, so no weights are read for them.

@@ -1,0 +1,149 @@
+"""What a layer tells the ops of backends/base.py: the form of its norms, attention and experts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Stack = Any  # one projection of all experts, in a back end's own layout
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # fp32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Join:
+    """How a layer's output x joins the residual stream: gain * (residual + scale * norm(x))."""
+
+    norm: Norm | None = None  # a post-norm, as in Gemma
+    scale: float = 1.0
+    gain: Tensor | None = None  # fp32 [1]
+
+
+PLAIN_SUM = Join()
+
+
+class Activation(NamedTuple):
+    """A gated activation: g * sigmoid(slope * g + cubic * g ** 3) * (up + up_offset).
+
+    g is the gate, at most `limit`, and `up` is held within `limit` of zero. One formula covers
+    SiLU, the tanh form of GELU, and gpt-oss's clamped SwiGLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+    is_sigmoid: bool = False  # leaves out the first factor, g
+
+
+SILU, SIGMOID = Activation(), Activation(is_sigmoid=True)
+GELU_TANH = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature, which keeps attention sharp late in a long context.
+
+    A query is multiplied by 1 + beta * ln(1 + floor(position / interval)).
+    """
+
+    beta: float
+    interval: int
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention, as far as this rank holds it."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None  # how many keys a query sees, its own included
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    query_scaling: QueryScaling | None = None
+    value_norm: Norm | None = None
+    softcap: float | None = None  # A scaled score s becomes softcap * tanh(s / softcap).
+    sinks: Tensor | None = None  # fp32 [heads]: the score of one more key, whose value is zero
+    writes_cache: bool = True  # If not, `qkv` has only queries, for another layer's cache.
+    # In latent attention, there is one KV head, and a key's first dimensions are also its value.
+    latent_rank: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_rank or self.head_dim
+
+    @property
+    def num_parts(self) -> int:
+        """The vectors that the cache holds of a token in each KV head: a key, and often a value."""
+        return 1 if self.latent_rank else 2
+
+    @property
+    def num_kv_values(self) -> int:
+        """The numbers that one token adds to the KV cache."""
+        return self.writes_cache * self.num_parts * self.num_kv_heads * self.head_dim
+
+    def check_size(self, max_head_dim: int) -> str | None:
+        """Why kernels with this limit cannot run it. Latent keys may have an eighth more."""
+        if self.value_dim > max_head_dim or self.head_dim - self.value_dim > max_head_dim // 8:
+            return f"its kernels take heads of up to {max_head_dim}, not {self.head_dim}"
+        return None
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
+
+
+class LatentInputs(NamedTuple):
+    """RoPE turns `rope_dim` = head_dim - latent_rank dimensions, in pairs of neighbours."""
+
+    queries: Tensor  # [tokens, heads * latent_rank], with the keys' projection absorbed
+    rope_queries: Tensor  # [tokens, heads * rope_dim]
+    keys: Tensor  # [tokens, head_dim]: the latent, which `key_norm` applies to, then RoPE's part
+
+
+class LayerCache(NamedTuple):
+    blocks: Tensor  # as `Backend.cache` made them
+    group: int = 0  # the cache group whose block tables lead to them
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a mixture of experts chooses each token's `top_k` experts, and weighs them."""
+
+    num_experts: int
+    top_k: int
+    is_sigmoid: bool = False  # of each logit, as its score; otherwise the softmax of all
+    renormalizes: bool = True  # The chosen scores are divided by their sum.
+    scale: float = 1.0  # of the weights, after that
+    has_bias: bool = False  # which is added to the scores for choosing, but not for weighing
+    # The experts lie in equal groups, each ranked by the sum of its best two. Only the experts of
+    # the best `top_groups` may be chosen.
+    num_groups: int = 1
+    top_groups: int = 1
+    has_logit_bias: bool = False
+    has_expert_scales: bool = False  # a last factor on each expert's weight
+
+
+@dataclass(frozen=True)
+class Router:
+    routing: Routing
+    weight: Tensor  # fp32 [experts, hidden]. Rounding it would change which experts are chosen.
+    bias: Tensor | None = None  # This and the rest are fp32 [experts], if the Routing has them.
+    logit_bias: Tensor | None = None
+    expert_scales: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    gate_up: Stack
+    down: Stack
+    activation: Activation = SILU
+    gate_up_bias: Tensor | None = None  # fp32 [experts * outputs]
+    down_bias: Tensor | None = None
