@@ -177,7 +177,7 @@ def from_gguf(file: GgufValues) -> ConfigValues:
     }
 
 
-_TINY = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 19}
+_TINY: dict[str, Any] = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 19}
 _TINY |= {"final_logit_softcapping": 3.0}  # If a file has none, llama.cpp takes 30.
 _TINY |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 701}
 

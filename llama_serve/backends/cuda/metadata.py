@@ -113,7 +113,7 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
 
     shape = Shape.of(step, buckets)
     words = shape.padding(1 + len(step.block_tables))
-    stride = [step.group_stride]
+    stride = np.array([step.group_stride])
     parts = short.ravel(), long.ravel(), step.positions, step.rope_variants, slots, stride
     for start, part in zip(shape.starts(), parts, strict=True):
         words[start : start + len(part)] = part

@@ -86,7 +86,7 @@ INLINE void prefetch_panel_row(const void* at) {
     __builtin_prefetch(static_cast<const char*>(at) + line, 0, LOCALITY);
 }
 
-constexpr int MAX_STREAMS = IS_LATE_ZEN ? 1 : 9, PREFETCH_BYTES = IS_LATE_ZEN ? 8192 : 512;
+constexpr int MAX_STREAMS = IS_LATE_ZEN ? 1 : 9;
 
 // Few rows wait on memory. Most cores get more out of it from several streams than from one, so
 // this takes turns among the panels from `first` to `last`.
@@ -94,7 +94,7 @@ template <int ROWS>
 NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   // Inputs per turn: enough to pay for loading and storing the sums.
   constexpr int TURN = ROWS <= 2 ? 2 : ROWS <= 4 ? 4 : 8;
-  constexpr int64_t ahead = PREFETCH_BYTES / sizeof(Weight);
+  constexpr int64_t ahead = (IS_LATE_ZEN ? zen_ahead_bytes(ROWS == 1) : 512) / sizeof(Weight);
   Tile<ROWS> tiles[MAX_STREAMS];
   for (int64_t i = first; i < last; i++) tiles[i - first] = p.begin<ROWS>(0, i, false);
   for (int64_t k = 0; k < p.depth; k += TURN)

@@ -78,12 +78,13 @@ struct Exact {
 };
 
 constexpr int BAND_ROWS = 64;  // share one reading of the weights
-constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4, AHEAD_BYTES = IS_LATE_ZEN ? 8192 : 1024;
+constexpr int CLAIM_BYTES = 64 << 10;  // of weights, counted once for each row
+constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4;
 
 template <class Stored>
-INLINE void prefetch_ahead_of(const Stored* at) {
+INLINE void prefetch_ahead_of(const Stored* at, int distance) {
   UNROLLED for (size_t line = 0; line < sizeof(Stored); line += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(at) + AHEAD_BYTES + line, 0, STREAM_LOCALITY);
+      __builtin_prefetch(reinterpret_cast<const char*>(at) + distance + line, 0, STREAM_LOCALITY);
 }
 
 // The matmul of one band of rows.
@@ -102,6 +103,8 @@ struct QuantizedProduct {
   // The next task's panels follow these in memory, so each stream reads on where it left off.
   template <class Height>
   NOINLINE void run(const X* x, Height rows, int64_t first, int64_t stride, float* y) const {
+    constexpr bool ONLY_READS = Block::LOW == 8 && !std::is_same_v<Height, int>;  // one row of Q8_0
+    constexpr int AHEAD = IS_LATE_ZEN ? zen_ahead_bytes(ONLY_READS) : 1024;
     Vec sums[STREAMS * BAND_ROWS];
     int streams = STREAMS == 1 ? 1 : ceil_div(ceil_div(outputs, LANES) - first, stride);
     auto column = [&](int s) { return (first + s * stride) * LANES; };
@@ -113,13 +116,13 @@ struct QuantizedProduct {
       const Block* blocks[STREAMS];
       for (int s = 0; s < streams; s++) {
         int64_t panel = first + s * stride;
-        if (Block::SUPER_BLOCKS) prefetch_ahead_of(&panels.stored_super_scales(panel, k));
+        if (Block::SUPER_BLOCKS) prefetch_ahead_of(&panels.stored_super_scales(panel, k), AHEAD);
         supers[s] = panels.super_scales(panel, k);
         blocks[s] = panels.block(panel, k);
       }
       for (int64_t i = 0, end = panels.super_block_end(k); k < end; i++, k++)
         for (int s = 0; s < streams; s++) {
-          prefetch_ahead_of(blocks[s] + i);
+          prefetch_ahead_of(blocks[s] + i, AHEAD);
           X::multiply(blocks[s][i], supers[s], x + k * rows, rows, sums + s * rows);
         }
     }
@@ -154,13 +157,19 @@ void multiply_blocks(const Rows& x, const Matrix& matrix, const float* bias, int
         prepared[band.first_row * depth + k * band.height + r].set(row + k * UNIT);
     }
   });
-  pool->run(bands.size() * tasks, [&](int64_t task) {
-    const Product& band = bands[task / tasks];
-    auto run = [&](auto height) {
-      band.run(prepared + band.first_row * depth, height, task % tasks, tasks,
-               y + band.first_row * pitch);
-    };
-    band.height == 1 ? run(std::integral_constant<int, 1>{}) : run(band.height);
+  // A thread claims several neighbouring tasks at once, as long as all threads get enough claims.
+  int64_t total = bands.size() * tasks, work = bands[0].panels.panel_bytes * STREAMS * x.count();
+  int64_t claims = std::max<int64_t>(work * tasks / CLAIM_BYTES, 4 * pool->size);
+  claims = std::min(claims, total);
+  pool->run(claims, [&](int64_t claim) {
+    for (int64_t task = total * claim / claims; task < total * (claim + 1) / claims; task++) {
+      const Product& band = bands[task / tasks];
+      auto run = [&](auto height) {
+        band.run(prepared + band.first_row * depth, height, task % tasks, tasks,
+                 y + band.first_row * pitch);
+      };
+      band.height == 1 ? run(std::integral_constant<int, 1>{}) : run(band.height);
+    }
   });
 }
 

@@ -74,13 +74,18 @@ INLINE Vec multiply_add(Vec sums, const float* couple, Bits couples) {
 constexpr bool IS_LATE_ZEN = false;
 #endif
 
-// Where a stream of weights is prefetched to: 3 is L1, and 2 is L2. On Zen 4, which lacks Zen 5's
-// VP2INTERSECT, L2 is up to a quarter faster for one row.
-#if defined(HAS_BF16_DOT) && !defined(__AVX512VP2INTERSECT__)
-constexpr int STREAM_LOCALITY = 2;
+#if defined(HAS_BF16_DOT) && !defined(__AVX512VP2INTERSECT__)  // which Zen 5 has
+constexpr bool IS_ZEN_4 = true;
 #else
-constexpr int STREAM_LOCALITY = 3;
+constexpr bool IS_ZEN_4 = false;
 #endif
+
+// Where a stream of weights is prefetched to: 3 is L1, and 2 is L2, which is faster on Zen 4.
+constexpr int STREAM_LOCALITY = IS_ZEN_4 ? 2 : 3;
+
+// How far ahead a late Zen prefetches its one stream. On Zen 4, a loop that does little but read
+// is a quarter faster if it stays behind the hardware's own prefetcher. Slower loops are not.
+constexpr int zen_ahead_bytes(bool only_reads) { return IS_ZEN_4 && only_reads ? 2048 : 8192; }
 
 INLINE Bits load_halves(const void* from) {
 #if VECTOR_BITS == 512
