@@ -18,7 +18,7 @@ SHAPES = {8: 2048, 128: 128}  # the number of experts, and the size of each
 CONFIG = {
     "model_type": "qwen3_moe",
     "vocab_size": 1024,
-    "hidden_size": 256,
+    "hidden_size": 1024,
     "num_hidden_layers": NUM_LAYERS,
     "num_attention_heads": 4,
     "num_experts_per_tok": 8,

@@ -173,7 +173,8 @@ def _read_rows(
     block_size, block_bytes = block_shape(tensor.type)
     row_bytes = tensor.shape[-1] // block_size * block_bytes
     start = tensor.start + rows.start * row_bytes
-    data = torch.from_numpy(np.memmap(tensor.path, np.uint8, "c", start, (len(rows), row_bytes)))
+    path = str(tensor.path)  # Given a Path, numpy would resolve it for each tensor.
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c", start, (len(rows), row_bytes)))
     whole = enclosing(columns, block_size)
     data = data.unflatten(1, (-1, block_bytes))
     data = data[:, whole.start // block_size : whole.stop // block_size].flatten(1)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from llama_serve.files.json import read_json
 from llama_serve.quant import mxfp4
 from llama_serve.quant.format import FORMATS, STORED_DTYPES, Format, Weights, enclosing
 from llama_serve.weights.checkpoint import EMBEDDING, HEAD, Shape, StoredCheckpoint, index_of
-from llama_serve.weights.tensor_files import LazyTensor, open_tensor_file
+from llama_serve.weights.tensor_files import LazyTensor, is_mapped_by_tensor, open_tensor_file
 from llama_serve.weights.views import ALL, View, list_stacks
 
 # A decoder's tensors may be saved bare, under `model.`, or in a wrapper with a vision tower.
@@ -42,7 +41,7 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config_values = read_json(folder / "config.json", dict[str, Any])
-        self._open = cache(open_tensor_file)
+        self._open_files: dict[Path, Mapping[str, LazyTensor]] = {}
         files = _find_files(folder, self.config_values.get("transformers_weights"))
         places = [(file, key) for file in files for key in self._open(file)]
         if any("language_model." in key for _, key in places):  # The rest is towers and adapters.
@@ -70,6 +69,8 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         head, embedding = self._tensor(HEAD), self._tensor(EMBEDDING)
         if head.shape != embedding.shape or len(head.shape) != 2:
             return False
+        if not {head.type, embedding.type} <= STORED_DTYPES.keys():
+            return False  # `check` then names the type.
         rows = range(head.shape[0])
         chunks = (index_of(rows[at : at + COMPARED_ROWS], None) for at in rows[::COMPARED_ROWS])
         return all(torch.equal(head.data[at].float(), embedding.data[at].float()) for at in chunks)
@@ -113,7 +114,12 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         return mxfp4.decode(*(t[index[0], groups] for t in whole)).columns(spans[1], span.start)
 
     def unmap(self) -> None:
-        self._open.cache_clear()
+        self._open_files = {p: f for p, f in self._open_files.items() if is_mapped_by_tensor(p)}
+
+    def _open(self, path: Path) -> Mapping[str, LazyTensor]:
+        if path not in self._open_files:
+            self._open_files[path] = open_tensor_file(path)
+        return self._open_files[path]
 
     def _tensor(self, name: str) -> LazyTensor:
         file, key = self._places[name]

@@ -2,54 +2,97 @@
 
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
+import msgspec
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.quant.format import STORED_DTYPES
 from llama_serve.weights.checkpoint import Shape
 
 
-class LazyTensor(NamedTuple):
-    shape: Shape
-    type: str  # a key of STORED_DTYPES, or the file's own name for another type
-    data: Any  # Indexing it with slices gives a tensor.
+class LazyTensor(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def type(self) -> str:
+        """A key of STORED_DTYPES, or the file's own name for another type."""
+
+    @property
+    def data(self) -> Tensor:
+        """A view of the file. Only the pages that are touched are read."""
 
 
 def open_tensor_file(path: Path) -> Mapping[str, LazyTensor]:
     if not path.exists():
         raise FatalError(f"{path} is missing")
-    return _Safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    return _open_safetensors(path) if is_mapped_by_tensor(path) else _open_pickle(path)
 
 
-class _Safetensors(Mapping[str, LazyTensor]):
-    """Looks at a tensor only when asked: a file of thousands is opened anew for each layer."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self._file = safe_open(path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise FatalError(f"{path} is truncated or damaged: {first_line(error)}") from None
-
-    def __getitem__(self, name: str) -> LazyTensor:
-        try:
-            data = self._file.get_slice(name)
-        except SafetensorError:
-            raise KeyError(name) from None
-        return LazyTensor(tuple(data.get_shape()), data.get_dtype(), data)
-
-    def __iter__(self) -> Iterator[str]:
-        yield from self._file.keys()
-
-    def __len__(self) -> int:
-        return len(self._file.keys())
+def is_mapped_by_tensor(path: Path) -> bool:
+    """Whether a tensor's pages go when its `data` does. Otherwise they stay until the file goes."""
+    return path.suffix == ".safetensors"
 
 
-def _open_pickle(path: Path) -> dict[str, LazyTensor]:
+class _Entry(msgspec.Struct, gc=False):
+    """A tensor in a safetensors file's header."""
+
+    shape: Shape
+    type: str = msgspec.field(name="dtype")
+    data_offsets: tuple[int, int]
+
+
+class _Safetensor(NamedTuple):
+    shape: Shape
+    type: str
+    path: str  # Given a Path, numpy would resolve it for each tensor.
+    start: int  # in bytes
+    size: int
+
+    @property
+    def data(self) -> Tensor:
+        stored = torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.start, self.size))
+        dtype = torch.uint8 if self.type == "U8" else STORED_DTYPES[self.type]
+        return stored.view(dtype).view(self.shape)
+
+
+def _open_safetensors(path: Path) -> dict[str, _Safetensor]:
+    """The library checks the file, but maps it only whole: all that was read would stay in memory.
+
+    Opening it anew to let go would parse the header again, which lists thousands of experts.
+    """
+    try:
+        with safe_open(path, framework="pt"), path.open("rb") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            data_start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise FatalError(f"{path} is truncated or damaged: {first_line(error)}") from None
+    tensors = {}
+    for name, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
+        if name != "__metadata__":
+            entry = msgspec.json.decode(text, type=_Entry)
+            start, stop = entry.data_offsets
+            size = stop - start
+            tensors[name] = _Safetensor(
+                entry.shape, entry.type, str(path), data_start + start, size
+            )
+    return tensors
+
+
+class _Unpickled(NamedTuple):
+    shape: Shape
+    type: str
+    data: Tensor
+
+
+def _open_pickle(path: Path) -> dict[str, _Unpickled]:
     """Only tensors are unpickled, so a file's code never runs."""
     try:
         # Files from before torch 1.6 are no zip archives, and cannot be mapped.
@@ -63,7 +106,7 @@ def _open_pickle(path: Path) -> dict[str, LazyTensor]:
         raise FatalError(f"{path} does not hold named tensors")
     types = {dtype: name for name, dtype in STORED_DTYPES.items()}
     return {
-        name: LazyTensor(
+        name: _Unpickled(
             tuple(value.shape), types.get(value.dtype, str(value.dtype)), value.detach()
         )
         for name, value in state.items()

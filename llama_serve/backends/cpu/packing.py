@@ -69,6 +69,7 @@ class Packer:
             stride = format.row_bytes(phase, width) if format else width * self._dtype.itemsize
             stride *= self._library.padded(outputs, "panel_size")
             data = self._arena.take(count * stride)
+            self._library.call("touch_pages", len(data), data)
             kind = (0, 0, 0)
             if format:
                 kind = format.bits, format.has_offsets, SCALE_DTYPES.index(format.scale_dtype)

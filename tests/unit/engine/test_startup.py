@@ -62,11 +62,11 @@ def test_a_broken_back_end_falls_back_loudly_unless_it_was_asked_for(pick, fault
 
 
 def test_a_back_end_says_what_it_lacks_before_any_weight_is_read(caplog):
-    source = ModelSource.random(*shaped(32, 32, 1, 1, head_dim=512), torch.float32)
+    source = ModelSource.random(*shaped(32, 32, 1, 1, head_dim=640), torch.float32)
     source.checkpoint.read = None
     assert choose_backend(Settings(), drive.ALONE, source).name == "reference"
-    assert "up to 256, not 512" in caplog.text
-    with pytest.raises(FatalError, match=r"cpu back end cannot be used.*up to 256, not 512"):
+    assert "up to 512, not 640" in caplog.text
+    with pytest.raises(FatalError, match=r"cpu back end cannot be used.*up to 512, not 640"):
         choose_backend(Settings(backend="cpu"), drive.ALONE, source)
     torch.set_num_threads(1)
 

@@ -33,6 +33,7 @@ constexpr size_t arity(void (*)(int64_t, Args...)) {
     return words + arity(name);                                        \
   }
 
+KERNEL(touch_pages)
 KERNEL(pack)
 KERNEL(embed)
 KERNEL(linear)

@@ -16,6 +16,13 @@ INLINE int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
   return panel + input * PANEL + place_in_panel(column);
 }
 
+// Makes the system provide zeroed memory now, a huge page to a task. Threads that packed a small
+// matrix would otherwise fault on the same page at once, and each would clear a page for it.
+inline void touch_pages(int64_t size, char* data) {
+  constexpr int64_t HUGE_PAGE = 2 << 20;
+  pool->run(ceil_div(size, HUGE_PAGE), [&](int64_t page) { data[page * HUGE_PAGE] = 0; });
+}
+
 // Writes `rows` rows of a plain matrix into a packed one, from its output `first` on.
 inline void pack(int64_t rows, const Element* plain, int64_t first, const Matrix* matrix) {
   auto* packed = static_cast<Element*>(matrix->data);

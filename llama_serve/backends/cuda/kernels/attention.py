@@ -78,6 +78,8 @@ def attend(
             *(tiling.rows, tiling.keys, tiling.columns, max(triton.next_power_of_2(tail), 16)),
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
+            # Left to itself, the assembler spills a little in fp32 to fit one more program.
+            maxnreg=255 if cache.blocks.dtype == torch.float32 else None,
         )
         return tiling
 
