@@ -44,7 +44,7 @@ def choose_tiling(tokens: int, group: int, head_dim: int, dtype: torch.dtype) ->
     rows, columns = (max(triton.next_power_of_2(n), 16) for n in (tokens * group, head_dim))
     if dtype == torch.float32:  # True fp32 cannot use the tensor cores.
         return Tiling(
-            min(rows, 32 if columns <= 256 else 16), 16 if columns > 64 else 32, columns, 8, 1
+            min(rows, 32 if columns <= 128 else 16), 16 if columns > 64 else 32, columns, 8, 1
         )
     if columns > 256:
         return Tiling(min(rows, 32), 16, columns, 8, 3)
