@@ -8,7 +8,7 @@ from tests.models.on_ranks import PROMPTS
 from tests.support import hf_models, models, tiny_gguf
 from tests.support.servers import LLAMA_SERVE, serving
 
-ON_RANKS = ["granite", "phi4-mini", "mistral3", "phi3.gguf"]
+ON_RANKS = ["granite", "phi4-mini", "gemma4_text-e2b", "glm4_moe_lite", "mistral3", "phi3.gguf"]
 
 
 @pytest.fixture(scope="module")
@@ -42,5 +42,5 @@ def test_only_flags_that_the_ranks_refuse_keep_a_model_on_transformers(server):
     def count_ranks(name):
         return server.http.get("/props", params={"model": name}).json()["ranks"]
 
-    assert [count_ranks(name) for name in [*ON_RANKS, "kept"]] == [2, 2, 2, 2, 1]
+    assert [count_ranks(name) for name in [*ON_RANKS, "kept"]] == [2] * len(ON_RANKS) + [1]
     assert "kept runs through transformers, unsplit: a context of 128 tokens" in server.log

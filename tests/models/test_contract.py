@@ -4,6 +4,7 @@ The cases come from the registry, so a new family adds no test code. To run one 
 `pytest -n 0 tests/models/test_contract.py -k NAME`.
 """
 
+import os
 from collections import defaultdict
 from functools import cache
 
@@ -34,11 +35,16 @@ CASES += [
     for backend in BACKENDS
     for n in (2, 4)
 ]
-CASES += [(name, "cuda", 1) for name in models.VARIANTS]
-CASES += [("code-llama", "cuda", 3)]  # Without a GPU, Triton's interpreter takes seconds for each.
+# Triton's interpreter takes seconds for each case. So by default it gets each family once, the
+# variants that launch other kernels, and a GGUF file for each way of holding quantized weights.
+RUNS_ALL_ON_CUDA = torch.cuda.is_available() or os.getenv("CONTRACT") == "all"
+INTERPRETED = [*FIRST_VARIANTS, "phi4-mini", "gemma4_text-moe", "gemma4_text-e2b"]
+INTERPRETED_GGUF = ["llama2", "gpt_oss", "glm4_moe_lite"]
+CASES += [(name, "cuda", 1) for name in (models.VARIANTS if RUNS_ALL_ON_CUDA else INTERPRETED)]
+CASES += [("code-llama", "cuda", 3)]
 GGUF_NAMES = [name for name, f in models.VARIANTS.items() if f.gguf and name not in f.not_in_gguf]
 GGUF_CASES = [(name, backend, n) for name in GGUF_NAMES for backend in BACKENDS for n in (1, 3)]
-GGUF_CASES += [(name, "cuda", 1) for name in GGUF_NAMES if name in FIRST_VARIANTS]
+GGUF_CASES += [(name, "cuda", 1) for name in (GGUF_NAMES if RUNS_ALL_ON_CUDA else INTERPRETED_GGUF)]
 
 
 def cases(table):

@@ -22,7 +22,8 @@ from tests.support import forks
 
 # The most that one program may use, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-EVERY_TARGET = [(card, dtype) for dtype in ("bfloat16", "float16") for card in (80, 86, 89, 90)]
+# Compiling is slow, so the cards take turns at the dtypes.
+EVERY_TARGET = [(80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16")]
 
 variants = {}  # every kernel compiled for the present target, by its hash
 

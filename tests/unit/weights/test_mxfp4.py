@@ -20,7 +20,8 @@ DOWN = "model.layers.1.mlp.experts.down_proj"
 def folders(tmp_path_factory):
     """A model with MXFP4 experts, and the same weights in fp32."""
     root = tmp_path_factory.mktemp("gpt-oss")
-    dense = models.write_tiny("gpt_oss", root / "dense", hidden_size=64, intermediate_size=160)
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2}
+    dense = models.write_tiny("gpt_oss", root / "dense", **sizes)
     packed = shutil.copytree(dense, root / "packed")
     tensors = {name: t.clone() for name, t in load_file(dense / "model.safetensors").items()}
     stored = dict(tensors)
