@@ -98,8 +98,7 @@ class ApiServer:
         if str(request.url_rule) == "/slots" and not self.settings.slots:  # a remote model's too
             raise ApiError(501, NO_SLOTS)
         if request.method == "POST" and not is_open:
-            self.admission.acquire()
-            _when_sent(self.admission.release)
+            _when_sent(self.admission.acquire(flask.g.meter))
         if self.is_closing:  # after admission, so that `num_requests` misses none
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
@@ -121,7 +120,7 @@ def _when_sent(action: Callable[[], None]) -> None:
 
 def _say_when_to_retry(response: flask.Response) -> flask.Response:
     if response.status_code in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        response.headers.setdefault("Retry-After", str(RETRY_AFTER_S))
     return response
 
 

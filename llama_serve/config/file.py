@@ -45,7 +45,8 @@ SERVER_WIDE = frozenset(
     config ranks pipeline host port api_key api_key_file database log_dialogs share_cache
     cors_origins register registration_secret advertise_url memory_fraction request_timeout
     collective_timeout startup_timeout max_restarts shutdown_timeout max_queue read_timeout
-    allowed_hosts quiet tensor_parallel_size offline hf_token ui slots
+    allowed_hosts quiet tensor_parallel_size offline hf_token ui slots admin_key metrics_key
+    log_format models_dir models_max
     """.split()  # noqa: SIM905
 )
 # These say how to load a model, so they are errors in a table that has upstreams.

@@ -132,6 +132,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
 
+    load: Annotated[
+        Literal["at_start", "on_demand"],
+        _help(
+            "When the model loads: at_start, or on_demand, when a request needs it. A model on "
+            "demand is unloaded when it is idle, or when another needs the room."
+        ),
+    ] = "at_start"
+    idle_timeout: Annotated[
+        Annotated[float, Meta(ge=-1, le=1e9)],
+        _help("Seconds without a request after which a model on demand is unloaded; -1 keeps it."),
+    ] = 300
+    models_dir: Annotated[
+        Text | None,
+        _help("A folder of more models, which load on demand: GGUF files, and models' folders."),
+    ] = None
+    models_max: Annotated[
+        Annotated[int, Meta(ge=0, lt=2**31)],
+        _help("The most models on demand that may be loaded at once; 0 leaves it to the memory."),
+    ] = 4
+
     rope_scaling: Annotated[
         Literal["none", "linear", "yarn"] | None,
         _help(
@@ -383,6 +403,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None,
         _help("A file of more API keys, one per line. A line that starts with # is a comment."),
     ] = None
+    admin_key: Annotated[
+        tuple[Text, ...],
+        _help(
+            "The keys that may manage the server, separated by commas. Without one, management is "
+            "open only on a server that needs no key and listens on loopback alone."
+        ),
+    ] = ()
+    metrics_key: Annotated[
+        tuple[Text, ...],
+        _help("Keys that may read the metrics and nothing else, separated by commas."),
+    ] = ()
     cors_origins: Annotated[
         tuple[Text, ...],
         _help("Origins whose web pages may call the server, separated by commas; * is a wildcard."),
@@ -464,6 +495,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     quiet: Annotated[bool, _help("Do not log a line for each request.")] = False
+    log_format: Annotated[
+        Literal["text", "json"], _help("The log's lines: text, or json for one object to a line.")
+    ] = "text"
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86_400)],
         _help("Seconds that running requests get to finish after SIGTERM or Ctrl-C."),
@@ -515,9 +549,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 FLAGS = Settings.__struct_fields__[: Settings.__struct_fields__.index("tables")]
 ROPE_FLAGS = tuple(name for name in FLAGS if name.startswith(("rope_", "yarn_")))
-SECRETS = ("api_key", "database", "hf_token", "registration_secret", "upstream_api_key")
+KEYS = ("api_key", "admin_key", "metrics_key")
+SECRETS = (*KEYS, "database", "hf_token", "registration_secret", "upstream_api_key")
 TOPICS = {  # the headings of --help, by the first flag under each
     "config": "The model",
+    "load": "Loading and unloading",
     "rope_scaling": "RoPE",
     "ranks": "Hardware and speed",
     "max_seq_len": "Memory",
@@ -528,7 +564,7 @@ TOPICS = {  # the headings of --help, by the first flag under each
     "upstreams": "Gateway",
     "quiet": "Operation",
 }
-LISTS = ("aliases", "allowed_hosts", "api_key", "cors_origins", "upstreams")
+LISTS = ("aliases", "allowed_hosts", *KEYS, "cors_origins", "upstreams")
 LORA_FLAGS = ("lora", "lora_scaled")
 JSON_FLAGS = ("chat_template_kwargs", "dry_sequence_breakers")
 SYNONYMS = (

@@ -95,6 +95,9 @@ class Job(IpcMessage, frozen=True):
     dry_breakers: DryBreakers | None = None  # set if `sampling.has_dry`
     prefill: Prefill | None = None  # The grammar goes on from there.
     reports_progress: bool = False  # send an Output for each prefill chunk
+    owner: str = ""  # The owners share a model fairly, in proportion to their weights.
+    weight: float = 1.0
+    priority: int = 0  # among its owner's jobs; the lowest goes first
 
     @property
     def is_constrained(self) -> bool:

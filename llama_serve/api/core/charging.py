@@ -13,6 +13,7 @@ from llama_serve.accounts.account import SLACK_TOKENS
 from llama_serve.accounts.charges import Charge, Dialog
 from llama_serve.accounts.database import Database, DatabaseError
 from llama_serve.accounts.ledger import Ledger
+from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.body import encode, read_body
 from llama_serve.api.http.errors import ApiError, ClientGoneError
@@ -42,9 +43,17 @@ class Billing:
             log.error("cannot check a key: %s", error)
             raise NoDatabaseError from None
 
-    def meter(self, key_digest: str | None, cache_salt: bytes, timeout_s: float | None) -> Meter:
+    def describe(self, key_digest: str) -> Caller:
+        """The holder of a personal key that `identify` has accepted."""
+        return Caller(owner=key_digest, name=self._ledger.account(key_digest).name)
+
+    def meter(
+        self, key_digest: str | None, caller: Caller, cache_salt: bytes, timeout_s: float | None
+    ) -> Meter:
         """A meter for one request. `key_digest` is None for an --api_key, which has no limits."""
-        return _KeyMeter(self._ledger, key_digest, self._logs_dialogs, cache_salt, timeout_s)
+        return _KeyMeter(
+            self._ledger, key_digest, self._logs_dialogs, caller, cache_salt, timeout_s
+        )
 
 
 class _KeyMeter(Meter):
@@ -53,10 +62,11 @@ class _KeyMeter(Meter):
         ledger: Ledger,
         key_digest: str | None,
         logs_dialog: bool,
+        caller: Caller,
         cache_salt: bytes,
         timeout_s: float | None,
     ) -> None:
-        super().__init__(cache_salt, timeout_s)
+        super().__init__(caller, cache_salt, timeout_s)
         self._ledger = ledger
         self._account = ledger.account(key_digest)
         rule = flask.request.url_rule

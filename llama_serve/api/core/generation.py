@@ -60,7 +60,11 @@ class Generation:
         self.meter = meter = current_meter()
         job = make_job(model, prompt.tokens, options, defaults, extras)
         self.job = msgspec.structs.replace(
-            job, cache_salt=meter.cache_salt, follows_tool_result=prompt.follows_tool_result
+            job,
+            cache_salt=meter.cache_salt,
+            follows_tool_result=prompt.follows_tool_result,
+            owner=meter.caller.owner,
+            weight=meter.caller.weight,
         )
         # As in `usage`, a prompt counts once, however many choices follow from it.
         self.num_charged_prompt_tokens = 0 if extras.choice else len(job.prompt)

@@ -1,22 +1,28 @@
-"""One request's accounting: its token counts, its deadline and its prefix cache salt."""
+"""One request's accounting: its caller, token counts, deadline and prefix cache salt."""
 
 import time
 from collections.abc import Sequence
 
 import flask
 
+from llama_serve.api.core.caller import Caller
 from llama_serve.api.http.errors import CLIENT_GONE, ApiError
 
 
 class Meter:
     """Counts tokens and charges nobody. With --database, requests get charging.py's subclass."""
 
-    def __init__(self, cache_salt: bytes = b"", timeout_s: float | None = None) -> None:
+    def __init__(
+        self, caller: Caller, cache_salt: bytes = b"", timeout_s: float | None = None
+    ) -> None:
+        self.caller = caller
         self.cache_salt = cache_salt
         self.timeout_s = timeout_s
         self.started_at = time.monotonic()
         self.num_prompt_tokens = 0
         self.num_completion_tokens = 0
+        self.is_waiting_for_model = False  # while the model that it asks for loads
+        self._cancellation: ApiError | None = None
         # For the request's line in the log:
         self.timings: list[dict[str, float]] = []  # of each prompt's first reply
         self.stop_type: str | None = None
@@ -33,8 +39,14 @@ class Meter:
         self.num_prompt_tokens += num_prompt_tokens
         self.num_completion_tokens += num_completion_tokens
 
+    def cancel(self, error: ApiError) -> None:
+        """From any thread, have the request end with `error` at its next `check`."""
+        self._cancellation = error
+
     def check(self) -> None:
         """Raise if the request must end. Call it regularly while waiting or streaming."""
+        if self._cancellation:
+            raise self._cancellation
         if self.timeout_s and time.monotonic() - self.started_at > self.timeout_s:
             raise ApiError(408, f"The request ran past the server's limit of {self.timeout_s:g} s")
 

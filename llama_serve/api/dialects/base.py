@@ -91,7 +91,10 @@ class Dialect:
 
     def error_response(self, error: Exception) -> flask.Response:
         api_error = as_api_error(error)
-        return json_response(self.error_body(api_error), api_error.status)
+        response = json_response(self.error_body(api_error), api_error.status)
+        if api_error.retry_after:
+            response.headers["Retry-After"] = api_error.retry_after
+        return response
 
 
 def find(value: object, path: str) -> list[Any]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import flask
 
+from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.errors import CLIENT_GONE
 from llama_serve.api.http.waitress import current_client
@@ -42,7 +43,7 @@ def _log_when_sent(response: flask.Response) -> flask.Response:
     route = request.url_rule.rule if request.url_rule else _mask(request.path)
     model = f" {flask.g.model.name}" if "model" in flask.g else ""
     subject = f"{status} {_mask(request.method)} {route}{model}"
-    started_at, meter = flask.g.started_at, flask.g.get("meter") or Meter()
+    started_at, meter = flask.g.started_at, flask.g.get("meter") or Meter(Caller())
     client = current_client()
 
     def write() -> None:

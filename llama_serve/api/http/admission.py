@@ -1,8 +1,10 @@
 """The limit on requests, running and queued together. Each holds a thread while it lasts."""
 
 import threading
+from collections.abc import Callable
 
 from llama_serve.api.core.catalog import Catalog, LocalModel
+from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
 
@@ -28,7 +30,8 @@ class AdmissionLimit:
         num_running = sum(size or LARGEST_DEFAULT_BATCH for size in batch_sizes)
         self.max_requests = num_running + self._num_beyond_batches
 
-    def acquire(self) -> None:
+    def acquire(self, meter: Meter) -> Callable[[], None]:
+        """Take a place for the request, or raise 503. Return the function that releases it."""
         limit = self._current_limit()
         with self._lock:
             if self.num_admitted >= limit:
@@ -39,8 +42,9 @@ class AdmissionLimit:
                     "--max_queue",
                 )
             self.num_admitted += 1
+        return self._release
 
-    def release(self) -> None:
+    def _release(self) -> None:
         with self._lock:
             self.num_admitted -= 1
 

@@ -3,15 +3,26 @@
 import hashlib
 import hmac
 import secrets
+from collections.abc import Callable
+from typing import TypeVar
 
 import flask
 
+from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
 
 SALT_BYTES = 16
 GATEWAY_KEY = secrets.token_hex(24)  # With --register, the gateway is told it.
+
+_View = TypeVar("_View", bound=Callable[..., flask.Response])
+
+
+def for_admins(view: _View) -> _View:
+    """Mark a view as management."""
+    vars(view)["is_for_admins"] = True
+    return view
 
 
 class Keys:
@@ -34,7 +45,14 @@ class Keys:
         secret, key_digest = self._identify()
         flask.g.owner = self._digest(secret)
         salt = self._salt(secret)
-        return billing.meter(key_digest, salt, timeout_s) if billing else Meter(salt, timeout_s)
+        if billing and key_digest:
+            caller = billing.describe(key_digest)
+        else:
+            address = flask.request.remote_addr or ""
+            caller = Caller(owner=hashlib.sha256(secret).hexdigest() if secret else address)
+        if billing:
+            return billing.meter(key_digest, caller, salt, timeout_s)
+        return Meter(caller, salt, timeout_s)
 
     def _identify(self) -> tuple[bytes, str | None]:
         """The key that admits the request, and its digest if it is a personal one."""

@@ -24,6 +24,8 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    retry_after: str | None = None  # the Retry-After header, if the usual one will not do
+
     def __init__(self, status: int, message: str, **details: object) -> None:
         super().__init__(message)
         self.status = status
