@@ -40,6 +40,10 @@ class Charge:
     def num_tokens(self) -> int:
         return self.num_prompt_tokens + self.num_completion_tokens
 
+    @property
+    def num_dialog_bytes(self) -> int:
+        return sum(map(len, self.dialog or ()))
+
 
 _STORED = (
     sa.select(charges.c.id, charges.c.prompt_tokens + charges.c.completion_tokens)
@@ -80,8 +84,13 @@ def record(connection: sa.Connection, batch: Sequence[Charge]) -> list[Key]:
             new.append({**row, **when, "id": charge.id, "key_id": key_id})
         if charge.dialog and charge.num_tokens and charge.id not in logged:
             new_dialogs.append({"charge_id": charge.id, **charge.dialog._asdict()})
-    payers = [key._replace(used=key.used + owed[key.digest]) for key in payers]
-    paid = [{"which": key.id, "used": key.used} for key in payers if owed[key.digest]]
+    # A refund may concern tokens from before a renewal or a reset, so `used` stops at 0.
+    payers = [key._replace(used=max(key.used + owed[key.digest], 0)) for key in payers]
+    paid = [
+        {"which": key.id, "used": key.used, "period_start": key.period_start}
+        for key in payers
+        if owed[key.digest]
+    ]
 
     for statement, rows in (
         (charges.insert(), new),

@@ -8,17 +8,37 @@ import signal
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 from llama_serve.accounts import keys, reports
-from llama_serve.accounts.arguments import DEFAULT_DATABASE, UNLIMITED, make_parser
+from llama_serve.accounts.arguments import (
+    ALL_MODELS,
+    DEFAULT_DATABASE,
+    LIMITS,
+    NEVER,
+    UNLIMITED,
+    make_parser,
+)
 from llama_serve.accounts.database import Database
 from llama_serve.accounts.reports import Row, Selection
+from llama_serve.accounts.times import format_time
 from llama_serve.config.file import read_settings
 from llama_serve.encoding import decode_text
 from llama_serve.errors import FatalError
 
 _KEY_COLUMNS = ("name", "quota", "used", "max_requests", "created_at", "revoked_at")
-_IF_NULL = {"quota": UNLIMITED, "max_requests": UNLIMITED, "key": "(--api_key)"}
+# A table has one of these only if some key departs from the default, which keeps it narrow.
+_OPTIONAL_KEY_COLUMNS = (
+    *("renews", "renews_at", "requests_per_minute", "tokens_per_minute"),
+    *("weight", "expires_at", "models", "access"),
+)
+_IF_NULL = {
+    **dict.fromkeys(("quota", "max_requests"), UNLIMITED),
+    **dict.fromkeys(("requests_per_minute", "tokens_per_minute"), UNLIMITED),
+    **dict.fromkeys(("renews", "expires_at"), NEVER),
+    "models": ALL_MODELS,
+    "key": "(--api_key)",
+}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -47,7 +67,7 @@ def _location(flags: argparse.Namespace) -> str:
 def _add(database: Database, flags: argparse.Namespace) -> None:
     secret = keys.new_secret() if flags.key is None else _imported(flags.key)
     with database.writing() as connection:
-        keys.add(connection, flags.name, secret.encode(), flags.quota, flags.max_requests)
+        keys.add(connection, flags.name, secret.encode(), **_limits(flags))
     print(secret)
     if flags.database is None and flags.config is None:
         print(f"llama-serve: serve with --database {database.name} to use it", file=sys.stderr)
@@ -61,12 +81,16 @@ def _imported(given: str) -> str:
     return secret
 
 
+def _limits(flags: argparse.Namespace) -> dict[str, Any]:
+    return {column: getattr(flags, column) for column in LIMITS if column in flags}
+
+
 def _set(database: Database, flags: argparse.Namespace) -> None:
-    values = {name: getattr(flags, name) for name in ("quota", "max_requests") if name in flags}
+    values = _limits(flags)
     if flags.reset:
         values["used"] = 0
     if not values:
-        raise FatalError("nothing to set; give --quota, --max_requests or --reset")
+        raise FatalError("nothing to set; give --reset, or a limit from keys set --help")
     with database.writing() as connection:
         keys.change(connection, flags.name, **values)
 
@@ -79,14 +103,19 @@ def _revoke(database: Database, flags: argparse.Namespace) -> None:
 def _list(database: Database, flags: argparse.Namespace) -> None:
     with database.reading() as connection:
         found = keys.list_all(connection)
-    rows = [{column: getattr(key, column) for column in _KEY_COLUMNS} for key in found]
-    _print(rows, _KEY_COLUMNS, flags.json)
+    columns = [*_KEY_COLUMNS]
+    for column in _OPTIONAL_KEY_COLUMNS:
+        default = keys.Key._field_defaults.get(column)
+        if flags.json or any(getattr(key, column) != default for key in found):
+            columns.append(column)
+    rows = [{column: getattr(key, column) for column in columns} for key in found]
+    _print(rows, columns, flags.json)
 
 
 def _usage(database: Database, flags: argparse.Namespace) -> None:
     with database.reading() as connection:
-        rows = reports.usage(connection, Selection(flags.name, flags.since, flags.until))
-    _print(rows, reports.USAGE_COLUMNS, flags.json)
+        rows = reports.usage(connection, Selection(flags.name, flags.since, flags.until), flags.by)
+    _print(rows, (*flags.by, *reports.TOTALS), flags.json)
 
 
 def _dialogs(database: Database, flags: argparse.Namespace) -> None:
@@ -108,7 +137,11 @@ def _print(rows: Sequence[Row], columns: Sequence[str], as_json: bool) -> None:
 
 def _cell(column: str, value: object) -> str:
     if isinstance(value, datetime):
-        return value.strftime("%Y-%m-%dT%H:%MZ")
+        return format_time(value)
+    if isinstance(value, list):
+        return ",".join(value)
+    if isinstance(value, float):
+        return f"{value:g}"
     return _IF_NULL.get(column, "-") if value is None else str(value)
 
 

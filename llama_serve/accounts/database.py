@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from llama_serve.accounts import migrations
-from llama_serve.accounts.sqlite_file import SqliteFile
+from llama_serve.accounts.sqlite_file import OutdatedError, SqliteFile
 from llama_serve.errors import FatalError, first_line
 
 TIMEOUT_S = 5  # for a lock or a connection, unless the URL sets its own
@@ -41,7 +41,7 @@ class Database:
         with self.reading() as connection:
             is_current = migrations.is_current(connection)
         if not is_current:
-            migrations.upgrade(self.writing)
+            self._migrate()
         if self._file:
             self._file.has_tables = True
             with self.reading():  # The file's content now is what a later overwrite is told from.
@@ -51,26 +51,44 @@ class Database:
         return self._connect(writes=False)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
+    def writing(self, migrates: bool = False) -> Iterator[sa.Connection]:
         """Run one transaction, which is on disk when the block ends."""
-        with self._connect(writes=True) as connection, connection.begin():
+        with self._connect(writes=True, migrates=migrates) as connection, connection.begin():
             if self._file:  # In SQLite, a transaction that began as a reader cannot wait to write.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+
+    def require_room(self, num_bytes: int) -> None:
+        """Raise if this much data would fill a SQLite file's disk. PostgreSQL's is out of sight."""
+        if self._file and not self._file.has_room(num_bytes):
+            raise DatabaseError(f"the disk of the database {self.name} is too full")
 
     def close(self) -> None:
         self._engine.dispose()
         if self._file:
             self._file.close()
 
+    def _migrate(self) -> None:
+        migrations.upgrade(lambda: self.writing(migrates=True))
+
     @contextlib.contextmanager
-    def _connect(self, writes: bool) -> Iterator[sa.Connection]:
+    def _connect(self, writes: bool, migrates: bool = False) -> Iterator[sa.Connection]:
         try:
-            with self._file.connect(writes) if self._file else self._engine.connect() as connection:
+            with contextlib.ExitStack() as stack:
+                try:
+                    connection = stack.enter_context(self._open(writes, migrates))
+                except OutdatedError:
+                    self._migrate()
+                    connection = stack.enter_context(self._open(writes, migrates))
                 yield connection
         except (sa.exc.SQLAlchemyError, sqlite3.Error) as error:
             cause = first_line(getattr(error, "orig", None) or error)
             raise DatabaseError(f"cannot use the database {self.name}: {cause}") from None
+
+    def _open(
+        self, writes: bool, migrates: bool
+    ) -> contextlib.AbstractContextManager[sa.Connection]:
+        return self._file.connect(writes, migrates) if self._file else self._engine.connect()
 
 
 def _parse(location: str) -> sa.URL:

@@ -5,7 +5,9 @@ disk (group commit). Running requests are written too, twice a second, which tel
 what a key is using.
 """
 
+import contextlib
 import copy
+import dataclasses
 import logging
 import threading
 import time
@@ -15,7 +17,8 @@ from concurrent.futures import Future
 from llama_serve.accounts import keys
 from llama_serve.accounts.account import Account
 from llama_serve.accounts.charges import Charge, record
-from llama_serve.accounts.database import TIMEOUT_S, Database
+from llama_serve.accounts.database import TIMEOUT_S, Database, DatabaseError
+from llama_serve.accounts.keys import Key
 
 REFRESH_S = 0.5
 COMMIT_TIMEOUT_S = 3 * TIMEOUT_S  # for the commit in progress, and then the caller's own
@@ -71,7 +74,7 @@ class Ledger:
                 charge.num_prompt_tokens,
                 charge.num_completion_tokens,
                 charge.model,
-                self._accounts[charge.key_digest].name,
+                self._accounts[charge.key_digest].key.name,
             )
         return is_written
 
@@ -99,8 +102,7 @@ class Ledger:
 
     def _try_to_write(self, snapshots: dict[Charge, Charge]) -> bool:
         try:
-            with self._database.writing() as connection:
-                payers = record(connection, [*snapshots.values()])
+            payers = self._write([*snapshots.values()])
         except Exception as error:  # This thread must survive any error.
             if not self.is_failing:
                 log.error("refusing requests until charges can be written: %s", error)
@@ -117,5 +119,35 @@ class Ledger:
             account.note_written(found.get(digest), num_tokens)
             if num_tokens and digest not in found:
                 lost = "the key of %s is gone from the database, so %d tokens are charged to no key"
-                log.warning(lost, account.name, num_tokens)
+                log.warning(lost, account.key.name, num_tokens)
         return True
+
+    def _write(self, batch: list[Charge]) -> list[Key]:
+        """Write the charges, or raise. A dialog that cannot be written is dropped."""
+        with_dialog = [charge for charge in batch if charge.dialog]
+        if with_dialog and not self.is_failing:
+            with contextlib.suppress(DatabaseError):
+                return self._record(batch)
+        payers = self._record([dataclasses.replace(charge, dialog=None) for charge in batch])
+        # The smallest go first. Once one fails, a larger one would only hold up later charges.
+        failure = None
+        for charge in sorted(with_dialog, key=lambda charge: charge.num_dialog_bytes):
+            if not failure:
+                try:
+                    self._record([charge])
+                    continue
+                except DatabaseError as error:
+                    failure = error
+            log.error(
+                "dropped a dialog of %s (%d bytes), and kept its charge: %s",
+                self._accounts[charge.key_digest].key.name,
+                charge.num_dialog_bytes,
+                failure,
+            )
+        return payers
+
+    def _record(self, batch: list[Charge]) -> list[Key]:
+        if num_bytes := sum(charge.num_dialog_bytes for charge in batch):
+            self._database.require_room(num_bytes)
+        with self._database.writing() as connection:
+            return record(connection, batch)

@@ -35,10 +35,18 @@ keys = sa.Table(
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("digest", sa.Text, nullable=False, index=True, unique=True),  # "sha256:HEX"
     sa.Column("quota", sa.BigInteger),  # tokens; null: no limit
-    sa.Column("used", sa.BigInteger, nullable=False),  # tokens since the last reset
+    sa.Column("used", sa.BigInteger, nullable=False),  # tokens since the last reset or renewal
     sa.Column("max_requests", sa.Integer),  # at once; null: no limit
     sa.Column("created_at", UtcTime, nullable=False),
     sa.Column("revoked_at", UtcTime),
+    sa.Column("weight", sa.Float, nullable=False, server_default="1"),  # of its fair share
+    sa.Column("expires_at", UtcTime),
+    sa.Column("models", sa.JSON(none_as_null=True)),  # a list of patterns; null: all
+    sa.Column("requests_per_minute", sa.BigInteger),  # null: no limit
+    sa.Column("tokens_per_minute", sa.BigInteger),  # null: no limit
+    sa.Column("renews", sa.Text),  # the quota's period, "day" or "month"; null: never
+    sa.Column("period_start", UtcTime),  # of the period that `used` counts
+    sa.Column("access", sa.Text, nullable=False, server_default="models"),  # or "metrics"
     sqlite_autoincrement=True,  # or a new key would inherit the charges of one deleted by hand
 )
 is_active = keys.c.revoked_at.is_(None)

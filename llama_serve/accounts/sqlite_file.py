@@ -8,6 +8,7 @@ database is one file that nobody holds, and the next transaction uses whichever 
 
 import logging
 import os
+import shutil
 import sqlite3
 import threading
 import time
@@ -21,8 +22,13 @@ import sqlalchemy as sa
 from llama_serve.accounts.migrations import REVISIONS, VERSION_TABLE
 
 CHECKPOINT_WAIT_MS = 20  # for readers of the WAL. After a longer read, a later write empties it.
+SPARE_BYTES = 2**18  # of the disk, which dialogs leave for charges
 
 log = logging.getLogger(__name__)
+
+
+class OutdatedError(sqlite3.DatabaseError):
+    """The file's tables are an older release's, as after a backup has been restored."""
 
 
 class _Landmarks(NamedTuple):
@@ -62,12 +68,13 @@ class SqliteFile:
         sa.event.listen(engine, "do_connect", self._open)
 
     @contextmanager
-    def connect(self, writes: bool) -> Iterator[sa.Connection]:
+    def connect(self, writes: bool, migrates: bool = False) -> Iterator[sa.Connection]:
         """Connect for one transaction. It fails if the file is replaced before it ends."""
         with self._counted(), self._engine.connect() as connection:
             try:
                 driver: Any = connection.connection.driver_connection
-                self._check_content(driver)
+                if not migrates:
+                    self._check_content(driver)
                 yield connection
                 if writes:
                     self._check_content(driver)
@@ -77,6 +84,17 @@ class SqliteFile:
             finally:
                 connection.invalidate()  # closes it, where the pool would keep it open
             self._check_inode()
+
+    def has_room(self, num_bytes: int) -> bool:
+        """Whether the disk can take this much data twice: in the WAL, and then in the file.
+
+        Data that fits only once would be committed, and its WAL could then never be emptied.
+        """
+        try:
+            num_free_bytes = shutil.disk_usage(self._path).free
+        except OSError:  # The write will name the cause.
+            return True
+        return num_free_bytes > 2.1 * num_bytes + SPARE_BYTES  # Pages and frames have headers.
 
     def close(self) -> None:
         os.close(self._inode_fd)
@@ -128,7 +146,8 @@ class SqliteFile:
         known = self._landmarks
         ((revision, has_known, *found),) = driver.execute(_READ_LANDMARKS, known._asdict())
         if revision != REVISIONS[-1]:
-            raise sqlite3.DatabaseError(f"it is now of version {revision}, not {REVISIONS[-1]}")
+            kind = OutdatedError if revision in REVISIONS else sqlite3.DatabaseError
+            raise kind(f"it is now of version {revision}, not {REVISIONS[-1]}")
         with self._changed:
             if self._landmarks is known:  # Otherwise another thread has looked meanwhile.
                 self._landmarks = _Landmarks(*found)

@@ -3,16 +3,21 @@
 import contextlib
 import json
 import logging
+import math
+import threading
 import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import NoReturn
 
 import flask
 
-from llama_serve.accounts.account import SLACK_TOKENS
+from llama_serve.accounts import reports
+from llama_serve.accounts.account import SLACK_TOKENS, Account, Refusal
 from llama_serve.accounts.charges import Charge, Dialog
-from llama_serve.accounts.database import Database, DatabaseError
+from llama_serve.accounts.database import TIMEOUT_S, Database, DatabaseError
 from llama_serve.accounts.ledger import Ledger
+from llama_serve.accounts.times import format_time
 from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.body import encode, read_body
@@ -20,6 +25,7 @@ from llama_serve.api.http.errors import ApiError, ClientGoneError
 from llama_serve.api.http.waitress import current_client
 
 POLL_S = 0.02  # while a request waits for the key's other requests to release reserved quota
+MAX_REPORTS = 2  # at once, so that slow ones leave connections for keys and charges
 
 log = logging.getLogger(__name__)
 
@@ -33,27 +39,69 @@ class NoDatabaseError(ApiError):
 
 class Billing:
     def __init__(self, database: str, logs_dialogs: bool) -> None:
-        self._ledger = Ledger(Database(database))
+        self._database = Database(database)
+        self._ledger = Ledger(self._database)
         self._logs_dialogs = logs_dialogs
+        self._report_places = threading.Semaphore(MAX_REPORTS)
 
     def identify(self, secret: bytes) -> str | None:
+        """Return a personal key's digest, or None if it is unknown or revoked. Expired: 401."""
         try:
-            return self._ledger.identify(secret)
+            key_digest = self._ledger.identify(secret)
         except DatabaseError as error:
             log.error("cannot check a key: %s", error)
             raise NoDatabaseError from None
+        if key_digest:
+            _check_expiry(self._ledger.account(key_digest))
+        return key_digest
 
     def describe(self, key_digest: str) -> Caller:
         """The holder of a personal key that `identify` has accepted."""
-        return Caller(owner=key_digest, name=self._ledger.account(key_digest).name)
+        key = self._ledger.account(key_digest).key
+        return Caller(
+            owner=key_digest,
+            name=key.name,
+            weight=key.weight,
+            access=key.access,
+            models=tuple(key.models or ()),
+        )
+
+    def usage(self, selection: reports.Selection, groups: Sequence[str]) -> list[reports.Row]:
+        if not self._report_places.acquire(timeout=TIMEOUT_S):
+            raise ApiError(503, "The server is busy with other reports of usage; try again")
+        try:
+            with self._database.reading() as connection:
+                return reports.usage(connection, selection, groups)
+        except DatabaseError as error:
+            log.error("cannot read the usage: %s", error)
+            raise NoDatabaseError from None
+        finally:
+            self._report_places.release()
 
     def meter(
         self, key_digest: str | None, caller: Caller, cache_salt: bytes, timeout_s: float | None
     ) -> Meter:
         """A meter for one request. `key_digest` is None for an --api_key, which has no limits."""
+        # For the routes that report usage.
+        flask.g.billing, flask.g.account = self, key_digest and self._ledger.account(key_digest)
         return _KeyMeter(
             self._ledger, key_digest, self._logs_dialogs, caller, cache_salt, timeout_s
         )
+
+
+def _check_expiry(account: Account) -> None:
+    if (expires_at := account.key.expires_at) and expires_at <= datetime.now(UTC):
+        raise ApiError(401, f"The key of {account.key.name} expired at {format_time(expires_at)}")
+
+
+def _too_many(refusal: Refusal) -> ApiError:
+    message = f"Too many {refusal.what}: this key may have {refusal.limit}"
+    if refusal.wait_s is None:
+        return ApiError(429, message)
+    wait_s = math.ceil(refusal.wait_s)
+    error = ApiError(429, f"{message}; try again in {wait_s} s")
+    error.retry_after = str(wait_s)
+    return error
 
 
 class _KeyMeter(Meter):
@@ -84,7 +132,7 @@ class _KeyMeter(Meter):
         num_needed = self._num_asked + min(self._max_completion_tokens, SLACK_TOKENS)
         while True:
             if not self._account.can_afford(self._num_asked):
-                self._refuse_for_quota()
+                self._refuse_for_quota((self._account.key.quota or 0) - self._account.num_used)
             if not self._is_open:
                 self._open()
             # A waiting request gives up its reserved quota, so two requests cannot deadlock.
@@ -102,21 +150,20 @@ class _KeyMeter(Meter):
             raise NoDatabaseError
         self._charge.model = flask.g.model.name
         self._body = encode(read_body()).decode() if self._logs_dialog else ""
-        if not self._account.enter():
-            limit = self._account.max_requests
-            raise ApiError(429, f"Too many requests at once: this key may have {limit}")
+        if refusal := self._account.enter():
+            raise _too_many(refusal)
         self._is_open = True
         self._ledger.watch(self._charge)
 
-    def _refuse_for_quota(self) -> NoReturn:
-        quota, num_used = self._account.quota or 0, self._account.num_used
-        if num_used >= quota:
-            raise ApiError(402, f"This key's quota of {quota} tokens is spent")
-        raise ApiError(
-            402,
-            f"This key's quota has {quota - num_used} tokens left, which is too few for a "
-            f"prompt of {self._num_asked}",
+    def _refuse_for_quota(self, num_left: int = 0) -> NoReturn:
+        key = self._account.key
+        problem = (
+            f"has {num_left} tokens left, which is too few for a prompt of {self._num_asked}"
+            if num_left > 0
+            else f"of {key.quota} tokens is spent"
         )
+        renewal = f"; it renews at {format_time(key.renews_at)}" if key.renews_at else ""
+        raise ApiError(402, f"This key's quota {problem}{renewal}")
 
     def add(self, num_prompt_tokens: int, num_completion_tokens: int) -> None:
         super().add(num_prompt_tokens, num_completion_tokens)
@@ -131,8 +178,18 @@ class _KeyMeter(Meter):
         super().check()
         if self._account.is_revoked:
             raise ApiError(401, "This key has been revoked")
+        _check_expiry(self._account)
         if self._account.is_overdrawn(has_hold=self._num_held > 0):
-            raise ApiError(402, f"This key's quota of {self._account.quota} tokens is spent")
+            self._refuse_for_quota()
+        if not self._account.can_afford(0) and self._lacks_model():
+            self._refuse_for_quota()
+
+    def _lacks_model(self) -> bool:
+        """Whether the request may yet cause a model to load, which a spent key must not.
+
+        With a model, a reply may use its overdraft, and routes that cost nothing stay open.
+        """
+        return self.is_waiting_for_model or (flask.has_request_context() and "model" not in flask.g)
 
     def settle(self, model: str, replies: Sequence[str] = ()) -> None:
         if self._is_settled:
