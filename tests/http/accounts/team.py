@@ -8,10 +8,13 @@ import json
 import queue
 import sqlite3
 from collections import Counter
+from pathlib import Path
 
 import psycopg
 
+from llama_serve.accounts.charges import Charge, record
 from llama_serve.accounts.command import main
+from llama_serve.accounts.database import Database
 from tests.support.scripted_server import END, MESSAGES, Server
 from tests.support.waiting import PATIENCE_S
 
@@ -46,6 +49,14 @@ def connect(url):
     return psycopg.connect(url, autocommit=True)
 
 
+def load_first_format(url):
+    """Fill an empty database as the first release left it. Never change the dumps."""
+    kind = url.partition(":")[0]
+    dump = (Path(__file__).parent / f"dumps/0001_{kind}.sql").read_text()
+    with connect(url) as connection:
+        (connection.executescript if kind == "sqlite" else connection.execute)(dump)
+
+
 class Person:
     def __init__(self, url, *limits):
         self.url, self.name = url, next(_names)
@@ -65,6 +76,31 @@ class Person:
             ).fetchone()
         assert used == sum(sums)
         return tuple(sums)
+
+    def listed(self):
+        rows = json.loads(run("keys", "list", "--json", "--database", self.url))
+        return next(row for row in rows if row["name"] == self.name)
+
+    def column(self, name):
+        with connect(self.url) as connection:
+            query = f"SELECT {name} FROM api_keys WHERE name = '{self.name}'"
+            return connection.execute(query).fetchone()[0]
+
+    def set_time(self, column, time_in_utc):
+        """Move one of the key's times, in place of waiting for the clock."""
+        time = time_in_utc if self.url.startswith("sqlite") else f"{time_in_utc}+00"
+        with connect(self.url) as connection:
+            connection.execute(
+                f"UPDATE api_keys SET {column} = '{time}' WHERE name = '{self.name}'"
+            )
+
+    def charge(self, num_tokens, started_at, model="chat"):
+        """Record a request as if it had been served at that time."""
+        charge = Charge(
+            self.column("digest"), "/completion", model, num_tokens, started_at=started_at
+        )
+        with contextlib.closing(Database(self.url)) as database, database.writing() as connection:
+            record(connection, [charge])
 
     def dialogs(self):
         return [json.loads(line) for line in self.run("dialogs").splitlines()]

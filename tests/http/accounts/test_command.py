@@ -4,11 +4,12 @@ import json
 import os
 import re
 import subprocess
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from llama_serve.errors import FatalError
-from tests.http.accounts.team import run
+from tests.http.accounts.team import Person, run
 from tests.support.servers import INSTALLED
 
 
@@ -57,6 +58,39 @@ def test_a_keys_life(empty):
     assert head.index("max_requests") == old.index("unlimited") == new.index("64")
 
 
+def test_each_limit_is_set_listed_and_removed(empty):
+    ann = Person(empty)
+    plain = ann.listed()
+    limits = {  # by flag: a value, what the table shows, and the word that removes it
+        "--renews": ("month", "month", "never"),
+        "--requests-per-minute": ("60", "60", "unlimited"),
+        "--tokens_per_minute": ("5B", "5000000000", "unlimited"),
+        "--weight": ("0.50", "0.5", "1"),
+        "--expires": ("2999-01-31T09:00+01:00", "2999-01-31T08:00Z", "never"),
+        "--models": ("chat, Qwen/*", "chat,Qwen/*", "all"),
+        "--access": ("metrics", "metrics", "models"),
+    }
+    given = [f"{flag}={values[0]}" for flag, values in limits.items()]
+    ann.run("keys", "set", *given)
+    Person(empty, *given)
+    head, *rows = map(str.split, run("keys", "list", "--database", empty).splitlines())
+    for row in rows:
+        shown = [cell for name, cell in zip(head, row, strict=True) if name != "renews_at"]
+        assert shown[6:] == [values[1] for values in limits.values()]
+    assert ann.listed()["models"] == ["chat", "Qwen/*"]
+    ann.run("keys", "set", *(f"{flag}={values[2]}" for flag, values in limits.items()))
+    assert ann.listed() == plain
+
+
+@pytest.mark.parametrize(("given", "hours"), [("12h", 12), ("30d", 720)])
+def test_an_expiry_may_count_from_now(given, hours):
+    before = datetime.now(UTC)
+    expires_at = Person("team.db", "--expires", given).listed()["expires_at"]
+    assert (
+        before <= datetime.fromisoformat(expires_at) - timedelta(hours=hours) <= datetime.now(UTC)
+    )
+
+
 @pytest.mark.parametrize("database", ["sqlite:///team.db", "team.db"])
 def test_a_config_file_names_the_database_beside_it(tmp_path, database):
     (tmp_path / "etc").mkdir()
@@ -75,6 +109,16 @@ def test_a_config_file_names_the_database_beside_it(tmp_path, database):
         ("keys add bob --quota 1.000", "neither unlimited nor a whole number"),
         ("keys add bob --quota 999999999999B", "neither unlimited nor a whole number"),
         ("keys add bob --max_requests 0", "from 1 to"),
+        ("keys add bob --weight 0", "not a number from 0.001 to 1000"),
+        ("keys add bob --weight nan", "not a number from"),
+        ("keys add bob --weight heavy", "not a number from"),
+        ("keys add bob --expires soon", "not a time.*30d or never"),
+        ("keys add bob --expires 2020-01-31", "has passed"),
+        ("keys add bob --models chat,", "neither all nor names"),
+        ("keys add bob --requests_per_minute 0", "from 1 to"),
+        ("keys add bob --renews week", "not day, month or never"),
+        ("keys add bob --access admin", "invalid choice"),
+        ("usage --by week", "one or more of day, key, model"),
         ("keys add bob --key=", "bad --key"),
         ("keys add b\x07b", "printable"),
         ("keys add bob --database no/folder/team.db", "cannot make the database"),

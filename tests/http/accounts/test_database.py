@@ -5,7 +5,6 @@ import multiprocessing
 import stat
 import threading
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -18,7 +17,7 @@ from llama_serve.accounts.ledger import Ledger
 from llama_serve.accounts.migrations import VERSION_TABLE
 from llama_serve.errors import FatalError
 from tests.http.accounts.postgresql import PASSWORD
-from tests.http.accounts.team import Person, connect, run
+from tests.http.accounts.team import Person, connect, load_first_format, run
 from tests.support.ports import free_port
 from tests.support.waiting import PATIENCE_S
 
@@ -34,11 +33,7 @@ def test_the_migrations_make_the_schema(empty):
 
 
 def test_a_database_of_the_first_version_still_opens(empty):
-    """The dumps stand for what people have stored. Never change them."""
-    kind = empty.partition(":")[0]
-    dump = (Path(__file__).parent / f"dumps/0001_{kind}.sql").read_text()
-    with connect(empty) as connection:
-        (connection.executescript if kind == "sqlite" else connection.execute)(dump)
+    load_first_format(empty)
     assert differences_from_the_schema(empty) == []
     with closing(Database(empty)) as database, database.reading() as connection:
         ann, bob = (keys.find(connection, secret) for secret in (b"sk-ann", b"sk-bob"))
