@@ -13,7 +13,7 @@ from itertools import pairwise
 import fire
 from msgspec.structs import asdict, replace
 
-from llama_serve import __version__, logs
+from llama_serve import __version__, logs, manage
 from llama_serve.config import llama_cpp_flags
 from llama_serve.config.file import read_settings
 from llama_serve.config.key_file import read_key_file
@@ -33,7 +33,8 @@ ACCOUNT_COMMANDS = ("keys", "usage", "dialogs")
 def main() -> None:
     arguments = sys.argv[1:]
     command = next(iter(arguments), "")
-    if {"-h", "--help"} & set(arguments) and command not in ("check", *ACCOUNT_COMMANDS):
+    has_own_help = command in ("check", *ACCOUNT_COMMANDS, *manage.COMMANDS)
+    if {"-h", "--help"} & set(arguments) and not has_own_help:
         print(usage())
         return
     if "--version" in arguments:
@@ -49,18 +50,24 @@ def main() -> None:
             from llama_serve.accounts import command as accounts  # Imports SQLAlchemy.
 
             sys.exit(accounts.main(arguments))
+        if command in manage.COMMANDS:
+            sys.exit(manage.main(arguments))
         if "LOCAL_RANK" in os.environ:
-            rank.run(rank.settings_of_first_start(partial(_begin, arguments)))
+            settings = rank.settings_of_first_start(partial(_begin, arguments))
+            logs.set_format(settings.log_format)  # A restart skips `_begin`.
+            rank.run(settings)
         launcher.launch(_begin(arguments), arguments)
     except FatalError as error:
-        sys.exit(f"llama-serve: error: {error}")
+        sys.exit(logs.error_line(str(error)))
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def _begin(arguments: Sequence[str]) -> Settings:
     """Read the settings, and log the start. A restart of the ranks does neither."""
-    settings = parse_flags(arguments)
+    with logs.deferred():
+        settings = parse_flags(arguments)
+        logs.set_format(settings.log_format)
     if os.environ.get("RANK", "0") == "0":
         log.info("version %s is starting", __version__)
     return settings
@@ -141,6 +148,9 @@ def usage() -> str:
         "       llama-serve keys [--help]         add, list, change and revoke personal keys",
         "       llama-serve usage [--help]        show the tokens that each key has used",
         "       llama-serve dialogs [--help]      export the dialog log as JSON Lines",
+        "       llama-serve ps | cancel ID        list a running server's requests, or end one",
+        "       llama-serve load | unload MODEL   load or unload a model of a running server",
+        "       llama-serve reload                have a running server read its config again",
         "       llama-serve --help | --version",
         "",
         "Dashes and underscores are the same. Keep secrets in --config, where ps cannot show them.",

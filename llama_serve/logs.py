@@ -1,17 +1,21 @@
 """Every process's output on stderr: log lines, and progress bars on a terminal."""
 
+import json
 import logging
 import os
 import queue
 import sys
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from logging.handlers import BufferingHandler
 
 MAX_WAITING_LINES = 4096
 FLUSH_S = 0.5
 PREFIX = "llama-serve: "
+FORMAT_VARIABLE = "LLAMA_SERVE_LOG_FORMAT"  # carries --log_format to every child process
 
 
 def start_log(never_waits: bool = False) -> None:
@@ -23,6 +27,30 @@ def start_log(never_waits: bool = False) -> None:
     # have handlers of their own, and would print each line twice.
     logging.getLogger(None if never_waits else "llama_serve").addHandler(handler)
     logging.getLogger("llama_serve").setLevel(logging.INFO)
+
+
+def set_format(log_format: str) -> None:
+    """Apply --log_format to this process, and to those that it starts from now on."""
+    os.environ[FORMAT_VARIABLE] = log_format
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Hold back the lines of the block until it ends, so that it can still choose their format."""
+    logger, holder = logging.getLogger("llama_serve"), BufferingHandler(sys.maxsize)
+    handlers, logger.handlers = logger.handlers, [holder]
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        for record in holder.buffer:
+            for handler in handlers:
+                handler.handle(record)
+
+
+def error_line(reason: str) -> str:
+    """The last line of a process that fails, for the caller to print."""
+    return _line(logging.ERROR, f"error: {reason}") if _is_json() else f"{PREFIX}error: {reason}"
 
 
 def flush_log() -> None:
@@ -37,7 +65,7 @@ def is_watched() -> bool:
 
 
 def progress(steps: range, what: str) -> Iterable[int]:
-    if not is_watched():
+    if not is_watched() or _is_json():
         return steps
     from tqdm import tqdm
 
@@ -64,12 +92,39 @@ def _fill_closed_streams() -> None:
     sys.stderr = sys.stderr or os.fdopen(2, "w")
 
 
+def escape(text: str) -> str:
+    """Escape control characters, so that no text can forge a line or drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _is_json() -> bool:
+    return os.environ.get(FORMAT_VARIABLE) == "json"
+
+
+def _line(level: int, message: str) -> str:
+    return _Formatter().format(logging.LogRecord("llama_serve", level, "", 0, message, None, None))
+
+
 class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """In JSON, a record's `facts`, given with `extra=`, become fields."""
+        text = super().format(record)  # This also fills in `message` and `exc_text`.
+        if not _is_json():
+            return text
+        logged_at = datetime.fromtimestamp(record.created, UTC)
+        fields = {
+            "time": logged_at.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": record.message,
+            **getattr(record, "facts", {}),
+        }
+        return json.dumps(fields | ({"traceback": record.exc_text} if record.exc_text else {}))
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """Escape control characters, so that no client can forge a line or drive the terminal."""
-        if record.message.isprintable():
-            return PREFIX + record.message
-        return PREFIX + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.message)
+        return PREFIX + escape(record.message)
 
 
 class _BackgroundHandler(logging.Handler):
@@ -85,9 +140,12 @@ class _BackgroundHandler(logging.Handler):
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        lost = f"{PREFIX}{count(self._num_lost, 'line')} lost: stderr was not being read\n"
+        text = f"{self.format(record)}\n"
+        if self._num_lost:
+            lost = f"{count(self._num_lost, 'line')} lost: stderr was not being read"
+            text = f"{_line(logging.WARNING, lost)}\n{text}"
         try:
-            self._lines.put_nowait(f"{lost if self._num_lost else ''}{self.format(record)}\n")
+            self._lines.put_nowait(text)
             self._num_lost = 0
         except queue.Full:
             self._num_lost += 1

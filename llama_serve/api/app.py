@@ -5,8 +5,10 @@ from collections.abc import Callable
 import flask
 
 from llama_serve.api import gateway, ui
+from llama_serve.api.admin import requests as admin_requests
 from llama_serve.api.core import monitoring
 from llama_serve.api.core.catalog import Catalog, need_of
+from llama_serve.api.core.traffic import Traffic
 from llama_serve.api.dialects import (
     anthropic,
     embeddings,
@@ -16,11 +18,10 @@ from llama_serve.api.dialects import (
     rerank,
     responses,
 )
-from llama_serve.api.http import access_log
+from llama_serve.api.http import access_log, cors, outcomes, request_ids
 from llama_serve.api.http.admission import AdmissionLimit
-from llama_serve.api.http.auth import Keys
+from llama_serve.api.http.auth import Keys, is_management
 from llama_serve.api.http.body import json_response
-from llama_serve.api.http.cors import Origins
 from llama_serve.api.http.errors import (
     ApiError,
     EngineGoneError,
@@ -46,28 +47,35 @@ _DIALECT_OF = {route: dialect for dialect in DIALECTS for route in dialect.specs
 
 class ApiServer:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         self.catalog = Catalog(settings.takes_members)
         self.admission = AdmissionLimit(settings, self.catalog)
         self.is_loading = True
         self.is_closing = False  # New requests get 503, while those under way go on.
         self._keys = Keys(settings)
-        self._origins = Origins(settings)
+        traffic = Traffic()
 
-        self.app = app = flask.Flask(__name__, static_folder=None)
-        app.extensions |= {"catalog": self.catalog, "settings": settings}
+        self.app = app = outcomes.App(__name__, static_folder=None)
+        app.extensions |= {"catalog": self.catalog, "settings": settings, "traffic": traffic}
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         hide_exception_messages(app.name, "waitress")
-        access_log.attach(app, settings)
         app.before_request(self._guard)
-        app.after_request(self._origins.add_cors_headers)
+        app.after_request(access_log.log_when_sent)
+        app.after_request(traffic.count_when_sent)
+        app.after_request(request_ids.add_header)
+        app.after_request(cors.add_cors_headers)
         app.after_request(_say_when_to_retry)
         app.register_error_handler(Exception, _error_response)
         app.add_url_rule("/health", view_func=_health)
         for dialect in DIALECTS:
             dialect.register(app)
-        for blueprint in (monitoring.routes, ui.routes, gateway.routes):
+        for blueprint in (monitoring.routes, ui.routes, gateway.routes, admin_requests.routes):
             app.register_blueprint(blueprint)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings as they are now."""
+        settings: Settings = self.app.extensions["settings"]
+        return settings
 
     @property
     def num_requests(self) -> int:
@@ -76,14 +84,14 @@ class ApiServer:
 
     def _guard(self) -> flask.Response | None:
         """Check the request and choose its model. A remote model's response replaces the view's."""
-        request = flask.request
-        if refusal := current_client().refusal:
-            raise refusal
+        request, client, is_managing = flask.request, current_client(), is_management()
+        if client.refusal and not (is_managing and client.may_manage):
+            raise client.refusal
         if request.method == "OPTIONS":
             return None
         is_probe = request.endpoint == _health.__name__
         if not is_probe:
-            self._origins.check()
+            cors.check_origin()
         if request.blueprint == ui.routes.name and not self.settings.ui:
             raise ApiError(404, "File Not Found")
         if request.endpoint in ui.OPEN_ENDPOINTS:
@@ -97,19 +105,26 @@ class ApiServer:
             raise ApiError(503, "Loading model")
         if str(request.url_rule) == "/slots" and not self.settings.slots:  # a remote model's too
             raise ApiError(501, NO_SLOTS)
-        if request.method == "POST" and not is_open:
+        if request.blueprint == admin_requests.routes.name:
+            return None  # An admin may watch and cancel while the server drains.
+        if request.method == "POST" and not (is_open or is_managing):
+            _when_sent(admin_requests.enlist(flask.g.meter))
             _when_sent(self.admission.acquire(flask.g.meter))
         if self.is_closing:  # after admission, so that `num_requests` misses none
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
             flask.g.model = model = self.catalog.choose_for_request(need)
+            flask.g.meter.model_name = model.name
             if isinstance(model, gateway.RemoteModel):
                 dialect = _DIALECT_OF[route := str(request.url_rule)]
-                return model.forward(dialect.specs[route], dialect.with_history)
+                response = model.forward(dialect.specs[route], dialect.with_history)
+                if response.status_code >= 400:
+                    flask.g.cause = "the upstream refused the request"
+                return response
         return None
 
 
-def _when_sent(action: Callable[[], None]) -> None:
+def _when_sent(action: Callable[[], object]) -> None:
     """Run `action` when the response ends, whether whole, as an error or by a disconnect."""
 
     @flask.after_this_request

@@ -5,13 +5,15 @@ from typing import Literal
 
 from llama_serve.api.http.wildcards import matches
 
+Access = Literal["metrics", "models", "admin"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Caller:
     owner: str = ""  # whose fair share the request uses: its key's, or else its address's
     name: str = ""  # of the key, for the log and the admin; never the key itself
     weight: float = 1.0  # of the owner's share
-    access: Literal["metrics", "models", "admin"] = "models"
+    access: Access = "models"
     models: tuple[str, ...] = ()  # the names that it may use, with wildcards; none means all
 
     def may_use(self, model_name: str) -> bool:

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, Protocol
 import msgspec
 
 from llama_serve.api.core.catalog import ServedModel
-from llama_serve.api.core.meter import current_meter
+from llama_serve.api.core.meter import JobProgress, current_meter
 from llama_serve.api.core.options import Extras, Options, make_job
-from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.api.http.errors import ApiError, ClientGoneError, GenerationError
 from llama_serve.api.http.waitress import current_client
 from llama_serve.ipc.messages import Logprobs, Output, Sampling
 from llama_serve.text.chat.prompts import Prompt
@@ -65,7 +65,10 @@ class Generation:
             follows_tool_result=prompt.follows_tool_result,
             owner=meter.caller.owner,
             weight=meter.caller.weight,
+            reports_progress=True,
         )
+        self.progress = JobProgress(len(job.prompt), repeats_prompt=bool(extras.choice))
+        self._shows_progress = job.reports_progress  # to the client
         # As in `usage`, a prompt counts once, however many choices follow from it.
         self.num_charged_prompt_tokens = 0 if extras.choice else len(job.prompt)
         self.tokens: list[int] = []  # up to and including the one that ended the reply
@@ -109,11 +112,12 @@ class Generation:
         Several steps at once give one Delta. A client with much left to read gets none until it has
         caught up or the reply ends, and its tokens are charged all the same.
         """
+        self._note_progress(outputs)
+        if self._first is None and self._shows_progress:
+            yield from self._report_progress(outputs)
+        if not (outputs := [output for output in outputs if output.tokens or output.finish]):
+            return
         if self._first is None:
-            if self.job.reports_progress:
-                yield self._report_progress(outputs)
-            if not (outputs := [output for output in outputs if not output.num_processed]):
-                return
             self._first, self.prompt_logprobs = outputs[0], outputs[0].prompt_logprobs
             self.num_cached_tokens = outputs[0].num_cached_tokens
             self._ttft_s = time.monotonic() - self.meter.started_at
@@ -140,16 +144,32 @@ class Generation:
         else:
             yield self._next_delta()
 
-    def _report_progress(self, outputs: Sequence[Output]) -> Delta:
+    def _note_progress(self, outputs: Sequence[Output]) -> None:
+        progress, newest = self.progress, outputs[-1]
+        if progress.began_at is None:
+            progress.began_at = time.monotonic() - newest.elapsed_s
+        if newest.tokens or newest.finish:
+            progress.state, progress.num_processed = "decoding", progress.num_prompt_tokens
+        elif newest.num_processed:
+            progress.state = "prefill"
+            # After a preemption, the engine computes the reply so far as well.
+            num_processed = min(newest.num_processed, progress.num_prompt_tokens)
+            progress.num_processed = max(progress.num_processed, num_processed)
+        else:
+            progress.state = "queued"  # It was preempted.
+
+    def _report_progress(self, outputs: Sequence[Output]) -> Iterator[Delta]:
         """Report the newest prefill chunk. The first token comes with the last one."""
-        newest = next((output for output in outputs if not output.num_processed), outputs[-1])
+        newest = next((output for output in outputs if output.tokens or output.finish), outputs[-1])
+        if not (newest.tokens or newest.finish or newest.num_processed):
+            return
         progress = {
             "total": len(self.job.prompt),
             "cache": newest.num_cached_tokens,
             "processed": newest.num_processed or len(self.job.prompt),
             "time_ms": round(1000 * newest.elapsed_s),
         }
-        return Delta("", [], [], progress)
+        yield Delta("", [], [], progress)
 
     def _charge(self) -> None:
         self.meter.add(0, len(self.tokens) - self._num_charged_tokens)
@@ -222,6 +242,7 @@ def stream_all(
     """
     first, heard_at = generations[0], time.monotonic()
     jobs = [generation.job for generation in generations]
+    first.meter.jobs = [generation.progress for generation in generations]
     with _accounted(generations), first.model.link.submit(jobs) as handle:
         while handle.unfinished:
             if first.client.is_gone():
@@ -231,15 +252,17 @@ def stream_all(
                 generation = generations[index]
                 for delta in generation.take(outputs):
                     if generation.stop_type:
+                        generation.progress.state = "finished"
                         handle.cancel(index)  # free the engine before waiting on the client
                         if all(each.stop_type for each in generations):
                             _settle(generations)  # Charge before the client sees the end.
                     if generation.stop_type or any(delta):
                         yield index, delta
+                        heard_at = time.monotonic()
                 if outputs[-1].finish == "error" and not generation.stop_type:
-                    # A dead end in a grammar is the client's error, and a retry would not help.
-                    raise ApiError(400 if generation.job.grammar else 500, outputs[-1].error)
-                heard_at = time.monotonic()
+                    raise GenerationError(outputs[-1].error, bool(generation.job.grammar))
+                if outputs[-1].tokens:  # They may be held back from a client that is behind.
+                    heard_at = time.monotonic()
             if ping_s and time.monotonic() - heard_at > ping_s:
                 yield 0, Delta("", [], [])
                 heard_at = time.monotonic()
@@ -257,14 +280,17 @@ def _accounted(generations: Sequence[Generation]) -> Iterator[None]:
         yield
     except BaseException as error:
         first.meter.break_off(error)
+        waiting = [g for g in generations if g.num_charged_prompt_tokens and not g.has_begun]
         if first.client.is_gone():  # The engine may have done the prefill, so charge for it.
-            waiting = (each for each in generations if not each.has_begun)
             first.meter.add(sum(each.num_charged_prompt_tokens for each in waiting), 0)
+        elif first.meter.is_cancelled:
+            first.meter.add(sum(each.progress.num_processed for each in waiting), 0)
         with contextlib.suppress(ApiError):  # The charge is kept; report the first error.
             _settle(generations)
         raise
     finally:
         first.meter.stop_type = first.stop_type
+        first.model.metrics.queue_time.observe(first.meter.queue_s() or 0)
         for generation in generations:
             generation.add_to_metrics()
 

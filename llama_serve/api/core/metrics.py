@@ -27,6 +27,7 @@ class Metrics:
             "time_to_first_token", "From a request's arrival to its first token"
         )
         self.time_per_token = _histogram("time_per_token", "A reply's mean time between tokens")
+        self.queue_time = _histogram("queue_time", "From a request's arrival to its first step")
         self._sums: defaultdict[str, float] = defaultdict(int)
         self._under_way: set[Progress] = set()
         self._lock = threading.Lock()

@@ -7,8 +7,13 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
+from llama_serve import __version__
 from llama_serve.api.core.catalog import Catalog, LocalModel, Model, current_catalog
+from llama_serve.api.core.meter import current_meter
+from llama_serve.api.core.traffic import current_traffic
+from llama_serve.api.http.auth import for_monitors
 from llama_serve.api.http.body import json_response
+from llama_serve.api.http.settings import current_settings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,12 +33,14 @@ routes = flask.Blueprint("monitoring", __name__)
 
 
 @routes.get("/metrics")
+@for_monitors
 def prometheus() -> flask.Response:
     text = generate_latest(_Collector(current_catalog()))
     return flask.Response(text, content_type=CONTENT_TYPE)
 
 
 @routes.get("/v1/metrics")
+@for_monitors
 def totals() -> flask.Response:
     models = {m.name: totals_of(m, m.metrics.sums()) for m in current_catalog().models}
     names = ("replies", "prompt_tokens", "cached_tokens", "completion_tokens", "total_tokens")
@@ -62,7 +69,8 @@ class _Collector:
         self._models = catalog.models
         # A lone model has no label, as in llama-server, for scripts that read a bare name. Where
         # models come and go, a series must not change its name with their number.
-        self._has_labels = len(self._models) > 1 or catalog.takes_members
+        may_change = catalog.takes_members or bool(current_settings().models_dir)
+        self._has_labels = len(self._models) > 1 or may_change
 
     def collect(self) -> list[Metric]:
         merged: dict[str, Metric] = {}
@@ -75,7 +83,20 @@ class _Collector:
                     for sample in family.samples
                     if not sample.name.endswith("_created")
                 ]
-        return list(merged.values())
+        return [*merged.values(), *_server_families()]
+
+
+def _server_families() -> Iterator[Metric]:
+    traffic = current_traffic()
+    requests = Counter("llama_serve:requests", "Requests, by how they ended", labels=["status"])
+    for status, count in sorted(traffic.requests_by_status().items()):
+        requests.add_metric([str(status)], count)
+    tokens = Counter("llama_serve:key_tokens", "Tokens charged to a key", labels=["key", "kind"])
+    for labels, count in sorted(traffic.tokens_by_key(current_meter().caller).items()):
+        tokens.add_metric(labels, count)
+    build = Gauge("llama_serve:build_info", "Always 1; see its label", labels=["version"])
+    build.add_metric([__version__], 1)
+    yield from (requests, tokens, build)
 
 
 def _families(model: Model) -> Iterator[Metric]:
@@ -87,6 +108,7 @@ def _families(model: Model) -> Iterator[Metric]:
         yield Gauge(f"llamacpp:{phase}_tokens_seconds", "Mean tokens a second in one reply", rate)
     yield from model.metrics.time_to_first_token.collect()
     yield from model.metrics.time_per_token.collect()
+    yield from model.metrics.queue_time.collect()
     if isinstance(model, LocalModel):
         now = model.link.occupancy(model.index)
         yield Gauge("llamacpp:requests_processing", "In the batch", now.num_running)

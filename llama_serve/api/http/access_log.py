@@ -1,88 +1,92 @@
 """The access log: one line for each request, when it ends.
 
-A line holds nothing that the client wrote but the method and route, since an error may quote a
-prompt.
+A line holds nothing that the client wrote but the method, the route and the client's own id.
 """
 
+import json
 import logging
 import re
 import time
-from collections.abc import Iterator
+from typing import Any
 
 import flask
 
-from llama_serve.api.core.caller import Caller
-from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.errors import CLIENT_GONE
-from llama_serve.api.http.waitress import current_client
-from llama_serve.config.settings import Settings
+from llama_serve.api.http.outcomes import Outcome, report_outcome
+from llama_serve.api.http.settings import current_settings
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/health", "/metrics", "/v1/metrics", "/slots")
 _ENDINGS = {"eos": "end of turn", "word": "stop string", "limit": "token limit"}
-_PLAIN_WORD = re.compile(r"[A-Za-z_.]{0,20}|v\d")
+_PLAIN_NAME = re.compile(r"\w[\w.@#+-]*")
+_PHRASES = {  # of a line of text, by the facts that each needs
+    "prompt_tokens": "prompt {prompt_tokens} ({cached_tokens} cached)",
+    "completion_tokens": "reply {completion_tokens}",
+    "queue_s": "queued {queue_s:.2f} s",
+    "first_token_s": "first token {first_token_s:.2f} s",
+    "tokens_per_s": "{tokens_per_s:.1f} tokens/s",
+    "duration_s": "{duration_s:.2f} s in all",
+    "ending": "{ending}",
+    "error": "error: {error}",
+}
 
 
-def attach(app: flask.Flask, settings: Settings) -> None:
-    """Log the app's requests. Call it before any other hook is registered."""
-    if not settings.quiet:
-        app.before_request(_start_clock)
-        app.after_request(_log_when_sent)
-
-
-def _start_clock() -> None:
-    flask.g.started_at = time.monotonic()
-
-
-def _log_when_sent(response: flask.Response) -> flask.Response:
-    request, status = flask.request, response.status_code
-    if _is_routine(request) and (status < 400 or status == 503):
-        return response
-    # Flask's request context has ended by the time that a stream does, so read it now.
-    route = request.url_rule.rule if request.url_rule else _mask(request.path)
-    model = f" {flask.g.model.name}" if "model" in flask.g else ""
-    subject = f"{status} {_mask(request.method)} {route}{model}"
-    started_at, meter = flask.g.started_at, flask.g.get("meter") or Meter(Caller())
-    client = current_client()
-
-    def write() -> None:
-        # A stream can lose its client before the generation begins.
-        left_before_start = response.is_streamed and not meter.timings and client.is_gone()
-        failure = meter.failure or (CLIENT_GONE if left_before_start else status)
-        facts = [*_count(meter), f"{time.monotonic() - started_at:.2f} s in all"]
-        if failure == CLIENT_GONE:
-            facts.append("dropped by the client")
-        elif failure != status:
-            facts.append(f"broken off with {failure}")
-        elif meter.stop_type:
-            facts.append(_ENDINGS[meter.stop_type])
-        log.info("%s %s: %s", time.strftime("%H:%M:%S"), subject, ", ".join(facts))
-
-    response.call_on_close(write)
+def log_when_sent(response: flask.Response) -> flask.Response:
+    if not current_settings().quiet:
+        report_outcome(response, _write)
     return response
 
 
-def _is_routine(request: flask.Request) -> bool:
-    """Whether it is a probe, a preflight, the web page's polling, or a gateway's own traffic."""
-    if request.method == "OPTIONS" or request.blueprint == "gateway":
-        return True
-    return request.method != "POST" and (request.blueprint == "page" or request.path in PROBES)
+def _write(outcome: Outcome) -> None:
+    facts = _facts(outcome)
+    key = facts.get("key", "-")
+    subject = [
+        time.strftime("%Y-%m-%d %H:%M:%S"),
+        outcome.id,
+        outcome.client_id and f"({json.dumps(outcome.client_id)})",
+        key if "key" not in facts or _PLAIN_NAME.fullmatch(key) else json.dumps(key),
+        f"{outcome.sent_status} {outcome.method} {outcome.route}",
+        outcome.model,
+    ]
+    phrases = (phrase.format_map(facts) for name, phrase in _PHRASES.items() if name in facts)
+    log.info("%s: %s", " ".join(filter(None, subject)), ", ".join(phrases), extra={"facts": facts})
 
 
-def _mask(path: str) -> str:
-    """Star out all but plain words. An unknown path is worth logging, but may hold an API key."""
-    return "/".join(part if _PLAIN_WORD.fullmatch(part) else "*" for part in path.split("/", 8))
-
-
-def _count(meter: Meter) -> Iterator[str]:
-    if meter.num_prompt_tokens:
-        num_cached = sum(each["cache_n"] for each in meter.timings)
-        yield f"prompt {meter.num_prompt_tokens} ({num_cached} cached)"
-    if meter.num_completion_tokens:
-        yield f"reply {meter.num_completion_tokens}"
+def _facts(outcome: Outcome) -> dict[str, Any]:
+    """The line's fields in JSON. Those that do not apply to the request are left out."""
+    meter = outcome.meter
     first = meter.timings[0] if meter.timings else {}
-    if "ttft_ms" in first:
-        yield f"first token {first['ttft_ms'] / 1000:.2f} s"
-    if per_token_ms := first.get("predicted_per_token_ms"):
-        yield f"{1000 / per_token_ms:.1f} tokens/s"
+    num_cached = sum(each["cache_n"] for each in meter.timings)
+    per_token_ms = first.get("predicted_per_token_ms")
+    facts = {
+        "id": outcome.id,
+        "client_id": outcome.client_id,
+        "key": meter.caller.name,
+        "status": outcome.sent_status,
+        "final_status": outcome.status,
+        "method": outcome.method,
+        "route": outcome.route,
+        "model": outcome.model,
+        "prompt_tokens": meter.num_prompt_tokens or None,
+        "cached_tokens": num_cached if meter.num_prompt_tokens else None,
+        "completion_tokens": meter.num_completion_tokens or None,
+        "queue_s": meter.queue_s(),
+        "first_token_s": first["ttft_ms"] / 1000 if "ttft_ms" in first else None,
+        "tokens_per_s": 1000 / per_token_ms if per_token_ms else None,
+        "duration_s": outcome.duration_s,
+        "ending": _ending(outcome),
+        "error": "" if outcome.status == CLIENT_GONE else outcome.cause,
+    }
+    return {
+        name: round(value, 4) if isinstance(value, float) else value
+        for name, value in facts.items()
+        if value not in (None, "")
+    }
+
+
+def _ending(outcome: Outcome) -> str:
+    if outcome.status == CLIENT_GONE:
+        return "dropped by the client"
+    if outcome.status != outcome.sent_status:
+        return f"broken off with {outcome.status}"
+    return _ENDINGS.get(outcome.meter.stop_type or "", "")

@@ -3,13 +3,16 @@
 import ipaddress
 import re
 import socket
+from functools import cache
 from urllib.parse import urlsplit
 
 import flask
 
+from llama_serve.api.http import request_ids
+from llama_serve.api.http.addresses import parse_address
 from llama_serve.api.http.errors import ApiError
+from llama_serve.api.http.settings import current_settings
 from llama_serve.api.http.wildcards import matches
-from llama_serve.config.settings import Settings
 
 MAX_QUOTE_LENGTH = 256
 
@@ -24,48 +27,55 @@ _EXTENSIONS = ("chrome-extension://*", "moz-extension://*", "safari-web-extensio
 _PRIVATE_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
 
 
-class Origins:
-    def __init__(self, settings: Settings) -> None:
-        self._origins = [*_APPS, *(origin.rstrip("/") for origin in settings.cors_origins)]
-        advertised = urlsplit(settings.advertise_url or "").netloc
-        names = (socket.gethostname(), settings.host, advertised, *settings.allowed_hosts)
-        self._names = [*_PRIVATE_NAMES, *map(_name_in, names)]
-        # By default, check Host only on a keyless loopback server. A key stops a rebinding page
-        # anyway, and the host names of a server on a network are not known.
-        is_unguarded = not settings.needs_key and is_loopback(settings.host)
-        self._checks_host = is_unguarded or bool(settings.allowed_hosts)
+def check_origin() -> None:
+    """Raise 403 for a foreign page. CORS alone would only hide the reply from the page."""
+    request = flask.request
+    name = _name_in(request.headers.get("Host", ""))
+    if name and not _is_known_host(name):
+        raise ApiError(
+            403,
+            f"The host name {name[:MAX_QUOTE_LENGTH]} is not known as this server's; if it "
+            "is, add it to --allowed_hosts",
+        )
+    origin = request.origin
+    if origin and not (_is_own(origin) or _is_allowed(origin) or matches(origin, _EXTENSIONS)):
+        raise ApiError(
+            403,
+            f"Pages from {origin[:MAX_QUOTE_LENGTH]} may not call this server; to let them, "
+            "add that origin to --cors_origins",
+        )
 
-    def check(self) -> None:
-        """Raise 403 for a foreign page. CORS alone would only hide the reply from the page."""
-        request = flask.request
-        name = _name_in(request.headers.get("Host", ""))
-        # Against DNS rebinding: a site that points its name at this machine passes for our origin.
-        if self._checks_host and name and not (_is_address(name) or matches(name, self._names)):
-            raise ApiError(
-                403,
-                f"The host name {name[:MAX_QUOTE_LENGTH]} is not known as this server's; if it "
-                "is, add it to --allowed_hosts",
-            )
-        origin = request.origin
-        if origin and not (_is_own(origin) or matches(origin, [*self._origins, *_EXTENSIONS])):
-            raise ApiError(
-                403,
-                f"Pages from {origin[:MAX_QUOTE_LENGTH]} may not call this server; to let them, "
-                "add that origin to --cors_origins",
-            )
 
-    def add_cors_headers(self, response: flask.Response) -> flask.Response:
-        request, headers = flask.request, response.headers
-        response.vary.add("Origin")
-        if request.origin and matches(request.origin, self._origins):
-            headers["Access-Control-Allow-Origin"] = request.origin
-            headers["Access-Control-Expose-Headers"] = "Retry-After"
-            if request.method == "OPTIONS":
-                headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
-                # A "*" here would not cover Authorization.
-                asked = request.headers.get("Access-Control-Request-Headers", "*")
-                headers["Access-Control-Allow-Headers"] = asked
-        return response
+def add_cors_headers(response: flask.Response) -> flask.Response:
+    request, headers = flask.request, response.headers
+    response.vary.add("Origin")
+    if request.origin and _is_allowed(request.origin):
+        headers["Access-Control-Allow-Origin"] = request.origin
+        headers["Access-Control-Expose-Headers"] = f"Retry-After, {request_ids.HEADER}"
+        if request.method == "OPTIONS":
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
+            # A "*" here would not cover Authorization.
+            asked = request.headers.get("Access-Control-Request-Headers", "*")
+            headers["Access-Control-Allow-Headers"] = asked
+    return response
+
+
+def _is_known_host(name: str) -> bool:
+    """Stop DNS rebinding: a site that points its name at this machine passes for our origin."""
+    settings = current_settings()
+    # By default, check Host only on a keyless loopback server. A key stops a rebinding page
+    # anyway, and the host names of a server on a network are not known.
+    is_unguarded = not settings.needs_key and is_loopback(settings.host)
+    if not (is_unguarded or settings.allowed_hosts) or parse_address(name):
+        return True
+    advertised = urlsplit(settings.advertise_url or "").netloc
+    hosts = (socket.gethostname(), settings.host, advertised, *settings.allowed_hosts)
+    return matches(name, [*_PRIVATE_NAMES, *map(_name_in, hosts)])
+
+
+def _is_allowed(origin: str) -> bool:
+    listed = (pattern.rstrip("/") for pattern in current_settings().cors_origins)
+    return matches(origin, [*_APPS, *listed])
 
 
 def _is_own(origin: str) -> bool:
@@ -82,14 +92,8 @@ def _name_in(host: str) -> str:
     return re.sub(r":\d*$", "", host).removesuffix(".").strip("[]")
 
 
-def _is_address(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True
-
-
+@cache
 def is_loopback(host: str) -> bool:
+    """Whether --host names a loopback address. The server resolves the name once, at its start."""
     address = socket.getaddrinfo(host.strip("[]"), None)[0][4][0]
     return ipaddress.ip_address(address).is_loopback

@@ -6,6 +6,7 @@ import traceback
 
 from werkzeug.exceptions import HTTPException
 
+from llama_serve.api.http.causes import redact, sources_on_stack
 from llama_serve.errors import InputError
 
 INTERNAL_ERROR = "Internal error; see the server's log"
@@ -17,6 +18,7 @@ _TYPES = {
     403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
+    410: "cancelled_error",
     429: "rate_limit_error",
     501: "not_supported_error",
     503: "unavailable_error",
@@ -25,10 +27,12 @@ _TYPES = {
 
 class ApiError(Exception):
     retry_after: str | None = None  # the Retry-After header, if the usual one will not do
+    cause: str | None = None  # for the log, if another process has written the message
 
     def __init__(self, status: int, message: str, **details: object) -> None:
         super().__init__(message)
         self.status = status
+        self.written_by = sources_on_stack()  # An error may be raised far from where it is made.
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
 
@@ -53,6 +57,21 @@ class ClientGoneError(ApiError):
         super().__init__(CLIENT_GONE, "The client closed the connection")
 
 
+class GenerationError(ApiError):
+    """The engine could not go on. A dead end in a grammar is the client's error."""
+
+    def __init__(self, message: str, has_grammar: bool) -> None:
+        super().__init__(400 if has_grammar else 500, message)
+        self.cause = "the grammar has a dead end" if has_grammar else "the model gave no token"
+
+
+class CancelledError(ApiError):
+    """Its status is 410, since SDKs would send the request again after 408, 409, 429 or 5xx."""
+
+    def __init__(self) -> None:
+        super().__init__(410, "An admin cancelled the request")
+
+
 class EngineGoneError(ApiError):
     def __init__(self) -> None:
         super().__init__(503, "The server is shutting down")
@@ -67,6 +86,15 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(error.code or 500, error.name)
     logging.getLogger(__name__).error("a request failed", exc_info=error)
     return ApiError(500, INTERNAL_ERROR)
+
+
+def cause_of(error: Exception) -> str:
+    """Describe an error for the log, in words that no client or upstream has chosen."""
+    if isinstance(error, ApiError):
+        return error.cause or redact(error, error.written_by)
+    if isinstance(error, InputError):
+        return redact(error)
+    return error.name if isinstance(error, HTTPException) else type(error).__name__
 
 
 def hide_exception_messages(*logger_names: str) -> None:

@@ -30,12 +30,15 @@ class Framing:
         last_frame: bytes = b"",
     ) -> flask.Response:
         """Stream `events` and then `last_frame`. A failure ends the stream with its error event."""
+        meter = flask.g.get("meter")
 
         def frames() -> Iterator[bytes]:
             try:
                 yield from map(self.frame, events)
                 yield last_frame
             except Exception as error:
+                if meter:
+                    meter.break_off(error)
                 yield self.frame(error_event(as_api_error(error)))
 
         return flask.Response(frames(), headers=STREAM_HEADERS, mimetype=self.mimetype)

@@ -55,6 +55,7 @@ class Client:
     is_behind: Callable[[], bool] = lambda: False  # It has much of the response left to read.
     # The request broke a limit here. The application must answer with this, in the path's dialect.
     refusal: ApiError | None = None
+    may_manage: bool = True  # The request is whole: at worst, there are too many connections.
 
 
 def current_client() -> Client:
@@ -93,6 +94,7 @@ class _Task(WSGITask):
     def execute(self) -> None:
         connection, error = cast(Connection, self.channel), cast(_Request, self.request).error
         environ = self.get_environment()
+        may_manage = not error
         if overload_error := connection.overload_error:
             self.set_close_on_finish()
             if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
@@ -102,7 +104,7 @@ class _Task(WSGITask):
             self.set_close_on_finish()
         refusal = _reword(error) if isinstance(error, Error) else error
         environ[_CLIENT] = Client(
-            environ["waitress.client_disconnected"], connection.is_behind, refusal
+            environ["waitress.client_disconnected"], connection.is_behind, refusal, may_manage
         )
         super().execute()
 

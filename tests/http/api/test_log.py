@@ -17,7 +17,9 @@ from tests.support.scripted_server import END, MESSAGES, Server
 from tests.support.waiting import wait_until
 
 KEY = "sk-0123456789"
-TIMES = r"first token \d+\.\d\d s, 10\.0 tokens/s, \d+\.\d\d s in all"
+DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+RELAYED_TIMES = r"first token \d+\.\d\d s, 10\.0 tokens/s, \d+\.\d\d s in all"
+TIMES = rf"queued \d+\.\d\d s, {RELAYED_TIMES}"
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +39,13 @@ def node(shared_node, encode):
 
 
 def line_for(node, request):
-    """The one line that it adds, without the time of day."""
+    """The one line that it adds, from its status on."""
     node.await_log("context")
     num_lines = len(node.log)
     request()
     wait_until(lambda: len(node.log) > num_lines)
     (line,) = node.log[num_lines:]
-    return re.fullmatch(r"llama-serve: \d\d:\d\d:\d\d (.*)\n", line)[1]
+    return re.fullmatch(rf"llama-serve: {DATE} [0-9a-f]{{12}} (?:api_key#1|-) (.*)\n", line)[1]
 
 
 def test_the_summary_comes_first_and_escapes_names(node):
@@ -100,7 +102,8 @@ def test_a_reply_that_breaks_off_says_why(node, stream, finish):
     assert line.startswith("200" if stream else "500" if finish else "499")
     if finish:
         assert "prompt 3 (2 cached), reply 1" in line
-        assert line.endswith("broken off with 500" if stream else " s in all")
+        ending = "broken off with 500" if stream else " s in all"
+        assert line.endswith(f"{ending}, error: the model gave no token")
     else:
         assert line.endswith("dropped by the client")
 
@@ -127,7 +130,9 @@ def test_a_gateway_names_its_upstreams_and_logs_what_it_passes_on(node):
     finally:
         gateway.stop()
     assert f"llama-serve:   far  chat: passed on to {node.url}\n" in gateway.log
-    assert re.search(rf"far: prompt 2 \(0 cached\), reply 5, {TIMES}\n", "".join(gateway.log))
+    assert re.search(
+        rf"far: prompt 2 \(0 cached\), reply 5, {RELAYED_TIMES}\n", "".join(gateway.log)
+    )
     node.next_job()
 
 

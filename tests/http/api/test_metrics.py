@@ -13,7 +13,8 @@ from tests.support.waiting import wait_until
 
 def scrape(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
+    own = (family for family in families if family.name != "llama_serve:requests")  # the model's
+    samples = (sample for family in own for sample in family.samples)
     return {sample.name.partition(":")[2]: sample.value for sample in samples}
 
 

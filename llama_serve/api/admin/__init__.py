@@ -1,0 +1,1 @@
+"""The routes that manage a running server. Each is marked `for_admins`."""
