@@ -38,6 +38,13 @@ class Database:
         else:
             self.name = _without_password(url)
             self._engine = _open_postgresql(url)
+        try:
+            self._prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare(self) -> None:
         with self.reading() as connection:
             is_current = migrations.is_current(connection)
         if not is_current:

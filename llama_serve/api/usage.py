@@ -1,8 +1,11 @@
 """Usage over HTTP: a person's own, with their limits, and everyone's for an admin.
 
-A server without --database must not load SQLAlchemy, so this module imports `accounts` late.
+A server without --database must not load SQLAlchemy, so this module imports the database late.
 """
 
+import contextlib
+import logging
+import threading
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar
@@ -14,26 +17,30 @@ from llama_serve.accounts.times import parse_time
 from llama_serve.api.http.auth import for_admins
 from llama_serve.api.http.body import Json, json_response
 from llama_serve.api.http.errors import ApiError
-from llama_serve.errors import InputError
+from llama_serve.api.http.settings import current_settings
+from llama_serve.errors import FatalError, InputError
 
 if TYPE_CHECKING:
     from llama_serve.accounts.account import Account
-    from llama_serve.api.core.charging import Billing
+    from llama_serve.accounts.reports import Row, Selection
 
 DEFAULT_DAYS = 31  # enough for the whole of a monthly quota's period
+MAX_REPORTS = 2  # at once; each has a connection of its own
 _LIMITS = (
     *("quota", "renews", "max_requests", "requests_per_minute", "tokens_per_minute"),
     *("weight", "expires_at", "models", "access"),
 )
 _Value = TypeVar("_Value")
 
+_report_places = threading.Semaphore(MAX_REPORTS)
+log = logging.getLogger(__name__)
 routes = flask.Blueprint("usage", __name__)
 
 
 @routes.get("/v1/usage")
 def own_usage() -> flask.Response:
-    billing = _billing()
-    account: Account | None = flask.g.account
+    database = _database()
+    account: Account | None = flask.g.get("account")
     if not account:
         raise ApiError(
             403,
@@ -53,26 +60,25 @@ def own_usage() -> flask.Response:
         for name, amount in taken.items()
     }
     head = {"key": key.name, "used": account.num_used, "renews_at": key.renews_at}
-    report = _report(billing, key.digest, allowed=("day", "model"), default=("day", "model"))
+    report = _report(database, key.digest, allowed=("day", "model"), default=("day", "model"))
     return json_response(head | {"limits": limits, "remaining": remaining} | report)
 
 
 @routes.get("/admin/usage")
 @for_admins
 def all_usage() -> flask.Response:
-    report = _report(_billing(), None, allowed=("day", "key", "model"), default=("day", "key"))
+    report = _report(_database(), None, allowed=("day", "key", "model"), default=("day", "key"))
     return json_response(report)
 
 
-def _billing() -> "Billing":
-    billing: Billing | None = flask.g.get("billing")
-    if not billing:
+def _database() -> str:
+    if not (database := current_settings().database):
         raise ApiError(501, "This server keeps no record of usage. Start it with `--database`")
-    return billing
+    return database
 
 
 def _report(
-    billing: "Billing", key_digest: str | None, allowed: Sequence[str], default: Sequence[str]
+    database: str, key_digest: str | None, allowed: Sequence[str], default: Sequence[str]
 ) -> Json:
     """Answer the query's `by`, `since` and `until`, for one key or else for all."""
     from llama_serve.accounts import reports
@@ -83,9 +89,30 @@ def _report(
     since, until = _parameter("since", parse_time), _parameter("until", parse_time)
     if not since and not until:
         since = start_of("day", datetime.now(UTC)) - timedelta(days=DEFAULT_DAYS - 1)
-    rows = billing.usage(reports.Selection(None, since, until, key_digest), groups)
+    rows = _read(database, reports.Selection(None, since, until, key_digest), groups)
     total = {name: sum(row[name] for row in rows) for name in reports.TOTALS}
     return {"since": since, "until": until, "total": total, "usage": rows}
+
+
+def _read(location: str, selection: "Selection", groups: Sequence[str]) -> "list[Row]":
+    """Query as the `usage` command does, so that a slow report takes no connection from charges."""
+    from llama_serve.accounts import reports
+    from llama_serve.accounts.database import TIMEOUT_S, Database
+    from llama_serve.api.core.charging import NoDatabaseError
+
+    if not _report_places.acquire(timeout=TIMEOUT_S):
+        raise ApiError(503, "The server is busy with other reports of usage; try again")
+    try:
+        with (
+            contextlib.closing(Database(location, must_exist=True)) as database,
+            database.reading() as connection,
+        ):
+            return reports.usage(connection, selection, groups)
+    except FatalError as error:
+        log.error("cannot read the usage: %s", error)
+        raise NoDatabaseError from None
+    finally:
+        _report_places.release()
 
 
 def _parameter(name: str, parse: Callable[[str], _Value]) -> _Value | None:

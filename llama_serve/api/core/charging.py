@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import math
-import threading
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,10 +11,9 @@ from typing import NoReturn
 
 import flask
 
-from llama_serve.accounts import reports
 from llama_serve.accounts.account import SLACK_TOKENS, Account, Refusal
 from llama_serve.accounts.charges import Charge, Dialog
-from llama_serve.accounts.database import TIMEOUT_S, Database, DatabaseError
+from llama_serve.accounts.database import Database, DatabaseError
 from llama_serve.accounts.ledger import Ledger
 from llama_serve.accounts.times import format_time
 from llama_serve.api.core.caller import Caller
@@ -25,7 +23,6 @@ from llama_serve.api.http.errors import ApiError, ClientGoneError
 from llama_serve.api.http.waitress import current_client
 
 POLL_S = 0.02  # while a request waits for the key's other requests to release reserved quota
-MAX_REPORTS = 2  # at once, so that slow ones leave connections for keys and charges
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +36,8 @@ class NoDatabaseError(ApiError):
 
 class Billing:
     def __init__(self, database: str, logs_dialogs: bool) -> None:
-        self._database = Database(database)
-        self._ledger = Ledger(self._database)
+        self._ledger = Ledger(Database(database))
         self._logs_dialogs = logs_dialogs
-        self._report_places = threading.Semaphore(MAX_REPORTS)
 
     def identify(self, secret: bytes) -> str | None:
         """Return a personal key's digest, or None if it is unknown or revoked. Expired: 401."""
@@ -66,24 +61,12 @@ class Billing:
             models=tuple(key.models or ()),
         )
 
-    def usage(self, selection: reports.Selection, groups: Sequence[str]) -> list[reports.Row]:
-        if not self._report_places.acquire(timeout=TIMEOUT_S):
-            raise ApiError(503, "The server is busy with other reports of usage; try again")
-        try:
-            with self._database.reading() as connection:
-                return reports.usage(connection, selection, groups)
-        except DatabaseError as error:
-            log.error("cannot read the usage: %s", error)
-            raise NoDatabaseError from None
-        finally:
-            self._report_places.release()
-
     def meter(
         self, key_digest: str | None, caller: Caller, cache_salt: bytes, timeout_s: float | None
     ) -> Meter:
         """A meter for one request. `key_digest` is None for an --api_key, which has no limits."""
-        # For the routes that report usage.
-        flask.g.billing, flask.g.account = self, key_digest and self._ledger.account(key_digest)
+        if key_digest:
+            flask.g.account = self._ledger.account(key_digest)  # for /v1/usage
         return _KeyMeter(
             self._ledger, key_digest, self._logs_dialogs, caller, cache_salt, timeout_s
         )

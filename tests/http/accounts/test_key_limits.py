@@ -28,6 +28,12 @@ def test_a_weight_reaches_the_engine_and_may_change(team, database):
         assert job.weight == 1
 
 
+def test_a_key_for_metrics_reads_nothing_else(team, database):
+    ann = Person(database, "--access", "metrics")
+    assert team.http.get("/metrics", headers=ann.headers).status_code == 200
+    assert team.ask(ann).status_code == 403
+
+
 def test_an_expired_key_is_told_so_and_can_be_revived(team, database):
     ann = Person(database, "--expires", "1h")
     with team.waiting(ann) as (running, _):
