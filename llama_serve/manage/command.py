@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,9 +46,11 @@ def main(arguments: Sequence[str]) -> int:
     command, purpose = COMMANDS[name]
     flags = make_parser(name, purpose).parse_args(rest)
     lines = list(command(find_server(flags), flags))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
-    for line in lines:
-        print(escape(line))
+    try:
+        print("\n".join(map(escape, lines)), flush=True)
+    except BrokenPipeError:  # as under `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0
 
 

@@ -165,7 +165,7 @@ def test_every_source_file_that_a_page_names_exists(page):
 def test_every_route_is_documented():
     named = set(re.findall(r"(?<=[` ])/[\w/.-]*(?=[`? ])", "".join(map(Path.read_text, PAGES))))
     rules = [rule.rule for rule in ApiServer(Settings()).app.url_map.iter_rules()]
-    named = {re.sub("[A-Z]+$", "NAME", route) for route in named}
+    named = {re.sub("[A-Z]+(?=/|$)", "NAME", route) for route in named}
     assert len(rules) > 30
     assert {re.sub("<.*>", "NAME", rule) for rule in rules} - named == set()
 

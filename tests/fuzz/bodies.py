@@ -165,4 +165,4 @@ BODIES = {
     ],
 }
 # These refuse every body here. To take members, a gateway would call the addresses that it is sent.
-REFUSING = {"/props": 501, "/gateway/register": 404}
+REFUSING = {"/props": 501, "/gateway/register": 404, "/admin/requests/0/cancel": 404}

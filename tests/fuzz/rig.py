@@ -60,7 +60,7 @@ class Rig:
             parts = self._parts(role, folder, 5, 16)
             api.catalog.add(EncoderModel(role=role, encoder=encoder, **parts))
         api.is_loading = False
-        self._client = api.app.test_client()
+        self.app, self._client = api.app, api.app.test_client()
 
     def send(self, path, method="POST", **request):
         self.jobs.clear()

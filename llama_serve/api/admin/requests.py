@@ -81,7 +81,7 @@ def _describe(request: OpenRequest) -> Json:
         "address": request.address,
         "route": request.route,
         "model": meter.model_name or None,
-        "state": _state(meter),
+        "state": state_of(meter),
         "age_s": round(time.monotonic() - meter.started_at, 3),
         "queue_s": None if queue_s is None else round(queue_s, 3),
         "replies": len(jobs) or None,
@@ -91,7 +91,7 @@ def _describe(request: OpenRequest) -> Json:
     }
 
 
-def _state(meter: Meter) -> str:
+def state_of(meter: Meter) -> str:
     if meter.is_cancelled:
         return "cancelling"
     if meter.is_waiting_for_model:

@@ -3,9 +3,9 @@
 Messages quote requests in many ways, and so do the libraries that they pass on, so no list of what
 to remove could be complete. Instead, only text that the server's own source spells is kept:
 
-- the string literals of the functions that made or raised the error;
+- the string literals of the functions that made or raised the error, and their modules' constants;
 - the names of request fields, where the message starts with a field;
-- msgspec's words for a missing field or a wrong type.
+- msgspec's words for a missing field or a bad value.
 
 All else becomes "...", as in `tool_choice: no tool is named ...`.
 """
@@ -31,7 +31,10 @@ _LEADING_FIELDS = re.compile(rf"{_PATH}(?:, {_PATH})*(?=: )", re.ASCII)
 _NAME = re.compile(r"(?<![\w\[])\w+")
 _MISSING_FIELD = re.compile(r"Object missing required field `([\w.]+)`")
 _TYPE = "(?:null|bool|int|float|str|array|object)"
-_WRONG_TYPE = re.compile(rf"Expected `{_TYPE}(?: \| {_TYPE})*`(?:, got `{_TYPE}`)?")
+_BAD_VALUE = re.compile(
+    "Invalid (?:enum )?value|"
+    rf"Expected `{_TYPE}(?: \| {_TYPE})*`(?:, got `{_TYPE}`| [<>]=? [-\d.]+)?"
+)
 
 
 class Source(NamedTuple):
@@ -66,13 +69,21 @@ def _safe_spans(message: str, literals: Collection[str]) -> Iterator[tuple[int, 
         # Only phrases: a single word could be a part of one of the client's.
         if " " in literal and len(literal) > 2 and (start := message.find(literal)) >= 0:
             yield start, start + len(literal)
-    fields = _LEADING_FIELDS.match(message)
-    if fields and all(n in literals or n in _field_names() for n in _NAME.findall(fields[0])):
-        yield 0, fields.end() + len(": ")
-    if (missing := _MISSING_FIELD.search(message)) and missing[1] in _field_names():
+    problem_at = 0
+    if fields := _LEADING_FIELDS.match(message):
+        problem_at = fields.end() + len(": ")
+        if all(_is_field(name, literals) for name in _NAME.findall(fields[0])):
+            yield 0, problem_at
+    if (missing := _MISSING_FIELD.match(message, problem_at)) and missing[1] in _field_names():
         yield missing.span()
-    if wrong := _WRONG_TYPE.search(message):
-        yield wrong.span()
+    if bad := _BAD_VALUE.match(message, problem_at):
+        yield bad.span()
+
+
+def _is_field(name: str, literals: Collection[str]) -> bool:
+    """A field that is only ever refused is in no struct, but the code that refuses it spells it."""
+    words = (word for literal in literals for word in re.split(r"[\s.]", literal))
+    return name in _field_names() or name in words
 
 
 def _sources(frames: Iterable[tuple[FrameType, int]]) -> list[Source]:
@@ -82,10 +93,10 @@ def _sources(frames: Iterable[tuple[FrameType, int]]) -> list[Source]:
 
 @cache
 def _literals(source: Source) -> frozenset[str]:
-    """The strings in a function, f-strings' fixed parts too, and in the CONSTANTS that it names."""
-    module = sys.modules.get(source.module)
-    named = [getattr(module, name, None) for name in source.code.co_names if name.isupper()]
-    return frozenset(_strings([*source.code.co_consts, *named]))
+    """The strings in a function, with f-strings' fixed parts, and in its module's CONSTANTS."""
+    code, variables = source.code, vars(sys.modules[source.module])
+    constants = [value for name, value in variables.copy().items() if name.isupper()]
+    return frozenset(_strings([*code.co_consts, *constants]))
 
 
 def _strings(values: Iterable[object]) -> Iterator[str]:
@@ -93,7 +104,7 @@ def _strings(values: Iterable[object]) -> Iterator[str]:
         if isinstance(value, str):
             yield value
         elif isinstance(value, Mapping):
-            yield from _strings(value.items())
+            yield from _strings([*value.items()])
         elif isinstance(value, tuple | frozenset):
             yield from _strings(value)
 
