@@ -42,6 +42,10 @@ MAX_INPUTS = 32_768
 MAX_EMBEDDING_NUMBERS = 2048 * 4096  # OpenAI's largest batch, of a wide model's vectors
 MAX_DOCUMENTS = 2048
 
+# What a gateway reads from an upstream
+MAX_UPSTREAM_REPLY_BYTES = 32 * MAX_EMBEDDING_NUMBERS  # indented JSON, with 17 digits a number
+MAX_UPSTREAM_EVENT_BYTES = 64 * 2**20  # or an error's body. Either may repeat the whole request.
+
 # For the dialects' structs, so that an overlong value is refused while it is decoded.
 MESSAGES_LIMIT, TOOLS_LIMIT = Meta(max_length=MAX_MESSAGES), Meta(max_length=MAX_TOOLS)
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
@@ -53,5 +57,7 @@ def check_limit(field: str, count: int, things: str, limit: int) -> None:
         raise InputError(f"{field}: {count} {things}, but the limit is {limit}")
 
 
-def check_json_size(field: str, value: object) -> None:
-    check_limit(field, len(msgspec.json.encode(value)), "bytes of JSON", MAX_JSON_BYTES)
+def check_json_size(field: str, value: object) -> int:
+    """Return the number of bytes that `value` has as JSON, if that is within the limit."""
+    check_limit(field, size := len(msgspec.json.encode(value)), "bytes of JSON", MAX_JSON_BYTES)
+    return size

@@ -12,7 +12,14 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from http.client import (
+    HTTPConnection,
+    HTTPException,
+    HTTPResponse,
+    HTTPSConnection,
+    IncompleteRead,
+    LineTooLong,
+)
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -24,9 +31,20 @@ POLL_S = 0.1
 MAX_IDLE_S = 30  # Firewalls silently drop idle connections.
 MAX_IDLE_CONNECTIONS = 32
 READ_BYTES = 2**16
+MAX_FETCHED_BYTES = 16 * 2**20  # A provider's list of models can take a few MB.
 
 NETWORK_ERRORS = (OSError, HTTPException)
-Wait = Callable[[], None]  # called every POLL_S while nothing arrives; it aborts by raising
+# Called every POLL_S during a request, whether or not bytes arrive. It aborts by raising.
+Wait = Callable[[], None]
+
+
+class TooLargeError(HTTPException):
+    """The other server has sent more than is kept in memory. The message is a noun phrase."""
+
+    @classmethod
+    def check(cls, what: str, num_bytes: int, limit: int) -> None:
+        if num_bytes > limit:
+            raise cls(f"{what} of more than {limit // 2**20} MiB")
 
 
 class Peer:
@@ -45,6 +63,7 @@ class Peer:
         self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@")
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
         self._idle: deque[tuple[HTTPConnection, float]] = deque()  # each with its last use
+        self._keeps_connections = True
 
     @contextlib.contextmanager
     def call(
@@ -56,8 +75,10 @@ class Peer:
             connection.response_class = functools.partial(_respond, wait)  # type: ignore[assignment]
             try:
                 connection.sock.settimeout(SEND_TIMEOUT_S)
-                connection.request(method, self._prefix + path, body, headers)
-                return connection.getresponse()
+                length = {} if body is None else {"Content-Length": str(len(body))}
+                connection.request(method, self._prefix + path, None, {**headers, **length})
+                _send_body(connection.sock, body or b"", wait)
+                return _read_headers(connection)
             except BaseException:
                 connection.close()
                 raise
@@ -78,6 +99,8 @@ class Peer:
             if is_reusable and len(self._idle) < MAX_IDLE_CONNECTIONS:
                 connection.response_class = HTTPResponse  # lets go of the request behind `wait`
                 self._idle.append((connection, time.monotonic()))
+                if not self._keeps_connections:
+                    self.close()
             else:
                 connection.close()
 
@@ -92,7 +115,16 @@ class Peer:
                 raise TimeoutError(f"no answer in {timeout_s:g} s")
 
         with self.call("POST" if body else "GET", path, headers, body, wait) as response:
-            return response, response.read()
+            reply = bytearray()
+            for _ in read_into(reply, response, "a reply", MAX_FETCHED_BYTES):
+                pass
+            return response, bytes(reply)
+
+    def close(self) -> None:
+        """Close the idle connections, and from now on each connection after its request."""
+        self._keeps_connections = False
+        while connection := self._take_idle():
+            connection.close()
 
     def _take_idle(self) -> HTTPConnection | None:
         with contextlib.suppress(IndexError):
@@ -123,6 +155,15 @@ def pieces(response: HTTPResponse) -> Iterator[bytes]:
     response.close()
 
 
+def read_into(body: bytearray, response: HTTPResponse, what: str, limit: int) -> Iterator[None]:
+    """Read the whole body, yielding after each piece. Raise TooLargeError past `limit` bytes."""
+    TooLargeError.check(what, response.length or 0, limit)
+    for piece in pieces(response):
+        body += piece
+        TooLargeError.check(what, len(body), limit)
+        yield
+
+
 def bearer(key: str | None) -> dict[str, str]:
     if key and not key.isprintable():
         raise FatalError("upstream_api_key and registration_secret cannot hold a line break")
@@ -133,12 +174,37 @@ def bearer(key: str | None) -> dict[str, str]:
 def describe(error: Exception) -> str:
     if isinstance(error, IncompleteRead):
         return "the reply broke off"
+    if isinstance(error, TooLargeError):
+        return f"it sent {error}"
     return getattr(error, "strerror", None) or first_line(error)
 
 
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()  # Reading the certificates takes tens of milliseconds.
+
+
+def _send_body(sock: socket.socket, body: bytes, wait: Wait) -> None:
+    """As `sendall`, but calling `wait` while the other server does not read."""
+    rest, deadline = memoryview(body), time.monotonic() + SEND_TIMEOUT_S
+    sock.settimeout(POLL_S)
+    while rest:
+        try:
+            rest = rest[sock.send(rest) :]
+        except TimeoutError as error:
+            if error.errno or time.monotonic() > deadline:
+                raise
+            wait()
+
+
+def _read_headers(connection: HTTPConnection) -> HTTPResponse:
+    try:
+        return connection.getresponse()
+    except HTTPException as error:
+        # http.client sets both limits, and has no error class for the number of headers.
+        if type(error) in (LineTooLong, HTTPException):
+            raise TooLargeError("more than 100 headers, or one of more than 64 KiB") from None
+        raise
 
 
 def _respond(wait: Wait, sock: socket.socket, **options: Any) -> HTTPResponse:
@@ -150,6 +216,7 @@ class _PollingReader(io.RawIOBase):
 
     def __init__(self, sock: socket.socket, wait: Wait) -> None:
         self._socket, self._wait = sock, wait
+        self._waited_at = time.monotonic()
         self._hold = sock.makefile("rb", buffering=0)  # A socket stays open while it has a file.
         sock.settimeout(POLL_S)
 
@@ -161,12 +228,15 @@ class _PollingReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while True:
+            # By the clock, so that a trickle of bytes cannot keep `wait` from running.
+            if time.monotonic() - self._waited_at >= POLL_S:
+                self._wait()
+                self._waited_at = time.monotonic()
             try:
                 return self._socket.recv_into(buffer)
             except TimeoutError as error:
                 if error.errno:  # a TCP timeout and not our poll's, so the connection is lost
                     raise
-            self._wait()
 
     def close(self) -> None:
         self._hold.close()

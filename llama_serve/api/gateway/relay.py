@@ -11,7 +11,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.meter import Meter
-from llama_serve.api.gateway.http_client import NETWORK_ERRORS, describe
+from llama_serve.api.gateway.http_client import NETWORK_ERRORS, POLL_S, TooLargeError, describe
 from llama_serve.api.gateway.pool import Pool, hash_prefixes
 from llama_serve.api.gateway.request import ClientRequest, UpstreamRequest
 from llama_serve.api.gateway.response import NoRouteError, Reply, UpstreamError
@@ -36,7 +36,9 @@ class Relay:
         self._client = current_client()
         self._tried: list[Upstream] = []
         self._reply: Reply | None = None  # of the latest attempt
-        self._heard_at = self._asked_at = 0.0
+        self._heard_at = self._asked_at = 0.0  # of the last progress, and the last ask for counts
+        self._progress: object = None  # as it was at `_heard_at`
+        self._is_overdue = False
 
     @property
     def _has_begun(self) -> bool:
@@ -48,7 +50,9 @@ class Relay:
         first = next(chunks)
         assert self._reply
         if not (streaming := self._reply.streaming):
-            return flask.Response(first, self._reply.status, content_type=JSON_TYPE)
+            retry_after = self._reply.retry_after
+            headers = {"Retry-After": retry_after} if retry_after else {}
+            return flask.Response(first, self._reply.status, headers, content_type=JSON_TYPE)
         frames = ClosingIterator(itertools.chain([first], chunks), chunks.close)
         return flask.Response(frames, headers=STREAM_HEADERS, mimetype=streaming.framing.mimetype)
 
@@ -73,6 +77,7 @@ class Relay:
         prefixes = hash_prefixes(self._request.prompt, self._meter.cache_salt)
         failure: ApiError | None = None
         while candidates := self._pool.available(self._tried):
+            self._meter.check()  # Probes, or the attempt before, may have taken seconds.
             with self._pool.lease(candidates, prefixes) as upstream:
                 self._tried.append(upstream)
                 try:
@@ -100,48 +105,67 @@ class Relay:
     def _exchange(self, sent: UpstreamRequest) -> Exchange:
         upstream, request = sent.upstream, self._request
         self._reply = None
-        self._heard_at = self._asked_at = time.monotonic()
+        self._progress = None
+        self._note_progress()
         wait = partial(self._wait, upstream)
         try:
             with upstream.peer.call(
                 request.method, sent.route, sent.headers, sent.body, wait
             ) as response:
-                self._reply = reply = Reply(response, sent, self._model.name, self._usage)
+                self._reply = reply = Reply(response, sent, self._model, self._usage)
                 try:
                     for chunk in reply.read():
+                        self._note_progress()
                         if chunk:
+                            yielded_at = time.monotonic()
                             yield chunk
-                            self._check()
-                        self._heard_at = self._asked_at = time.monotonic()
+                            # Time that a slow client takes is not the upstream's silence.
+                            self._heard_at += time.monotonic() - yielded_at
+                            self._check(upstream)
                 except GeneratorExit:
                     self._count_abandoned(upstream)
                     raise
-                return reply.ending
+                return bytes(reply.ending)
+        except TooLargeError as error:
+            error.__traceback__ = None  # which holds all that was read
+            raise UpstreamError(502, upstream, f"sent {error}") from None
         except NETWORK_ERRORS as error:
             upstream.fail(error)
             raise UpstreamError(502, upstream, f"failed: {describe(error)}") from None
 
     def _wait(self, upstream: Upstream) -> None:
-        """Called while the upstream is silent; raises to give up. Growing counts show progress."""
+        """Called regularly while the upstream has the request; raises to give up."""
+        silent_s = time.monotonic() - self._heard_at
         if self._reply and self._reply.is_over:
-            raise TimeoutError  # The reply is whole, though the upstream has not hung up.
-        if upstream.is_silent and not self._has_begun and self._pool.up(self._tried):
+            if silent_s >= POLL_S:
+                raise TimeoutError  # The reply is whole, though the upstream has not hung up.
+            return
+        is_frozen = upstream.is_silent and silent_s >= POLL_S
+        if is_frozen and not self._has_begun and self._pool.up(self._tried):
             raise UpstreamError(504, upstream, "answers no probe")
         if self._client.is_gone():
             self._count_abandoned(upstream)
             raise ClientGoneError
-        now, counts = time.monotonic(), self._usage.counts
-        is_overdue = now - self._heard_at > (timeout_s := self._model.settings.upstream_timeout)
-        if is_overdue or now - self._asked_at > ASK_EVERY_S:
+        is_overdue = silent_s > (timeout_s := self._model.settings.upstream_timeout)
+        if is_overdue or time.monotonic() - self._asked_at > ASK_EVERY_S:
             self._ask_counts(upstream)
             self._asked_at = time.monotonic()
-        self._check()
-        if self._usage.counts != counts:
-            self._heard_at = now
-        elif is_overdue:
+        self._check(upstream)
+        # It takes two calls with a read between, in case this process was the one that stalled.
+        was_overdue, self._is_overdue = self._is_overdue, not self._note_progress() and is_overdue
+        if was_overdue and self._is_overdue:
             if not self._has_begun:
                 self._usage.restart()
             raise ApiError(504, f"The upstream {upstream} was silent for {timeout_s:g} s")
+
+    def _note_progress(self) -> bool:
+        """Restart the timeout if the reply or its token counts have grown, and say if they have."""
+        progress = self._reply.progress if self._reply else 0, self._usage.counts
+        if progress == self._progress:
+            return False
+        self._progress, self._is_overdue = progress, False
+        self._heard_at = self._asked_at = time.monotonic()
+        return True
 
     def _ask_counts(self, upstream: Upstream) -> None:
         if upstream.reports_counts and not upstream.is_silent:
@@ -152,7 +176,11 @@ class Relay:
         self._ask_counts(upstream)
         self._usage.assume_prompt()  # With no token yet, the upstream may still have done prefill.
 
-    def _check(self) -> None:
+    def _check(self, upstream: Upstream) -> None:
         if self._pool.is_closed:
             raise EngineGoneError
-        self._meter.check()
+        try:
+            self._meter.check()
+        except ApiError:
+            self._ask_counts(upstream)  # Hanging up makes the upstream forget them.
+            raise

@@ -94,6 +94,7 @@ def world(tmp_path_factory, nowhere):
             "foreign": {"upstreams": (a.url,)},
             "plain": {"upstreams": (plain.url,)},
             "hasty": {"upstreams": (a.url,), "upstream_timeout": 0.3},
+            "brisk": {"upstreams": (a.url,), "upstream_timeout": 1.3},
             "pair": {"upstreams": (a.url, b.url)},
             "llama.cpp": {"upstreams": (b.url,)},
             "tuned": {
