@@ -3,14 +3,15 @@
 import logging
 import threading
 import time
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import dataclass, field, replace
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from llama_serve.api.core.catalog import Catalog, LocalModel
+from llama_serve.api.core.catalog import Catalog
 from llama_serve.api.gateway.http_client import NETWORK_ERRORS, Peer, bearer, describe
+from llama_serve.api.gateway.pool import Pool
 from llama_serve.api.gateway.remote import RemoteModel
 from llama_serve.api.gateway.response import message_of
 from llama_serve.api.gateway.upstream import Upstream
@@ -49,10 +50,18 @@ class Receipt(Struct):
     unreachable: str = ""  # the URL at which the gateway cannot reach the member, and why
 
 
+class _Link(NamedTuple):
+    """One of a member's models, as an upstream in the pool of the gateway's model of that name."""
+
+    offer: Offer
+    pool: Pool
+    upstream: Upstream
+
+
 @dataclass
 class _Member:
-    heartbeat: Heartbeat
-    upstreams: dict[Offer, tuple[RemoteModel, Upstream]] = field(default_factory=dict)
+    api_key: str | None
+    links: dict[str, _Link] = field(default_factory=dict)  # by the model's name
     expiry: threading.Timer | None = None
 
 
@@ -68,49 +77,79 @@ class Members:
 
     def take_heartbeat(self, url: str, heartbeat: Heartbeat) -> Receipt:
         with self._lock:
-            if url in self._members and self._members[url].heartbeat != heartbeat:
+            if url in self._members and self._members[url].api_key != heartbeat.api_key:
                 self._drop(url, "it has restarted")
-            member = self._members.setdefault(url, _Member(heartbeat))
+            member = self._members.setdefault(url, _Member(heartbeat.api_key))
             if member.expiry:
                 member.expiry.cancel()
             member.expiry = threading.Timer(heartbeat.lease_s, self._expire, [url])
             member.expiry.daemon = True
             member.expiry.start()
 
+            offers = {offer.name: offer for offer in heartbeat.models}
+            for name, link in list(member.links.items()):
+                is_offered = name in offers and offers[name].role == link.offer.role
+                # A reload of the gateway's config may have removed or replaced the model.
+                if not (is_offered and self._model_of(link)):
+                    self._unlink(member.links.pop(name))
+                if not is_offered:
+                    logger.warning("%s has withdrawn the model %s", url, name)
+
             receipt = Receipt()
-            for offer in heartbeat.models:
+            for name, offer in offers.items():
                 try:
-                    if offer not in member.upstreams:
-                        member.upstreams[offer] = self._add_upstream(url, offer, heartbeat.api_key)
+                    known = member.links.get(name)
+                    link = self._renew(known, offer) if known else self._link(url, offer, member)
                 except _RefusedError as error:
-                    receipt.refusals.append(f"{offer.name}: {error}")
-            for _, upstream in member.upstreams.values():
-                if upstream.has_failed:
-                    receipt.unreachable = f"{upstream} ({upstream.problem})"
+                    receipt.refusals.append(f"{name}: {error}")
+                    continue
+                member.links[name] = link
+                if link.upstream.has_failed:
+                    receipt.unreachable = f"{link.upstream} ({link.upstream.problem})"
             return receipt
 
-    def _add_upstream(
-        self, url: str, offer: Offer, api_key: str | None
-    ) -> tuple[RemoteModel, Upstream]:
+    def _model_of(self, link: _Link) -> RemoteModel | None:
+        model = self._catalog.get(link.offer.name)
+        return model if isinstance(model, RemoteModel) and model.pool is link.pool else None
+
+    def _link(self, url: str, offer: Offer, member: _Member) -> _Link:
         model = self._catalog.get(offer.name) or self._new_model(offer)
         if not isinstance(model, RemoteModel):
             raise _RefusedError(_TAKEN)
         if model.role != offer.role:
             raise _RefusedError(f"the gateway's model of this name has the role {model.role}")
-        upstream = Upstream(url, offer.name, api_key)
+        upstream = Upstream(url, offer.name, member.api_key)
         model.pool.add(upstream)
         upstream.watch()
         if not self._catalog.get(offer.name):
             self._catalog.add(model)
         logger.warning("%s has registered with the model %s", url, offer.name)
-        return model, upstream
+        return _Link(offer, model.pool, upstream)
+
+    def _renew(self, link: _Link, offer: Offer) -> _Link:
+        """Take over new aliases or a new context length, if this member alone serves the model."""
+        # A member may know a model's context length only while the model is loaded.
+        max_seq_len = offer.max_seq_len or link.offer.max_seq_len
+        offer = msgspec.structs.replace(offer, max_seq_len=max_seq_len)
+        model = self._model_of(link)
+        if model and offer != link.offer and link.pool.upstreams == (link.upstream,):
+            renewed = replace(model, settings=self._new_model(offer).settings)
+            self._catalog.remove(model.name)
+            self._catalog.add(renewed)
+        return link._replace(offer=offer)
+
+    def _unlink(self, link: _Link) -> None:
+        link.upstream.drop()
+        link.pool.remove(link.upstream)
+        if not link.pool.upstreams and self._model_of(link):
+            self._catalog.remove(link.offer.name)
 
     def _new_model(self, offer: Offer) -> RemoteModel:
         """A model for a name that no configured model has. Its members set its sampling."""
         taken = {
             name.lower()
             for model in self._catalog.models
-            if isinstance(model, LocalModel) or model.settings.upstreams
+            if not isinstance(model, RemoteModel) or model.settings.upstreams
             for name in (model.name, model.settings.model or model.name, *model.settings.aliases)
         }
         taken |= {f"{name}:latest" for name in taken}  # as Ollama's clients send them
@@ -132,31 +171,25 @@ class Members:
                 self._drop(url, "its heartbeats have stopped")
 
     def _drop(self, url: str, reason: str) -> None:
-        for model, upstream in self._members.pop(url).upstreams.values():
-            upstream.drop()
-            model.pool.remove(upstream)
-            if not model.pool.upstreams:
-                self._catalog.remove(model.name)
+        for link in self._members.pop(url).links.values():
+            self._unlink(link)
         logger.warning("%s is dropped: %s", url, reason)
 
 
 def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> None:
-    """Start a thread that sends heartbeats to the gateway for as long as the server runs."""
+    """Start a thread that offers the gateway the current catalog, until the server stops."""
     assert settings.register
     gateway = Peer(settings.register)
     headers = bearer(settings.registration_secret) | {"Content-Type": "application/json"}
-    heartbeat = Heartbeat(
-        models=tuple(
-            Offer(m.name, m.role, m.settings.aliases, m.max_seq_len) for m in catalog.models
-        ),
-        port=port,
-        url=settings.advertise_url and Peer(settings.advertise_url).url,
-        api_key=GATEWAY_KEY,
-    )
+    url = settings.advertise_url and Peer(settings.advertise_url).url
 
     def keep_beating() -> None:
         last_outcome = ""
         while True:
+            offers = tuple(
+                Offer(m.name, m.role, m.settings.aliases, m.max_seq_len) for m in catalog.models
+            )
+            heartbeat = Heartbeat(models=offers, port=port, url=url, api_key=GATEWAY_KEY)
             if (outcome := _beat(gateway, headers, heartbeat, settings.host)) != last_outcome:
                 logger.warning("the gateway %s %s", gateway.url, outcome)
             last_outcome = outcome

@@ -37,6 +37,11 @@ class RemoteModel(Model):
             meter.admit(request.estimated_tokens)
         return Relay(self, self.pool, request, meter).respond()
 
+    def retire(self) -> None:
+        """Stop probing the upstreams of a model that has left the catalog. Its requests finish."""
+        for upstream in self.pool.upstreams:
+            upstream.drop()
+
     def close(self) -> None:
         """End every request with an error, so that it is charged and its client is told."""
         self.pool.is_closed = True

@@ -60,7 +60,9 @@ class Upstream:
         threading.Thread(target=probe_until_dropped, name="probe", daemon=True).start()
 
     def drop(self) -> None:
+        """Stop probing. Requests that are under way go on."""
         self._is_dropped.set()
+        self.peer.close()
 
     def probe(self) -> None:
         started_at = time.monotonic()
