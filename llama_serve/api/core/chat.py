@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from llama_serve.api.core.catalog import ServedModel
@@ -17,6 +16,7 @@ from llama_serve.ipc.messages import Prefill, ReasoningBudget, Sampling
 from llama_serve.text.chat.messages import END_THINK, THINK, Message, Tool, ToolCall, open_turn
 from llama_serve.text.chat.prefill import json_prefill, prefilled_answer, text_prefill
 from llama_serve.text.chat.prompts import Prompt
+from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.tools.frame import Frame, ReasoningState
 from llama_serve.text.tools.grammar import reply_grammar
 from llama_serve.text.tools.parser import (
@@ -66,10 +66,16 @@ class Chat:
     parses_reasoning: bool = True
     truncation: Truncation = field(default_factory=Truncation)
     reports_progress: bool = False
+    _messages: list[Message] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def messages(self) -> list[Message]:
-        return normalize(self.turns)
+        # Not a cached_property: before Python 3.12 that has one lock for all instances, so every
+        # chat would wait for the longest (python/cpython#87634).
+        if not self._messages:
+            with one_per_owner(0, len(self.turns)):
+                self._messages.extend(normalize(self.turns))
+        return self._messages
 
     def prompt(self, model: ServedModel) -> Prompt:
         if not self.messages:

@@ -10,6 +10,7 @@ from llama_serve.text.chat.infill import Infiller, NoInfillMarkers
 from llama_serve.text.chat.infill_formats import CODE_LLAMA, Infill, parse_infill
 from llama_serve.text.chat.messages import Message, Tool, open_turn
 from llama_serve.text.chat.template import ChatTemplate
+from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.tokenizers.base import Tokenizer, check_length, unquote
 
 
@@ -83,10 +84,12 @@ class PromptBuilder:
     def from_text(self, text: str) -> Prompt:
         """Text in a known format is put into the model's own; any other runs as written."""
         check_length(text)
-        if found := parse_infill(text):  # first, since the code around a gap may hold anything
+        with one_per_owner(len(text)):
+            found = parse_infill(text)  # first, since the code around a gap may hold anything
+            conversation = None if found else parse_chat(text)
+        if found:
             name, infill = found
             return replace(self._infill_prompt(infill, f"infill:{name}"), reading=infill)
-        conversation = parse_chat(text)
         if conversation is None:
             return self.from_raw_text(text)
         messages = [turn.message for turn in conversation.turns]

@@ -28,6 +28,7 @@ from llama_serve.text.chat.messages import (
     system_as_user,
 )
 from llama_serve.text.chat.probe import Context, ProbedTemplate, tool_definition
+from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.tools.base import ToolSyntax
 from llama_serve.text.tools.frame import THINK_TAGS, Frame
 from llama_serve.text.tools.hermes import HERMES, describe_tools, tools_as_text
@@ -106,7 +107,17 @@ class ChatTemplate:
         """Return the prompt. A final assistant message is a prefill, and is appended unaltered."""
         if taken := SERVERS_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
-        _check_size(messages, tools, variables)
+        with one_per_owner(_check_size(messages, tools, variables), len(messages)):
+            return self._render(messages, quote, tools, variables, opens_turn)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        quote: Callable[[str], str],
+        tools: Sequence[Tool],
+        variables: Context | None,
+        opens_turn: bool,
+    ) -> str:
         template = self._for_tools if tools else self._plain
         messages = [quote_message(message, quote) for message in messages]
         prefill = open_turn(messages)
@@ -195,12 +206,13 @@ def _reshapings(history: list[Message]) -> Iterator[list[Message]]:
     yield alternate(no_system)
 
 
-def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: object) -> None:
+def _check_size(messages: Sequence[Message], tools: Sequence[Tool], variables: object) -> int:
+    """Raise InputError if a limit is broken. Return about how many characters there are in all."""
     calls = [call for message in messages for call in message.tool_calls]
     check_limit("messages", len(messages) + len(calls), "messages and tool calls", MAX_MESSAGES)
     num_chars = sum(len(message.content) for message in messages)
     num_chars += sum(len(call.arguments) for call in calls)
     check_limit("messages", num_chars, "characters", MAX_TEXT_CHARS)
     check_limit("tools", len(tools), "tools", MAX_TOOLS)
-    check_json_size("tools", tools)
-    check_json_size("chat_template_kwargs", variables)
+    num_chars += check_json_size("tools", tools)
+    return num_chars + check_json_size("chat_template_kwargs", variables)

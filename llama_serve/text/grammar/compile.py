@@ -13,6 +13,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from llama_serve.config.limits import MAX_GRAMMAR_CHARS, check_limit
 from llama_serve.errors import InputError
+from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.grammar.gbnf import gbnf_to_lark
 from llama_serve.text.grammar.lark import quoted
 from llama_serve.text.grammar.rewrite import rewrite
@@ -41,8 +42,10 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
 
 
 def from_json_schema(schema: Mapping[str, Any], field: str) -> str:
-    check_size(len(msgspec.json.encode(schema)), field)  # before it is walked
-    return from_lark(f"start: {json_rule(schema, field)}", field)
+    check_size(num_chars := len(msgspec.json.encode(schema)), field)  # before it is walked
+    with one_per_owner(num_chars):
+        rule = json_rule(schema, field)
+    return from_lark(f"start: {rule}", field)
 
 
 def compiles(schema: Mapping[str, Any]) -> bool:
@@ -58,7 +61,9 @@ def compiles(schema: Mapping[str, Any]) -> bool:
 def from_gbnf(text: str, field: str) -> str:
     check_size(len(text), field)
     try:
-        return from_lark(gbnf_to_lark(text), field)
+        with one_per_owner(len(text)):
+            lark = gbnf_to_lark(text)
+        return from_lark(lark, field)
     except ValueError as error:
         raise InputError(f"{field}: it is not valid GBNF: {error}") from None
 

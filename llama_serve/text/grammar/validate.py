@@ -16,9 +16,11 @@ from functools import lru_cache
 from queue import LifoQueue
 
 from llama_serve.errors import InputError
+from llama_serve.text.fair_share import FairSemaphore
 
 TIMEOUT_S = 20
-NUM_PROCESSES = 2  # at most; each starts when it is first needed, and ends when its input closes
+NUM_PROCESSES = 4  # at most; each starts when it is first needed, and ends when its input closes
+NUM_SHARED = 2  # The other processes are kept for owners that have no check running.
 
 _PROGRAM = """
 import json, sys, llguidance
@@ -74,6 +76,7 @@ class _Checker:
         return "it is nested too deeply, or its numbers are too large"
 
 
+_TURNS = FairSemaphore(NUM_SHARED, num_spare=NUM_PROCESSES - NUM_SHARED)
 _IDLE: LifoQueue[_Checker] = LifoQueue()
 for _ in range(NUM_PROCESSES):
     _IDLE.put(_Checker())
@@ -99,8 +102,9 @@ def _find_verdict(_digest: bytes) -> list[str]:
 
 
 def _check(grammar: str) -> str:
-    checker = _IDLE.get()
-    try:
-        return checker.check(grammar)
-    finally:
-        _IDLE.put(checker)
+    with _TURNS.hold():
+        checker = _IDLE.get()
+        try:
+            return checker.check(grammar)
+        finally:
+            _IDLE.put(checker)

@@ -6,7 +6,7 @@ markers: quoted text can pass through any template and still be tokenized as it 
 """
 
 import re
-import threading
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +15,7 @@ from os.path import commonprefix
 
 from llama_serve.config.limits import MAX_TEXT_CHARS, check_limit
 from llama_serve.errors import InputError, first_line
+from llama_serve.text.fair_share import FairSemaphore
 from llama_serve.text.tokenizers.markers import list_dividers
 
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
@@ -23,9 +24,14 @@ BOUNDARY = "\ufdd0\ufdd3"
 # Put before a text, it takes sentencepiece's leading space, and merges with nothing that follows.
 NO_MERGE = "☺"
 
-# Encoding takes some 250 bytes of memory per character, so long texts take turns.
-LONG_TEXT_CHARS = 50_000
-_ONE_LONG_TEXT = threading.Lock()
+# Texts queue with those of their own size, so that none waits for a far longer one. Each queue is
+# for more characters than its key. Encoding takes some 250 bytes of memory per character, so the
+# two queues of long texts each let in one at a time. The third limits an owner's use of cores.
+_QUEUES = {
+    500_000: FairSemaphore(1),
+    50_000: FairSemaphore(1),
+    4_000: FairSemaphore(2, num_spare=sys.maxsize),
+}
 
 
 def check_length(*texts: str, field: str = "prompt") -> None:
@@ -36,7 +42,8 @@ def check_length(*texts: str, field: str = "prompt") -> None:
 def guarding(text: str) -> Iterator[None]:
     """To be held while the text is encoded."""
     check_length(text)
-    with _ONE_LONG_TEXT if len(text) > LONG_TEXT_CHARS else nullcontext(), catching_panics():
+    queue = next((queue for least, queue in _QUEUES.items() if len(text) > least), None)
+    with queue.hold() if queue else nullcontext(), catching_panics():
         yield
 
 

@@ -8,6 +8,7 @@ import tokenizers
 
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Vocabulary
+from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.tokenizers.base import guarding
 
 SLOTS = re.compile(r"\{(?:query|document)\}")  # of a reranker's template
@@ -55,13 +56,18 @@ class EncoderText:
             raise InputError(f"prompt_name: this model has {names}")
         prompt = self._prompts.get(prompt_name or self._default, "")
         start = len(self.opening) + len(self.encode(prompt)) if prompt else 0
-        return [self.framed(self.encode(prompt + text), limit, start) for text in texts]
+        with one_per_owner(0, len(texts)):
+            return [self.framed(self.encode(prompt + text), limit, start) for text in texts]
 
     def framed(self, tokens: list[int], limit: int, start: int = 0) -> Input:
         kept = tokens[: max(limit - len(self.opening) - len(self.closing), 0)]
         return Input(self.opening + kept + self.closing, start, len(tokens) - len(kept))
 
     def pairs(self, query: str, documents: Sequence[str], limit: int) -> list[Input]:
+        with one_per_owner(0, len(documents)):
+            return self._pairs(query, documents, limit)
+
+    def _pairs(self, query: str, documents: Sequence[str], limit: int) -> list[Input]:
         first = self.encode(query)
         pairs = [self._pair(first, self.encode(document), limit) for document in documents]
         if not self.has_template:
