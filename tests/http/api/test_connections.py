@@ -253,6 +253,7 @@ def test_past_the_limit_a_connection_gets_503_while_health_passes(patient):
         for client in (whole, clients[-1]):
             status, message = error_from(client)
             assert (status, f"{MAX_CONNECTIONS} connections" in message) == (503, True)
+        assert patient.http.post("/admin/requests/0/cancel").status_code == 401  # It is heard.
 
 
 def test_idle_connections_give_way(patient):
