@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llama_serve.engine.fair_queue import FairQueue
 from llama_serve.errors import first_line
 from llama_serve.hf_worker.pooling import Pooling
 from llama_serve.ipc.messages import Job, Occupancy, Output
@@ -28,7 +29,7 @@ class EncoderSetup:
 
 
 def choose_batch(waiting: Sequence[Job], max_tokens: int, max_size: int) -> list[Job]:
-    """Choose a batch: the oldest job, and later ones of a similar length, to limit padding."""
+    """Choose a batch: the first job, and later ones of a similar length, to limit padding."""
     batch = [waiting[0]]
     shortest = longest = len(waiting[0].prompt)
     for job in waiting[1:]:
@@ -43,7 +44,7 @@ def choose_batch(waiting: Sequence[Job], max_tokens: int, max_size: int) -> list
 class Embedder:
     def __init__(self, model: Any, setup: EncoderSetup, max_batch_size: int | None) -> None:
         self._model = model
-        self._waiting: dict[int, Job] = {}  # oldest first
+        self._waiting = FairQueue()
         self._has_segments = setup.has_segments
         self._pooling = setup.pooling
         config = model.config.get_text_config()
@@ -66,17 +67,19 @@ class Embedder:
         return Occupancy(num_running, len(self._waiting) - num_running)
 
     def add(self, job: Job) -> None:
-        self._waiting[job.id] = job
+        self._waiting.add(job, len(job.prompt))
 
     def remove(self, job_id: int) -> None:
-        self._waiting.pop(job_id, None)
+        self._waiting.remove(job_id)
 
     def step(self) -> list[Output]:
-        batch = [self._waiting.pop(job.id) for job in self._next_batch()]
+        for job in (batch := self._next_batch()):
+            self._waiting.charge(job, len(job.prompt))
+            self._waiting.remove(job.id)
         return self._run(batch) if batch else []
 
     def _next_batch(self) -> list[Job]:
-        waiting, max_tokens = list(self._waiting.values()), BATCH_TOKENS[self._model.device.type]
+        waiting, max_tokens = list(self._waiting), BATCH_TOKENS[self._model.device.type]
         return waiting and choose_batch(waiting, max_tokens, self.max_batch_size)
 
     def _run(self, batch: list[Job]) -> list[Output]:

@@ -1,7 +1,11 @@
-"""Generates text with transformers. Jobs take turns, each for one token or one prefill chunk."""
+"""Generates text with transformers. Jobs take turns, each for one token or one prefill chunk.
+
+Owners share the turns by the time that they have taken, and the batch's places by weight.
+"""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from math import inf
 from typing import Any
 
 import msgspec
@@ -10,6 +14,7 @@ from torch import Tensor
 
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.transfer import Upload
+from llama_serve.engine.fair_queue import FairQueue, Usage
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.sampling.sampler import Sampler
@@ -31,7 +36,9 @@ class TextGenerator:
         self._traits = Traits(model)
         self._max_seq_len = max_seq_len
         self._ops = ReferenceBackend(Group(model.device), torch.float32)  # for its sampling
-        self._waiting: OrderedDict[int, Request] = OrderedDict()  # oldest first
+        self._requests: dict[int, Request] = {}  # waiting or running, by job id
+        self._used_s = Usage()
+        self._waiting = FairQueue()
         self._running: OrderedDict[int, tuple[Request, Context]] = OrderedDict()  # in turn
         self.max_batch_size = max_batch_size or DEFAULT_BATCH_SIZE
         self.vocab_size = self._traits.vocab_size
@@ -39,7 +46,7 @@ class TextGenerator:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._running or self._waiting or self._compiler.is_busy)
+        return bool(self._requests or self._compiler.is_busy)
 
     @property
     def occupancy(self) -> Occupancy:
@@ -53,37 +60,76 @@ class TextGenerator:
         if job.is_constrained:
             self._compiler.add(job)
         else:
-            self._waiting[job.id] = Request(job)
+            self._enqueue(Request(job))
 
     def remove(self, job_id: int) -> None:
         self._compiler.remove(job_id)
-        self._waiting.pop(job_id, None)
+        self._waiting.remove(job_id)
         self._running.pop(job_id, None)
+        self._requests.pop(job_id, None)
 
     def step(self) -> list[Output]:
-        """Run the next job for one token or one prefill chunk."""
+        """Run the least served owner's next job for one token or one prefill chunk."""
         for job, matcher in self._compiler.take_finished():
-            self._waiting[job.id] = Request(job, matcher)
-        while self._waiting and len(self._running) < self.max_batch_size:
-            job_id, request = self._waiting.popitem(last=False)
-            request.started_at = time.perf_counter()
-            self._running[job_id] = request, Context(self._traits, request.job.prompt)
+            self._enqueue(Request(job, matcher))
+        admitted = []
+        while self._waiting and (job_id := self._admit_next()) is not None:
+            admitted.append(job_id)
+        for job_id in sorted(self._running.keys() & admitted):  # Turns go in order of arrival.
+            self._running.move_to_end(job_id)
         if not self._running:
             time.sleep(COMPILING_POLL_S)
             return []
-        job_id = next(iter(self._running))
-        self._running.move_to_end(job_id)
+        request, context = min(self._running.values(), key=lambda r: self._used_s[r[0].job.owner])
+        job, num_read, started_at = request.job, context.num_read, time.perf_counter()
+        self._running.move_to_end(job.id)
         try:
-            output = self._advance(*self._running[job_id])
+            output = self._advance(request, context)
         except Exception as error:  # such as a lack of memory on the GPU
-            output = Output(job_id, [], 0, 0.0, "error", f"the model failed: {first_line(error)}")
+            output = Output(job.id, [], 0, 0.0, "error", f"the model failed: {first_line(error)}")
+        self._used_s.charge(job.owner, (time.perf_counter() - started_at) / job.weight)
+        self._waiting.charge(job, max(context.num_read - num_read, 1))
         if output and output.finish:
-            self.remove(job_id)
+            self.remove(job.id)
         return [output] if output else []
+
+    def _enqueue(self, request: Request) -> None:
+        self._requests[request.job.id] = request
+        self._waiting.add(request.job, len(request.tokens))
+
+    def _admit_next(self) -> int | None:
+        """Start a job of the owner with the fewest places. Return its id, or None if it waits."""
+        held = Counter(request.job.owner for request, _ in self._running.values())
+        job = min(self._waiting.heads(), key=lambda job: held[job.owner] / job.weight)
+        request = self._requests[job.id]
+        is_full = len(self._running) >= self.max_batch_size
+        if is_full and (request.started_at or not self._preempt_for(job, held)):
+            return None
+        if not held[job.owner]:
+            self._used_s.join(job.owner, {each.job.owner for each, _ in self._running.values()})
+        self._waiting.remove(job.id)
+        request.started_at = request.started_at or time.perf_counter()
+        self._running[job.id] = request, Context(self._traits, job.prompt)
+        return job.id
+
+    def _preempt_for(self, job: Job, held: Counter[str]) -> bool:
+        """Free a place for an owner that has none, if another has several. Return whether it did.
+
+        There is no prefix cache here, so the victim is the job that has the least to recompute.
+        """
+        owner, num_places = held.most_common(1)[0]
+        if held[job.owner] or num_places < 2:
+            return False
+        own = (pair for pair in self._running.values() if pair[0].job.owner == owner)
+        victim, _ = min(own, key=lambda pair: (-pair[0].job.priority, pair[1].num_read))
+        del self._running[victim.job.id]
+        victim.prompt_logprobs = []
+        self._waiting.add(victim.job, -inf)
+        return True
 
     def _advance(self, request: Request, context: Context) -> Output | None:
         job, start, num_known = request.job, context.num_read, len(request.tokens)
-        is_scoring = job.score_prompt and start < len(job.prompt)
+        is_scoring = job.score_prompt and start < len(job.prompt) == num_known
         logits = context.read(request.tokens, every_row=is_scoring)
         if is_scoring:
             request.prompt_logprobs += _score(job, logits, job.prompt[start + 1 :][: len(logits)])

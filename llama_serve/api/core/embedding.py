@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import flask
 import numpy as np
@@ -87,11 +87,12 @@ def compute(model: EncoderModel, inputs: Sequence[Input]) -> Vectors:
         raise InputError(f"the input has token {token}, which is not in the model's vocabulary")
     meter, client = current_meter(), current_client()
     meter.admit(count_tokens(inputs), max_completion_tokens=0)
+    new_job = partial(Job, 0, max_tokens=0, owner=meter.caller.owner, weight=meter.caller.weight)
     vectors, num_computed, started_at = [b""] * len(inputs), 0, time.monotonic()
     try:
         for batch in _batches(inputs):
             jobs = [
-                Job(0, inputs[i].tokens, 0, second_segment=inputs[i].second_segment) for i in batch
+                new_job(inputs[i].tokens, second_segment=inputs[i].second_segment) for i in batch
             ]
             with model.link.submit(jobs) as handle:
                 while handle.unfinished:

@@ -1,6 +1,8 @@
 """Structured output: llguidance token masks, from grammars compiled in background threads."""
 
 import threading
+import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -8,6 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from llama_serve.engine.fair_queue import FairQueue
 from llama_serve.engine.sampling.constraint import Constraint
 from llama_serve.engine.sampling.reasoning_budget import BudgetConstraint
 from llama_serve.ipc.messages import Job, Prefill
@@ -17,6 +20,8 @@ from llama_serve.text.load import ModelText
 # For the compiling threads. The API server has already compiled each grammar on a far smaller
 # stack, so none can overflow this one.
 STACK_BYTES = 256 << 20
+SECONDS_PER_CHAR = 1e-6  # a guess at the time to compile, which only puts small grammars first
+THREADS_PER_OWNER = 4  # There is one more in all, since a compilation cannot be interrupted.
 
 
 class Matcher:
@@ -57,7 +62,10 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Holds jobs while threads compile their grammars. llguidance releases the GIL to compile."""
+    """Holds jobs while threads compile their grammars. llguidance releases the GIL to compile.
+
+    The owners share the threads by the time that their grammars have taken.
+    """
 
     def __init__(self, text: ModelText, vocab_size: int) -> None:
         # Building the vocabulary holds the GIL. Done on first use, it would stall decoding.
@@ -65,8 +73,11 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(TokenizerWrapper(adapter), eos_token=adapter.end_ids)
         self._pieces = adapter.tokens
         threading.stack_size(STACK_BYTES)
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._threads = ThreadPoolExecutor(THREADS_PER_OWNER + 1, thread_name_prefix="grammar")
         self._pending: dict[int, tuple[Job, Future[Constraint]]] = {}
+        self._lock = threading.Lock()  # for the two below, and for queued jobs in `_pending`
+        self._queue = FairQueue()
+        self._num_compiling: Counter[str] = Counter()  # by owner
 
     @property
     def is_busy(self) -> bool:
@@ -77,7 +88,33 @@ class GrammarCompiler:
         return len(self._pending)
 
     def add(self, job: Job) -> None:
-        self._pending[job.id] = job, self._threads.submit(self._compile, job)
+        with self._lock:
+            self._pending[job.id] = job, Future()
+            self._queue.add(job, len(job.grammar) * SECONDS_PER_CHAR)
+        self._threads.submit(self._work)
+
+    def _work(self) -> None:
+        """Compile queued jobs, until every owner that has one is using all the threads it may."""
+        while taken := self._take_next():
+            (job, future), started_at = taken, time.perf_counter()
+            try:
+                future.set_result(self._compile(job))
+            except BaseException as error:  # A panic in llguidance is not an Exception.
+                future.set_exception(error)
+            with self._lock:
+                self._num_compiling -= Counter([job.owner])
+                self._queue.charge(job, time.perf_counter() - started_at)
+
+    def _take_next(self) -> tuple[Job, Future[Constraint]] | None:
+        with self._lock:
+            counts = self._num_compiling
+            jobs = [job for job in self._queue.heads() if counts[job.owner] < THREADS_PER_OWNER]
+            if not jobs:
+                return None
+            job = min(jobs, key=lambda job: counts[job.owner] / job.weight)
+            self._queue.remove(job.id)
+            counts[job.owner] += 1
+            return self._pending[job.id]
 
     def _compile(self, job: Job) -> Constraint:
         grammar = Matcher(self._vocabulary, job.grammar, job.prefill) if job.grammar else None
@@ -87,8 +124,9 @@ class GrammarCompiler:
         return grammar
 
     def remove(self, job_id: int) -> None:
-        if entry := self._pending.pop(job_id, None):
-            entry[1].cancel()
+        with self._lock:
+            self._pending.pop(job_id, None)
+            self._queue.remove(job_id)
 
     def take_finished(self) -> list[tuple[Job, Constraint]]:
         done = [job_id for job_id, (_, future) in self._pending.items() if future.done()]
