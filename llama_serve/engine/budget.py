@@ -1,6 +1,7 @@
 """Sizes the chunks of chunked prefill, so that a long prompt does not stall decoding."""
 
 TARGET_STEP_S = 0.2
+SHARED_STEP_S = 0.1  # Each token of one owner's reply waits for a chunk of another's prompt.
 MIN_PREFILL_TOKENS = 32  # A smaller step is bound by memory bandwidth, so it is no faster.
 
 
@@ -11,16 +12,17 @@ class TokenBudget:
         self.max_tokens = max_tokens
         self._tokens_per_s = 0.0
 
-    def next(self, num_decoding: int, others_may_wait: bool = False) -> int:
+    def next(self, num_decoding: int, others_may_wait: bool = False, num_owners: int = 1) -> int:
         """Return the next step's token budget.
 
         It is `max_tokens` if nothing waits for the step, and otherwise what fits in TARGET_STEP_S.
         `others_may_wait` says that something may wait besides the `num_decoding` sequences, such as
-        another model's request.
+        another model's request. If `num_owners` is over one, the target is SHARED_STEP_S.
         """
-        if not (num_decoding or others_may_wait):
+        if not (num_decoding or others_may_wait or num_owners > 1):
             return self.max_tokens
-        paced = max(int(self._tokens_per_s * TARGET_STEP_S), num_decoding + MIN_PREFILL_TOKENS)
+        step_s = SHARED_STEP_S if num_owners > 1 else TARGET_STEP_S
+        paced = max(int(self._tokens_per_s * step_s), num_decoding + MIN_PREFILL_TOKENS)
         return min(paced, self.max_tokens)
 
     def observe(self, num_tokens: int, elapsed_s: float) -> None:

@@ -13,9 +13,8 @@ import numpy as np
 
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.request import Request
-from llama_serve.engine.sampling.constraint import Constraint
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.ipc.messages import Job, Logprobs, Output
+from llama_serve.ipc.messages import Logprobs, Output
 from llama_serve.parallel.step import Step
 
 
@@ -28,10 +27,10 @@ class LongRopeScheduler(Scheduler):
         super().__init__(cache, max_batch_size, device_type)
         self._short_context = short_context
 
-    def add(self, job: Job, matcher: Constraint | None = None) -> None:
-        super().add(job, matcher)
-        if self._is_long(request := self.requests[job.id]):
+    def _enqueue(self, request: Request) -> None:
+        if self._is_long(request):
             _use_long_cache(request)
+        super()._enqueue(request)
 
     def _complete_step(self, step: Step, requests: Sequence[Request]) -> Step:
         variants = np.array([*map(self._is_long, requests)], np.int32)
@@ -51,7 +50,7 @@ class LongRopeScheduler(Scheduler):
         room = self._short_context - len(request.tokens)
         output = super()._commit_tokens(request, draft[:room], sampled[: room + 1], logprobs, now)
         if self._is_long(request) and not output.finish:
-            _use_long_cache(self._requeue(request))
+            self._requeue(request)
         return output
 
     def _is_long(self, request: Request) -> bool:

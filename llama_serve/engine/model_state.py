@@ -40,18 +40,21 @@ class ModelState:
     def schedule(self, has_other_models: bool) -> ScheduledStep | None:
         """Choose a token budget and schedule the model's next step.
 
-        With `has_other_models`, steps are always kept short: another model's request may arrive at
-        any moment, and must wait for the step that is running.
+        With `has_other_models`, or on a model that several owners share, steps are always kept
+        short: another's request may arrive at any moment, and must wait for the running step.
         """
         scheduler, num_stages = self.scheduler, self.runner.group.num_stages
+        others_may_wait = has_other_models or scheduler.policy.is_shared
+        num_owners = scheduler.policy.num_owners
         if num_stages == 1:
-            return scheduler.schedule(self.budget.next(scheduler.num_decoding, has_other_models))
+            token_budget = self.budget.next(scheduler.num_decoding, others_may_wait, num_owners)
+            return scheduler.schedule(token_budget)
         # A pipeline holds one micro-batch in each stage and moves at the pace of the largest, so
         # decodes and prefill are split evenly over the stages. With several requests, steps are
         # kept short from the start, since one request will soon decode beside another's prefill.
         num_decodes = -(-scheduler.num_decoding // num_stages)
-        others_may_wait = has_other_models or len(scheduler.requests) > 1
-        token_budget = self.budget.next(num_decodes, others_may_wait)
+        others_may_wait = others_may_wait or len(scheduler.requests) > 1
+        token_budget = self.budget.next(num_decodes, others_may_wait, num_owners)
         if backlog := scheduler.count_prefill_backlog():
             chunk = max(-(-backlog // num_stages), int(SMALLEST_CHUNK * self.budget.max_tokens))
             token_budget = min(token_budget, num_decodes + chunk)

@@ -1,20 +1,21 @@
 """Continuous batching: decides which tokens each step computes. Plain Python, with no tensors.
 
 There are no separate prefill and decode phases. Each request has tokens that are known and tokens
-that are computed, and a step spends its token budget on the difference, oldest request first. A
-prompt that exceeds the budget gets chunked prefill. Spare budget may go to speculative decoding.
-When KV blocks run out, the newest request is preempted and later recomputed.
+that are computed, and a step spends its token budget on the difference. Every decoding request gets
+a token, and the policy (policy.py) deals out the rest as chunks of prefill. The policy also chooses
+whom to admit and whom to preempt. Spare budget may go to speculative decoding.
 """
 
 import copy
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Literal
 
+from llama_serve.engine.batch import Batch
 from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.policy import FairPolicy, Policy
 from llama_serve.engine.request import Request, Row, Status
 from llama_serve.engine.sampling.constraint import Constraint
 from llama_serve.engine.speculative.ngram import break_even_acceptance
@@ -42,22 +43,28 @@ class Scheduler:
     def __init__(self, cache: CacheManager, max_batch_size: int, device_type: str = "cpu") -> None:
         self.device_type = device_type
         self.cache = cache
-        self.max_batch_size = max_batch_size
         self.requests: dict[int, Request] = {}  # by job id
-        self.running: list[Request] = []  # oldest first
-        self.waiting: deque[Request] = deque()
-        self.num_preemptions = 0
+        self.batch = Batch(cache, max_batch_size)
+        self.running = self.batch.running
+        self.policy: Policy = FairPolicy(self.batch)
 
     def add(self, job: Job, matcher: Constraint | None = None) -> None:
-        self.requests[job.id] = request = Request(job, matcher)
-        self.waiting.append(request)
+        self._enqueue(Request(job, matcher))
 
     def remove(self, job_id: int) -> None:
         if request := self.requests.pop(job_id, None):
+            self.policy.remove(request)
             if request.status is Status.RUNNING:
-                self.cache.release(request)
-            (self.running if request.status is Status.RUNNING else self.waiting).remove(request)
+                self.batch.remove(request)
             request.status = Status.FINISHED
+
+    @property
+    def waiting(self) -> Iterator[Request]:
+        return self.policy.waiting()
+
+    @property
+    def num_preemptions(self) -> int:
+        return self.batch.num_preemptions
 
     @property
     def num_decoding(self) -> int:
@@ -65,7 +72,7 @@ class Scheduler:
 
     def count_prefill_backlog(self) -> int:
         """Count the prefill tokens of running and admissible requests, as if none were cached."""
-        admissible = islice(self.waiting, self.max_batch_size - len(self.running))
+        admissible = islice(self.waiting, self.batch.max_size - len(self.running))
         gaps = [request.num_uncomputed for request in self.running]
         return sum(gap for gap in gaps if gap > 1) + sum(
             request.num_tokens for request in admissible
@@ -73,7 +80,7 @@ class Scheduler:
 
     def occupancy(self, num_compiling: int = 0) -> Occupancy:
         """Report the load. Jobs whose grammars are still compiling count as waiting."""
-        num_waiting = len(self.waiting) + num_compiling
+        num_waiting = self.policy.num_waiting + num_compiling
         num_tokens, num_misses = self.cache.num_held_tokens, self.cache.num_snapshot_misses
         num_running = len(self.running)
         return Occupancy(num_running, num_waiting, num_tokens, self.num_preemptions, num_misses)
@@ -84,44 +91,37 @@ class Scheduler:
         With `max_decodes`, the step is a pipeline micro-batch: it decodes at most that many
         sequences, and needs no token from a step in flight.
         """
+        min_acceptance = self._min_acceptance()
+        self.batch.begin_step(token_budget, max_decodes)
+        self.policy.plan_step()
+        if not (starts := self.batch.end_step()):
+            return None
         sampled: list[Row] = []
         scored: list[tuple[Request, int]] = []
-        requests, token_ids, first_positions, scored_rows = [], [], [], []
+        token_ids, scored_rows = [], []
         logit_rows: list[int] = []
-        min_acceptance = self._min_acceptance()
-        held_back = () if max_decodes is None else self._hold_back(max_decodes)
-        num_tokens = index = 0
-        while num_tokens < token_budget and (index < len(self.running) or self._admit()):
-            request = self.running[index]
-            index += 1
-            if request.num_tokens == request.max_num_tokens:
-                continue  # The request's final token is in flight.
-            if request in held_back:
-                continue
-            start = request.num_computed_tokens
-            if not (stop := self._reserve(request, start + token_budget - num_tokens)):
-                break
-            requests.append(request)
-            first_positions.append(start)
-            token_ids.append(self._advance(request, stop))
+        num_tokens, num_spare_tokens = 0, self.batch.num_spare_tokens
+        for request, start in starts.items():
+            stop = request.num_computed_tokens
+            # A token that is still in flight gets a negative placeholder (see `Step.token_ids`).
+            token_ids.append(request.tokens[start:stop] or [-1 - request.sample_row])
             num_tokens += stop - start
             for position in request.take_scorable() if request.unscored else ():
                 scored.append((request, request.tokens[position]))
-                scored_rows.append(num_tokens - request.num_computed_tokens + position - 1)
-            if request.num_computed_tokens == request.num_tokens:
+                scored_rows.append(num_tokens - stop + position - 1)
+            if stop == request.num_tokens:
                 request.sample_row = len(sampled)
                 sampled.append(Row(request))
                 logit_rows.append(num_tokens - 1)
                 if min_acceptance:
-                    spare = (token_budget - num_tokens) // (len(self.running) - index + 1) - 1
-                    draft = self._propose_draft(request, spare, min_acceptance)
+                    limit = num_spare_tokens // len(starts)
+                    draft = self._propose_draft(request, limit, min_acceptance)
                     sampled += [Row(request, draft[: count + 1]) for count in range(len(draft))]
                     logit_rows += range(num_tokens, num_tokens + len(draft))
                     token_ids[-1] += draft
                     num_tokens += len(draft)
                 request.num_in_flight += 1
-        if not requests:
-            return None
+        requests, first_positions = [*starts], [*starts.values()]
         rows, model = logit_rows + scored_rows, requests[0].job.model
         step = Step.of(token_ids, first_positions, self.cache.tables(requests), rows, model)
         step = self.cache.complete(step, requests, self.waiting)
@@ -160,54 +160,9 @@ class Scheduler:
         """Let a subclass add model-specific inputs. `requests` has one entry for each sequence."""
         return step
 
-    def _hold_back(self, max_decodes: int) -> set[Request]:
-        """Return the requests that a micro-batch must skip.
-
-        They are the requests with a token in flight, and all decoding requests but the
-        `max_decodes` that have waited longest.
-        """
-        decodes = sorted(filter(_is_ready_to_decode, self.running), key=lambda r: r.committed_at)
-        return {*decodes[max_decodes:], *(r for r in self.running if r.num_in_flight)}
-
-    def _admit(self) -> bool:
-        """Start the first waiting request from its cached prefix. Return False if it must wait."""
-        if not self.waiting or len(self.running) >= self.max_batch_size:
-            return False
-        if (request := self.waiting[0]).num_in_flight:
-            return False  # The request was preempted, and its last step is not yet committed.
-        if (num_cached_tokens := self.cache.admit(request)) is None:
-            return False
-        request.status = Status.RUNNING
-        request.used_prefix_cache = bool(num_cached_tokens)
-        request.num_computed_tokens = num_cached_tokens
-        if request.started_at is None:
-            request.started_at, request.num_cached_tokens = time.perf_counter(), num_cached_tokens
-        self.running.append(self.waiting.popleft())
-        return True
-
-    def _reserve(self, request: Request, limit: int) -> int | None:
-        """Reserve KV slots up to position `limit` at most, and return where the chunk must stop.
-
-        The newest requests are preempted until one token fits. Return None if this one was.
-        """
-        limit = min(limit, request.num_tokens)
-        while (stop := self.cache.reserve(request, limit)) == request.num_computed_tokens:
-            self.cache.release(newest := self.running.pop())
-            newest.status = Status.WAITING
-            self.waiting.appendleft(newest)
-            self.num_preemptions += 1
-            if newest is request:
-                return None
-        return stop
-
-    def _advance(self, request: Request, stop: int) -> list[int]:
-        """Mark the tokens before position `stop` as computed, and return the new ones' ids.
-
-        A token that is still in flight gets a negative placeholder id (see `Step.token_ids`).
-        """
-        start, request.num_computed_tokens = request.num_computed_tokens, stop
-        self.cache.publish(request)
-        return request.tokens[start:stop] + [-1 - request.sample_row] * (stop - len(request.tokens))
+    def _enqueue(self, request: Request) -> None:
+        self.requests[request.job.id] = request
+        self.policy.add(request)
 
     def _min_acceptance(self) -> float | None:
         """Return the acceptance probability that a draft token needs, or None not to speculate.
@@ -215,7 +170,7 @@ class Scheduler:
         There is no speculation while the batch is large, or a request is waiting or in prefill.
         """
         acceptance = break_even_acceptance(self.device_type, len(self.running))
-        if acceptance is None or self.waiting or self.num_decoding < len(self.running):
+        if acceptance is None or self.policy.num_waiting or self.num_decoding < len(self.running):
             return None
         return acceptance
 
@@ -247,19 +202,16 @@ class Scheduler:
         self.cache.evict(request)
         if not request.used_prefix_cache:
             return False
-        self._requeue(request).may_use_prefix_cache = False
+        request.may_use_prefix_cache = False
+        self._requeue(request)
         return True
 
-    def _requeue(self, request: Request) -> Request:
-        """Free a request's KV and put it first in the queue. Return the queued request.
-
-        That request is a copy, so that `update` ignores the original's steps in flight.
-        """
+    def _requeue(self, request: Request) -> None:
+        """Free a request's KV and queue a copy, so that `update` ignores its steps in flight."""
         self.remove(request.job.id)
-        self.requests[request.job.id] = requeued = copy.copy(request)
+        requeued = copy.copy(request)
         requeued.status, requeued.num_in_flight = Status.WAITING, 0
-        self.waiting.appendleft(requeued)
-        return requeued
+        self._enqueue(requeued)
 
     def _commit_tokens(
         self,
@@ -304,7 +256,8 @@ class Scheduler:
         assert all(request.status is Status.RUNNING for request in self.running)
         assert all(request.status is Status.WAITING for request in self.waiting)
         assert sorted(r.job.id for r in [*self.running, *self.waiting]) == sorted(self.requests)
-        assert len(self.running) <= self.max_batch_size
+        assert len(self.running) <= self.batch.max_size
+        assert len(self.running) + self.policy.num_waiting == len(self.requests)
 
 
 def append_token(request: Request, token: int) -> Literal["stop", "length", "error"] | None:
@@ -323,8 +276,3 @@ def append_token(request: Request, token: int) -> Literal["stop", "length", "err
     if request.matcher:
         request.matcher.accept(token)
     return None
-
-
-def _is_ready_to_decode(request: Request) -> bool:
-    is_decoding = len(request.tokens) > len(request.job.prompt)
-    return is_decoding and request.num_uncomputed == 1 and not request.num_in_flight

@@ -40,8 +40,11 @@ class CacheGroup(Protocol):
     def find_prefix(self, request: Request, limit: int) -> Hit:
         """Return the longest prefix of at most `limit` blocks from which the request can resume."""
 
-    def can_admit(self, request: Request, hit: Hit) -> bool:
-        """Return whether the free blocks are enough to compute the request's known tokens."""
+    def can_admit(self, request: Request, hit: Hit, num_growth_blocks: int) -> bool:
+        """Return whether the free blocks are enough to compute the request's known tokens.
+
+        A group whose sequences grow must also have `num_growth_blocks` left for that.
+        """
 
     def admit(self, request: Request, hit: Hit, num_shared: int) -> None:
         """Start a block table from `hit`. An earlier sequence had the first `num_shared` blocks."""
@@ -79,8 +82,9 @@ class FullGroup(CacheGroup):
         blocks = self.pool.find_cached_prefix(map(request.block_hash, range(limit)))
         return Hit(len(blocks), blocks)
 
-    def can_admit(self, request: Request, hit: Hit) -> bool:
-        return self.pool.can_allocate(count_blocks(request.num_tokens) - hit.num_blocks, hit.blocks)
+    def can_admit(self, request: Request, hit: Hit, num_growth_blocks: int) -> bool:
+        num_new = count_blocks(request.num_tokens) - hit.num_blocks
+        return self.pool.can_allocate(num_new + num_growth_blocks, hit.blocks)
 
     def admit(self, request: Request, hit: Hit, num_shared: int) -> None:
         num_new = count_blocks(request.num_tokens) - hit.num_blocks
@@ -144,7 +148,7 @@ class SlidingGroup(CacheGroup):
                 return Hit(limit, blocks)
             limit = window[len(blocks)]  # Any longer prefix would need this missing block.
 
-    def can_admit(self, request: Request, hit: Hit) -> bool:
+    def can_admit(self, request: Request, hit: Hit, num_growth_blocks: int) -> bool:
         num_new = count_blocks(request.num_tokens) - hit.num_blocks
         return self.pool.can_allocate(min(num_new, self._max_held - len(hit.blocks)), hit.blocks)
 

@@ -42,14 +42,38 @@ class CacheManager:
         return self.groups[0].pool.num_used * BLOCK_SIZE
 
     @property
+    def max_tokens(self) -> int:
+        return self.groups[0].pool.num_blocks * BLOCK_SIZE
+
+    @property
     def is_idle(self) -> bool:
         return not any(group.pool.num_used for group in self.groups)
 
-    def admit(self, request: Request, limit: int | None = None) -> int | None:
+    def count_uncached(self, request: Request) -> int:
+        """Estimate how many tokens a waiting request would have to compute."""
+        hit = self.groups[0].find_prefix(request, count_reusable_blocks(request))
+        return request.num_tokens - hit.num_blocks * BLOCK_SIZE
+
+    def find_writer(self, request: Request, prefills: Iterable[Request]) -> Request | None:
+        """Return one of `prefills` whose next block a waiting request needs and cannot find.
+
+        A request reads the prefix cache only on admission, so now it would compute that block too.
+        """
+        limit, pool = count_reusable_blocks(request), self.groups[0].pool
+        for other in prefills:
+            if (index := other.num_cached_blocks) < min(limit, len(other.tokens) // BLOCK_SIZE):
+                digest = other.block_hash(index)
+                if digest == request.block_hash(index) and not pool.find_cached_prefix([digest]):
+                    return other
+        return None
+
+    def admit(
+        self, request: Request, num_growth_blocks: int = 0, limit: int | None = None
+    ) -> int | None:
         """Start a request from the longest cached prefix on which all groups agree.
 
         The prefix has at most `limit` blocks. Return its length in tokens, or None if a group has
-        too few free blocks.
+        too few free blocks for the request and for `num_growth_blocks` more.
         """
         limit = count_reusable_blocks(request) if limit is None else limit
         hits = [group.find_prefix(request, limit) for group in self.groups]
@@ -57,7 +81,7 @@ class CacheManager:
         while (limit := min(hit.num_blocks for hit in hits)) < max(hit.num_blocks for hit in hits):
             hits = [group.find_prefix(request, limit) for group in self.groups]
         pairs = [*zip(self.groups, hits, strict=True)]
-        if not all(group.can_admit(request, hit) for group, hit in pairs):
+        if not all(group.can_admit(request, hit, num_growth_blocks) for group, hit in pairs):
             return None
         for group, hit in pairs:
             group.admit(request, hit, num_shared)
@@ -93,7 +117,7 @@ class CacheManager:
         """Add the request's full blocks of known, computed tokens to the prefix cache.
 
         A block is added when it is scheduled, before its KV is written, so that even requests in
-        the same step share it.
+        the same step share it. So a scheduled chunk must never be taken back (see batch.py).
         """
         num_full = min(request.num_computed_tokens, len(request.tokens)) // BLOCK_SIZE
         if num_full > request.num_cached_blocks:

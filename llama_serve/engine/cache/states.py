@@ -56,8 +56,28 @@ class StateCacheManager(CacheManager):
     def is_idle(self) -> bool:
         return super().is_idle and not self.slots.num_used
 
-    def admit(self, request: Request, limit: int | None = None) -> int | None:
-        """Start a request from its longest snapshot, unless a longer one is about to be taken."""
+    def find_writer(self, request: Request, prefills: Iterable[Request]) -> Request | None:
+        """Also find a running request whose state has yet to get past the end of the cached prefix.
+
+        That request will see the fork in the queue, and take a snapshot there.
+        """
+        if writer := super().find_writer(request, prefills):
+            return writer
+        num_shared = self.groups[0].find_prefix(request, count_reusable_blocks(request)).num_blocks
+        near = range(num_shared - MIN_FORK_BLOCKS, num_shared)
+        if near.start < 0 or any(self.slots.find(request.block_hash(i)) is not None for i in near):
+            return None
+        position, digest = num_shared * BLOCK_SIZE, request.block_hash(num_shared - 1)
+        for other, state in self._states.items():
+            is_before = state.position <= position <= len(other.job.prompt)
+            if is_before and other.block_hash(num_shared - 1) == digest:
+                return other
+        return None
+
+    def admit(
+        self, request: Request, num_growth_blocks: int = 0, limit: int | None = None
+    ) -> int | None:
+        """Start a request from its longest snapshot."""
         limit = count_reusable_blocks(request) if limit is None else limit
         num_shared = self.groups[0].find_prefix(request, limit).num_blocks
         hashes = [*map(request.block_hash, range(num_shared))]
@@ -65,9 +85,9 @@ class StateCacheManager(CacheManager):
         num_blocks = found[-1] + 1 if found else 0
         source = self.slots.find_cached_prefix(hashes[num_blocks - 1 : num_blocks])
         is_fork = num_shared - num_blocks >= MIN_FORK_BLOCKS
-        if is_fork and self._is_about_to_pass(num_shared, hashes[-1]):
+        if not self.slots.can_allocate(1, source):
             return None
-        if not self.slots.can_allocate(1, source) or super().admit(request, num_blocks) is None:
+        if super().admit(request, num_growth_blocks, num_blocks) is None:
             return None
         points = find_resume_points(request.job)
         if is_fork and num_shared not in points:
@@ -85,18 +105,6 @@ class StateCacheManager(CacheManager):
         self._states[request] = state
         self.num_snapshot_misses += (num_shared - num_blocks) * BLOCK_SIZE
         return position
-
-    def _is_about_to_pass(self, num_blocks: int, digest: bytes) -> bool:
-        """Return whether a running request has this prefix, and its state has yet to get past it.
-
-        That request will see the fork in the queue, and take a snapshot there.
-        """
-        position = num_blocks * BLOCK_SIZE
-        return any(
-            state.position <= position <= len(request.job.prompt)
-            and request.block_hash(num_blocks - 1) == digest
-            for request, state in self._states.items()
-        )
 
     def _inherit_snapshots(self, hashes: list[bytes]) -> list[bytes]:
         """Of the snapshots along a new request's prefix, return those that it leaves in use.

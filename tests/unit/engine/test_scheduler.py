@@ -2,11 +2,14 @@
 
 import random
 import zlib
-from itertools import pairwise, product, starmap
+from functools import partial
+from itertools import count, pairwise, product, starmap
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 
+from llama_serve.engine import fair_queue, owners, policy
 from llama_serve.engine.budget import MIN_PREFILL_TOKENS, TokenBudget
 from llama_serve.engine.cache.groups import count_window_blocks
 from llama_serve.engine.cache.manager import CacheManager
@@ -95,7 +98,7 @@ WINDOWS = [(None, 16), (9,), (None, 2, 33), (17,), (None, 32)]
 @pytest.mark.parametrize("num_stages", [1, 3])
 @pytest.mark.parametrize("drafts", [0, 20])
 @pytest.mark.parametrize("seed", range(90))
-def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_stages):
+def test_random_traffic_gets_the_replies_it_would_get_alone(monkeypatch, seed, drafts, num_stages):
     windows = WINDOWS[seed % len(WINDOWS)] if 40 <= seed < 60 else (None,)
     rng, device = random.Random(seed), FakeDevice(windows)
     pools = rng.randint(8, 30) if windows == (None,) else size_pools(rng, windows)
@@ -106,6 +109,10 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_st
     prefixes = [rng.choices(range(5), k=70) for _ in range(3)]
     jobs, replies, finished, cancelled, in_flight = [], {}, set(), set(), []
     num_drafted = num_accepted = 0
+    weights = {name: rng.choice([0.5, 1, 3]) for name in "abcd"[: 1 + seed % 4]}
+    clock = SimpleNamespace(monotonic=partial(next, count(0, rng.choice([0.01, 1]))))
+    for module in (fair_queue, owners, policy):
+        monkeypatch.setattr(module, "time", clock)
     while len(jobs) < 40 or scheduler.requests:
         if len(jobs) < 40 and rng.random() < (0.05 / num_stages if drafts else 0.3):
             prompt = rng.choice(prefixes)[: rng.randint(1, 70)]
@@ -114,7 +121,9 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_st
                 prompt = (earlier.prompt + continuation(earlier))[:80]
             stop_ids = frozenset([0] if rng.random() < 0.2 else [])
             limits = {"stop_ids": stop_ids, "max_draft_tokens": drafts}
-            jobs.append(Job(len(jobs), prompt, rng.randint(0, 48), **limits))
+            owner = rng.choice([*weights])
+            share = {"owner": owner, "weight": weights[owner], "priority": rng.randint(-1, 1)}
+            jobs.append(Job(len(jobs), prompt, rng.randint(0, 48), **limits, **share))
             replies[jobs[-1].id] = []
             scheduler.add(jobs[-1])
         if jobs and rng.random() < 0.03:
@@ -142,6 +151,7 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(seed, drafts, num_st
         length = None if job.id in finished else len(replies[job.id])
         assert replies[job.id] == continuation(job)[:length]
     assert scheduler.cache.is_idle
+    assert not scheduler.policy.num_owners
 
 
 @pytest.mark.parametrize(("cache_prompt", "num_tokens"), [(True, 64 + 4 * 3), (False, 4 * 67)])

@@ -1,0 +1,134 @@
+"""What the fair policy knows of each owner, and how the owners stand against each other."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+
+from llama_serve.engine.batch import Batch
+from llama_serve.engine.fair_queue import OwnerQueue, Rank, Usage
+from llama_serve.engine.request import Request
+from llama_serve.engine.shares import Holdings
+from llama_serve.parallel.step import count_blocks
+
+MAX_LEAD_TOKENS = 256  # An owner further ahead in use has no right to its share.
+GROWTH_TOKENS = 32  # how far ahead admission looks, while the cache is tight
+
+
+def count_growth_blocks(request: Request) -> int:
+    """Return how many more blocks a request may need for its next GROWTH_TOKENS."""
+    # The final token is never computed, so it needs no slot.
+    length = min(request.num_tokens + GROWTH_TOKENS, request.max_num_tokens - 1)
+    return max(count_blocks(length) - count_blocks(request.num_tokens), 0)
+
+
+@dataclass(eq=False)
+class Owner:
+    """An owner that has requests. `queue` ranks those that are waiting or in prefill."""
+
+    name: str
+    weight: float
+    requests: dict[int, Request] = field(default_factory=dict)  # by job id
+    queue: OwnerQueue = field(default_factory=OwnerQueue)
+    by_length: list[tuple[int, int]] = field(default_factory=list)  # waiting: (prompt length, id)
+    newcomer: Request | None = None  # the request with which it arrived, until that is admitted
+    is_claiming: bool = False  # from when a new request heads its queue, until it has its share
+    stuck: Request | None = None  # the first waiting request that found too few free blocks
+    overdue_at: float = inf  # when `stuck` begins to hold up other requests
+    num_skips: int = 0  # the latest steps in a row that gave its running prefills nothing
+
+    @property
+    def num_running(self) -> int:
+        return len(self.requests) - len(self.by_length)
+
+    def rank(self, request: Request) -> Rank:
+        return self.queue.ranks[request.job.id]
+
+    def list_candidates(self, now: float) -> list[Request]:
+        """Return the waiting requests to try: the first, and the shortest, which fits soonest."""
+        if self.stuck and now >= self.overdue_at:
+            return [self.stuck]
+        ids = [rank.job_id for rank in self.queue.queued[:1]]
+        ids += [job_id for _, job_id in self.by_length[:1] if job_id not in ids]
+        return [self.requests[job_id] for job_id in ids]
+
+
+class Standings:
+    """The owners' use and holdings during the planning of one step.
+
+    Most steps need few of these figures, so each is measured on first use.
+    """
+
+    def __init__(
+        self, batch: Batch, owners: Mapping[str, Owner], waiting: Mapping[str, Owner], usage: Usage
+    ) -> None:
+        self._batch, self._owners, self._waiting, self._usage = batch, owners, waiting, usage
+        self.now = time.monotonic()
+        self.refused: set[Request] = set()  # They found too few free blocks.
+
+    @cached_property
+    def places(self) -> Holdings:
+        held = {name: owner.num_running for name, owner in self._owners.items()}
+        return Holdings(self._batch.max_size, held, self._weights, self._waiting)
+
+    @cached_property
+    def tokens(self) -> Holdings:
+        """The tokens in the KV cache. A shared prefix counts for each request that reads it."""
+        held = dict.fromkeys(self._owners, 0)
+        for request in self._batch.running:
+            held[request.job.owner] += request.num_tokens
+        return Holdings(self._batch.cache.max_tokens, held, self._weights, self._waiting)
+
+    @cached_property
+    def num_growth_blocks(self) -> int:
+        return sum(map(count_growth_blocks, self._batch.running))
+
+    def count(self, request: Request, sign: int) -> None:
+        """Update what has been measured, after an admission (+1) or a preemption (-1)."""
+        measured = vars(self)
+        if "places" in measured:
+            self.places.add(request.job.owner, sign)
+        if "tokens" in measured:
+            self.tokens.add(request.job.owner, sign * request.num_tokens)
+        if "num_growth_blocks" in measured:
+            self.num_growth_blocks += sign * count_growth_blocks(request)
+
+    def has_right(self, owner: Owner, request: Request) -> bool:
+        """Return whether a waiting request would keep its owner within its share."""
+        lead = (self._usage[owner.name] - self._least_used) * owner.weight
+        has_place = self.places.is_within_share(owner.name, 1)
+        if request is owner.newcomer:  # It may have a place even where its share is less than one.
+            has_place = has_place or lead <= 0
+        elif lead > MAX_LEAD_TOKENS:
+            return False
+        return has_place and self.tokens.is_within_share(owner.name, request.num_tokens)
+
+    def find_losers(self, owner: Owner, request: Request) -> set[str]:
+        """Return the owners that must give up a place, or else blocks, for a rightful request."""
+        others = {each.job.owner for each in self._batch.running} - {owner.name}
+        if not self._batch.is_full:
+            level = self.tokens.of(owner.name, request.num_tokens)
+            return {name for name in others if self.tokens.of(name) > level}
+        if request is owner.newcomer:
+            return others
+        return {name for name in others if not self.places.is_within_share(name, 0)}
+
+    def is_held_up(self, owner: Owner) -> bool:
+        """Return whether the free blocks are kept for a less served owner's overdue request."""
+        name, used = self._first_overdue
+        return name != owner.name and used <= self._usage[owner.name]
+
+    @cached_property
+    def _weights(self) -> dict[str, float]:
+        return {name: owner.weight for name, owner in self._owners.items()}
+
+    @cached_property
+    def _least_used(self) -> float:
+        return min(map(self._usage.__getitem__, self._waiting))
+
+    @cached_property
+    def _first_overdue(self) -> tuple[str, float]:
+        overdue = (name for name, owner in self._waiting.items() if self.now >= owner.overdue_at)
+        pairs = ((name, self._usage[name]) for name in overdue)
+        return min(pairs, key=lambda pair: pair[1], default=("", inf))
