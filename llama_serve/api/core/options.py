@@ -15,6 +15,7 @@ from llama_serve.api.core.catalog import LocalModel, ServedModel
 from llama_serve.api.core.dry_breakers import Breakers, find_breakers, read_breakers
 from llama_serve.api.core.sampler_names import Samplers, keep_stages
 from llama_serve.api.core.unsupported import refuse_unsupported, without_blanks
+from llama_serve.api.http.admission import count_reply
 from llama_serve.api.http.body import Json, read_body, validate
 from llama_serve.api.http.errors import ContextOverflowError
 from llama_serve.config.limits import (
@@ -46,6 +47,7 @@ MAX_BIAS = 1e6
 
 TokenLimit = Annotated[int, Meta(ge=-2)]  # llama-server's -1 and -2 set no limit
 NumTopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 _Bias = Annotated[float, Meta(le=MAX_BIAS)] | bool  # false bans the token
@@ -89,6 +91,7 @@ class Options(Struct, kw_only=True):
     min_p: Fraction | None = None
     samplers: Samplers | None = None
     seed: int = -1
+    priority: Priority = 0  # vLLM's: the lowest goes first, among the owner's requests
     max_draft_tokens: int | None = msgspec.field(default=None, name="speculative.n_max")
 
     @property
@@ -162,6 +165,7 @@ def make_job(
     budget = extras.reasoning_budget
     if budget and budget.max_tokens + len(budget.closing) >= max_tokens:
         budget = None  # It would leave no room for an answer, and any constraint slows decoding.
+    count_reply()
     return Job(
         0,
         prompt,
@@ -179,6 +183,7 @@ def make_job(
         dry_breakers=dry_breakers,
         prefill=extras.prefill,
         reports_progress=extras.reports_progress,
+        priority=options.priority,
     )
 
 
