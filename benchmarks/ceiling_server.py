@@ -5,6 +5,7 @@ GPU, except launching kernels, so this measures host overhead.
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -124,7 +125,8 @@ def serve(settings: Settings) -> None:
         kv_cache_tokens=NUM_BLOCKS * BLOCK_SIZE,
     )
     pipe.send(ready)
-    loop.driver_loop(runner.group, Engine(state), [compiler], pipe, lambda: False, heartbeat_s=2.0)
+    gc.freeze()  # as a real rank does
+    loop.driver_loop(runner.group, Engine(state), {0: compiler}, pipe, lambda: False, heartbeat_s=2)
 
 
 if __name__ == "__main__":

@@ -55,14 +55,20 @@ class Reply:
         return (self.num_tokens - self.num_first_tokens) / (self.last_s - self.first_s)
 
 
-def get(port: int, path: str) -> Any:
-    with _call(port, "GET", path) as response:
+def get(port: int, path: str, key: str = "") -> Any:
+    with _call(port, "GET", path, key=key) as response:
         return json.load(response)
 
 
-def post(port: int, path: str, body: Mapping[str, Any]) -> Any:
-    with _call(port, "POST", path, json.dumps(body)) as response:
+def post(port: int, path: str, body: Mapping[str, Any], key: str = "") -> Any:
+    with _call(port, "POST", path, json.dumps(body), key) as response:
         return json.load(response)
+
+
+def headers(key: str) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {key}"} if key else {}
+    )
 
 
 def complete_all(port: int, requests: Sequence[Request]) -> list[Reply]:
@@ -112,9 +118,11 @@ def stream(port: int, request: Request) -> tuple[float, list[tuple[float, bytes]
 
 
 @contextmanager
-def _call(port: int, method: str, path: str, body: str | None = None) -> Iterator[HTTPResponse]:
+def _call(
+    port: int, method: str, path: str, body: str | None = None, key: str = ""
+) -> Iterator[HTTPResponse]:
     with closing(HTTPConnection(HOST, port, timeout=TIMEOUT_S)) as connection:
-        connection.request(method, path, body, {"Content-Type": "application/json"})
+        connection.request(method, path, body, headers(key))
         response = connection.getresponse()
         if response.status != 200:
             raise BenchmarkError(f"{path} answered {response.status}: {response.read().decode()}")

@@ -2,8 +2,10 @@
 
 import platform
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 import psutil
 
@@ -13,6 +15,8 @@ from benchmarks.results import Race, Results, Side
 from benchmarks.workloads import WORKLOADS
 
 EXTENSIONS = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_bf16 asimd asimddp i8mm bf16 sve"
+
+Check = tuple[str, object, bool]  # what is checked, what was seen, and whether it passed
 
 
 def row(*cells: object) -> str:
@@ -102,3 +106,11 @@ def _output(*command: object) -> str:
         return run(*command).strip()
     except BenchmarkError:
         return "(unknown)"
+
+
+def report_checks(title: str, checks: Sequence[Check]) -> NoReturn:
+    """Print the checks as a table, and exit with 1 if one has failed."""
+    print(f"{title}\n\n{header('What', 'Seen', 'Promise')}")
+    for promise, seen, is_kept in checks:
+        print(row(promise, seen, verdict(is_kept)))
+    sys.exit(not all(is_kept for *_, is_kept in checks))

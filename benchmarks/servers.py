@@ -146,3 +146,9 @@ def _stop(process: psutil.Popen) -> None:
     for survivor in survivors:
         with suppress(psutil.NoSuchProcess):
             survivor.kill()
+
+
+def name_process(process: psutil.Process) -> str:
+    if "llama_serve.api" in process.cmdline():
+        return "the API server"
+    return f"rank {rank}" if (rank := process.environ().get("RANK")) else "the launcher"

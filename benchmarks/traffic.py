@@ -111,13 +111,14 @@ BAD_REQUESTS = (
 class Case:
     """A greedy request, whose text must not depend on what else the server does."""
 
+    model: str
     dialect: Dialect
     question: str
     num_tokens: int
 
     def body(self, is_streamed: bool) -> str:
         body = self.dialect.body(self.question, self.num_tokens)
-        return json.dumps(body | {"model": "any", "temperature": 0, "stream": is_streamed})
+        return json.dumps(body | {"model": self.model, "temperature": 0, "stream": is_streamed})
 
     def read(self, response: HTTPResponse, is_streamed: bool) -> str | None:
         """Return the reply's text, or None if its stream did not end properly."""
@@ -129,13 +130,17 @@ class Case:
         return "".join(self.dialect.text(item) or "" for item in items)
 
 
-def make_cases(rng: random.Random) -> list[Case]:
-    return [Case(d, question, rng.choice(REPLY_TOKENS)) for d in DIALECTS for question in QUESTIONS]
+def make_cases(rng: random.Random, model: str) -> list[Case]:
+    return [
+        Case(model, d, question, rng.choice(REPLY_TOKENS))
+        for d in DIALECTS
+        for question in QUESTIONS
+    ]
 
 
-def send(port: int, route: str, body: str) -> closing[HTTPConnection]:
+def send(port: int, route: str, body: str, key: str) -> closing[HTTPConnection]:
     connection = HTTPConnection(client.HOST, port, timeout=client.TIMEOUT_S)
-    connection.request("POST", route, body, {"Content-Type": "application/json"})
+    connection.request("POST", route, body, client.headers(key))
     return closing(connection)
 
 

@@ -9,12 +9,39 @@ class UnsupportedModelError(FatalError):
     """A model's files are sound, but ask for something that the ranks do not compute."""
 
 
+class NoRoomError(FatalError):
+    """A model does not fit in the memory that is free."""
+
+    def __init__(self, reason: str, is_hopeless: bool = False) -> None:
+        super().__init__(reason)
+        self.is_hopeless = is_hopeless  # It would not fit even alone.
+
+
+class PeerError(FatalError):
+    """Another rank has died, or is not answering."""
+
+
+class LoadError(FatalError):
+    """A model has failed to load. All ranks raise it together, so the server can go on."""
+
+    def __init__(self, reason: str, lacks_room: bool = False) -> None:
+        super().__init__(reason)
+        self.lacks_room = lacks_room  # Unloading another model may help.
+
+
 class GraphMismatchError(FatalError):
     """A captured step disagrees with an eager one. All ranks raise it, with their devices idle."""
 
 
 class InputError(Exception):
     """One request cannot be served as sent. The message names the field at fault."""
+
+
+def needs_more_room(error: BaseException) -> bool:
+    """Whether a model failed to load in a way that unloading another may cure."""
+    if isinstance(error, LoadError):
+        return error.lacks_room
+    return isinstance(error, NoRoomError) and not error.is_hopeless
 
 
 def first_line(error: BaseException) -> str:

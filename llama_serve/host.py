@@ -28,6 +28,11 @@ def available_memory_bytes() -> int:
     return available
 
 
+def total_memory_bytes() -> int:
+    total = psutil.virtual_memory().total
+    return min(total, int(limit)) if (limit := _read(CGROUP / "memory.max")).isdigit() else total
+
+
 def return_freed_memory() -> None:
     """Give freed heap back to the system. glibc would keep a tenth of the weights' size."""
     with suppress(AttributeError):  # another C library

@@ -14,11 +14,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from queue import SimpleQueue
 
 from llama_serve import logs
 from llama_serve.api.app import ApiServer
 from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.model_loader import ModelLoader
 from llama_serve.api.gateway import register_with_gateway
+from llama_serve.api.http.errors import ApiError
 from llama_serve.api.http.waitress import Server
 from llama_serve.api.lifecycle import announce, load_models, report_failure, shut_down
 from llama_serve.errors import FatalError, InputError, first_line
@@ -31,8 +34,10 @@ M_ARENA_MAX = -8  # from glibc's malloc.h
 
 def main(listen_fd: int, pipe_fd: int) -> None:
     # torchrun signals whole process groups. Rank 0 leads the shutdown, through the pipe.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    hangups: SimpleQueue[int] = SimpleQueue()
+    signal.signal(signal.SIGHUP, lambda number, _: hangups.put(number))
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
     _share_one_heap()
     logs.start_log(never_waits=True)
@@ -56,10 +61,15 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         with contextlib.suppress(EOFError):
             pipe.send(Drained())
 
+    def reload_on_hangup() -> None:
+        while hangups.get():
+            with contextlib.suppress(ApiError):  # It is in the log.
+                reloader.reload()
+
     try:
         with _failure_goes_to_rank_0(pipe):
-            for model in load_models(pipe, link, settings):
-                api.catalog.add(model)
+            loader = ModelLoader(link, len(settings.start_models), api.residency.wake)
+            reloader = api.take_models(loader, load_models(pipe, loader, settings))
             announce(api.catalog.models, settings, listener)
             api.is_loading = False
             if settings.register:
@@ -67,6 +77,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
         gc.freeze()  # A collection stalls every stream, so keep start-up's objects out of it.
         gc.set_threshold(GC_THRESHOLD)
         threading.Thread(target=drain, name="drain", daemon=True).start()
+        threading.Thread(target=reload_on_hangup, name="reload", daemon=True).start()
         link.deliver_outputs()
     finally:
         if not has_drained.is_set():

@@ -1,13 +1,26 @@
 """The Flask application, and the checks before every view: origin, key, admission and model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import flask
 
-from llama_serve.api import gateway, ui
+from llama_serve.api import gateway, ui, usage
+from llama_serve.api.admin import models as admin_models
+from llama_serve.api.admin import reload
 from llama_serve.api.admin import requests as admin_requests
 from llama_serve.api.core import monitoring
-from llama_serve.api.core.catalog import Catalog, need_of
+from llama_serve.api.core.catalog import (
+    Catalog,
+    LocalModel,
+    Model,
+    Need,
+    UnloadedModel,
+    current_catalog,
+    need_of,
+)
+from llama_serve.api.core.model_loader import ModelLoader
+from llama_serve.api.core.residency import Residency
 from llama_serve.api.core.traffic import Traffic
 from llama_serve.api.dialects import (
     anthropic,
@@ -18,7 +31,7 @@ from llama_serve.api.dialects import (
     rerank,
     responses,
 )
-from llama_serve.api.http import access_log, cors, outcomes, request_ids
+from llama_serve.api.http import access_log, cors, outcomes, request_ids, requester
 from llama_serve.api.http.admission import AdmissionLimit
 from llama_serve.api.http.auth import Keys, is_management
 from llama_serve.api.http.body import json_response
@@ -49,6 +62,7 @@ class ApiServer:
     def __init__(self, settings: Settings) -> None:
         self.catalog = Catalog(settings.takes_members)
         self.admission = AdmissionLimit(settings, self.catalog)
+        self.residency = Residency(self.catalog, settings)
         self.is_loading = True
         self.is_closing = False  # New requests get 503, while those under way go on.
         self._keys = Keys(settings)
@@ -56,9 +70,12 @@ class ApiServer:
 
         self.app = app = outcomes.App(__name__, static_folder=None)
         app.extensions |= {"catalog": self.catalog, "settings": settings, "traffic": traffic}
+        app.extensions["residency"] = self.residency
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         hide_exception_messages(app.name, "waitress")
         app.before_request(self._guard)
+        app.before_request(requester.name_requester)
+        app.teardown_request(requester.forget_requester)
         app.after_request(access_log.log_when_sent)
         app.after_request(traffic.count_when_sent)
         app.after_request(request_ids.add_header)
@@ -68,8 +85,19 @@ class ApiServer:
         app.add_url_rule("/health", view_func=_health)
         for dialect in DIALECTS:
             dialect.register(app)
-        for blueprint in (monitoring.routes, ui.routes, gateway.routes, admin_requests.routes):
-            app.register_blueprint(blueprint)
+        for module in (monitoring, usage, ui, gateway, admin_requests, admin_models, reload):
+            app.register_blueprint(module.routes)
+
+    def take_models(self, loader: ModelLoader, models: Sequence[Model]) -> reload.Reloader:
+        """Put the models of the start in the catalog, and return what may later change them."""
+        for model in models:
+            self.catalog.add(model)
+        local = [model for model in models if isinstance(model, LocalModel | UnloadedModel)]
+        self.residency.start(loader, local)
+        publish = partial(self.app.extensions.__setitem__, "settings")
+        reloader = reload.Reloader(self.settings, self.catalog, self.residency, loader, publish)
+        self.app.extensions["reloader"] = reloader
+        return reloader
 
     @property
     def settings(self) -> Settings:
@@ -109,19 +137,48 @@ class ApiServer:
             return None  # An admin may watch and cancel while the server drains.
         if request.method == "POST" and not (is_open or is_managing):
             _when_sent(admin_requests.enlist(flask.g.meter))
-            _when_sent(self.admission.acquire(flask.g.meter))
+            self._admit()
+        elif str(request.url_rule) == admin_models.EVENTS_ROUTE:
+            self._admit()
         if self.is_closing:  # after admission, so that `num_requests` misses none
             raise EngineGoneError
         if need := need_of(self.app.view_functions.get(request.endpoint or "")):
-            flask.g.model = model = self.catalog.choose_for_request(need)
-            flask.g.meter.model_name = model.name
-            if isinstance(model, gateway.RemoteModel):
-                dialect = _DIALECT_OF[route := str(request.url_rule)]
-                response = model.forward(dialect.specs[route], dialect.with_history)
-                if response.status_code >= 400:
-                    flask.g.cause = "the upstream refused the request"
-                return response
+            return self._choose_model(need)
         return None
+
+    def _admit(self) -> None:
+        _when_sent(self.admission.acquire(flask.g.meter))
+
+    def _choose_model(self, need: Need) -> flask.Response | None:
+        """Set `flask.g.model`, once it has loaded. A response takes the place of the view's."""
+        request = flask.request
+        dialect = _DIALECT_OF.get(route := str(request.url_rule))  # The page's routes have none.
+        if dialect and (response := dialect.before_model(need)):
+            return response
+        flask.g.model = model = current_catalog().choose_for_request(need)
+        flask.g.meter.model_name = model.name
+        if not isinstance(model, gateway.RemoteModel):
+            flask.g.model = self._lease(model)
+            flask.g.model.require(need)  # Its role may have been unknown until now.
+        elif dialect:
+            response = model.forward(dialect.specs[route], dialect.with_history)
+            if response.status_code >= 400:
+                flask.g.cause = "the upstream refused the request"
+            return response
+        return None
+
+    def _lease(self, model: Model) -> LocalModel:
+        request = flask.request
+        is_post = request.method == "POST"
+        if model.state != "loaded":
+            if request.args.get("autoload") in ("false", "0"):
+                raise ApiError(400, f"The model {model.name} is not loaded", param="model")
+            if not is_post:
+                self._admit()  # It will hold its thread while it waits.
+        keep_s = flask.g.get("keep_s")
+        loaded, release = self.residency.lease(model.name, flask.g.meter, keep_s, is_use=is_post)
+        _when_sent(release)
+        return loaded
 
 
 def _when_sent(action: Callable[[], object]) -> None:

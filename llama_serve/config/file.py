@@ -113,10 +113,15 @@ def _with_file(flags: Values, defaults: Values, path: Path) -> Settings:
     for name, table in tables.items():
         if own := _read_table(name, table, folder):
             models.append(make_settings(overlay(shared, own)))
-    if not models and not settings.takes_members:
+    if not (models or settings.takes_members or settings.models_dir):
         raise FatalError("no model is enabled")
     _refuse_clashes(models)
     return msgspec.structs.replace(settings, tables=tuple(models))
+
+
+def holds_no_settings(config: str | None) -> bool:
+    """Whether --config names a file that is empty, or all comments."""
+    return bool(config and not _read_file(Path(config).expanduser()))
 
 
 def _read_file(path: Path) -> Values:
@@ -166,7 +171,7 @@ def _read_table(name: str, table: object, folder: Path) -> Values | None:
     if not make_settings(own).names_a_model:
         raise FatalError(f"models.{name} needs model or upstreams")
     for key in own:
-        if own.get("upstreams") and key in FOR_LOADING:
+        if own.get("upstreams") and key in {*FOR_LOADING, "load", "idle_timeout"}:
             raise FatalError(
                 f"{prefix}{key} has no effect beside upstreams; set it on those servers"
             )
@@ -215,7 +220,7 @@ def read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) ->
 
 
 def _refuse_unknown_homes(values: Values, prefix: str) -> None:
-    keys = ["config", "ckpt_dir", "tokenizer_path", "chat_template_file", "database"]
+    keys = ["config", "ckpt_dir", "tokenizer_path", "chat_template_file", "database", "models_dir"]
     for key in keys if values.get("upstreams") else [*keys, "model"]:
         try:
             Path(values.get(key, "").removeprefix("sqlite:///")).expanduser()
@@ -247,7 +252,7 @@ def _exists(path: Path) -> bool:
 
 def _paths_in(folder: Path, values: Values) -> Values:
     """Return the values that are paths, resolved in `folder`."""
-    keys = ["tokenizer_path", "chat_template_file", "api_key_file"]
+    keys = ["tokenizer_path", "chat_template_file", "api_key_file", "models_dir"]
     if not values.get("upstreams"):  # A model is a path only if it starts with . or exists.
         names = {key: values[key] for key in ("model", "ckpt_dir") if key in values}
         keys += [key for key, name in names.items() if name[0] == "." or _exists(folder / name)]
@@ -287,3 +292,9 @@ def _refuse_clashes(models: Iterable[Settings]) -> None:
             if (owner := owners.setdefault(name.lower(), model)) is not model:
                 one, other = (each.alias or "the top level's" for each in (owner, model))
                 raise FatalError(f"two models have the name or alias {name}: {one} and {other}")
+
+
+def with_server_wide(model: Settings, server: Settings) -> Settings:
+    """Return a model's own settings, with the rest as `server` has them."""
+    shared = {name: getattr(server, name) for name in (*SERVER_WIDE, "arguments")}
+    return msgspec.structs.replace(model, **shared)

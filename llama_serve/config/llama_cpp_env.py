@@ -61,6 +61,8 @@ FLAGS = {
     "LLAMA_ARG_REPEAT_PENALTY": "--repeat-penalty",
     "LLAMA_ARG_PRESENCE_PENALTY": "--presence-penalty",
     "LLAMA_ARG_FREQUENCY_PENALTY": "--frequency-penalty",
+    "LLAMA_ARG_MODELS_DIR": "--models-dir",
+    "LLAMA_ARG_MODELS_MAX": "--models-max",
     "LLAMA_ARG_HOST": "--host",
     "LLAMA_ARG_PORT": "--port",
     "LLAMA_ARG_CORS_ORIGINS": "--cors-origins",

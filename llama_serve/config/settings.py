@@ -14,6 +14,7 @@ from llama_serve.config.lora_flags import split_scale
 from llama_serve.errors import FatalError
 
 MAX_DRAFT_TOKENS = 256
+UNNAMED = "default"  # the name of a model whose settings give none
 # The chat template's variables that the server sets, and that chat_template_kwargs may not.
 SERVERS_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 # llama-server's spellings of a switch's value.
@@ -478,7 +479,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     upstream_api_key: Annotated[Text | None, _help("The API key for the --upstreams.")] = None
     upstream_timeout: Annotated[
-        Seconds, _help("Seconds of silence from an upstream server before a request gets 504.")
+        Seconds,
+        _help(
+            "Seconds without progress from an upstream server before a request gets 504. Pings are "
+            "not progress."
+        ),
     ] = 300
     register: Annotated[
         Url | None, _help("The URL of a gateway to offer this server's models to.")
@@ -523,6 +528,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Not a flag. Whether only llama-server's variables give the ROPE_FLAGS. A model that cannot
     # take them then starts all the same.
     rope_is_optional: bool = False
+    # Not a flag. Whether a reload has added this model, or changed how it loads.
+    is_from_reload: bool = False
+    # Not a flag. The command line, which a reload reads again.
+    arguments: tuple[bytes, ...] | None = None
 
     @property
     def names_a_model(self) -> bool:
@@ -539,12 +548,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def models(self) -> tuple["Settings", ...]:
-        """Each model's own settings, in order. Empty for a gateway that has no model itself."""
-        return self.tables or ((self,) if self.names_a_model or not self.takes_members else ())
+        """Each model's own settings, in order. A gateway may have none, as may --models_dir."""
+        has_default = not (self.takes_members or self.models_dir)
+        return self.tables or ((self,) if self.names_a_model or has_default else ())
 
     @property
     def local_models(self) -> tuple["Settings", ...]:
         return tuple(model for model in self.models if not model.upstreams)
+
+    @property
+    def start_models(self) -> tuple["Settings", ...]:
+        """The local models that load at the start."""
+        return tuple(model for model in self.local_models if model.load == "at_start")
+
+    @property
+    def has_models_on_demand(self) -> bool:
+        return bool(self.models_dir) or len(self.start_models) < len(self.local_models)
 
 
 FLAGS = Settings.__struct_fields__[: Settings.__struct_fields__.index("tables")]

@@ -28,8 +28,7 @@ class PendingStep:
 
 class Engine:
     def __init__(self, *models: ModelState) -> None:
-        """Take one ModelState for each decoder. `Job.model` is an index into `models`."""
-        self.models = models
+        self.models = dict(enumerate(models))  # by `Job.model`; they may come and go between steps
         self._in_flight: deque[PendingStep] = deque()
         self._progress = ProgressReporter()
         self._turn_used_s = 0.0  # the `used_s` of the model that was chosen last
@@ -37,7 +36,7 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._in_flight) or any(model.scheduler.requests for model in self.models)
+        return bool(self._in_flight) or any(m.scheduler.requests for m in self.models.values())
 
     def add(self, job: Job, matcher: Constraint | None = None) -> None:
         model = self.models[job.model]
@@ -47,7 +46,7 @@ class Engine:
         self._progress.watch(job, model.scheduler)
 
     def remove(self, job_id: int) -> None:
-        for model in self.models:
+        for model in self.models.values():
             model.scheduler.remove(job_id)
 
     def step(self) -> list[Output]:
@@ -61,12 +60,16 @@ class Engine:
             outputs += self._collect()
         return outputs + self._progress.report()
 
+    def collect_all(self) -> list[Output]:
+        """Wait for the steps in flight, and return their outputs."""
+        return [output for _ in range(len(self._in_flight)) for output in self._collect()]
+
     def _submit(self) -> bool:
         """Submit a step of the busy model that has used the least time. Return whether it had one.
 
         If that model must wait for a step in flight, the other models wait too.
         """
-        if not (busy := [model for model in self.models if model.scheduler.requests]):
+        if not (busy := [model for model in self.models.values() if model.scheduler.requests]):
             return False
         model = min(busy, key=lambda model: model.used_s)
         self._turn_used_s, started_at = model.used_s, self._charged_until

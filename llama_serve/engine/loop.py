@@ -1,10 +1,10 @@
 """The serving loops: rank 0 drives the engine, and the other ranks execute its steps."""
 
-import gc
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
 
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.pipeline import FirstStage
@@ -14,34 +14,48 @@ from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Cancel, Drained, Failed, Job, Occupancy, Outputs, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Command, Step
+from llama_serve.parallel.step import Command, Step, Unload
 
 IDLE_POLL_S = 0.2
-COMPILING_POLL_S = 0.002
+BUSY_POLL_S = 0.002  # while a thread compiles a grammar or loads a model
+
+Compilers = Mapping[int, GrammarCompiler]  # by model id
+
+
+class ModelChanges(Protocol):
+    """Loads and unloads the engine's models, as the API server asks."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def handle(self, message: ToEngine) -> None: ...
+
+    def advance(self) -> None:
+        """Do whatever is ready to be done between two steps."""
 
 
 def driver_loop(
     group: Group,
     engine: Engine,
-    compilers: Sequence[GrammarCompiler],
+    compilers: Compilers,
     pipe: Pipe[ToEngine],
     should_stop: Callable[[], bool],
     heartbeat_s: float,
     step_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
+    changes: ModelChanges | None = None,
 ) -> None:
-    """Serve on rank 0 until the API server has drained or `should_stop` returns True.
-
-    `compilers` has one grammar compiler for each of the engine's models.
-    """
-    gc.freeze()  # A full collection would walk all of torch's objects and stall many steps.
+    """Serve on rank 0 until the API server has drained or `should_stop` returns True."""
     last_sent_at = time.monotonic()
     reported = _occupancy(engine, compilers)
     while not should_stop():
+        is_loading = changes and changes.is_busy
         if not engine.is_busy:
-            is_compiling = any(compiler.is_busy for compiler in compilers)
-            pipe.poll(COMPILING_POLL_S if is_compiling else min(IDLE_POLL_S, heartbeat_s))
-        if not _receive_messages(engine, compilers, pipe):
+            is_awaiting = is_loading or any(compiler.is_busy for compiler in compilers.values())
+            pipe.poll(BUSY_POLL_S if is_awaiting else min(IDLE_POLL_S, heartbeat_s))
+        if not _receive_messages(engine, compilers, pipe, changes):
             break
+        if changes and is_loading:
+            changes.advance()
         outputs = []
         if engine.is_busy:
             with step_deadline():
@@ -54,13 +68,12 @@ def driver_loop(
             pipe.send(Outputs(outputs, reported := occupancy))
         elif outputs:
             pipe.send(Outputs(outputs))
-    gc.unfreeze()
     pipe.close()
     group.send(Command.STOP)
 
 
 def _receive_messages(
-    engine: Engine, compilers: Sequence[GrammarCompiler], pipe: Pipe[ToEngine]
+    engine: Engine, compilers: Compilers, pipe: Pipe[ToEngine], changes: ModelChanges | None
 ) -> bool:
     """Apply the API server's waiting messages. Return False once the API server has drained.
 
@@ -74,33 +87,45 @@ def _receive_messages(
                 engine.add(job)
             case Cancel(id=job_id):
                 engine.remove(job_id)
-                for compiler in compilers:
+                for compiler in compilers.values():
                     compiler.remove(job_id)
             case Failed(reason=reason):
                 raise FatalError(reason)
             case Drained():
                 return False
-    for compiler in compilers:
+            case message if changes:
+                changes.handle(message)
+    for compiler in compilers.values():
         for job, matcher in compiler.take_finished():
             engine.add(job, matcher)
     return True
 
 
-def _occupancy(engine: Engine, compilers: Sequence[GrammarCompiler]) -> list[Occupancy]:
-    return [
-        model.scheduler.occupancy(num_compiling=compiler.num_jobs)
-        for model, compiler in zip(engine.models, compilers, strict=True)
-    ]
+def _occupancy(engine: Engine, compilers: Compilers) -> dict[int, Occupancy]:
+    return {
+        model_id: model.scheduler.occupancy(num_compiling=compilers[model_id].num_jobs)
+        for model_id, model in engine.models.items()
+    }
 
 
 def worker_loop(group: Group, *runners: Runner) -> None:
     """Execute rank 0's steps until it sends STOP. `runners` has one runner for each model."""
+    execute_steps(group, dict(enumerate(runners)))
+
+
+def execute_steps(group: Group, runners: Mapping[int, Runner]) -> Command | Unload:
+    """Execute rank 0's steps until it sends STOP, WARM_UP, LOAD or an Unload, and return that.
+
+    Rank 0 has collected every step in flight before it sends one of the last three.
+    """
     unfinished: deque[FirstStage] = deque()
-    while (message := group.receive()) is not Command.STOP:
-        if isinstance(message, Step):
+    while True:
+        if isinstance(message := group.receive(), Step):
             runner = runners[message.model]
             runner.execute(message)
             if isinstance(runner, FirstStage):
                 unfinished.append(runner)
         elif message is Command.FINISH:
             unfinished.popleft().finish()
+        elif message is not Command.WAIT:
+            return message

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from llama_serve import logs
-from llama_serve.errors import FatalError
+from llama_serve.errors import FatalError, needs_more_room
 from llama_serve.ipc.messages import Failed, Load, Start, ToWorker
 from llama_serve.ipc.pipe import Pipe
 
@@ -35,7 +35,7 @@ def main(pipe_fd: int) -> None:
     try:
         serve(pipe, load, start.settings)
     except FatalError as error:
-        pipe.send(Failed(str(error)))
+        pipe.send(Failed(str(error), needs_more_room(error)))
 
 
 def _exit_on_hang_up(pipe_fd: int) -> NoReturn:

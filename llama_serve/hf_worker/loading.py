@@ -15,7 +15,7 @@ from tokenizers import normalizers
 
 from llama_serve.config.settings import Count, Settings
 from llama_serve.encoding import read_text
-from llama_serve.errors import FatalError, first_line
+from llama_serve.errors import FatalError, NoRoomError, first_line
 from llama_serve.files.json import read_json
 from llama_serve.files.model_kind import read_modules
 from llama_serve.hf_worker.embed import EncoderSetup
@@ -48,6 +48,8 @@ def explained(folder: Path) -> Iterator[None]:
         raise
     except pickle.UnpicklingError:
         raise FatalError(f"{folder}: its weights are damaged, or hold pickled code") from None
+    except torch.OutOfMemoryError as error:
+        raise NoRoomError(f"transformers cannot load {folder}: {first_line(error)}") from None
     except Exception as error:  # Each architecture has failures of its own.
         raise FatalError(f"transformers cannot load {folder}: {first_line(error)}") from None
 
@@ -82,7 +84,7 @@ class ModelFolder:
         place = Path(self._settings.tokenizer_path or self._base).expanduser()
         given = {}
         if place.is_file():  # It takes the place of the folder's file, under the folder's config.
-            # After a restart it may be a copy that has no suffix (launch/snapshot.py).
+            # After a restart it may be a copy that has no suffix (config/snapshot.py).
             is_json = place.suffix == ".json" or place.read_bytes().startswith(b"{")
             given = {"tokenizer_file" if is_json else "vocab_file": str(place)}
             place = self._base

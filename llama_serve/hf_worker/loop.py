@@ -42,7 +42,7 @@ def serve(pipe: Pipe[ToWorker], load: Load, settings: Settings) -> NoReturn:
                 continue
         outputs = worker.step()
         if (occupancy := worker.occupancy) != told or outputs:
-            pipe.send(Outputs(outputs, [occupancy]))
+            pipe.send(Outputs(outputs, {0: occupancy}))
             told = occupancy
 
 

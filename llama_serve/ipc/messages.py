@@ -1,10 +1,13 @@
 """The messages between the API server and rank 0's engine, or a transformers worker.
 
-The engine sends Start, then a Load for each local model, which the API server answers with Loaded
-or Failed, then a Ready for each decoder. From there on the API server sends Job and Cancel, or
-Failed if it cannot go on, and the engine sends one Outputs per step. Both processes end when the
-pipe closes. For a graceful shutdown, the engine sends Drain, and closes the pipe when the API
-server answers Drained.
+The engine sends Start, then a Load for each local model that loads at the start, which the API
+server answers with Loaded or Failed, then a Ready for each decoder. From there on the API server
+sends Job and Cancel, and the engine sends one Outputs per step. Both processes end when the pipe
+closes. For a graceful shutdown, the engine sends Drain, and closes the pipe when the API server
+answers Drained.
+
+To load a model later, the API server sends Locate, and for a decoder then Open, one at a time. Each
+gets an Answer. Close unloads a decoder.
 
 A transformers worker gets its model's Start and Load from the API server. It answers with
 Vocabulary and then Ready, or with Failed. From there on it exchanges the engine's messages.
@@ -86,7 +89,7 @@ class Job(IpcMessage, frozen=True):
     num_top_logprobs: int | None = None  # for each token; None: no logprobs at all
     score_prompt: bool = False  # give logprobs for the prompt's tokens too
     max_draft_tokens: int = 0  # per step; speculation never changes the reply
-    model: int = 0  # which decoder, in the order of their Loads
+    model: int = 0  # the decoder's id. Those of the start are numbered in the order of their Loads.
     cache_salt: bytes = b""  # Only jobs with the same salt share the prefix cache.
     second_segment: int = 0  # index in `prompt` of a reranker's document, or of the embedded text
     follows_tool_result: bool = False  # as the prompt's last message; it ranks state snapshots
@@ -94,7 +97,7 @@ class Job(IpcMessage, frozen=True):
     min_tokens: int = 0  # `stop_ids` are banned until the reply has so many
     dry_breakers: DryBreakers | None = None  # set if `sampling.has_dry`
     prefill: Prefill | None = None  # The grammar goes on from there.
-    reports_progress: bool = False  # send an Output for each prefill chunk
+    reports_progress: bool = False  # send an Output for each prefill chunk, and on a preemption
     owner: str = ""  # The owners share a model fairly, in proportion to their weights.
     weight: float = 1.0
     priority: int = 0  # among its owner's jobs; the lowest goes first
@@ -118,7 +121,7 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True):
-    """What one step added to a job."""
+    """What one step added to a job. One that adds nothing says that the job was preempted."""
 
     id: int
     tokens: list[int]  # on "stop", the last one is the stop id
@@ -149,7 +152,7 @@ class Occupancy(msgspec.Struct, frozen=True, array_like=True):
 
 class Outputs(IpcMessage, frozen=True):
     items: list[Output]
-    occupancy: list[Occupancy] = []  # by model; left out while it is unchanged
+    occupancy: dict[int, Occupancy] = {}  # by model id; left out while it is unchanged
 
 
 class Start(IpcMessage, frozen=True):
@@ -171,6 +174,7 @@ class Loaded(IpcMessage, frozen=True):
 
 class Failed(IpcMessage, frozen=True):
     reason: str
+    lacks_room: bool = False  # Unloading another model may help.
 
 
 class Drain(IpcMessage, frozen=True):
@@ -222,7 +226,34 @@ class Ready(IpcMessage, frozen=True):
     kv_dtype: str | None = None  # if it is not `dtype`
 
 
-ToEngine = Job | Cancel | Loaded | Failed | Drained
-ToApiServer = Start | Load | Ready | Outputs | Drain
+class Locate(IpcMessage, frozen=True):
+    """Find or download a model's files, and decide where it runs. The Answer has a Load."""
+
+    id: int
+    settings: Settings
+
+
+class Open(IpcMessage, frozen=True):
+    """Load a decoder on the ranks, under a new model id. The Answer has a Ready."""
+
+    id: int
+    settings: Settings
+    leaves_room: bool = False  # for the models that load on demand
+    least_tokens: int = 0  # Fail for lack of room, rather than have a smaller KV cache than this.
+
+
+class Answer(IpcMessage, frozen=True):
+    id: int
+    result: Load | Ready | Failed
+
+
+class Close(IpcMessage, frozen=True):
+    """Unload a decoder, which has no jobs left."""
+
+    id: int
+
+
+ToEngine = Job | Cancel | Loaded | Failed | Drained | Locate | Open | Close
+ToApiServer = Start | Load | Ready | Outputs | Drain | Answer
 ToWorker = Start | Load | Job | Cancel
 FromWorker = Vocabulary | Ready | Failed | Outputs

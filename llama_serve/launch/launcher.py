@@ -16,13 +16,14 @@ from typing import Any
 
 import msgspec
 
+from llama_serve.config import snapshot
 from llama_serve.config.llama_cpp_flags import hide_secrets
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
 from llama_serve.host import open_nameless_file
 from llama_serve.ipc.port import listen
-from llama_serve.launch import snapshot
-from llama_serve.launch.rank import FAILURES_VARIABLE, PORT_VARIABLE, SNAPSHOT_VARIABLE, Failure
+from llama_serve.launch.hangup import handling_hangups
+from llama_serve.launch.rank import FAILURES_VARIABLE, PORT_VARIABLE, Failure
 from llama_serve.logs import count
 from llama_serve.parallel.watchdog import GRACE_S
 
@@ -36,8 +37,8 @@ def launch(settings: Settings, arguments: Sequence[str]) -> None:
     # Until torchrun installs its own handler, no request is running, so SIGTERM exits at once.
     previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
-        with _reserved_port(settings) as port:
-            os.environ[SNAPSHOT_VARIABLE] = snapshot.share(snapshot.take(settings))
+        with handling_hangups(), _reserved_port(settings) as port:
+            os.environ[snapshot.VARIABLE] = snapshot.share(snapshot.take(settings))
             num_ranks = _check(settings)
             os.environ[PORT_VARIABLE] = str(port)
             _keep_running(settings, num_ranks, arguments)
@@ -62,14 +63,15 @@ def _reserved_port(settings: Settings) -> Iterator[int]:
 
 def _check(settings: Settings) -> int:
     """Returns the number of ranks."""
-    from llama_serve.engine.startup.backend import count_gpus
+    from llama_serve.engine.startup.backend import count_gpus, list_possible_decoders
     from llama_serve.engine.startup.discover import find_model
     from llama_serve.engine.startup.placement import Ranks
     from llama_serve.parallel.sharding import count_stage_ranks
 
     count_stage_ranks(settings.ranks or settings.pipeline, settings.pipeline)  # no model's fault
     ranks = Ranks(settings.ranks, settings.ranks)
-    decoders = [model for model in settings.local_models if find_model(model, ranks)[1].source]
+    decoders = [model for model in settings.start_models if find_model(model, ranks)[1].source]
+    decoders += list_possible_decoders(settings)
     num_ranks = settings.ranks or max(map(count_gpus, decoders), default=0) or settings.pipeline
     count_stage_ranks(num_ranks, settings.pipeline)
     return num_ranks
@@ -125,9 +127,8 @@ def _torchrun(num_ranks: int, arguments: Sequence[str]) -> Failure | None:
         rdzv_configs={"rank": 0},
         max_restarts=0,
         logs_specs=NoLogs(log_dir=os.devnull),
+        signals_to_handle="SIGTERM,SIGINT,SIGQUIT",  # SIGHUP is ours.
     )
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, which torchrun overrides
-        config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     with os.fdopen(open_nameless_file(), "rb") as reports:
         os.environ[FAILURES_VARIABLE] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
         try:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,16 +16,17 @@ from typing import NoReturn
 
 import msgspec
 
+from llama_serve import logs
+from llama_serve.config import snapshot
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, first_line
 from llama_serve.ipc.messages import Drain, Failed, Start, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.ipc.port import listen
-from llama_serve.launch import keeper, snapshot
+from llama_serve.launch import keeper
 from llama_serve.parallel.watchdog import Watchdog
 
-# The launcher sets these.
-SNAPSHOT_VARIABLE = "LLAMA_SERVE_SNAPSHOT"  # the path of the settings that it started with
+# The launcher sets these, and snapshot.VARIABLE.
 FAILURES_VARIABLE = "LLAMA_SERVE_FAILURES"  # the path of a file to which ranks append a Failure
 PORT_VARIABLE = "LLAMA_SERVE_CHOSEN_PORT"  # --port 0 means the same port after a restart.
 API_EXIT_S = 3.0  # more than the API server takes to end its requests and exit
@@ -37,15 +39,16 @@ class Failure(msgspec.Struct, frozen=True):
     is_retryable: bool  # Whether a restart may help. An error during start-up would only recur.
 
 
-def settings_of_first_start(read: Callable[[], Settings]) -> Settings:
-    """Return the settings that the server started with. `read` reads them as they are now."""
-    if SNAPSHOT_VARIABLE in os.environ:
+def last_accepted_settings(read: Callable[[], Settings]) -> Settings:
+    """Return the settings of the start or the last reload. `read` reads them as they are now."""
+    if snapshot.VARIABLE in os.environ:
         with suppress(OSError):
-            if path := _launcher_file(SNAPSHOT_VARIABLE):
+            if path := _launcher_file(snapshot.VARIABLE):
                 return snapshot.restore(path.read_bytes())
         raise FatalError("the launcher has gone")  # too early for the watchdog to notice
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        return snapshot.restore(keeper.fetch(lambda: snapshot.take(read())))
+        kept = os.environ[snapshot.VARIABLE] = keeper.fetch(lambda: snapshot.take(read()))
+        return snapshot.restore(Path(kept).read_bytes())
     return read()
 
 
@@ -56,6 +59,8 @@ def run(settings: Settings) -> NoReturn:
         os._exit(_report(reason, watchdog.is_serving))
 
     watchdog = Watchdog(end, settings.shutdown_timeout)
+    if FAILURES_VARIABLE in os.environ:  # The launcher decides what a hang-up means; see hangup.py.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     pipe, api_server, reason = None, None, None
     try:
         _check_launch(settings)
@@ -148,5 +153,5 @@ def _report(reason: str | None, was_serving: bool) -> int:
             file.write(msgspec.json.encode(Failure(reason, was_serving)) + b"\n")
             return 1
     with suppress(OSError):
-        print(f"llama-serve: error: {reason}", file=sys.stderr, flush=True)
+        print(logs.error_line(reason), file=sys.stderr, flush=True)
     return 1

@@ -3,7 +3,8 @@
 The ranks are divided into pipeline stages of consecutive ranks; without --pipeline there is one.
 Each stage is a tensor-parallel group: fairscale's model-parallel group, which is NCCL on GPUs.
 Rank 0's steps and commands travel on gloo even between GPUs, because a wait on gloo costs no
-processor time, and ends as soon as a peer exits.
+processor time, and ends as soon as a peer exits. What the ranks must agree on while they load a
+model has a gloo group of its own, so that one thread can load while another runs steps.
 """
 
 import io
@@ -28,11 +29,17 @@ from llama_serve.parallel.pipeline import (
 )
 from llama_serve.parallel.point_to_point import Sends
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
-from llama_serve.parallel.step import Command, Step, decode, encode, encoded_size
+from llama_serve.parallel.step import Command, Message, Step, decode, encode, encoded_size
 from llama_serve.parallel.store import open_store
 
 PACKET_SIZE = 2048  # integers; most steps fit, and so cost one broadcast
 HOST = torch.device("cpu")
+# Downloading and reading weights may take hours. A rank that dies is noticed without this timeout.
+LOADING_TIMEOUT_S = 86_400
+
+
+class FailedElsewhereError(Exception):
+    """Another rank has called `Group.abandon` in place of the collective that this rank is in."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Group:
     stage: int = 0
     num_stages: int = 1
     pipeline: PipelineGroup | None = None
+    agreements: dist.ProcessGroup | None = None  # all ranks on gloo; None: the world
 
     @property
     def world_rank(self) -> int:
@@ -70,7 +78,7 @@ class Group:
 
     @classmethod
     def meet(cls, timeout_s: float) -> "Group":
-        """Connect to the other ranks on gloo. Until `divide`, only `all_gather_int` works."""
+        """Connect to the other ranks on gloo. Until `divide`, they can only agree on values."""
         if (size := int(os.environ["WORLD_SIZE"])) == 1:
             return cls(HOST)
         rank, num_local_ranks = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -80,7 +88,8 @@ class Group:
         timeout = timedelta(seconds=timeout_s)
         store = open_store(timeout)
         dist.init_process_group("gloo", timeout=timeout, world_size=size, rank=rank, store=store)
-        return cls(HOST, rank, size, num_local_ranks)
+        agreements = dist.new_group(timeout=timedelta(seconds=LOADING_TIMEOUT_S))
+        return cls(HOST, rank, size, num_local_ranks, agreements=agreements)
 
     def divide(
         self, device: torch.device, num_stages: int, timeout_s: float, backend: str | None = None
@@ -116,6 +125,7 @@ class Group:
             is_on_one_node=0 <= first <= self.num_local_ranks - size,
             stage=stage,
             num_stages=num_stages,
+            agreements=self.agreements,
         )
         if num_stages > 1:
             pipeline = PipelineGroup.among(
@@ -161,36 +171,41 @@ class Group:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    @translate_peer_errors()
     def leave(self) -> None:
         """Destroy the process groups.
 
         Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388).
         """
+        self.say_goodbye()
         if self.world_size > 1:
-            dist.barrier()  # Fails if a rank is gone, so a clean exit means that all were well.
             dist.destroy_process_group()
 
-    def send(self, message: Step | Command) -> None:
+    @translate_peer_errors()
+    def say_goodbye(self) -> None:
+        """Wait for all ranks. It fails if one is gone, so a clean exit means all were well."""
+        if self.world_size > 1:
+            dist.barrier()
+
+    def send(self, message: Message) -> None:
         """Send from rank 0 to the workers. Later stages get a step with its hidden states."""
         if self.size > 1:
             self._broadcast(message)
         self._relay(message)
 
-    def receive(self) -> Step | Command:
+    def receive(self) -> Message:
         message = (
             self.pipeline.receive() if self.pipeline and self.stage else self._await_broadcast()
         )
         self._relay(message)
         return message
 
-    def _relay(self, message: Step | Command) -> None:
-        is_for_all = message is Command.WAIT or message is Command.STOP
+    def _relay(self, message: Message) -> None:
+        is_for_all = not isinstance(message, Step) and message is not Command.FINISH
         if is_for_all and self.pipeline and self.stage < self.num_stages - 1:
             self.pipeline.send(message)
 
     @translate_peer_errors()
-    def _broadcast(self, message: Step | Command) -> None:
+    def _broadcast(self, message: Message) -> None:
         data = encode(message)
         packet = np.zeros(PACKET_SIZE, np.int32)
         packet[: len(data)] = data[:PACKET_SIZE]
@@ -199,7 +214,7 @@ class Group:
             dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.commands)
 
     @translate_peer_errors()
-    def _await_broadcast(self) -> Step | Command:
+    def _await_broadcast(self) -> Message:
         data = np.empty(PACKET_SIZE, np.int32)
         dist.broadcast(torch.from_numpy(data), 0, self.commands)
         if (size := encoded_size(data)) > PACKET_SIZE:
@@ -207,14 +222,35 @@ class Group:
             dist.broadcast(torch.from_numpy(data[PACKET_SIZE:]), 0, self.commands)
         return decode(data)
 
-    @translate_peer_errors()
     def all_gather_int(self, value: int) -> list[int]:
         """Return every rank's `value`, on every rank of every stage."""
-        values = torch.zeros(self.world_size, dtype=torch.int64)
-        values[self.world_rank] = value
+        *values, num_failures = self._exchange(value, has_failed=False)
+        if num_failures:
+            raise FailedElsewhereError
+        return values
+
+    def abandon(self) -> None:
+        """Make the other ranks' next `all_gather_int` or `barrier` raise FailedElsewhereError."""
+        self._exchange(0, has_failed=True)
+
+    @translate_peer_errors()
+    def _exchange(self, value: int, has_failed: bool) -> list[int]:
+        values = torch.zeros(self.world_size + 1, dtype=torch.int64)
+        values[self.world_rank], values[-1] = value, has_failed
         if self.world_size > 1:
-            dist.all_reduce(values)
+            dist.all_reduce(values, group=self.agreements)
         return values.tolist()
+
+    @translate_peer_errors()
+    def share(self, data: bytes) -> bytes:
+        """Return the `data` of the first rank that has any, on every rank of every stage."""
+        sizes = self.all_gather_int(len(data))
+        if self.world_size == 1 or not any(sizes):
+            return data
+        source = next(rank for rank, size in enumerate(sizes) if size)
+        shared = bytearray(data if source == self.world_rank else sizes[source])
+        dist.broadcast(torch.frombuffer(shared, dtype=torch.uint8), source, self.agreements)
+        return bytes(shared)
 
     def barrier(self) -> None:
         """Wait until every rank of every stage has called this."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from llama_serve.parallel.peer_errors import translate_peer_errors
 from llama_serve.parallel.point_to_point import Inbox, Outbox, Sends
-from llama_serve.parallel.step import Command, Ints, Step, decode, encode
+from llama_serve.parallel.step import Ints, Message, Step, decode, encode
 
 SPARE_DEPTH = 2  # messages that may be in flight, beyond one step for each stage
 
@@ -44,11 +44,11 @@ class PipelineGroup:
         """Set the timeout here, as gloo's sends and receives ignore a change to their group's."""
         self.inbox.timeout = self.outbox.sends.timeout = timeout
 
-    def send(self, message: Step | Command) -> None:
+    def send(self, message: Message) -> None:
         with translate_peer_errors(self.after):
             self.outbox.send(encode(message))
 
-    def receive(self) -> Step | Command:
+    def receive(self) -> Message:
         with translate_peer_errors(self.before):
             return decode(self.inbox.receive())
 

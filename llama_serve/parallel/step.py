@@ -24,6 +24,14 @@ class Command(IntEnum):
     WAIT = 1  # a heartbeat, so that an idle worker's wait never times out
     STOP = 2
     FINISH = 3  # to a pipeline's first stage: run the LM head for the oldest step in flight
+    LOAD = 4  # Begin to read a model's weights, in a thread beside the steps.
+    WARM_UP = 5  # That thread has ended on rank 0: warm the model up, unless it failed.
+    UNLOAD = 6  # It travels as an Unload.
+
+
+@dataclass(frozen=True)
+class Unload:
+    model: int
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Step:
     # For recurrent layers, as state_plan.py describes it.
     state_plan: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
-    model: int = 0  # the decoder's index
+    model: int = 0  # the decoder's id
 
     @property
     def group_stride(self) -> int:
@@ -85,13 +93,16 @@ class Step:
         )
 
 
+Message = Step | Command | Unload
 HEADER_SIZE = 1 + len(fields(Step))  # the command, the model, then each array's length
 
 
-def encode(message: Step | Command) -> Ints:
+def encode(message: Message) -> Ints:
     """Return a header of HEADER_SIZE words, followed by a step's arrays."""
     if isinstance(message, Command):
         return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
+    if isinstance(message, Unload):
+        return np.array([Command.UNLOAD, message.model] + [0] * (HEADER_SIZE - 2), np.int32)
     *arrays, model = vars(message).values()
     return np.concatenate([[Command.RUN, model, *map(len, arrays)], *arrays], dtype=np.int32)
 
@@ -101,8 +112,10 @@ def encoded_size(header: Ints) -> int:
     return HEADER_SIZE + sum(map(int, header[2:HEADER_SIZE]))
 
 
-def decode(data: Ints) -> Step | Command:
+def decode(data: Ints) -> Message:
     command, model, *lengths = data[:HEADER_SIZE].tolist()
+    if command == Command.UNLOAD:
+        return Unload(model)
     if command != Command.RUN:
         return Command(command)
     edges = accumulate(lengths, initial=HEADER_SIZE)

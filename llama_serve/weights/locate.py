@@ -1,23 +1,20 @@
 """Resolves --model to files on disk, and opens a folder with the reader for its layout."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from llama_serve.errors import FatalError
-from llama_serve.files.gguf_header import parts_of
-from llama_serve.files.gguf_names import models_among, name_of
+from llama_serve.files.gguf_names import models_among
 from llama_serve.files.hub import Preview, Repo, download, download_adapter
-from llama_serve.files.layout import has_metas_layout, has_plain_weights
-from llama_serve.files.peft_config import CONFIG_FILE, WEIGHTS_FILES, is_adapter
+from llama_serve.files.layout import has_metas_layout
+from llama_serve.files.on_disk import SEARCH_DIRS, ModelFiles, find_on_disk, model_in
+from llama_serve.files.peft_config import CONFIG_FILE, WEIGHTS_FILES
 from llama_serve.weights.checkpoint import StoredCheckpoint
 from llama_serve.weights.huggingface import HuggingFaceCheckpoint
 from llama_serve.weights.lora.gguf import read_adapter_header
 from llama_serve.weights.meta import MetaCheckpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# In the working directory, then in the checkout, since launch.sh may be run from elsewhere.
-SEARCH_DIRS = (Path("checkpoints"), Path(__file__).parents[2] / "checkpoints")
 HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 # The owners of models that predate owner/name ids, and are still commonly named without one.
 OWNERS = {
@@ -29,13 +26,6 @@ OWNERS = {
 }
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    name: str  # as clients see it
-    folder: Path  # or the first GGUF file
-    adapter_folder: str | None = None  # of the LoRA adapter that named this model as its base
-
-
 def locate(
     model: str | None,
     preview: Preview | None = None,
@@ -45,16 +35,8 @@ def locate(
 ) -> ModelFiles:
     """Resolve a path, a name under checkpoints/ or a Hugging Face id, downloading if need be."""
     model = model or _default_model()
-    candidates = (
-        directory / name for directory in SEARCH_DIRS for name in (model, f"{model}.gguf")
-    )
-    for path in (Path(model).expanduser(), *candidates):
-        if path.is_dir():
-            return ModelFiles(path.absolute().name, _model_in(path.absolute()))
-        if path.suffix in (".json", ".model", ".pth", ".safetensors") and path.exists():
-            raise FatalError(f"{path} is a file; give the folder that holds the model")
-        if path.exists():
-            return ModelFiles(name_of(path), parts_of(path.absolute())[0])
+    if found := find_on_disk(model):
+        return found
     if model.endswith(".gguf") and ":" not in model:
         raise FatalError(f"{model} is missing")
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
@@ -80,7 +62,7 @@ def locate_adapter(name: str, *, token: str | None = None, is_offline: bool = Fa
     if path := next((place.absolute() for place in places if place.exists()), None):
         if path.is_file():  # One of PEFT's own files stands for its folder.
             return path.parent if path.name in (CONFIG_FILE, *WEIGHTS_FILES) else path
-        return path if (path / CONFIG_FILE).exists() else _model_in(path)
+        return path if (path / CONFIG_FILE).exists() else model_in(path)
     match = HUB_ID.fullmatch(name)
     if not match or Path(name).parent.is_dir() or match[1].endswith(".gguf"):
         raise FatalError(f"the adapter {name} is no folder, file or Hugging Face id (owner/name)")
@@ -97,19 +79,6 @@ def open_folder(folder: Path) -> StoredCheckpoint:
         raise FatalError(f"{folder} lacks the adapter's weights, {' or '.join(WEIGHTS_FILES)}")
     state = "has neither config.json nor params.json" if any(folder.glob("*")) else "is empty"
     raise FatalError(f"{folder} is not a model: it {state}")
-
-
-def _model_in(folder: Path) -> Path:
-    """Return the folder itself, or the first file of its one GGUF model."""
-    models = (
-        []
-        if has_plain_weights(folder) or is_adapter(folder)
-        else models_among(folder.glob("[!.]*"))
-    )
-    if len(models) > 1:
-        names = ", ".join(model.name for model in models)
-        raise FatalError(f"{folder} holds several models; name one of them: {names}")
-    return models[0] if models else folder
 
 
 def _default_model() -> str:

@@ -10,7 +10,8 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from llama_serve import cli
-from llama_serve.cli import parse_flags, usage
+from llama_serve.cli import usage
+from llama_serve.command_line import parse_flags
 from llama_serve.config.cache_types import PARTS
 from llama_serve.config.llama_cpp_flags import HUB_FILE, IGNORED, OURS, TOGGLES
 from llama_serve.config.settings import FLAGS as NAMES

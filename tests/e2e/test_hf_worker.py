@@ -3,10 +3,8 @@
 import base64
 import json
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import httpx
 import numpy as np
@@ -294,23 +292,29 @@ def is_idle(server):
     return before == [sum(side.cpu_times()[:2]) for side in sides]
 
 
-def test_one_death_ends_the_server_and_the_others_even_at_work(server):
-    """The last test, as it leaves no server."""
+def test_one_death_harms_no_other_model_and_the_next_request_starts_it_again(server):
+    def vector():
+        return post(server, "/v1/embeddings", model="embed", input=QUERY)["data"]
 
-    def keep_busy():
-        with suppress(httpx.TransportError):
-            statuses.append(server.http.post("/rerank", json=body).status_code)
-
-    statuses, body = [], {"query": QUERY, "documents": [LONG] * 200}
+    before, body = vector(), {"query": QUERY, "documents": [LONG] * 20}
     embed, *others = sorted(server.api_server.children(), key=lambda side: side.create_time())
     assert sum("llama_serve.hf_worker" in other.cmdline() for other in others) == 4
-    (thread := threading.Thread(target=keep_busy)).start()
-    wait_until(lambda: metric(server, "requests_processing", "rank"), 30)
-    embed.send_signal(signal.SIGKILL)
-    assert server.wait_gone(20) == 1
-    thread.join()
-    assert statuses in ([], [503])
-    assert not any(map(is_alive, others))  # nor the grammars' checker
-    assert server.errors() == [
-        "the process that runs embed was killed by SIGKILL; was memory short?"
-    ]
+    with ThreadPoolExecutor(2) as pool:
+        ranked = pool.submit(post, server, "/rerank", model="rank", **body)
+        doomed = pool.submit(post, server, "/v1/embeddings", 503, model="embed", input=[LONG] * 900)
+        wait_until(lambda: metric(server, "requests_processing", "embed"), 30)
+        embed.send_signal(signal.SIGKILL)
+        cause = "the process that runs embed was killed by SIGKILL; was memory short?"
+        assert error_of(doomed.result()) == cause
+        assert len(ranked.result()["results"]) == 20
+    assert vector() == before
+    assert all(map(is_alive, others))
+    assert server.errors() == [f"{cause}; the next request for embed starts it again"]
+
+
+def test_an_unload_ends_the_workers_process(server):
+    """The last test, as it takes a model away."""
+    before = server.api_server.children()
+    post(server, "/models/unload", model="flan", wait=True)
+    assert sum(not is_alive(process) for process in before) == 1
+    assert "unloaded" in error_of(post(server, "/completion", 503, model="flan", prompt="Hi"))

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.errors import FatalError
 from llama_serve.launch.launcher import launch
 from tests.support import models

@@ -158,6 +158,7 @@ BODIES = {
     "/v1/embeddings": _EMBEDDINGS,
     "/embedding": _EMBEDDINGS,
     "/api/embed": [{"input": ["a", "word"], "dimensions": 2, "options": {"num_ctx": 8}}],
+    "/models/unload": [{"model": "cramped", "force": True, "wait": True}],
     "/api/embeddings": [{"prompt": "a word"}],
     "/rerank": [
         {"query": "a", "documents": ["word", {"text": "a"}], "top_n": 1, "return_documents": True},
@@ -166,3 +167,4 @@ BODIES = {
 }
 # These refuse every body here. To take members, a gateway would call the addresses that it is sent.
 REFUSING = {"/props": 501, "/gateway/register": 404, "/admin/requests/0/cancel": 404}
+REFUSING |= {"/models/load": 400, "/admin/reload": 400}

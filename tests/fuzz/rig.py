@@ -5,14 +5,18 @@ import math
 import socket
 import struct
 import threading
+from itertools import chain, repeat
+from unittest.mock import Mock
 
 import msgspec
 import tokenizers
+from msgspec.structs import replace
 
 from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.http.waitress import Client
 from llama_serve.config.settings import Settings
 from llama_serve.ipc.messages import (
     Job,
@@ -49,23 +53,34 @@ class Rig:
     def __init__(self, folder):
         self.reply, self.jobs, self.faults = "Hello", [], []
         self._sockets = []
-        api = ApiServer(SETTINGS)
+        api, models = ApiServer(SETTINGS), []
         for name, (vocabulary, template, max_seq_len) in DECODERS.items():
             text = read_model_text(coders.write_coder(vocabulary, folder), chat_template=template)
             size = text.tokenizer.size + 3  # Models pad their vocabularies.
             parts = self._parts(name, folder, size, max_seq_len, text.tokenizer)
-            api.catalog.add(ServedModel(role="chat", text=text, **parts))
+            models.append(ServedModel(role="chat", text=text, **parts))
         for role in ("embedding", "rerank"):
             encoder = EncoderText(Vocabulary(_word_pieces(), {"query": "a a "}))
             parts = self._parts(role, folder, 5, 16)
-            api.catalog.add(EncoderModel(role=role, encoder=encoder, **parts))
+            models.append(EncoderModel(role=role, encoder=encoder, **parts))
+        by_name = {model.name: model for model in models}
+        loader = Mock(load=lambda _, settings, *__: by_name[settings.alias])
+        api.take_models(loader, models)
+        self._catalog = api.catalog
         api.is_loading = False
         self.app, self._client = api.app, api.app.test_client()
 
     def send(self, path, method="POST", **request):
         self.jobs.clear()
         self.faults.clear()
-        return self._client.open(path, method=method, buffered=True, **request)
+        if path.endswith("/models/sse"):  # It ends only when its client leaves.
+            is_gone = chain([False] * 2, repeat(True)).__next__
+            request["environ_overrides"] = {"llama_serve.client": Client(is_gone)}
+        response = self._client.open(path, method=method, buffered=True, **request)
+        for model in self._catalog.models:
+            if model.state != "loaded":
+                self._client.post("/models/load", json={"model": model.name, "wait": True})
+        return response
 
     def close(self):
         for end in self._sockets:
@@ -82,7 +97,7 @@ class Rig:
         _until_closed(lambda: self._serve(pipe, limits, tokenizer))
         return {
             "name": name,
-            "settings": SETTINGS,
+            "settings": replace(SETTINGS, alias=name),
             "folder": str(folder),
             "limits": limits,
             "link": link,

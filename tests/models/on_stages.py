@@ -69,7 +69,7 @@ def serve(engine, folder):
         while engine.is_busy:
             for output in engine.step():
                 outputs.setdefault(output.id, []).append(output)
-            for state in engine.models:
+            for state in engine.models.values():
                 state.scheduler.check_invariants()
                 preempted |= {r.job.id for r in state.scheduler.waiting if r.started_at}
                 for request in state.scheduler.running:
@@ -91,7 +91,7 @@ def run_stages(num_stages, folder):
     for backend, groups in (("cpu", [group, group]), ("reference", [as_nccl, on_host])):
         engine = make_engine(folder, backend, groups, num_blocks=8)
         if group.world_rank:
-            worker_loop(group, *(state.runner for state in engine.models))
+            worker_loop(group, *(state.runner for state in engine.models.values()))
         else:
             results[backend] = serve(engine, folder)
             group.send(Command.STOP)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 
 
 def settings_of(words):

@@ -83,10 +83,10 @@ class Server:
 
     def start(self, folder=None):
         """Each local model is a decoder: in `folder`, else its own if it has one, else SmolLM2."""
-        for own in self.settings.local_models:
+        for own in self.settings.start_models:
             own_folder = own.model if own.model and Path(own.model).is_dir() else None
             assert self.load(folder or own_folder, own.alias or "smol") == Loaded()
-        for own in self.settings.local_models:
+        for own in self.settings.start_models:
             sizes = {name: getattr(own, name) for name in ("max_seq_len", "max_batch_size")}
             given = {name: size for name, size in sizes.items() if size}
             self.pipe.send(msgspec.structs.replace(LIMITS, **given))

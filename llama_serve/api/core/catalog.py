@@ -1,16 +1,19 @@
 """The models being served, and which of them a request is for."""
 
+import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from queue import SimpleQueue
+from typing import Literal, NamedTuple, TypeVar
 
 import flask
 import msgspec
 
+from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.core.metrics import Metrics
 from llama_serve.api.http.body import Json, read_body
@@ -30,6 +33,7 @@ MAX_NAME_LENGTH = 256  # of a model's name, as quoted in an error
 _WEIGHTS = (".safetensors", ".pth", ".bin", ".gguf")
 
 Need = Role | Literal["any"]
+State = Literal["unloaded", "loading", "loaded", "unloading"]
 _View = TypeVar("_View", bound=Callable[..., flask.Response])
 
 # The roles that can meet each need, best first.
@@ -51,11 +55,34 @@ class Model:
     settings: Settings  # this model's own, over the server's
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
+    state: State = "loaded"
 
     @property
     def max_seq_len(self) -> int | None:
-        """The context length. For a remote model it is known only from the settings."""
+        """The context length. Unless the model runs here now, only the settings can tell."""
         return self.settings.max_seq_len
+
+    def can_meet(self, need: Need) -> bool:
+        return self.role in _ROLES[need]
+
+    def require(self, need: Need) -> None:
+        if not self.can_meet(need):
+            raise InputError(
+                f"model: {self.name} has the role {self.role}, and this route needs {need}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnloadedModel(Model):
+    """A model that this server can run, but that takes no jobs now."""
+
+    state: State = "unloaded"
+    failure: str = ""  # why it last failed to load, or died
+    is_role_known: bool = True  # False if only a download would tell
+    file_sizes: dict[Path, int] = field(default_factory=dict)
+
+    def can_meet(self, need: Need) -> bool:
+        return not self.is_role_known or super().can_meet(need)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,16 +92,10 @@ class LocalModel(Model):
     folder: str
     limits: Ready
     link: EngineLink
-    index: int = 0  # among the models behind its link
-    # The size of each weights file at the start. The files may change or go while the model runs.
-    file_sizes: dict[Path, int] = field(default_factory=dict, init=False)
-
-    def __post_init__(self) -> None:
-        place = Path(self.folder)
-        for path in parts_of(place) if place.is_file() else sorted(place.glob("*")):
-            if path.suffix in _WEIGHTS:
-                with suppress(OSError):
-                    self.file_sizes[path] = path.stat().st_size
+    index: int = 0  # its id among the models behind its link
+    # As they were when it loaded. The files may change or go while the model runs.
+    file_sizes: dict[Path, int] = field(default_factory=dict)
+    unload: Callable[[], None] = lambda: None  # frees its memory; it must have no jobs left
 
     @property
     def max_seq_len(self) -> int:
@@ -105,10 +126,31 @@ class ServedModel(LocalModel):
         return msgspec.structs.replace(dialect_defaults, **given)
 
 
+def describe_state(model: Model) -> Json:
+    """Return llama-server's `status` of a model."""
+    failure = model.failure if isinstance(model, UnloadedModel) else ""
+    return {"value": model.state} | ({"failed": True, "error": failure} if failure else {})
+
+
+def measure_files(place: Path) -> dict[Path, int]:
+    """Return the size of each weights file of the model in a folder or a GGUF file."""
+    sizes = {}
+    for path in parts_of(place) if place.is_file() else sorted(place.glob("*")):
+        if path.suffix in _WEIGHTS:
+            with suppress(OSError):
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
 def current_model() -> ServedModel:
     """The model that the current request is for."""
     model: ServedModel = flask.g.model
     return model
+
+
+class Change(NamedTuple):
+    model: Model
+    is_gone: bool = False
 
 
 class Catalog:
@@ -116,6 +158,8 @@ class Catalog:
         self.takes_members = takes_members
         self._models: dict[str, Model] = {}  # replaced and never changed, so readers need no lock
         self._departed: dict[str, Model] = {}  # Their names get 503, not another model.
+        self._forbidden: list[Model] = []  # to the caller whose view this is
+        self._watchers: set[SimpleQueue[Change]] = set()
         self._lock = threading.Lock()
 
     @property
@@ -129,28 +173,81 @@ class Catalog:
         with self._lock:
             if self.get(model.name):
                 raise InputError(f"two models have the name {model.name}")
-            self._models = self._models | {model.name.lower(): model}
+            self._put(model)
 
-    def remove(self, name: str) -> None:
+    def put(self, model: Model) -> None:
+        """Add a model, or let it take the place of the one with its name."""
         with self._lock:
-            if model := self.get(name):
+            self._put(model)
+
+    def remove(self, name: str, may_return: bool = True) -> None:
+        with self._lock:
+            if not (model := self.get(name)):
+                return
+            if may_return:
                 self._departed = self._departed | {name.lower(): model}
-            self._models = {key: each for key, each in self._models.items() if key != name.lower()}
+            self._models = {key: each for key, each in self._models.items() if each is not model}
+            self._tell(Change(model, is_gone=True))
+
+    def arrange(self, names: Sequence[str]) -> None:
+        """Put these models first, in this order. The first of a role is that role's default."""
+        with self._lock:
+            self._models = {key: self._models[key] for key in map(str.lower, names)} | self._models
+
+    @contextmanager
+    def watch(self) -> Iterator[SimpleQueue[Change]]:
+        """Yield a queue that has every model, and then gets each change of a model's state."""
+        changes: SimpleQueue[Change] = SimpleQueue()
+        with self._lock:
+            for model in self.models:
+                changes.put(Change(model))
+            self._watchers.add(changes)
+        try:
+            yield changes
+        finally:
+            with self._lock:
+                self._watchers.remove(changes)
+
+    def _put(self, model: Model) -> None:
+        earlier = self.get(model.name)
+        self._models = self._models | {model.name.lower(): model}
+        if not earlier or earlier.state != model.state:
+            self._tell(Change(model))
+
+    def _tell(self, change: Change) -> None:
+        for watcher in self._watchers:
+            watcher.put(change)
+
+    def seen_by(self, caller: Caller) -> "Catalog":
+        """Return the catalog as it is now, with only the models that the caller may use."""
+        if not caller.models:
+            return self
+        view = copy.copy(self)
+        view._forbidden = [model for model in view.models if not caller.may_use(model.name)]
+        view._models = {key: m for key, m in view._models.items() if m not in view._forbidden}
+        return view
+
+    def find(self, asked: str) -> Model | None:
+        """The model with this very name or alias, where `choose` would also make a guess."""
+        name = asked.lower().removesuffix(":latest")  # Ollama's default tag
+        for model in self._forbidden:
+            if model.name.lower() in (name, asked.lower()) or _aliased([model], asked, name):
+                raise ApiError(403, f"This key may not use the model {model.name}", param="model")
+        return self.get(asked) or self.get(name) or _aliased(self.models, asked, name)
 
     def choose(self, asked: str, need: Need) -> Model:
         """The model that answers to the name `asked`, which may be empty, and can meet `need`."""
-        models, name = self.models, asked.lower().removesuffix(":latest")  # Ollama's default tag
+        models, name = self.models, asked.lower().removesuffix(":latest")
         is_fim = need in ("chat", "infill", "any") and "fim" in (name[:3], name[-3:])
         roles = _ROLES["infill" if is_fim else need]
-        if named := self.get(asked) or self.get(name) or _aliased(models, asked, name):
-            if named.role not in _ROLES[need]:
-                raise InputError(
-                    f"model: {named.name} has the role {named.role}, and this route needs {need}"
-                )
+        if named := self.find(asked):
+            named.require(need)
             return named
 
         able = [model for role in roles for model in models if model.role == role]
         if not able:
+            if any(model.role in roles for model in self._forbidden):
+                raise ApiError(403, f"This key may use no model for {roles[0]}", param="model")
             if self.takes_members:
                 raise ApiError(503, f"No server with a model for {roles[0]} has registered")
             raise ApiError(
@@ -161,6 +258,8 @@ class Catalog:
             return of_kind[0]
         if likely := next((m for m in (of_kind if is_fim else able) if _answers_to(m, name)), None):
             return likely
+        if meant := next((model for model in self._forbidden if _answers_to(model, name)), None):
+            raise ApiError(403, f"This key may not use the model {meant.name}", param="model")
         for key, gone in self._departed.items():
             if not self.get(key) and (name == key or _answers_to(gone, name)):
                 raise ApiError(503, f"No server with the model {gone.name} is registered now")
@@ -211,5 +310,6 @@ def need_of(view: object) -> Need | None:
 
 
 def current_catalog() -> Catalog:
+    """The models that the current request's key may use."""
     catalog: Catalog = flask.current_app.extensions["catalog"]
-    return catalog
+    return catalog.seen_by(meter.caller) if (meter := flask.g.get("meter")) else catalog

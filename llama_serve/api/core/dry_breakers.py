@@ -1,13 +1,13 @@
 """The DRY sampler's sequence breakers: from a request's strings to a model's tokens."""
 
 import re
-from functools import lru_cache
 from typing import Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
+from llama_serve.api.core.per_tokenizer import cached_per_tokenizer
 from llama_serve.config.limits import Names
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import DryBreakers
@@ -24,7 +24,7 @@ def read_breakers(given: Breakers) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, texts)))
 
 
-@lru_cache(32)  # It reads the whole vocabulary, and a client sends the same list each time.
+@cached_per_tokenizer(32)  # It reads the whole vocabulary, and a client repeats its list.
 def find_breakers(tokenizer: Tokenizer, vocab_size: int, texts: tuple[str, ...]) -> DryBreakers:
     pattern = re.compile(b"|".join(re.escape(text.encode()) for text in texts) or b"(?!)")
     holds_one = [bool(pattern.search(tokenizer.piece(token))) for token in range(vocab_size)]

@@ -11,8 +11,22 @@ from typing import Any
 
 import msgspec
 
-from llama_serve.api.http.errors import EngineGoneError
-from llama_serve.ipc.messages import Cancel, Drain, Job, Occupancy, Output, Outputs
+from llama_serve.api.http.errors import ApiError, EngineGoneError
+from llama_serve.ipc.messages import (
+    Answer,
+    Cancel,
+    Close,
+    Drain,
+    Failed,
+    Job,
+    Load,
+    Locate,
+    Occupancy,
+    Open,
+    Output,
+    Outputs,
+    Ready,
+)
 from llama_serve.ipc.pipe import Pipe
 
 POLL_S = 0.1  # how soon a disconnect is noticed while a job is queued or in prefill
@@ -28,13 +42,15 @@ class EngineLink:
 
     def __init__(self, pipe: Pipe[Any]) -> None:
         self.drain_requested = threading.Event()
+        self.failure = ""  # why a transformers worker has died
         self._pipe = pipe
         self._job_ids = itertools.count()
         # By job id. Unbounded, so that no reader can hold up the others. None means that the pipe
         # has closed.
         self._inboxes: dict[int, SimpleQueue[Output | None]] = {}
         self._models: dict[int, int] = {}  # each job's model, by job id
-        self._occupancy: list[Occupancy] = []
+        self._occupancy: dict[int, Occupancy] = {}
+        self._answers: dict[int, SimpleQueue[Answer | None]] = {}  # likewise, by the question's id
         self._is_closed = False
 
     def count_jobs(self, model: int) -> int:
@@ -43,7 +59,7 @@ class EngineLink:
 
     def occupancy(self, model: int) -> Occupancy:
         """The engine's last report, with the jobs that it has not yet read counted as waiting."""
-        heard = self._occupancy[model] if self._occupancy else Occupancy()
+        heard = self._occupancy.get(model) or Occupancy()
         num_jobs = self.count_jobs(model)
         num_running = min(heard.num_running, num_jobs)
         num_waiting = num_jobs - num_running
@@ -75,15 +91,36 @@ class EngineLink:
         if isinstance(outputs, Drain):
             self.drain_requested.set()
             return []
+        if isinstance(outputs, Answer):
+            self._answers[outputs.id].put(outputs)
+            return []
         assert isinstance(outputs, Outputs)
         self._occupancy = outputs.occupancy or self._occupancy
         return outputs.items
 
-    def close(self) -> None:
-        """Fail every job, present and future."""
-        self._is_closed = True
+    def close(self, failure: str = "") -> None:
+        """Fail every job, present and future. Without a `failure`, the server is stopping."""
+        self.failure, self._is_closed = self.failure or failure, True
+        _READERS_BY_LINK.pop(self, None)
         for inbox in list(self._inboxes.values()):
             inbox.put(None)
+        for answers in list(self._answers.values()):
+            answers.put(None)
+
+    def ask(self, question: Locate | Open) -> Load | Ready | Failed:
+        """Send the engine a question, and wait for its answer."""
+        answers = self._answers[question.id] = SimpleQueue()
+        with contextlib.suppress(EOFError):
+            if not self._is_closed:  # checked after the queue is listed, so `close` cannot miss it
+                self._pipe.send(question)
+                if answer := answers.get():
+                    del self._answers[question.id]
+                    return answer.result
+        raise EngineGoneError
+
+    def unload(self, model: int) -> None:
+        with contextlib.suppress(EOFError):
+            self._pipe.send(Close(model))
 
     @contextlib.contextmanager
     def submit(self, jobs: Sequence[Job]) -> Iterator["JobHandle"]:
@@ -102,7 +139,7 @@ class EngineLink:
                     self._pipe.send(job)
             yield handle
         except EOFError:
-            raise EngineGoneError from None
+            raise (ApiError(503, self.failure) if self.failure else EngineGoneError()) from None
         finally:
             for index, job in enumerate(jobs):
                 del self._inboxes[job.id], self._models[job.id]

@@ -1,4 +1,4 @@
-"""Starts the transformers worker for a model, and reports if it dies."""
+"""Starts the transformers worker for a model, ends it, and reports if it dies."""
 
 import signal
 import socket
@@ -7,15 +7,16 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from llama_serve.api.core.catalog import LocalModel, ServedModel
+from llama_serve.api.core.catalog import LocalModel, ServedModel, measure_files
 from llama_serve.api.core.embedding import EncoderModel
 from llama_serve.api.core.engine_client import POLL_S, EngineLink
 from llama_serve.config.settings import Settings
-from llama_serve.errors import FatalError
+from llama_serve.errors import FatalError, LoadError
 from llama_serve.ipc.messages import Failed, FromWorker, Load, Ready, Start, Vocabulary
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.text.load import read_worker_text
@@ -27,7 +28,7 @@ _Answer = TypeVar("_Answer")
 def start_worker_model(
     load: Load,
     settings: Settings,
-    on_death: Callable[[str], None],
+    on_death: Callable[[], None],  # called once the model's link has its `failure`
     is_abandoned: Callable[[], bool],  # polled during loading, which may take minutes
 ) -> LocalModel:
     """Start a worker, and wait until its weights are loaded. It exits when its pipe closes."""
@@ -38,20 +39,30 @@ def start_worker_model(
     pipe: Pipe[FromWorker] = Pipe(ours.detach(), FromWorker)
     try:
         model = _load(pipe, load, settings, is_abandoned)
-    except EOFError:
-        raise FatalError(_cause_of_death(load, process)) from None
-    except BaseException:
+    except BaseException as error:
         pipe.close()
+        cause = _cause_of_death(load, process)  # Its memory is free only once it has exited.
+        if isinstance(error, EOFError):
+            raise LoadError(cause, lacks_room=process.returncode == -signal.SIGKILL) from None
         raise
+    link, is_unloaded = model.link, threading.Event()
 
     def deliver() -> None:
         with suppress(EOFError):
-            model.link.deliver_outputs()
-        model.link.close()
-        on_death(_cause_of_death(load, process))
+            link.deliver_outputs()
+        pipe.close()
+        link.close(_cause_of_death(load, process))
+        if not is_unloaded.is_set():
+            on_death()
 
-    threading.Thread(target=deliver, name=f"outputs of {load.name}", daemon=True).start()
-    return model
+    def unload() -> None:
+        is_unloaded.set()
+        process.kill()
+        delivery.join()
+
+    delivery = threading.Thread(target=deliver, name=f"outputs of {load.name}", daemon=True)
+    delivery.start()
+    return replace(model, file_sizes=measure_files(Path(load.folder)), unload=unload)
 
 
 def _load(
@@ -79,7 +90,7 @@ def _expect(
             raise FatalError("the server was stopped while a model loaded")
     answer = pipe.receive()
     if isinstance(answer, Failed):
-        raise FatalError(answer.reason)
+        raise LoadError(answer.reason, answer.lacks_room)
     assert isinstance(answer, kind)
     return answer
 

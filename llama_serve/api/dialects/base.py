@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import need_of
+from llama_serve.api.core.catalog import Need, need_of
 from llama_serve.api.core.conversation import without_billing_header
 from llama_serve.api.http.body import Json, encode, json_response
 from llama_serve.api.http.errors import ApiError, as_api_error
@@ -75,6 +75,8 @@ class Dialect:
     specs: Mapping[str, RouteSpec | None]
     # Writes what the server has stored into a request. Its function is given each event, to store.
     with_history: WithHistory = lambda body: (body, lambda event: event)
+    # Runs before the request's model is chosen and loaded. Its response replaces the view's.
+    before_model: Callable[[Need], flask.Response | None] = lambda need: None
 
     def register(self, app: flask.Flask) -> None:
         parent = flask.Blueprint(self.name, __name__)

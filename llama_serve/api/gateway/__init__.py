@@ -6,7 +6,7 @@ between dialects is in their `RouteSpec`s. registration.py is apart from all tha
 """
 
 from llama_serve.api.gateway.registration import register_with_gateway
-from llama_serve.api.gateway.remote import RemoteModel, remote_model
+from llama_serve.api.gateway.remote import RemoteModel, close_remote_models, remote_model
 from llama_serve.api.gateway.routes import routes
 
-__all__ = ["RemoteModel", "register_with_gateway", "remote_model", "routes"]
+__all__ = ["RemoteModel", "close_remote_models", "register_with_gateway", "remote_model", "routes"]

@@ -133,9 +133,7 @@ class Members:
         offer = msgspec.structs.replace(offer, max_seq_len=max_seq_len)
         model = self._model_of(link)
         if model and offer != link.offer and link.pool.upstreams == (link.upstream,):
-            renewed = replace(model, settings=self._new_model(offer).settings)
-            self._catalog.remove(model.name)
-            self._catalog.add(renewed)
+            self._catalog.put(replace(model, settings=self._new_model(offer).settings))
         return link._replace(offer=offer)
 
     def _unlink(self, link: _Link) -> None:

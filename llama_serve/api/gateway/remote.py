@@ -1,6 +1,7 @@
 """A model whose requests go to other servers."""
 
 import secrets
+import weakref
 from dataclasses import dataclass, field
 
 import flask
@@ -14,15 +15,19 @@ from llama_serve.api.gateway.relay import Relay
 from llama_serve.api.gateway.request import ClientRequest, read_via
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.http.errors import ApiError
-from llama_serve.config.settings import Settings
+from llama_serve.config.settings import UNNAMED, Settings
 
-UNNAMED = "default"
+# A pool outlives its model's place in the catalog for as long as a request uses it.
+_POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RemoteModel(Model):
     pool: Pool = field(default_factory=Pool)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def __post_init__(self) -> None:
+        _POOLS.add(self.pool)
 
     def forward(self, spec: RouteSpec | None, with_history: WithHistory) -> flask.Response:
         """Answer the current request from an upstream, in place of its view."""
@@ -42,9 +47,11 @@ class RemoteModel(Model):
         for upstream in self.pool.upstreams:
             upstream.drop()
 
-    def close(self) -> None:
-        """End every request with an error, so that it is charged and its client is told."""
-        self.pool.is_closed = True
+
+def close_remote_models() -> None:
+    """End every relayed request with an error, so that it is charged and its client is told."""
+    for pool in [*_POOLS]:
+        pool.is_closed = True
 
 
 def remote_model(settings: Settings) -> RemoteModel:

@@ -5,7 +5,7 @@ import hmac
 import flask
 from flask.blueprints import BlueprintSetupState
 
-from llama_serve.api.gateway import counts, requester
+from llama_serve.api.gateway import counts
 from llama_serve.api.gateway.http_client import Peer
 from llama_serve.api.gateway.registration import REGISTER_ROUTE, Heartbeat, Members
 from llama_serve.api.http.body import json_response, read_body, validate
@@ -15,8 +15,6 @@ from llama_serve.errors import FatalError, InputError
 routes = flask.Blueprint("gateway", __name__)
 routes.before_app_request(counts.note_ticket)
 routes.after_app_request(counts.add_counts)
-routes.before_app_request(requester.name_requester)
-routes.teardown_app_request(requester.forget_requester)
 routes.get(counts.COUNTS_ROUTE)(counts.report_counts)
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import ServedModel, current_catalog
+from llama_serve.api.core.catalog import ServedModel, needs
 from llama_serve.api.http.body import Json, json_response, read_body, validate
 from llama_serve.config.limits import MAX_SPELLED_TOKENS, check_limit
 from llama_serve.errors import InputError
@@ -18,9 +18,9 @@ class _InspectRequest(msgspec.Struct):
     prompt: str
 
 
+@needs("chat")
 def inspect() -> flask.Response:
-    # With `@needs`, a gateway would pass the request on to a server that may lack this route.
-    flask.g.model = model = current_catalog().choose_for_request("chat")
+    model = flask.g.model  # The route is in no dialect, so a gateway does not pass it on.
     if not isinstance(model, ServedModel):
         raise InputError(f"model: {model.name} runs on another server, which builds its prompts")
     text = validate(read_body(), _InspectRequest).prompt

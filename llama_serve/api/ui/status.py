@@ -5,7 +5,13 @@ import time
 import flask
 import msgspec
 
-from llama_serve.api.core.catalog import LocalModel, Model, ServedModel, current_catalog
+from llama_serve.api.core.catalog import (
+    LocalModel,
+    Model,
+    ServedModel,
+    current_catalog,
+    describe_state,
+)
 from llama_serve.api.core.monitoring import totals_of
 from llama_serve.api.gateway import RemoteModel
 from llama_serve.api.http.body import Json, json_response
@@ -29,6 +35,7 @@ def _describe(model: Model) -> Json:
     facts: Json = {
         "name": model.name,
         "role": model.role,
+        "status": describe_state(model),
         "max_seq_len": model.max_seq_len,
         "can_infill": model.role == "infill"
         or (isinstance(model, ServedModel) and model.text.prompts.can_infill),

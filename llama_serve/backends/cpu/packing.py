@@ -88,7 +88,7 @@ class Packer:
                     num_rows * self._library.padded(inputs, "input_unit") * self._dtype.itemsize
                 )
             data = self._arena.take(count * stride)
-            self._library.call("touch_pages", len(data), data)
+            self._library.call_beside_steps("touch_pages", len(data), data)
             header = torch.tensor([data.data_ptr(), inputs, outputs, *fields, stride])
             suffix = "_quantized" if format else ""
             runs.append(Run(suffix, data, header, None if bias is None else bias[start:], start))
@@ -108,13 +108,15 @@ class Packer:
 
     def _write(self, part: Weights, first: int, header: Tensor) -> None:
         if not isinstance(part, Quantized):
-            self._library.call("pack", len(part), part.to(self._dtype).contiguous(), first, header)
+            self._library.call_beside_steps(
+                "pack", len(part), part.to(self._dtype).contiguous(), first, header
+            )
             return
         shape = len(part), part.codes.shape[1] // UNIT, -1
         factors = [each.reshape(shape) for each in (part.scales, part.offsets) if each is not None]
         by_block = torch.cat(factors, dim=2) if factors else None
         supers = None if part.super_scales is None else part.super_scales.contiguous()
-        self._library.call(
+        self._library.call_beside_steps(
             "pack_quantized", len(part), part.codes.contiguous(), by_block, supers, first, header
         )
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import threading
 import weakref
 from array import array
 from collections import defaultdict
@@ -17,6 +18,9 @@ Argument = Tensor | int | float | None
 
 # Thread pools, by size. Models share one, so that two pools' idle threads never compete for cores.
 _pools: dict[int, int] = {}
+# The pools and the kernels' working memory serve one call at a time, and a model may be loading in
+# one thread while another runs steps.
+_lock = threading.Lock()
 
 
 class Library:
@@ -25,8 +29,8 @@ class Library:
         self._dll.run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
         self._dll.run.restype = ctypes.c_char_p
         self._dll.make_pool.restype = ctypes.c_void_p
-        if num_threads not in _pools:
-            _pools[num_threads] = self._dll.make_pool(ctypes.c_int64(num_threads))
+        for size in {1, num_threads} - _pools.keys():
+            _pools[size] = self._dll.make_pool(ctypes.c_int64(size))
         self._pool = _pools[num_threads]
 
     def constant(self, name: str) -> int:
@@ -40,11 +44,26 @@ class Library:
         return array("q", map(_word, (address, *arguments)))
 
     def run(self, calls: "array[int]", rows: int) -> None:
-        if failure := self._dll.run(*calls.buffer_info(), rows, self._pool):
-            raise FatalError(failure.decode())
+        with _lock:
+            self._run_on(self._pool, calls, rows)
 
     def call(self, kernel: str, rows: int, *arguments: Argument) -> None:
         self.run(self.encode(kernel, arguments), rows)
+
+    def call_beside_steps(self, kernel: str, rows: int, *arguments: Argument) -> None:
+        """Call a kernel that has no working memory. During a step, it runs on this thread alone."""
+        has_pool = _lock.acquire(blocking=False)
+        try:
+            self._run_on(
+                self._pool if has_pool else _pools[1], self.encode(kernel, arguments), rows
+            )
+        finally:
+            if has_pool:
+                _lock.release()
+
+    def _run_on(self, pool: int, calls: "array[int]", rows: int) -> None:
+        if failure := self._dll.run(*calls.buffer_info(), rows, pool):
+            raise FatalError(failure.decode())
 
 
 def _word(argument: Argument) -> int:

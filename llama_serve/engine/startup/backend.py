@@ -46,6 +46,13 @@ def count_gpus(settings: Settings) -> int:
     return num_gpus
 
 
+def list_possible_decoders(settings: Settings) -> list[Settings]:
+    """Return the models that may later load on the ranks, for which these must have their GPUs."""
+    later = [model for model in settings.local_models if model.load == "on_demand"]
+    later += [settings] if settings.models_dir else []  # Its models take the top level's settings.
+    return [m for m in later if m.role not in ("embedding", "rerank") and ":" not in m.device]
+
+
 def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device:
     """Return this rank's GPU if any of the decoders uses GPUs, and otherwise the CPU."""
     if not (num_gpus := max(map(count_gpus, decoders), default=0)):

@@ -12,12 +12,14 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.cache.sizing import CacheCost, Sizes, count_useful_blocks, find_largest
 from llama_serve.engine.cache.snapshots import SLOTS_PER_AGENT
 from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import count_blocks
 
 # Where no flag sets the context, it goes before the sliding pools for this much of the memory.
 DEFAULT_CONTEXT_SHARE = 1 / 2
 DEFAULT_STATE_SHARE = 1 / 3  # for state slots, unless the KV cache has no use for the rest
+SHARE_BESIDE_ON_DEMAND = 1 / 2  # of the free memory beyond what the flags ask for
 LEAST_USEFUL_SLOTS = 32  # Even one request at a time may come from several conversations.
 MAX_STATE_SLOTS = 4096  # Each eviction looks at them all.
 
@@ -112,10 +114,12 @@ class CacheRequest:
         return self.cost.size_pools(num_blocks, wanted)
 
 
-def count_affordable_blocks(requests: Sequence[CacheRequest], group: Group) -> list[Sizes]:
+def count_affordable_blocks(
+    requests: Sequence[CacheRequest], group: Group, neighbours: Neighbours = NO_NEIGHBOURS
+) -> list[Sizes]:
     """Return the pools that each model can have, each sized by the rank with the least room."""
     group.barrier()  # All ranks on a machine must have loaded before any measures free memory.
-    shares = divide(_count_cache_bytes(requests, group), requests)
+    shares = divide(_count_cache_bytes(requests, group, neighbours), requests)
     return [
         tuple(min(group.all_gather_int(size)) for size in request.fit(share))
         for share, request in zip(shares, requests, strict=True)
@@ -138,10 +142,15 @@ def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:
     return shares
 
 
-def _count_cache_bytes(requests: Sequence[CacheRequest], group: Group) -> int:
+def _count_cache_bytes(
+    requests: Sequence[CacheRequest], group: Group, neighbours: Neighbours
+) -> int:
     """Return the bytes that all KV caches together may take on this rank."""
     settings = requests[0].settings  # --memory_fraction is the same for every model.
-    spare = memory.spare_bytes(settings, group, host_fraction=settings.memory_fraction or 1)
+    spare = memory.spare_bytes(settings, group, settings.memory_fraction or 1, neighbours)
+    if neighbours.may_come:
+        given = min(sum(request.min_bytes for request in requests), spare)
+        return given + int((spare - given) * SHARE_BESIDE_ON_DEMAND)
     if settings.memory_fraction or memory.read_gpu_memory(group.device):
         return spare
     # In host memory, caches sized by a flag get their size, and the others share

@@ -6,12 +6,15 @@ the other kinds of model, which run in transformers workers.
 
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
+from llama_serve.config.file import with_server_wide
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.adapters import (
     Adapters,
@@ -24,12 +27,13 @@ from llama_serve.engine.startup.placement import Placement, Ranks, customize, op
 from llama_serve.engine.startup.preview import preview
 from llama_serve.engine.startup.rope_flags import log_rope
 from llama_serve.errors import FatalError
+from llama_serve.files.on_disk import ModelFiles
 from llama_serve.files.peft_config import is_adapter
 from llama_serve.ipc.messages import Failed, Load, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.group import Group
-from llama_serve.weights.locate import ModelFiles, locate
+from llama_serve.weights.locate import locate
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +61,9 @@ def prefix_errors(model: Settings) -> Iterator[None]:
     try:
         yield
     except FatalError as error:
-        if not model.alias:
-            raise
-        raise FatalError(f"model {model.alias}: {error}") from None
+        if model.alias:
+            error.args = (f"model {model.alias}: {error}",)
+        raise
 
 
 def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
@@ -72,41 +76,38 @@ def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
     ), placement
 
 
+def locate_and_log(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
+    """As `find_model`, and log what an admin should know of the placement."""
+    load, placement = find_model(model, ranks)
+    if placement.reason:
+        log.warning("%s runs through transformers, unsplit: %s", load.name, placement.reason)
+    log_rope(load.name, placement.source, model)
+    if placement.source:
+        log_adapters(load.name, placement.source)
+    elif model.cpu_moe or model.n_cpu_moe:
+        log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", load.name)
+    return load, placement
+
+
 def find_decoders(
     settings: Settings, group: Group, pipe: Pipe[ToEngine] | None
 ) -> list[FoundModel]:
-    """Return the models that run on the ranks. Every rank must call this.
+    """Return the models that run on the ranks from the start. Every rank must call this.
 
     Rank 0 also sends each model to the API server, and waits until the API server has loaded the
     tokenizer or started a transformers worker.
     """
     _require_same_on_all_ranks(group, settings.pipeline, "--pipeline")
-    _require_same_on_all_ranks(group, len(settings.local_models), "the number of models")
-    ranks, decoders = Ranks(group.world_size, group.num_local_ranks), []
-    for model in settings.local_models:
-        load, placement = find_model(model, ranks) if pipe else (None, None)
+    decoders = []
+    for model in share_models(settings.start_models if pipe else (), settings, group):
+        load, placement = locate_and_log(model, ranks_of(group)) if pipe else (None, None)
         if group.all_gather_int(bool(placement and placement.source))[0]:  # Rank 0 decides.
+            found = None
             if load and placement and placement.source:
                 folder, source = Path(load.folder), placement.source
-                decoders.append(FoundModel(load.name, folder, model, source, load.adapter_folder))
-            else:
-                decoders.append(_find_own_copy(model, ranks))
-            with prefix_errors(model):
-                flags = ", --".join(SHARED_FLAGS)
-                what = f"the model's files, its adapters, its RoPE, its kind of device or --{flags}"
-                _require_same_on_all_ranks(group, _checksum(decoders[-1]), what)
-        if pipe and load and placement:
-            if placement.reason:
-                log.warning(
-                    "%s runs through transformers, unsplit: %s", load.name, placement.reason
-                )
-            log_rope(load.name, placement.source, model)
-            if placement.source:
-                log_adapters(load.name, placement.source)
-            if (model.cpu_moe or model.n_cpu_moe) and not placement.source:
-                log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", load.name)
-            if load.kind != "decoder":
-                log.info("loading %s in a transformers worker", load.name)
+                found = FoundModel(load.name, folder, model, source, load.adapter_folder)
+            decoders.append(open_decoder(model, group, found))
+        if pipe and load:
             pipe.send(load)
             if isinstance(reply := pipe.receive(), Failed):
                 raise FatalError(reply.reason)
@@ -115,12 +116,48 @@ def find_decoders(
     return decoders
 
 
-def _find_own_copy(model: Settings, ranks: Ranks) -> FoundModel:
-    """Open a decoder's files on a rank other than 0."""
-    with _report_read_errors(model):
-        files, adapters = _locate(model)
-        source = customize(open_for_ranks(files.folder, model, ranks), model, adapters)
-    return FoundModel(model.alias or files.name, files.folder, model, source)
+def ranks_of(group: Group) -> Ranks:
+    return Ranks(group.world_size, group.num_local_ranks)
+
+
+def share_models(models: Sequence[Settings], own: Settings, group: Group) -> Sequence[Settings]:
+    """Return this rank's settings for the `models` that rank 0 names. Every rank must call this.
+
+    A node has its own paths, so a rank uses its `own` table, unless a reload has changed rank 0's.
+    The server-wide settings hold the secrets, and never leave rank 0.
+    """
+    sent = [with_server_wide(model, Settings()) for model in models]
+    data = group.share(msgspec.msgpack.encode(sent) if group.world_rank == 0 else b"")
+    if group.world_rank == 0:
+        return models
+    tables, found = {model.alias: model for model in own.local_models}, []
+    for model in msgspec.msgpack.decode(data, type=list[Settings]):
+        if model.is_from_reload:
+            found.append(with_server_wide(model, own))
+        elif table := tables.get(model.alias) or (None if own.tables else own):
+            found.append(table)
+        else:
+            raise FatalError(
+                f"rank {group.world_rank} has no model {model.alias or 'at the top level'}, as "
+                "rank 0 has; start every node alike"
+            )
+    return found
+
+
+def open_decoder(model: Settings, group: Group, found: FoundModel | None = None) -> FoundModel:
+    """Open this rank's copy of a decoder, unless it is `found`, and compare it with the others'."""
+    if not found:
+        with _report_read_errors(model):
+            files, adapters = _locate(model)
+            source = open_for_ranks(files.folder, model, ranks_of(group))
+            source = customize(source, model, adapters)
+        name = model.alias or files.name
+        found = FoundModel(name, files.folder, model, source, files.adapter_folder)
+    with prefix_errors(model):
+        flags = ", --".join(SHARED_FLAGS)
+        what = f"the model's files, its adapters, its RoPE, its kind of device or --{flags}"
+        _require_same_on_all_ranks(group, _checksum(found), what)
+    return found
 
 
 def _locate(model: Settings, ranks: Ranks | None = None) -> tuple[ModelFiles, Adapters]:

@@ -81,6 +81,6 @@ def advising(advice: str) -> Iterator[None]:
     try:
         yield
     except FatalError as error:
-        if not (advice and memory.OOM_HINT in str(error)):
-            raise
-        raise FatalError(f"{error}. {advice}") from None
+        if advice and memory.OOM_HINT in str(error):
+            error.args = (f"{error}. {advice}",)
+        raise

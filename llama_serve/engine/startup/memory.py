@@ -25,8 +25,8 @@ from llama_serve.engine.startup.host_experts import (
     count_host_layers,
     count_spare_host_bytes,
 )
-from llama_serve.errors import FatalError
-from llama_serve.host import available_memory_bytes
+from llama_serve.errors import FatalError, NoRoomError
+from llama_serve.host import available_memory_bytes, total_memory_bytes
 from llama_serve.layers.cache import ModelCache, count_log_bytes, list_windows
 from llama_serve.layers.manifest import Manifest
 from llama_serve.layers.source import ModelSource
@@ -86,6 +86,19 @@ class GpuMemory:
     held: int  # reserved by torch in this process: tensors and the allocator's cache
 
 
+@dataclass(frozen=True)
+class Neighbours:
+    """What a model that is loading must leave to the server's other models, on this rank."""
+
+    # Memory that seems free, but that the loaded models will use.
+    promised_host_bytes: int = 0
+    promised_gpu_bytes: int = 0
+    may_come: bool = False  # Models load on demand, so caches take only a share of what is free.
+
+
+NO_NEIGHBOURS = Neighbours()
+
+
 def read_gpu_memory(device: torch.device) -> GpuMemory | None:
     """Return the device's memory, or None if the device is a CPU."""
     if device.type != "cuda":
@@ -94,17 +107,23 @@ def read_gpu_memory(device: torch.device) -> GpuMemory | None:
     return GpuMemory(total, free, torch.cuda.memory_reserved(device))
 
 
-def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -> int:
+def announce_weights(
+    settings: Settings,
+    source: ModelSource,
+    ops: AnyBackend,
+    neighbours: Neighbours = NO_NEIGHBOURS,
+    least_tokens: int = 0,  # of KV cache, if no flag gives the context
+) -> int:
     """Log and return the bytes of this rank's weights. Every rank must call this.
 
-    Raise FatalError if the weights and the requested context do not fit, rather than be killed for
+    Raise NoRoomError if the weights and the requested context do not fit, rather than be killed for
     lack of memory while loading.
     """
     group = ops.group
     shard, rank = group.shard, group.world_rank
     manifest = source.manifest(shard)
     weights = source.count_weight_bytes(manifest, ops.dtype, ops.quantized_input_unit)
-    num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
+    num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0) or least_tokens
     cache, states = count_context_bytes(settings, source, manifest, ops.dtype, num_tokens)
     on_host = copy = 0
     if (num_layers := count_host_layers(settings, source)) and read_gpu_memory(group.device):
@@ -112,7 +131,7 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
         on_host, copy = experts.count_host_bytes(num_layers), experts.count_copy_bytes(num_layers)
         weights -= on_host
     spare_on_host = count_spare_host_bytes(group.num_local_ranks)
-    spare = spare_bytes(settings, group, host_fraction=1)
+    spare = spare_bytes(settings, group, 1, neighbours)
     if rank == 0:
         _warn_of_conversions(source, ops.dtype)
     layers = manifest.layers
@@ -126,9 +145,10 @@ def announce_weights(settings: Settings, source: ModelSource, ops: AnyBackend) -
         context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
         context += f" and {_size(states)} for recurrent state" if states else ""
         context += f" and {_size(copy)} for a prefill's copy of experts" if copy else ""
-        raise FatalError(
+        raise NoRoomError(
             f"rank {rank} needs {_size(weights)} for its weights{context} but has "
-            f"{_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}"
+            f"{_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}",
+            is_hopeless=weights > _count_all_bytes(group),
         )
     return weights
 
@@ -144,7 +164,7 @@ def count_context_bytes(
 
 def _require_host_memory(needed: int, spare: int, rank: int) -> None:
     if needed > spare:
-        raise FatalError(
+        raise NoRoomError(
             f"rank {rank} needs {_size(needed)} of host memory for experts but has {_size(spare)}; "
             "keep fewer layers there (--n_cpu_moe), or use smaller weights"
         )
@@ -152,7 +172,7 @@ def _require_host_memory(needed: int, spare: int, rank: int) -> None:
 
 @contextmanager
 def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
-    """Turn an out-of-memory error into a FatalError that names the `goal` and the `remedy`.
+    """Turn an out-of-memory error into a NoRoomError that names the `goal` and the `remedy`.
 
     torch's allocators, CUDA and cuBLAS each word that error differently.
     """
@@ -161,7 +181,7 @@ def must_fit(group: Group, goal: str, remedy: str = OOM_HINT) -> Iterator[None]:
     except RuntimeError as error:
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise
-        raise FatalError(
+        raise NoRoomError(
             f"rank {group.world_rank} has too little memory on {group.device} to {goal}; {remedy}"
         ) from None
 
@@ -240,7 +260,7 @@ def plan_capacity(
     if settings.kv_cache_tokens:
         num_blocks, limit = count_blocks(settings.kv_cache_tokens), "--kv_cache_tokens"
         if num_blocks > affordable_blocks:
-            raise FatalError(
+            raise NoRoomError(
                 f"--kv_cache_tokens {settings.kv_cache_tokens} does not fit in memory, which "
                 f"allows {affordable_blocks * BLOCK_SIZE}; {remedy}"
             )
@@ -251,7 +271,7 @@ def plan_capacity(
         room = MAX_POSITIONS
     max_seq_len = settings.max_seq_len or max(min(trained_seq_len, room), BLOCK_SIZE)
     if max_seq_len > room:
-        raise FatalError(
+        raise (FatalError if settings.kv_cache_tokens else NoRoomError)(
             f"a context of {max_seq_len} tokens does not fit: {limit} allows {room}; {remedy}"
         )
     max_batch_size = settings.max_batch_size or min(default_batch_size, num_blocks)
@@ -269,7 +289,7 @@ def _fit_batch_to_slots(settings: Settings, num_slots: int) -> int:
         limit = f"--state_cache_mib {mib}" if mib else "free memory"
         remedies = ["lower --max_batch_size"] if size and num_slots >= MIN_STATE_SLOTS else []
         remedies.append("raise --state_cache_mib" if mib else OOM_HINT)
-        raise FatalError(
+        raise (FatalError if mib else NoRoomError)(
             f"{who} needs {needed} slots of recurrent state, but {limit} allows {num_slots}; "
             + ", or ".join(remedies)
         )
@@ -282,12 +302,22 @@ def count_step_tokens(group: Group, max_batch_size: int) -> int:
     return max(sizes[group.device.type], 2 * max_batch_size)
 
 
-def spare_bytes(settings: Settings, group: Group, host_fraction: float) -> int:
+def spare_bytes(
+    settings: Settings, group: Group, host_fraction: float, neighbours: Neighbours = NO_NEIGHBOURS
+) -> int:
     """Return how many more bytes this rank may allocate. `host_fraction` applies only on a CPU."""
     if not (gpu := read_gpu_memory(group.device)):
-        return int(available_memory_bytes() // group.num_local_ranks * host_fraction)
+        free = available_memory_bytes() // group.num_local_ranks - neighbours.promised_host_bytes
+        return max(int(free * host_fraction), 0)
     allowed = int(gpu.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
-    return max(min(allowed - gpu.held, gpu.free) - GPU_MARGIN_BYTES, 0)
+    free = min(allowed - gpu.held, gpu.free) - neighbours.promised_gpu_bytes
+    return max(free - GPU_MARGIN_BYTES, 0)
+
+
+def _count_all_bytes(group: Group) -> int:
+    """Return the memory that this rank would have if nothing else used any."""
+    gpu = read_gpu_memory(group.device)
+    return gpu.total if gpu else total_memory_bytes() // group.num_local_ranks
 
 
 def _estimate_cost(

@@ -97,7 +97,7 @@ def _choose(folder: Path, settings: Settings, ranks: Ranks, has_weights: bool) -
         source = open_for_ranks(folder, settings, ranks, has_weights)
         if model_type:
             _require_our_tokenizer(folder, settings)
-        if kind == "causal" and has_weights:
+        if kind == "causal" and has_weights and settings.load != "on_demand":  # That makes room.
             _require_memory(source, settings, ranks)
     except MissingScaleError:
         raise

@@ -20,10 +20,11 @@ from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.discover import prefix_errors
-from llama_serve.engine.startup.memory import Capacity, count_step_tokens
+from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Capacity, Neighbours, count_step_tokens
 from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
+from llama_serve.parallel.agreement import all_or_none
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, Step, count_blocks
 
@@ -43,19 +44,22 @@ Models = Sequence[tuple[Settings, Decoder]]
 
 
 def warm_up(
-    models: Models, on_progress: Callable[[], None] = lambda: None
+    models: Models,
+    on_progress: Callable[[], None] = lambda: None,
+    neighbours: Neighbours = NO_NEIGHBOURS,
 ) -> list[tuple[Runner, Capacity]]:
     """Return a warm runner and the capacity of each model. Every rank must call this.
 
-    The models on one device share its memory.
+    The models on one device share its memory. Caches that do not fit give a LoadError. Any other
+    error may have left the ranks in different collectives.
     """
     warm: dict[Decoder, tuple[Runner, Capacity]] = {}
     for device in dict.fromkeys(model.ops.device for _, model in models):
         on_device = [(settings, model) for settings, model in models if model.ops.device == device]
         if memory.read_gpu_memory(device):
-            capacities = _profile_and_plan(on_device, on_progress)
+            capacities = _profile_and_plan(on_device, on_progress, neighbours)
         else:
-            capacities = _plan_capacities(on_device)
+            capacities = _plan_capacities(on_device, neighbours)
         # Warm up over the real caches, so that a lack of memory shows now and not under load.
         for runner, limits in zip(
             _make_warm_runners(on_device, capacities, on_progress), capacities, strict=True
@@ -70,7 +74,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _plan_capacities(models: Models) -> list[Capacity]:
+def _plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
     """Divide the memory that is free now among the models' KV caches."""
     group, requests = models[0][1].ops.group, []
     for settings, model in models:
@@ -78,16 +82,20 @@ def _plan_capacities(models: Models) -> list[Capacity]:
         step_tokens = count_step_tokens(group, settings.max_batch_size or memory.DEFAULT_BATCH_SIZE)
         requests.append(CacheRequest(settings, model.trained_seq_len, cost, step_tokens))
     capacities = []
-    for request, pools in zip(requests, count_affordable_blocks(requests, group), strict=True):
-        settings, windows = request.settings, request.cost.windows
-        with prefix_errors(settings):
-            capacities.append(
-                memory.plan_capacity(settings, request.trained_seq_len, pools, windows)
-            )
+    with all_or_none(group):
+        affordable = count_affordable_blocks(requests, group, neighbours)
+        for request, pools in zip(requests, affordable, strict=True):
+            settings, windows = request.settings, request.cost.windows
+            with prefix_errors(settings):
+                capacities.append(
+                    memory.plan_capacity(settings, request.trained_seq_len, pools, windows)
+                )
     return capacities
 
 
-def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[Capacity]:
+def _profile_and_plan(
+    models: Models, on_progress: Callable[[], None], neighbours: Neighbours
+) -> list[Capacity]:
     """Do the profile run, and plan the KV caches in the memory that it leaves."""
     release_memory()
     # This first plan ignores activation memory, so its limits are upper bounds on the real ones.
@@ -97,10 +105,11 @@ def _profile_and_plan(models: Models, on_progress: Callable[[], None]) -> list[C
             pools=tuple(min(size, PROFILE_BLOCKS) for size in p.pools),
             num_state_slots=min(p.num_state_slots, 1),
         )
-        for p in _plan_capacities(models)
+        for p in _plan_capacities(models, neighbours)
     ]
     runners = _make_warm_runners(models, small, on_progress)
-    capacities = _plan_capacities(models)  # Measure while the runners' graphs still hold memory.
+    # Measure while the runners' graphs still hold memory.
+    capacities = _plan_capacities(models, neighbours)
     runners.clear()
     for _, model in models:
         model.cache.allocate(0)

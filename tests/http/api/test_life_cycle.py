@@ -47,7 +47,7 @@ def test_threads_do_not_each_keep_what_a_long_prompt_needed(new_server):
 
 
 def test_signals_are_left_to_rank_0(server):
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM):
         server.process.send_signal(number)
     assert text_of(server.post("/completion")) == "The quick brown fox"
 

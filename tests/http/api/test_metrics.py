@@ -69,7 +69,7 @@ def test_gauges_follow_the_jobs_and_a_cancelled_reply_counts(server):
     before, server.script = scrape(server), None
     connection = server.begin("/completion", n=70, stream=True)
     first = Output(server.next_job().id, [10], 0, 0.1)
-    server.pipe.send(Outputs([first], [Occupancy(64, 2, 1024, 5)]))  # four jobs are on their way
+    server.pipe.send(Outputs([first], {0: Occupancy(64, 2, 1024, 5)}))  # four jobs are on their way
     response = connection.getresponse()
     wait_until(lambda: scrape(server)["requests_processing"])
     during = scrape(server)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from msgspec.structs import asdict, replace
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.ipc.messages import Sampling
 from tests.support.scripted_server import END, ROUTES, Server
 

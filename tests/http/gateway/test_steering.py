@@ -10,7 +10,7 @@ import pytest
 
 from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import Catalog, Model
-from llama_serve.api.gateway import registration, remote_model
+from llama_serve.api.gateway import close_remote_models, registration, remote_model
 from llama_serve.api.gateway.registration import Heartbeat, Members, Offer
 from llama_serve.api.http.errors import ApiError
 from llama_serve.config.settings import Settings
@@ -43,8 +43,8 @@ def relay():
 
     with ThreadPoolExecutor() as threads, flask.request_started.connected_to(keep_context, api.app):
         yield begin
+        close_remote_models()
         for model in api.catalog.models:
-            model.close()
             model.retire()
 
 

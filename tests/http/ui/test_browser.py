@@ -122,7 +122,7 @@ def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, serve
 
         connection = server.begin("/completion", prompt=[5, 6, 7, 8], n=3, stream=True)
         output = Output(server.next_job().id, [100] * 50, 3, 0.1)
-        server.pipe.send(Outputs([output], [Occupancy(1, 2, 1024), Occupancy()]))
+        server.pipe.send(Outputs([output], {0: Occupancy(1, 2, 1024)}))
         expect(page.locator(".speed .figure")).to_have_text(re.compile(r"^[1-9]"))
         expect(page.locator(".queue .figure")).to_have_text("1 running, 2 waiting")
         expect(page.locator(".cache .figure")).to_have_text("75%")

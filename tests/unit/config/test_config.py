@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.config.file import SERVER_WIDE
 from llama_serve.config.settings import FLAGS
 from llama_serve.errors import FatalError

@@ -5,7 +5,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.config.llama_cpp_env import FLAGS
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
@@ -65,6 +65,8 @@ AS_FLAGS = [  # the variable's name after LLAMA_ARG_, its value, and our own fla
     ("REPEAT_PENALTY", "1.1", "--repeat_penalty 1.1"),
     ("PRESENCE_PENALTY", "-1", "--presence_penalty -1"),
     ("FREQUENCY_PENALTY", "1", "--frequency_penalty 1"),
+    ("MODELS_DIR", "docs", "--models_dir docs"),
+    ("MODELS_MAX", "1", "--models_max 1"),
     ("HOST", "::1", "--host ::1"),
     ("PORT", "8012", "--port 8012"),
     ("CORS_ORIGINS", "http://a,http://b", "--cors_origins http://a,http://b"),

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.config.llama_cpp_flags import hide_secrets
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError

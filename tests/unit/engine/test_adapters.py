@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup.discover import find_model
 from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError

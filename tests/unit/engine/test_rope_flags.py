@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from llama_serve.cli import parse_flags
+from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup.placement import Ranks, place
 from llama_serve.engine.startup.rope_flags import log_rope
 from llama_serve.errors import FatalError

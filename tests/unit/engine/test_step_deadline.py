@@ -19,10 +19,10 @@ def end_of_a_stuck_step(group, patience_s):
     """Return the watchdog's reason for ending the rank. Raise Empty if it does not end it."""
     ends, reasons = Queue(), []
     watchdog = Watchdog(lambda reason: (ends.put(reason), threading.Event().wait()))
-    engine = Mock(models=[], step=lambda: reasons.append(ends.get(timeout=patience_s)))
+    engine = Mock(models={}, step=lambda: reasons.append(ends.get(timeout=patience_s)))
     pipe = Mock(poll=lambda: False)
     deadline = partial(step_deadline, Settings(collective_timeout=0.1), group, watchdog)
-    loop.driver_loop(Mock(), engine, [], pipe, lambda: bool(reasons), 1, deadline)
+    loop.driver_loop(Mock(), engine, {}, pipe, lambda: bool(reasons), 1, deadline)
     return reasons[0]
 
 

@@ -1,6 +1,5 @@
 """Time sharing between models and pipeline overlap, on fake ranks with a simulated clock."""
 
-import gc
 import socket
 from collections import deque
 from itertools import pairwise
@@ -136,7 +135,7 @@ def run_driver_loop(engine, *rounds):
             api_server.send(message)
         return not rounds or rounds.pop(0) is None
 
-    compilers = [Mock(num_jobs=0, take_finished=list) for _ in engine.models]
+    compilers = {model_id: Mock(num_jobs=0, take_finished=list) for model_id in engine.models}
     loop.driver_loop(Mock(), engine, compilers, Pipe(ours, ToEngine), should_stop, heartbeat_s=9)
     return received
 
@@ -147,13 +146,12 @@ def test_occupancy_is_sent_when_it_changes_even_with_no_tokens(monkeypatch):
     jobs = [Job(i, [1] * 20, 50, model=1) for i in range(2)]
     received = run_driver_loop(engine, jobs, [], [Cancel(0), Cancel(1)], [])
     assert [(len(outputs.items), outputs.occupancy) for outputs in received] == [
-        (1, [Occupancy(), Occupancy(num_running=1, num_waiting=1, num_kv_tokens=32)]),
-        (1, []),
-        (0, [Occupancy(), Occupancy()]),
+        (1, {0: Occupancy(), 1: Occupancy(num_running=1, num_waiting=1, num_kv_tokens=32)}),
+        (1, {}),
+        (0, {0: Occupancy(), 1: Occupancy()}),
     ]
 
 
 def test_the_api_servers_failure_ends_the_engine_with_its_reason():
     with pytest.raises(FatalError, match=r"^embed has died$"):
         run_driver_loop(Engine(), [Failed("embed has died")])
-    gc.unfreeze()  # A real rank would exit now.

@@ -103,7 +103,8 @@ def test_half_a_download_is_completed_or_refused(hub):
 
 
 def test_gguf_files_under_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setattr("llama_serve.weights.locate.SEARCH_DIRS", [tmp_path])
+    for module in ("weights.locate", "files.on_disk"):
+        monkeypatch.setattr(f"llama_serve.{module}.SEARCH_DIRS", [tmp_path])
     monkeypatch.setattr("llama_serve.weights.locate.download", lambda *_: tmp_path / "downloaded")
     for name in ("a-Q4_0.gguf", "mmproj.gguf", "config.json"):
         (tmp_path / name).touch()

@@ -11,11 +11,11 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from llama_serve.config import snapshot
 from llama_serve.errors import FatalError
 from llama_serve.hf_worker.embed import choose_batch
 from llama_serve.hf_worker.pooling import MODES
 from llama_serve.ipc.messages import Job
-from llama_serve.launch import snapshot
 from tests.support import hf_models
 from tests.support.hf_models import TEXTS, InProcessWorker, edit
 

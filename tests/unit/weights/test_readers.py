@@ -120,7 +120,8 @@ def test_pickled_code_is_not_run(meta, tmp_path):
 
 
 def test_models_are_found_by_path_by_name_and_by_being_the_only_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("llama_serve.weights.locate.SEARCH_DIRS", [tmp_path])
+    for module in ("weights.locate", "files.on_disk"):
+        monkeypatch.setattr(f"llama_serve.{module}.SEARCH_DIRS", [tmp_path])
     monkeypatch.setattr("llama_serve.weights.locate.download", lambda *_: tmp_path / "downloaded")
     assert locate(None).name == "HuggingFaceTB/SmolLM2-360M-Instruct"
     (folder := tmp_path / "mine").mkdir()

@@ -1,7 +1,7 @@
 """Ollama's API."""
 
 from llama_serve.api.dialects import base, embeddings
-from llama_serve.api.dialects.ollama import models, routes
+from llama_serve.api.dialects.ollama import keep_alive, models, routes
 from llama_serve.api.http.body import Json
 from llama_serve.api.http.streams import JSON_LINES
 from llama_serve.config.settings import Settings
@@ -43,4 +43,5 @@ DIALECT = base.Dialect(
     path_segment="api",
     specs=dict.fromkeys(["/api/chat", "/api/generate"], _GENERATE)
     | dict.fromkeys(["/api/embed", "/api/embeddings"], _EMBED),
+    before_model=keep_alive.apply,
 )

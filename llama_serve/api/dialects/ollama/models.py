@@ -1,11 +1,19 @@
 """The routes by which Ollama's clients learn what is served."""
 
 import hashlib
-from datetime import UTC, datetime
+import math
+from datetime import UTC, datetime, timedelta
 
 import flask
 
-from llama_serve.api.core.catalog import LocalModel, Model, ServedModel, current_catalog
+from llama_serve.api.core.catalog import (
+    LocalModel,
+    Model,
+    ServedModel,
+    UnloadedModel,
+    current_catalog,
+)
+from llama_serve.api.core.residency import current_residency
 from llama_serve.api.http.body import Json, json_response, read_body
 
 API_VERSION = "0.14.0"  # the Ollama whose API this follows; clients refuse one that is too old
@@ -28,7 +36,8 @@ def tags() -> flask.Response:
 
 @routes.get("/api/ps")
 def running() -> flask.Response:
-    return json_response({"models": [*map(_running_entry, current_catalog().models)]})
+    loaded = (model for model in current_catalog().models if model.state == "loaded")
+    return json_response({"models": [*map(_running_entry, loaded)]})
 
 
 @routes.post("/api/show")
@@ -70,7 +79,9 @@ def _abilities(model: Model) -> list[str]:
 
 
 def _running_entry(model: Model) -> Json:
-    entry = _entry(model) | {"expires_at": _NEVER, "context_length": model.max_seq_len or 0}
+    left_s = current_residency().count_seconds_left(model.name)
+    expires_at = _NEVER if left_s == math.inf else datetime.now(UTC) + timedelta(seconds=left_s)
+    entry = _entry(model) | {"expires_at": expires_at, "context_length": model.max_seq_len or 0}
     is_on_gpu = isinstance(model, LocalModel) and model.limits.backend == "cuda"
     return entry | {"size_vram": entry["size"] if is_on_gpu else 0}
 
@@ -79,6 +90,8 @@ def _entry(model: Model) -> Json:
     sizes, level = {}, ""
     if isinstance(model, LocalModel):
         sizes, level = model.file_sizes, model.limits.quantization or _DTYPES[model.limits.dtype]
+    elif isinstance(model, UnloadedModel):
+        sizes = model.file_sizes
     return {
         "name": model.name,
         "model": model.name,

@@ -101,7 +101,7 @@ def _loaded(
 ) -> flask.Response:
     """Answer an empty request, which asks Ollama to load the model or to unload it."""
     if request.keep_alive in _AT_ONCE:
-        raise InputError("keep_alive: the model stays loaded for as long as the server runs")
+        raise InputError("keep_alive: only a model that loads on demand can be unloaded so")
     line = _stamp(model) | wrap({}) | {"done": True, "done_reason": "load"}
     return JSON_LINES.respond([line], error_body) if request.stream else json_response(line)
 

@@ -2,7 +2,7 @@
 
 import flask
 
-from llama_serve.api.core.catalog import LocalModel, Model, current_catalog
+from llama_serve.api.core.catalog import LocalModel, Model, current_catalog, describe_state
 from llama_serve.api.dialects.anthropic import models as anthropic
 from llama_serve.api.http.body import Json, json_response
 
@@ -45,6 +45,7 @@ def _model(model: Model) -> Json:
         "aliases": model.settings.aliases,
         "role": model.role,
         "meta": meta,
+        "status": describe_state(model),
     } | (anthropic.describe(model) if anthropic.is_asking() else {})
 
 

@@ -12,7 +12,7 @@ export function update({ models }) {
   draw(models.map(({ totals, ...model }) => ({ ...model, numHeld: totals.kv_cache_tokens })));
 }
 
-function describe({ name, role, max_seq_len, local, upstreams, numHeld }) {
+function describe({ name, role, status, max_seq_len, local, upstreams, numHeld }) {
   const facts = dotted(
     local?.backend,
     local?.quantization ?? local?.dtype,
@@ -20,8 +20,13 @@ function describe({ name, role, max_seq_len, local, upstreams, numHeld }) {
     max_seq_len && `context ${whole(max_seq_len)}`,
   );
   const heading = el("h3", el("span", name), el("span.tag", role));
-  const place = upstreams ? [elsewhere(upstreams)] : here(local, numHeld);
+  const place = local ? here(local, numHeld) : [upstreams ? elsewhere(upstreams) : away(status)];
   return el("article.model", heading, facts && el("p.hint", facts), ...place);
+}
+
+function away({ value, error }) {
+  const text = { unloaded: "Not loaded", loading: "Loading", unloading: "Unloading" }[value];
+  return error ? el("p.error", `${text}: ${error}`) : el("p.hint", text);
 }
 
 function elsewhere({ up, all }) {

@@ -71,7 +71,7 @@ KERNEL(gather)
 
 // Returns null, or what went wrong.
 EXPORT const char* run(const Word* calls, int64_t num_words, int64_t rows, Pool* threads) {
-  static std::string failure;
+  thread_local std::string failure;
   pool = threads;
   try {
     for (const Word* end = calls + num_words; calls < end;)

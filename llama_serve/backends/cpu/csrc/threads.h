@@ -99,7 +99,8 @@ class Pool {
   std::condition_variable wake;
 };
 
-inline Pool* pool = nullptr;  // that of the model whose calls are running
+// That of the model whose calls this thread is running. A task may not use it.
+inline thread_local Pool* pool = nullptr;
 
 // For light work on each row: a few rows are not worth another thread's while.
 template <class Task>

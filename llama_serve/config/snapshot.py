@@ -1,7 +1,8 @@
-"""The settings that a server started with, kept so that a restart of its ranks uses the same.
+"""The last settings that a server accepted, kept so that a restart of its ranks uses the same.
 
 Reading the config file again could silently remove a key. A snapshot holds secrets, so it lives
-only in memory: the launcher's, or under plain torchrun that of keeper.py.
+only in a file in memory: the launcher's, or under plain torchrun that of launch/keeper.py. A reload
+appends to that file, so a crash in mid-write leaves the earlier snapshot whole.
 """
 
 import logging
@@ -18,6 +19,8 @@ from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, first_line
 from llama_serve.host import open_nameless_file
 
+VARIABLE = "LLAMA_SERVE_SNAPSHOT"  # the path of that file
+LENGTH_BYTES = 8  # before each snapshot in it
 # The settings that name a file which the ranks read later. Key files are in `api_key` by now.
 FILE_SETTINGS = ("chat_template_file", "tokenizer_path")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # if --tokenizer_path is a folder
@@ -39,16 +42,45 @@ def take(settings: Settings) -> bytes:
     files = {path: _read(path) for path in paths}
     stamps = {place: stamp for place in places if (stamp := _stamp(place))}
     try:
-        return msgspec.msgpack.encode(Snapshot(settings, files, stamps))
+        data = msgspec.msgpack.encode(Snapshot(settings, files, stamps))
     except UnicodeError:
         raise FatalError("a flag or an environment variable is not valid UTF-8") from None
     except OverflowError as error:
         raise FatalError(f"bad --chat_template_kwargs: {first_line(error)}") from None
 
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def save(settings: Settings) -> None:
+    """Make these the settings for a restart, if anything may restart this server."""
+    data = take(settings)
+    if path := os.environ.get(VARIABLE):
+        with Path(path).open("r+b") as file:
+            last, end = _find_last(file.read())
+            if last != data[LENGTH_BYTES:]:
+                file.truncate(file.seek(end))
+                file.write(data)
+
+
+def _find_last(data: bytes) -> tuple[bytes, int]:
+    """Return the last whole snapshot in the file, and where it ends."""
+    start = end = 0
+    while (stop := end + LENGTH_BYTES + int.from_bytes(data[end : end + LENGTH_BYTES])) <= len(
+        data
+    ):
+        start, end = end + LENGTH_BYTES, stop
+    return data[start:end], end
+
+
+def stamp_files(model: Settings) -> int:
+    """Return a checksum of the files that a model's FILE_SETTINGS name."""
+    paths = filter(None, (getattr(model, name) for name in FILE_SETTINGS))
+    return zlib.crc32(b"".join(_read(path) or b"" for path in paths))
+
 
 def restore(data: bytes) -> Settings:
     """Return the settings for this rank. A file that has changed is replaced with its copy."""
-    snapshot = msgspec.msgpack.decode(data, type=Snapshot)
+    snapshot = msgspec.msgpack.decode(_find_last(data)[0], type=Snapshot)
     if os.environ.get("RANK") != "0":  # Only rank 0 and its child processes read those files.
         return snapshot.settings
     for place, stamp in snapshot.model_stamps.items():

@@ -1,0 +1,111 @@
+"""Loads one local model: on the ranks, by asking rank 0, or in a transformers worker."""
+
+import itertools
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from llama_serve.api.core.catalog import LocalModel, ServedModel, UnloadedModel, measure_files
+from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.worker_client import start_worker_model
+from llama_serve.config.settings import UNNAMED, Role, Settings
+from llama_serve.errors import FatalError, LoadError
+from llama_serve.files.model_kind import recognise
+from llama_serve.files.on_disk import find_on_disk
+from llama_serve.host import available_memory_bytes
+from llama_serve.ipc.messages import Failed, Kind, Load, Locate, Open, Ready
+from llama_serve.text.load import ModelText, read_served_text
+
+# Rather than give a model a KV cache smaller than half of this, another model is unloaded.
+ROOMY_TOKENS = 8192
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoader:
+    """Its methods raise FatalError for a model that cannot be loaded."""
+
+    def __init__(self, link: EngineLink, first_id: int, on_death: Callable[[], None]) -> None:
+        self.link = link
+        self._ids = itertools.count(first_id)
+        self._on_death = on_death
+
+    def locate(self, settings: Settings) -> Load:
+        """Find the model's files, which may take a download. Any number of threads may call it."""
+        load = _unless_failed(self.link.ask(Locate(next(self._ids), settings)))
+        assert isinstance(load, Load)
+        return load
+
+    def load(
+        self, load: Load, settings: Settings, leaves_room: bool, can_evict: bool
+    ) -> LocalModel:
+        """Load the model that `locate` has found. One thread at a time may call it."""
+        if load.kind != "decoder":
+            size = sum(measure_files(Path(load.folder)).values())
+            if can_evict and size > available_memory_bytes():  # The system would kill for it.
+                raise LoadError(f"{load.name} is larger than the free memory", lacks_room=True)
+            return self.start_worker(load, settings, is_abandoned=lambda: False)
+        text, model_id = read_text(load, settings), next(self._ids)
+        order = Open(model_id, settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
+        ready = _unless_failed(self.link.ask(order))
+        assert isinstance(ready, Ready)
+        return self.make_decoder(load, settings, text, model_id, ready)
+
+    def start_worker(
+        self, load: Load, settings: Settings, is_abandoned: Callable[[], bool]
+    ) -> LocalModel:
+        log.info("loading %s in a transformers worker", load.name)
+        return start_worker_model(load, settings, self._on_death, is_abandoned)
+
+    def make_decoder(
+        self, load: Load, settings: Settings, text: ModelText, model_id: int, ready: Ready
+    ) -> ServedModel:
+        return ServedModel(
+            name=load.name,
+            role=settings.role or "chat",
+            settings=settings,
+            folder=load.folder,
+            limits=ready,
+            link=self.link,
+            index=model_id,
+            file_sizes=measure_files(Path(load.folder)),
+            unload=partial(self.link.unload, model_id),
+            text=text,
+        )
+
+
+def read_text(load: Load, settings: Settings) -> ModelText:
+    """Read a decoder's tokenizer and chat template."""
+    try:
+        return read_served_text(Path(load.folder), settings, load.adapter_folder)
+    except (FatalError, OSError) as error:
+        raise FatalError(f"{load.name}: {error}") from None
+
+
+def describe_unloaded(settings: Settings) -> UnloadedModel:
+    """Return what can be known of a model without loading or downloading it."""
+    given = settings.model or settings.ckpt_dir or ""
+    name, role, sizes = given or UNNAMED, settings.role, {}
+    with suppress(FatalError, OSError):  # Its load will report that.
+        if given and (place := find_on_disk(given)):
+            name, sizes = place.name, measure_files(place.folder)
+            role = role or role_of(recognise(place.folder, None))
+    return UnloadedModel(
+        name=settings.alias or name,
+        role=role or "chat",
+        settings=settings,
+        is_role_known=bool(role),
+        file_sizes=sizes,
+    )
+
+
+def role_of(kind: Kind) -> Role:
+    return kind if kind in ("embedding", "rerank") else "chat"
+
+
+def _unless_failed(result: Load | Ready | Failed) -> Load | Ready:
+    if isinstance(result, Failed):
+        raise LoadError(result.reason, result.lacks_room)
+    return result

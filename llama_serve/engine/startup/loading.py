@@ -1,0 +1,141 @@
+"""The two halves of loading a decoder on one rank: reading its weights, and warming it up.
+
+The first uses only the ranks' agreements, so it may run in a thread while other models step. The
+second runs steps. At the start, all models go through each half together, and so share the memory.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from llama_serve.config.settings import Settings
+from llama_serve.engine.runner import Runner
+from llama_serve.engine.sampling.grammar import GrammarCompiler
+from llama_serve.engine.startup import host_advice, memory, warmup
+from llama_serve.engine.startup.backend import choose_backend, count_gpus
+from llama_serve.engine.startup.discover import FoundModel, prefix_errors
+from llama_serve.engine.startup.host_experts import count_host_layers
+from llama_serve.engine.startup.memory import Capacity, Neighbours
+from llama_serve.engine.startup.slices import gather_slices
+from llama_serve.errors import FatalError
+from llama_serve.ipc.messages import Ready
+from llama_serve.layers.decoder import Decoder
+from llama_serve.logs import progress
+from llama_serve.parallel import deadlines
+from llama_serve.parallel.deadlines import GPU_HINT, STALL_HINT, startup_deadline
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE
+from llama_serve.parallel.watchdog import Watchdog
+from llama_serve.text.load import read_served_text
+from llama_serve.weights.quantize_on_load import CHOICES
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ColdModel:
+    """A decoder whose weights are in memory."""
+
+    name: str
+    settings: Settings
+    model: Decoder
+    weight_bytes: int  # on this rank
+    quantization: str | None
+    compiler: GrammarCompiler | None  # on rank 0
+    advice: str  # for an error about a lack of memory
+    num_threads: int  # for torch
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A decoder that is ready for steps."""
+
+    runner: Runner
+    limits: Capacity
+    ready: Ready
+    compiler: GrammarCompiler | None
+    num_threads: int
+
+
+def read_weights(
+    found: FoundModel,
+    group: Group,
+    watchdog: Watchdog,
+    neighbours: Neighbours,
+    least_tokens: int = 0,
+) -> ColdModel:
+    """Choose a model's back end and load this rank's shard of its weights."""
+    settings, source, compiler = found.settings, found.source, None
+    group = group if count_gpus(settings) else group.on_host()
+    is_on_gpus, is_rank_0 = group.device.type == "cuda", group.world_rank == 0
+    if settings.quantize:
+        source = source.quantized(CHOICES[settings.quantize], group.device)
+    with prefix_errors(settings):
+        if count_gpus(settings) and not is_on_gpus:
+            raise FatalError('the ranks started without GPUs; restart them, or set device = "cpu"')
+        if is_rank_0:
+            log.info("loading %s", found.name)
+            text = read_served_text(found.folder, settings, found.adapter_folder)
+            compiler = GrammarCompiler(text, source.config.vocab_size)
+        if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
+            deadlines.extend_deadline_on_compile(watchdog)
+            if is_rank_0:
+                log.info("self-testing the GPU's kernels; the first compilation may take minutes")
+        deadline = startup_deadline("self-test the GPU's kernels", settings, watchdog, GPU_HINT)
+        # The watchdog keeps one deadline, which belongs to the steps once they have begun.
+        with deadline if is_on_gpus and not watchdog.is_serving else nullcontext():
+            ops = choose_backend(settings, group, source)
+        torch.cuda.empty_cache()  # Release the self-test's memory before measuring what is free.
+        advice = host_advice.advise(settings, source, ops)
+        show_layers = partial(progress, what="reading weights")
+        with host_advice.advising(advice):
+            least_tokens = min(least_tokens, source.trained_seq_len)
+            weight_bytes = memory.announce_weights(settings, source, ops, neighbours, least_tokens)
+            with memory.must_fit(group, "load its weights"):
+                num_host_layers = count_host_layers(settings, source)
+                model = Decoder(source, ops, show_layers if is_rank_0 else iter, num_host_layers)
+    quantization, num_threads = source.checkpoint.quantization, torch.get_num_threads()
+    return ColdModel(
+        found.name, settings, model, weight_bytes, quantization, compiler, advice, num_threads
+    )
+
+
+def warm_up(
+    models: Sequence[ColdModel], settings: Settings, watchdog: Watchdog, neighbours: Neighbours
+) -> list[LoadedModel]:
+    """Give the models their KV caches, and run their first steps. Every rank must call this."""
+    hint = GPU_HINT if any(cold.model.ops.name == "cuda" for cold in models) else STALL_HINT
+    with startup_deadline("warm up", settings, watchdog, hint):
+        with host_advice.advising("; ".join(cold.advice for cold in models if cold.advice)):
+            pairs = [(cold.settings, cold.model) for cold in models]
+            warm = warmup.warm_up(pairs, watchdog.renew, neighbours)
+        return [
+            LoadedModel(runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads)
+            for cold, (runner, limits) in zip(models, warm, strict=True)
+        ]
+
+
+def _describe(cold: ColdModel, limits: Capacity) -> Ready:
+    """Return a model's Ready message for the API server. Every rank must call this."""
+    model, ops = cold.model, cold.model.ops
+    if limits.max_seq_len > model.trained_seq_len and ops.group.world_rank == 0:
+        log.warning("--max_seq_len is beyond the %d tokens of %s", model.trained_seq_len, cold.name)
+    return Ready(
+        backend=ops.name,
+        dtype=str(ops.dtype).removeprefix("torch."),
+        num_ranks=ops.group.world_size,
+        vocab_size=model.config.vocab_size,
+        max_seq_len=limits.max_seq_len,
+        trained_seq_len=model.trained_seq_len,
+        max_batch_size=limits.max_batch_size,
+        kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
+        quantization=cold.quantization,
+        num_stages=ops.group.num_stages,
+        slices=gather_slices(model, cold.weight_bytes, limits.all_pools),
+        num_state_slots=limits.num_state_slots,
+        kv_dtype="int8" if ops.kv_dtype == torch.int8 else None,
+    )
