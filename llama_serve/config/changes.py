@@ -36,6 +36,10 @@ def with_fixed_settings(new: Settings, old: Settings) -> Settings:
     new = replace(new, arguments=old.arguments, **{name: getattr(old, name) for name in FIXED})
     if old.needs_key and not new.needs_key:
         raise FatalError("it would turn authentication off, which takes a restart")
-    if old.admin_key and not (new.admin_key or new.needs_key):
-        raise FatalError("it would leave management without admin_key, which takes a restart")
+    if _has_any_key(old) and not _has_any_key(new):
+        raise FatalError("it would leave management open, which takes a restart")
     return replace(new, tables=tuple(with_server_wide(table, new) for table in new.tables))
+
+
+def _has_any_key(settings: Settings) -> bool:
+    return settings.needs_key or any(getattr(settings, name) for name in KEYS)

@@ -87,9 +87,14 @@ def read_settings(flags: Mapping[str, object], defaults: Values | None = None) -
 
 
 def _with_defaults(given: Values, defaults: Values, has_tables: bool) -> Values:
-    """A default adds no model beside the file's tables, and renames no upstream's model."""
+    """A default adds no model beside the file's tables, and renames no upstream's model.
+
+    As in llama-server, a default --models_dir counts only if nothing else names a model.
+    """
     hidden = IDENTITY if has_tables else ("model",) if given.get("upstreams") else ()
     shown = {key: value for key, value in defaults.items() if key not in hidden}
+    if has_tables or (shown.keys() | given.keys()) & {"model", "ckpt_dir", "upstreams"}:
+        shown.pop("models_dir", None)
     if shown.keys() & ROPE_FLAGS:
         shown["rope_is_optional"] = True
     return overlay(shown, given)

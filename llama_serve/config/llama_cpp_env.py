@@ -10,6 +10,7 @@ and does not stop the start, unless the server would then be open. No value is e
 import csv
 import json
 import logging
+import os
 from collections.abc import Mapping
 
 from llama_serve.config import llama_cpp_flags
@@ -171,6 +172,8 @@ class Environment:
             return [f"{flag}={value in TRUE}"]
         if flag == "--host" and ("," in value or value.endswith(".sock")):
             raise FatalError("this server listens on one address, and on no Unix socket")
+        if flag == "--models-dir" and not os.access(value, os.R_OK | os.X_OK):
+            raise FatalError("it names no folder that can be read")
         if flag == "--hf-file" and (repo := self._variables.get("LLAMA_ARG_HF_REPO")):
             self._honoured["LLAMA_ARG_HF_REPO"] = {}  # The two name one model together.
             return [f"--hf-repo={repo}", f"{flag}={value}"]

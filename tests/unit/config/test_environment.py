@@ -65,7 +65,7 @@ AS_FLAGS = [  # the variable's name after LLAMA_ARG_, its value, and our own fla
     ("REPEAT_PENALTY", "1.1", "--repeat_penalty 1.1"),
     ("PRESENCE_PENALTY", "-1", "--presence_penalty -1"),
     ("FREQUENCY_PENALTY", "1", "--frequency_penalty 1"),
-    ("MODELS_DIR", "docs", "--models_dir docs"),
+    ("MODELS_DIR", ".", "--models_dir ."),
     ("MODELS_MAX", "1", "--models_max 1"),
     ("HOST", "::1", "--host ::1"),
     ("PORT", "8012", "--port 8012"),
@@ -123,6 +123,11 @@ def test_variables_combine_as_in_llama_server(read):
         LLAMA_ARG_CHAT_TEMPLATE="chatml",
         LLAMA_ARG_CHAT_TEMPLATE_FILE="a.jinja",
     ) == Settings(model="a/b:c.gguf", role="rerank", chat_template_file="a.jinja")
+
+
+def test_a_left_over_folder_of_models_changes_no_server_that_names_one(read):
+    assert read("--model mine", LLAMA_ARG_MODELS_DIR=".") == Settings(model="mine")
+    assert read(LLAMA_ARG_MODELS_DIR="missing") == Settings()
 
 
 def test_flags_and_the_config_file_override_variables(read, caplog):
