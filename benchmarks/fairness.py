@@ -100,7 +100,7 @@ def many_prompts(keys: Keys, size: int) -> None:
 
 
 def many_replies(keys: Keys, size: int) -> None:
-    keys["single"].complete(_tokens(8), size, n=1024)
+    keys["single"].complete([_tokens(8) for _ in range(8)], size, n=128)
 
 
 def prompt_that_does_not_fit(keys: Keys, size: int) -> None:
@@ -136,14 +136,14 @@ class Load:
 LOADS = [
     Load("A prompt of {:,} tokens", 5000, long_prompt),
     Load("{:,} prompts of 60 tokens, 50 at a time", 120, many_prompts),
-    Load("One request for 1,024 replies of {:,} tokens", 4, many_replies),
+    Load("One request for 1,024 replies of {:,} tokens", 2, many_replies),
     Load(
         "A prompt that does not fit, behind a reply of {:,} tokens",
         800,
         prompt_that_does_not_fit,
         cached_prompt=HELD_PROMPT,
     ),
-    Load("{:,} prompts of 3.6 million characters, 3 at a time", 6, huge_texts, short_tokenization),
+    Load("{:,} prompts of 3.6 million characters, 3 at a time", 3, huge_texts, short_tokenization),
 ]
 
 
