@@ -46,12 +46,11 @@ class Owner:
         return self.queue.ranks[request.job.id]
 
     def list_candidates(self, now: float) -> list[Request]:
-        """Return the waiting requests to try: the first, and the shortest, which fits soonest."""
-        if self.stuck and now >= self.overdue_at:
-            return [self.stuck]
-        ids = [rank.job_id for rank in self.queue.queued[:1]]
-        ids += [job_id for _, job_id in self.by_length[:1] if job_id not in ids]
-        return [self.requests[job_id] for job_id in ids]
+        """Return the waiting requests to try: one that is overdue, the first and the shortest."""
+        ids = [self.stuck.job.id] if self.stuck and now >= self.overdue_at else []
+        ids += [rank.job_id for rank in self.queue.queued[:1]]
+        ids += [job_id for _, job_id in self.by_length[:1]]
+        return [self.requests[job_id] for job_id in dict.fromkeys(ids)]
 
 
 class Standings:
@@ -87,6 +86,9 @@ class Standings:
     def count(self, request: Request, sign: int) -> None:
         """Update what has been measured, after an admission (+1) or a preemption (-1)."""
         measured = vars(self)
+        measured.pop("_num_backfill_blocks", None)
+        if request is measured.get("_overdue"):
+            del measured["_overdue"]
         if "places" in measured:
             self.places.add(request.job.owner, sign)
         if "tokens" in measured:
@@ -114,10 +116,17 @@ class Standings:
             return others
         return {name for name in others if not self.places.is_within_share(name, 0)}
 
-    def is_held_up(self, owner: Owner) -> bool:
-        """Return whether the free blocks are kept for a less served owner's overdue request."""
-        name, used = self._first_overdue
-        return name != owner.name and used <= self._usage[owner.name]
+    def is_held_up(self, owner: Owner, request: Request) -> bool:
+        """Return whether the free blocks are kept for an overdue request.
+
+        That request's owner must have used no more than this one. While older requests are still
+        in its way, later ones may use the blocks that it will not need (backfilling).
+        """
+        if not (overdue := self._overdue) or overdue is request:
+            return False
+        if self._usage[overdue.job.owner] > self._usage[owner.name]:
+            return False
+        return count_blocks(request.num_tokens) > self._num_backfill_blocks
 
     @cached_property
     def _weights(self) -> dict[str, float]:
@@ -128,7 +137,17 @@ class Standings:
         return min(map(self._usage.__getitem__, self._waiting))
 
     @cached_property
-    def _first_overdue(self) -> tuple[str, float]:
-        overdue = (name for name, owner in self._waiting.items() if self.now >= owner.overdue_at)
-        pairs = ((name, self._usage[name]) for name in overdue)
-        return min(pairs, key=lambda pair: pair[1], default=("", inf))
+    def _overdue(self) -> Request | None:
+        """The overdue request of the least served owner that has one."""
+        overdue = (owner for owner in self._waiting.values() if self.now >= owner.overdue_at)
+        first = min(overdue, key=lambda owner: self._usage[owner.name], default=None)
+        return first.stuck if first else None
+
+    @cached_property
+    def _num_backfill_blocks(self) -> int:
+        assert self._overdue
+        later = [each for each in self._batch.running if each.job.id > self._overdue.job.id]
+        if len(later) == len(self._batch.running):
+            return 0
+        num_needed = sum(count_blocks(each.num_tokens) for each in (self._overdue, *later))
+        return count_blocks(self._batch.cache.max_tokens) - num_needed

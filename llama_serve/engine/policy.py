@@ -67,7 +67,7 @@ class FairPolicy:
         self._waiting: dict[str, Owner] = {}  # the owners that have waiting requests
         self._usage = Usage()
         self._setbacks: dict[Request, _Setback] = {}
-        self._step = 0
+        self._step = 0  # how many have been planned
         self._latest_owner: str | None = None
         self._shared_until = -inf
         self.num_waiting = 0
@@ -217,10 +217,8 @@ class FairPolicy:
 
     def _choose_next(self, owner: Owner, passed: set[Request]) -> Request | None:
         """Return the owner's first request, running or waiting, that has tokens to prefill."""
-        running = (
-            r for r in self._batch.prefills if r.job.owner == owner.name and r.num_uncomputed
-        )
-        choices = chain(running, self._list_candidates(owner))
+        running = (each for each in self._batch.prefills if each.job.owner == owner.name)
+        choices = [each for each in running if each.num_uncomputed] + self._list_candidates(owner)
         return min((each for each in choices if each not in passed), key=owner.rank, default=None)
 
     def _prefill(self, request: Request, max_tokens: int) -> int:
@@ -247,14 +245,13 @@ class FairPolicy:
 
     def _admit(self, owner: Owner, request: Request, is_claim: bool = False) -> bool:
         batch, standings = self._batch, self._standings
-        if batch.is_full or standings.is_held_up(owner):
+        if batch.is_full or standings.is_held_up(owner, request):
             return False
-        is_tight = self._step < self._tight_until and batch.running and not is_claim
-        num_growth_blocks = (
-            standings.num_growth_blocks + count_growth_blocks(request) if is_tight else 0
-        )
-        # Half is enough, since other replies end meanwhile.
-        if not batch.admit(request, num_growth_blocks // 2):
+        num_growth_blocks = 0
+        if self._step < self._tight_until and batch.running and not is_claim:
+            # Half is enough, since other replies end meanwhile.
+            num_growth_blocks = (standings.num_growth_blocks + count_growth_blocks(request)) // 2
+        if not batch.admit(request, num_growth_blocks):
             standings.refused.add(request)
             if not owner.stuck:
                 owner.stuck, owner.overdue_at = request, standings.now + MAX_WAIT_S
@@ -278,10 +275,12 @@ class FairPolicy:
             return
         own = (owner.rank(each) for each in batch.prefills if each.job.owner == owner.name)
         is_next = all(owner.rank(request) < rank for rank in own)
-        if not is_next or standings.is_held_up(owner) or batch.find_writer(request):
+        if not is_next or batch.find_writer(request):
             return
         num_preemptions = batch.num_preemptions
         while not self._admit(owner, request, is_claim=True):
+            if standings.is_held_up(owner, request):
+                return
             losers = standings.find_losers(owner, request)
             victims = [r for r in batch.running if r.job.owner in losers and not self._is_spared(r)]
             if not victims:  # Try again only if the claim has cost nothing, and may yet succeed.

@@ -10,12 +10,13 @@ from llama_serve.engine import fair_queue, owners, policy
 from llama_serve.engine.cache.groups import count_window_blocks
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.cache.states import StateCacheManager
+from llama_serve.engine.engine import Engine
 from llama_serve.engine.fair_queue import MAX_WAIT_S, Usage
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.shares import split_tokens
 from llama_serve.ipc.messages import Job
 from llama_serve.parallel.step import BLOCK_SIZE
-from tests.unit.engine.test_turns import Engine, FakeRanks
+from tests.unit.engine.test_turns import FakeRanks
 
 STEP_S = 0.1
 MAX_WAIT_STEPS = round(MAX_WAIT_S / STEP_S)
@@ -210,6 +211,22 @@ def test_a_request_that_does_not_fit_is_passed_only_for_a_time(make_server):
         server.step()
     assert MAX_WAIT_STEPS < server.num_steps < MAX_WAIT_STEPS + 30
     assert server.served["b"] > MAX_WAIT_STEPS / 2 * 10
+
+
+@pytest.mark.parametrize("owner", "ab")
+def test_an_overdue_request_leaves_others_the_blocks_that_it_will_not_need(make_server, owner):
+    server = make_server(num_blocks=250)
+    server.add("c", 1000, 400)
+    server.step(16)
+    large = server.scheduler.requests[server.add("a", 3200)]
+    server.step(MAX_WAIT_STEPS + 5)
+    first, second = (server.add(owner, 450, 300) for _ in range(2))
+    server.step(40)
+    assert server.token_steps[first]
+    assert not server.token_steps[second]
+    while not large.started_at:
+        server.step()
+    assert not server.token_steps[second]
 
 
 @pytest.mark.parametrize("priority", [0, 5])
