@@ -9,6 +9,7 @@ import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
 MFD_CLOEXEC = 1
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def usable_cores() -> int:
@@ -31,6 +32,12 @@ def available_memory_bytes() -> int:
 def total_memory_bytes() -> int:
     total = psutil.virtual_memory().total
     return min(total, int(limit)) if (limit := _read(CGROUP / "memory.max")).isdigit() else total
+
+
+def share_one_heap() -> None:
+    """Limit malloc to one arena. glibc's default is eight a core, and each keeps its peak size."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:

@@ -4,7 +4,6 @@ The main thread reads the pipe from the engine until it closes. waitress serves 
 """
 
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -25,11 +24,11 @@ from llama_serve.api.http.errors import ApiError
 from llama_serve.api.http.waitress import Server
 from llama_serve.api.lifecycle import announce, load_models, report_failure, shut_down
 from llama_serve.errors import FatalError, InputError, first_line
+from llama_serve.host import share_one_heap
 from llama_serve.ipc.messages import Drained, Start, ToApiServer
 from llama_serve.ipc.pipe import Pipe
 
 GC_THRESHOLD = 10_000  # new objects; one step's Outputs may exceed Python's default
-M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def main(listen_fd: int, pipe_fd: int) -> None:
@@ -39,7 +38,7 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     hangups: SimpleQueue[int] = SimpleQueue()
     signal.signal(signal.SIGHUP, lambda number, _: hangups.put(number))
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the model
-    _share_one_heap()
+    share_one_heap()
     logs.start_log(never_waits=True)
     logging.getLogger("waitress").setLevel(logging.ERROR)
 
@@ -82,12 +81,6 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     finally:
         if not has_drained.is_set():
             shut_down(api, server)
-
-
-def _share_one_heap() -> None:
-    """Limit malloc to one arena. glibc's default is eight a core, and each keeps its peak size."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager

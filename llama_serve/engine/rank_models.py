@@ -63,6 +63,7 @@ class RankModels:
         self.models |= enumerate(self._warm_up(cold, neighbours))
         self._num_ids = len(cold)
         self._freeze()
+        return_freed_memory()
 
     def begin_load(self, order: Open | None) -> None:
         """Start reading a model's weights in a thread. Only rank 0 has the `order`."""

@@ -20,6 +20,7 @@ from llama_serve import logs
 from llama_serve.config import snapshot
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, first_line
+from llama_serve.host import share_one_heap
 from llama_serve.ipc.messages import Drain, Failed, Start, ToEngine
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.ipc.port import listen
@@ -58,6 +59,7 @@ def run(settings: Settings) -> NoReturn:
     def end(reason: str | None) -> NoReturn:
         os._exit(_report(reason, watchdog.is_serving))
 
+    share_one_heap()  # Or the thread that loads models would keep what it has freed.
     watchdog = Watchdog(end, settings.shutdown_timeout)
     if FAILURES_VARIABLE in os.environ:  # The launcher decides what a hang-up means; see hangup.py.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
