@@ -34,6 +34,13 @@ def test_a_key_for_metrics_reads_nothing_else(team, database):
     assert team.ask(ann).status_code == 403
 
 
+def test_a_key_may_use_only_its_models(team, database):
+    ann = Person(database, "--models", "other")
+    assert team.ask(ann).status_code == 403
+    ann.run("keys", "set", "--models", "other,sm*")
+    assert team.ask(ann).status_code == 200
+
+
 def test_an_expired_key_is_told_so_and_can_be_revived(team, database):
     ann = Person(database, "--expires", "1h")
     with team.waiting(ann) as (running, _):
@@ -83,6 +90,7 @@ def test_a_spent_quota_says_when_it_renews_and_then_does(team, database, period)
     renews_on = {"day": "2999-02-02", "month": "2999-03-01"}[period]
     spent = f"This key's quota of 10 tokens is spent; it renews at {renews_on}T00:00Z"
     assert message_of(team.ask(ann)) == (402, spent)
+    assert team.ask(ann, "/tokenize", content="free").status_code == 200
 
     ann.set_time("period_start", PAST)
     assert ann.listed()["used"] == 0
