@@ -191,10 +191,10 @@ def measure_shares(keys: Keys, num_clients: int, num_in: int, num_out: int) -> d
 def report(keys: Keys) -> bool:
     """Print both tables, and return whether every goal was met."""
     is_met = True
-    short_completion(keys["probe"])
+    short_completion(keys["a"])
     print(header("Load", "Lasts, s", "Short request alone, s", "Median", "Longest", "Of the load"))
     for load in LOADS:
-        alone_s = median(_time(load.probe, keys["probe"]) for _ in range(3))
+        alone_s = median(_time(load.probe, keys["a"]) for _ in range(3))
         size, load_s, probes_s = measure_load(keys, load)
         times = (f"{seconds:.2f}" for seconds in (alone_s, median(probes_s), max(probes_s)))
         fraction = max(probes_s) / load_s

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_serve.engine.budget import TokenBudget
+from llama_serve.engine.budget import SMALLEST_CHUNK, TokenBudget
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.cache.states import StateCacheManager
 from llama_serve.engine.long_rope import LongRopeScheduler
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep, Scheduler
 from llama_serve.layers.decoder import Decoder
-
-# The smallest prefill chunk in a pipeline, as a fraction of a full step. Smaller chunks would
-# waste time, since every step reads all the weights.
-SMALLEST_CHUNK = 1 / 4
 
 
 def make_scheduler(

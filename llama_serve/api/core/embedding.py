@@ -63,7 +63,7 @@ def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: 
                 n_ctx=limit,
             )
     if num_cut := sum(item.num_dropped > 0 for item in inputs):
-        _warn_once(current_encoder())
+        _warn_once(current_encoder().name, current_encoder().max_seq_len)
 
         @flask.after_this_request
         def tell(response: flask.Response) -> flask.Response:
@@ -72,9 +72,9 @@ def check_inputs(inputs: Sequence[Input], field: str, limit: int, may_truncate: 
 
 
 @cache
-def _warn_once(model: EncoderModel) -> None:
+def _warn_once(name: str, max_seq_len: int) -> None:
     log.warning(
-        f"{model.name} reads at most {model.max_seq_len} tokens, and a client's text was cut to "
+        f"{name} reads at most {max_seq_len} tokens, and a client's text was cut to "
         f"fit. From now on only the header {TRUNCATED_HEADER} says so"
     )
 

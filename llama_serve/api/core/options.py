@@ -5,7 +5,6 @@ The engine trusts a Job, so every bound is enforced here.
 
 import math
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec import Meta, Struct
 
 from llama_serve.api.core.catalog import LocalModel, ServedModel
 from llama_serve.api.core.dry_breakers import Breakers, find_breakers, read_breakers
+from llama_serve.api.core.per_tokenizer import cached_per_tokenizer
 from llama_serve.api.core.sampler_names import Samplers, keep_stages
 from llama_serve.api.core.unsupported import refuse_unsupported, without_blanks
 from llama_serve.api.http.admission import count_reply
@@ -246,7 +246,7 @@ def _logit_bias(model: ServedModel, options: Options) -> dict[int, float]:
     return biases
 
 
-@lru_cache(MAX_BIAS_TEXTS)  # Each of a request's replies encodes the same texts.
+@cached_per_tokenizer(MAX_BIAS_TEXTS)  # Each of a request's replies encodes the same texts.
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text)
 

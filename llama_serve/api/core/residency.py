@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import flask
 
@@ -18,6 +18,7 @@ from llama_serve.api.core.catalog import Catalog, LocalModel, State, UnloadedMod
 from llama_serve.api.core.engine_client import POLL_S
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded
+from llama_serve.api.core.slot import RETRY_S, Slot
 from llama_serve.api.core.summary import log_model
 from llama_serve.api.http.errors import (
     INTERNAL_ERROR,
@@ -30,41 +31,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, InputError, LoadError
 from llama_serve.host import return_freed_memory
 
-RETRY_S = 5  # For this long after a failed load, requests get its error and start no other.
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Slot:
-    """One local model of the settings, whether or not it is in memory."""
-
-    entry: UnloadedModel  # its name and settings, and the metrics that outlast each load
-    state: State = "unloaded"
-    model: LocalModel | None = None
-    users: set[Meter] = field(default_factory=set)  # the requests that hold a lease
-    waiting: set[Meter] = field(default_factory=set)  # those that get one when it has loaded
-    last_used_at: float = 0.0
-    keep_s: float | None = None  # in place of --idle_timeout, from a request's keep_alive
-    must_load: bool = False
-    must_unload: bool = False
-    is_switched_off: bool = False  # by an admin. A model on demand never is.
-    is_removed: bool = False
-    failure: str = ""
-    failed_at: float = -math.inf
-    num_loads: int = 0  # that have ended, well or badly
-
-    @property
-    def is_on_demand(self) -> bool:
-        return self.entry.settings.load == "on_demand"
-
-    @property
-    def expires_at(self) -> float:
-        """When it will be unloaded for being idle, if no request comes or goes on."""
-        keep_s = self.entry.settings.idle_timeout if self.keep_s is None else self.keep_s
-        if keep_s < 0 or not self.is_on_demand:
-            return math.inf
-        return (time.monotonic() if self.users else self.last_used_at) + keep_s
 
 
 class Residency:
@@ -114,7 +81,7 @@ class Residency:
         """Begin to load a model for an admin. Return a function that tells when that is done."""
         with self._changed:
             slot = self._find(name)
-            if slot.state in ("loading", "loaded") and not slot.must_unload:
+            if slot.is_staying:
                 raise InputError(f"model: {slot.entry.name} is already running")
             slot.must_load, slot.is_switched_off = True, False
             goal = slot.num_loads + (2 if slot.state == "loading" else 1)
@@ -125,7 +92,7 @@ class Residency:
                 if slot.num_loads < goal and (slot.must_load or slot.state == "loading"):
                     return False
                 if slot.num_loads < goal or slot.failure:
-                    raise _failure_of(slot) if slot.failure else _unloaded_error(slot)
+                    raise slot.load_error() if slot.failure else slot.unloaded_error()
                 return True
 
         return is_done
@@ -138,9 +105,9 @@ class Residency:
                 raise InputError(f"model: {slot.entry.name} is not running")
             slot.must_load, slot.is_switched_off = False, not slot.is_on_demand
             if is_forced or (slot.is_switched_off and slot.state == "unloading"):
-                _turn_away(slot, _unloaded_error)
+                slot.turn_away(slot.unloaded_error)
             for meter in slot.users if is_forced else ():
-                meter.cancel(_unloaded_error(slot))
+                meter.cancel(slot.unloaded_error())
             self._retire(slot, "an admin asked")
             last_load = slot.num_loads + (slot.state == "loading")
         return lambda: (
@@ -176,8 +143,7 @@ class Residency:
                 if slot.model and not slot.must_unload:
                     slot.model = replace(slot.model, name=name, settings=settings)
             slot.is_switched_off &= not (slot.is_on_demand or is_new)
-            is_staying = slot.state in ("loading", "loaded") and not slot.must_unload
-            slot.must_load |= not (slot.is_on_demand or slot.is_switched_off or is_staying)
+            slot.must_load |= not (slot.is_on_demand or slot.is_switched_off or slot.is_staying)
             self._publish(slot)
             self._advance(slot)
             self._changed.notify_all()
@@ -188,14 +154,14 @@ class Residency:
             slot = self._slots[name.lower()]
             slot.is_removed, slot.must_load = True, False
             self._catalog.remove(name, may_return=False)
-            _turn_away(slot, _unloaded_error)
+            slot.turn_away(slot.unloaded_error)
             self._retire(slot, "the settings no longer name it")
 
     def close(self) -> None:
         """Fail every request that runs on a local model, or waits for one."""
         with self._changed:
             for slot in self._slots.values():
-                _turn_away(slot, lambda _: EngineGoneError())
+                slot.turn_away(EngineGoneError)
                 if slot.model:
                     slot.model.link.close()
 
@@ -207,9 +173,9 @@ class Residency:
     def _await_load(self, slot: Slot, meter: Meter) -> None:
         meter.check()  # A key that may do nothing must not cause a load.
         if slot.is_switched_off or slot.is_removed:
-            raise _unloaded_error(slot)
+            raise slot.unloaded_error()
         if slot.state == "unloaded" and time.monotonic() < slot.failed_at + RETRY_S:
-            raise _failure_of(slot)
+            raise slot.load_error()
         client, meter.is_waiting_for_model = current_client(), True
         slot.waiting.add(meter)
         try:
@@ -232,7 +198,7 @@ class Residency:
                 self._changed.notify_all()
 
     def _retire(self, slot: Slot, reason: str) -> None:
-        if slot.state in ("loading", "loaded") and not slot.must_unload:
+        if slot.is_staying:
             log.info("unloading %s: %s", slot.entry.name, reason)
             slot.must_unload = True
         self._advance(slot)
@@ -314,7 +280,7 @@ class Residency:
             else:
                 if not (slot.must_unload and slot.entry.settings != entry.settings):
                     slot.failure, slot.failed_at = failure, time.monotonic()
-                    _turn_away(slot, _failure_of)
+                    slot.turn_away(slot.load_error)
                 self._set_state(slot, "unloaded")
             self._advance(slot)
 
@@ -370,19 +336,3 @@ def _entry_of(model: LocalModel | UnloadedModel) -> UnloadedModel:
         return model
     names = ("name", "role", "settings", "metrics", "created", "file_sizes")
     return UnloadedModel(**{name: getattr(model, name) for name in names})
-
-
-def _turn_away(slot: Slot, error_for: Callable[[Slot], ApiError]) -> None:
-    for meter in slot.waiting:
-        meter.cancel(error_for(slot))
-    slot.waiting.clear()
-
-
-def _failure_of(slot: Slot) -> ApiError:
-    error = ApiError(503, f"The model {slot.entry.name} could not be loaded: {slot.failure}")
-    error.retry_after = str(RETRY_S)
-    return error
-
-
-def _unloaded_error(slot: Slot) -> ApiError:
-    return ApiError(503, f"An admin has unloaded the model {slot.entry.name}")

@@ -213,3 +213,16 @@ def test_the_budget_keeps_steps_short_while_anything_decodes(s_per_token):
     assert budget.next(num_decoding=0) == 512
     budget.observe(100, 60)
     assert budget.next(num_decoding=4) == 4 + MIN_PREFILL_TOKENS
+
+
+@pytest.mark.parametrize("s_per_token", [1e-4, 1e-3, 1e-2])
+def test_a_lone_prompts_steps_shrink_only_as_its_context_slows_them(s_per_token):
+    budget, position, sizes = TokenBudget(max_tokens=576), 0, []
+    while position < 6000:
+        sizes.append(num_tokens := budget.next(num_decoding=0))
+        step_s = num_tokens * s_per_token * (1 + position / 2000)
+        assert step_s < max(0.7, 1.6 * 576 * s_per_token)
+        budget.observe(num_tokens, step_s)
+        position += num_tokens
+    assert sizes[:2] == [576, 576]
+    assert min(sizes) == 576 if s_per_token == 1e-4 else 144 <= min(sizes) < 288
