@@ -47,6 +47,8 @@ def parse_flags(arguments: Sequence[str], is_quiet: bool = False) -> Settings:
     if os.environ.get("LOCAL_RANK", "0") == "0" and not is_quiet:
         if holds_no_settings(settings.config):
             log.warning("WARNING: %s holds no settings, and so no keys or models", settings.config)
+        if {*settings.api_key, *settings.metrics_key} & {*settings.admin_key}:
+            log.warning("WARNING: an --admin_key is among the other keys; its holders are admins")
         if ignored:
             log.info("ignoring llama-server flags with no meaning here: %s", " ".join(ignored))
         if cache and cache.replaced:

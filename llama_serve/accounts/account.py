@@ -101,8 +101,10 @@ class Account:
             recent = self._recent_requests.total(now), self._recent_tokens.total(now)
             return Activity(self._num_requests, *recent)
 
-    def leave(self, num_held: int) -> None:
+    def leave(self, num_held: int, was_refused: bool = False) -> None:
         with self._lock:
+            if was_refused:  # It does not count towards the rate.
+                self._recent_requests.add(-1, time.monotonic())
             self._num_requests -= 1
             self._num_held -= num_held
 

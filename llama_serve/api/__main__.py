@@ -62,8 +62,12 @@ def main(listen_fd: int, pipe_fd: int) -> None:
 
     def reload_on_hangup() -> None:
         while hangups.get():
-            with contextlib.suppress(ApiError):  # It is in the log.
+            try:
                 reloader.reload()
+            except ApiError:
+                pass  # It is in the log.
+            except Exception:
+                logging.getLogger(__name__).exception("the reload failed")
 
     try:
         with _failure_goes_to_rank_0(pipe):

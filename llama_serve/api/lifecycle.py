@@ -48,7 +48,7 @@ def _prepare(
     """Answer the model's Load. For a decoder, return a factory that awaits its id and limits."""
     if settings.upstreams:
         return remote_model(settings)
-    if settings.load == "on_demand":
+    if not settings.loads_with_ranks:
         return describe_unloaded(settings)
     load = pipe.receive()
     assert isinstance(load, Load)

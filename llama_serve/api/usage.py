@@ -5,6 +5,7 @@ A server without --database must not load SQLAlchemy, so this module imports the
 
 import contextlib
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -86,7 +87,7 @@ def _report(
     if unknown := flask.request.args.keys() - {"by", "since", "until"}:
         raise InputError(f"{min(unknown)}: no such parameter; there are by, since and until")
     groups = _parameter("by", lambda text: reports.parse_groups(text, allowed)) or default
-    since, until = _parameter("since", parse_time), _parameter("until", parse_time)
+    since, until = _parameter("since", _parse_time), _parameter("until", _parse_time)
     if not since and not until:
         since = start_of("day", datetime.now(UTC)) - timedelta(days=DEFAULT_DAYS - 1)
     rows = _read(database, reports.Selection(None, since, until, key_digest), groups)
@@ -121,3 +122,8 @@ def _parameter(name: str, parse: Callable[[str], _Value]) -> _Value | None:
         return None if text is None else parse(text)
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _parse_time(text: str) -> datetime:
+    """In a query, the + before a time zone arrives as a space."""
+    return parse_time(re.sub(r"(?<=:\d\d) (?=\d\d(:?\d\d)?$)", "+", text))

@@ -557,12 +557,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(model for model in self.models if not model.upstreams)
 
     @property
-    def start_models(self) -> tuple["Settings", ...]:
-        """The local models that load at the start."""
-        return tuple(model for model in self.local_models if model.load == "at_start")
+    def loads_with_ranks(self) -> bool:
+        """Whether this model loads before serving begins, so that its failure ends the server.
+
+        After a restart, one that a reload has brought is loaded while serving, as it was before.
+        """
+        return self.load == "at_start" and not self.is_from_reload
 
     @property
-    def has_models_on_demand(self) -> bool:
+    def start_models(self) -> tuple["Settings", ...]:
+        return tuple(model for model in self.local_models if model.loads_with_ranks)
+
+    @property
+    def has_later_models(self) -> bool:
         return bool(self.models_dir) or len(self.start_models) < len(self.local_models)
 
 

@@ -61,6 +61,7 @@ class ModelDriver:
                 self._command(Unload(model_id))
                 del self.engine.models[model_id], self.compilers[model_id]
                 self._rank.unload(model_id)
+                self._pipe.send(Answer(model_id))
 
     def advance(self) -> None:
         if not self._rank.has_read:

@@ -55,7 +55,7 @@ class RankModels:
 
     def load_first(self, found: Sequence[FoundModel]) -> None:
         """Load the models of the start, which divide the free memory among them."""
-        neighbours = Neighbours(may_come=self._settings.has_models_on_demand)
+        neighbours = Neighbours(may_come=self._settings.has_later_models)
         with all_or_none(self._group):
             cold = [loading.read_weights(f, self._group, self._watchdog, neighbours) for f in found]
         if cold and self._group.world_rank == 0:
@@ -89,6 +89,7 @@ class RankModels:
         self._release_memory()
         if model_id < self._num_frozen:
             self._freeze()
+        self._group.wait_for_all()
 
     def follow(self) -> None:
         """On a rank other than 0, do as rank 0 commands until it sends STOP."""
@@ -106,7 +107,7 @@ class RankModels:
         gc.unfreeze()
         self._group.synchronize()
         if self.is_loading:  # The thread may be in a collective, so the exit must clean up.
-            self._group.say_goodbye()
+            self._group.wait_for_all()
             return
         self.models.clear()
         release_memory()
@@ -128,7 +129,9 @@ class RankModels:
             (settings,) = share_models([order.settings] if order else [], self._settings, group)
             neighbours = replace(promises, may_come=leaves_room)
             found = open_decoder(settings, group)
-            cold = loading.read_weights(found, group, self._watchdog, neighbours, least_tokens)
+            # A lack of memory within a warm-up step would be fatal, so leave room for one now.
+            wary = replace(neighbours, promised_gpu_bytes=memory.GPU_ACTIVATION_BYTES)
+            cold = loading.read_weights(found, group, self._watchdog, wary, least_tokens)
         return model_id, cold, neighbours
 
     def _finish_load(self) -> int:

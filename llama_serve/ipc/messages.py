@@ -6,8 +6,8 @@ sends Job and Cancel, and the engine sends one Outputs per step. Both processes 
 closes. For a graceful shutdown, the engine sends Drain, and closes the pipe when the API server
 answers Drained.
 
-To load a model later, the API server sends Locate, and for a decoder then Open, one at a time. Each
-gets an Answer. Close unloads a decoder.
+To load a model later, the API server sends Locate, and for a decoder then Open, one at a time.
+Close unloads a decoder. Each of the three gets an Answer.
 
 A transformers worker gets its model's Start and Load from the API server. It answers with
 Vocabulary and then Ready, or with Failed. From there on it exchanges the engine's messages.
@@ -242,13 +242,16 @@ class Open(IpcMessage, frozen=True):
     least_tokens: int = 0  # Fail for lack of room, rather than have a smaller KV cache than this.
 
 
+Result = Load | Ready | Failed | None
+
+
 class Answer(IpcMessage, frozen=True):
     id: int
-    result: Load | Ready | Failed
+    result: Result = None
 
 
 class Close(IpcMessage, frozen=True):
-    """Unload a decoder, which has no jobs left."""
+    """Unload a decoder, which has no jobs left. The Answer comes when its memory is free."""
 
     id: int
 

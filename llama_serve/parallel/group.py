@@ -176,13 +176,13 @@ class Group:
 
         Drop all CUDA graphs first, or NCCL waits for them for ever (pytorch/pytorch#115388).
         """
-        self.say_goodbye()
+        self.wait_for_all()  # Fails if a rank is gone, so a clean exit means that all were well.
         if self.world_size > 1:
             dist.destroy_process_group()
 
     @translate_peer_errors()
-    def say_goodbye(self) -> None:
-        """Wait for all ranks. It fails if one is gone, so a clean exit means all were well."""
+    def wait_for_all(self) -> None:
+        """A barrier for the thread that runs steps, which a load's agreements do not disturb."""
         if self.world_size > 1:
             dist.barrier()
 

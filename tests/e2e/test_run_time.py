@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from llama_serve.host import available_memory_bytes
 from tests.support import models
 from tests.support.servers import INSTALLED, LLAMA_SERVE, Server, serving
 from tests.support.waiting import wait_until
@@ -91,15 +92,23 @@ def test_a_damaged_model_fails_alone(server):
     assert answer(server, "main") == before
 
 
-def test_a_model_that_the_ranks_have_no_room_for_fails_alone(server, config, tiny):
-    before, greedy = answer(server, "main"), {"load": "on_demand", "kv_cache_tokens": 2**31 - 1}
-    write_config(config, tiny, greedy={"model": str(tiny)} | greedy)
-    assert command(server, "reload").stdout == "model greedy is added\n"
-    assert command(server, "load", HYBRID).returncode == 0
+def test_models_evict_each_other_for_memory_but_not_in_vain(server, config, tiny):
+    """A KV cache on the host takes memory only as it fills, but counts in full."""
+    limits = server.http.get("/page/status").json()["models"][0]["local"]
+    token_bytes = sum(each["kv_bytes"] for each in limits["slices"]) / limits["kv_cache_tokens"]
+    most = int(0.55 * available_memory_bytes() / token_bytes)
+    tables = {
+        name: {"model": str(tiny), "load": "on_demand", "kv_cache_tokens": size}
+        for name, size in {"big": most, "large": most, "greedy": 2**31 - 1}.items()
+    }
+    write_config(config, tiny, **tables)
+    assert command(server, "reload").stdout == "".join(f"model {n} is added\n" for n in tables)
+    assert command(server, "load", "big").returncode == 0
+    assert answer(server, "large") == answer(server, "main")
+    assert "unloading big: large needs the room" in server.log
     response = server.http.post("/completion", json={"model": "greedy", "prompt": PROMPT})
     assert (response.status_code, "rank 0 needs" in response.text) == (503, True)
-    assert (states(server)[HYBRID], answer(server, "main")) == ("unloaded", before)
-    assert command(server, "unload", HYBRID).returncode == 1
+    assert [command(server, "unload", name).returncode for name in ("large", "big")] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +118,14 @@ def test_a_model_that_the_ranks_have_no_room_for_fails_alone(server, config, tin
         ('{"api_key": "two", "models": {"main": {"model": "./missing"}}}', "is not a folder"),
         ('{"admin_key": "boss", "models_dir": "more"}', "turn authentication off"),
         ('{"api_key": "two", "models_dir": "less"}', "--models_dir"),
+        (
+            '{"api_key": "two", "model": "./more/qwen3_next", "chat_template": "{% if %}"}',
+            "template",
+        ),
+        (
+            '{"api_key": "two", "models_dir": "more", "chat_template_file": "typo.jinja"}',
+            "typo.jinja is missing",
+        ),
         ("{}", "holds no settings"),
     ],
 )
@@ -128,7 +145,12 @@ def test_a_hangup_reloads_and_a_restart_keeps_what_was_accepted(server, config, 
             assert server.http.get("/models", headers=headers).status_code == status
         assert answer(server, "main") == models.oracle_greedy(families["qwen3"], PROMPT, 12)[:4]
         assert answer(server, "old") == before
-        assert [*states(server)] == ["main", "old", "qwen3", HYBRID]
+        assert [name for name in states(server) if name != "unfit"] == [
+            "main",
+            "old",
+            "qwen3",
+            HYBRID,
+        ]
 
     before, main = answer(server, "main"), {"model": str(families["qwen3"]), "max_gen_len": 4}
     write_config(config, tiny, "second-key", main=main, old={"model": str(tiny)})
@@ -148,9 +170,10 @@ def test_a_hangup_reloads_and_a_restart_keeps_what_was_accepted(server, config, 
 
     num_loads = server.log.count("loading main")
     main["temperature"] = 0.5
-    write_config(config, tiny, "second-key", main=main, old={"model": str(tiny)})
+    unfit = {"model": str(tiny), "kv_cache_tokens": 2**31 - 1}  # It must not end the restart.
+    write_config(config, tiny, "second-key", main=main, old={"model": str(tiny)}, unfit=unfit)
     changes = server.http.post("/admin/reload").json()["changes"]
-    assert changes == ["model main has changed in temperature"]
+    assert changes == ["model main has changed in temperature", "model unfit is added"]
     params = server.http.get("/props?model=main").json()["default_generation_settings"]["params"]
     assert (params["temperature"], server.log.count("loading main")) == (0.5, num_loads)
 
@@ -158,6 +181,7 @@ def test_a_hangup_reloads_and_a_restart_keeps_what_was_accepted(server, config, 
     server.ranks[1].kill()
     server.wait_restarted()
     check()
+    wait_until(lambda: server.http.get("/models/unfit").json()["status"].get("failed"))
     assert "Traceback" not in server.log
 
 

@@ -64,7 +64,7 @@ class Rig:
             parts = self._parts(role, folder, 5, 16)
             models.append(EncoderModel(role=role, encoder=encoder, **parts))
         by_name = {model.name: model for model in models}
-        loader = Mock(load=lambda _, settings, *__: by_name[settings.alias])
+        loader = Mock(find=lambda settings: settings.alias, load=lambda name, *_: by_name[name])
         api.take_models(loader, models)
         self._catalog = api.catalog
         api.is_loading = False

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import flask
 import msgspec
@@ -61,6 +62,8 @@ class Reloader:
 
     def reload(self) -> list[str]:
         """Return a line for each change. Raise ApiError, with nothing changed, for a bad file."""
+        if self._lock.locked():
+            log.info("reload: waiting for the one before, which may be downloading a model")
         with self._lock:
             if self._residency.is_closing:
                 raise EngineGoneError
@@ -102,13 +105,16 @@ class Reloader:
         if old and not differences and stamp == old.stamp:
             model = msgspec.structs.replace(model, is_from_reload=old.settings.is_from_reload)
             if model.load == "at_start" != old.settings.load and not old.remote:
-                self._loader.locate(model)
+                self._loader.find(model)
             return replace(old, settings=model, must_reload=False)
         model, remote = msgspec.structs.replace(model, is_from_reload=True), None
+        for flag in snapshot.FILE_SETTINGS:
+            if (path := getattr(model, flag)) and not Path(path).expanduser().exists():
+                raise FatalError(f"{flag}: {path} is missing")
         if model.upstreams:
             name = (remote := remote_model(model)).name
         elif model.load == "at_start":
-            name = self._loader.locate(model).name
+            name = self._loader.find(model).load.name
         else:
             name = describe_unloaded(model).name
         return _Table(name, model, stamp, remote, must_reload=True)

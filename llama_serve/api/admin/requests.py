@@ -1,5 +1,6 @@
 """/admin/requests: the requests under way, without their text, and a way to end one."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +10,16 @@ import flask
 from flask.blueprints import BlueprintSetupState
 
 from llama_serve.api.core.catalog import current_catalog
-from llama_serve.api.core.meter import Meter
+from llama_serve.api.core.meter import Meter, current_meter
 from llama_serve.api.gateway import RemoteModel
 from llama_serve.api.http.addresses import client_address
 from llama_serve.api.http.auth import for_admins
 from llama_serve.api.http.body import Json, json_response
 from llama_serve.api.http.errors import ApiError, CancelledError
 from llama_serve.api.http.request_ids import current_client_id, current_request_id
+from llama_serve.api.http.settings import current_settings
+
+log = logging.getLogger(__name__)
 
 routes = flask.Blueprint("admin_requests", __name__)
 
@@ -66,6 +70,8 @@ def list_requests() -> flask.Response:
 def cancel(request_id: str) -> flask.Response:
     if not (request := _open_requests().get(request_id)):
         raise ApiError(404, "No request under way has this id")
+    if not current_settings().quiet:
+        log.info("%s cancels the request %s", current_meter().caller.name or "an admin", request.id)
     request.meter.cancel(CancelledError())
     return json_response({"success": True})
 

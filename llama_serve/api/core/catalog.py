@@ -247,7 +247,9 @@ class Catalog:
         able = [model for role in roles for model in models if model.role == role]
         if not able:
             if any(model.role in roles for model in self._forbidden):
-                raise ApiError(403, f"This key may use no model for {roles[0]}", param="model")
+                raise ApiError(
+                    403, f"This key's list of models has none for {roles[0]}", param="model"
+                )
             if self.takes_members:
                 raise ApiError(503, f"No server with a model for {roles[0]} has registered")
             raise ApiError(

@@ -19,7 +19,7 @@ from llama_serve.accounts.times import format_time
 from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.body import encode, read_body
-from llama_serve.api.http.errors import ApiError, ClientGoneError
+from llama_serve.api.http.errors import ApiError, ClientGoneError, OwnError
 from llama_serve.api.http.waitress import current_client
 
 POLL_S = 0.02  # while a request waits for the key's other requests to release reserved quota
@@ -40,15 +40,12 @@ class Billing:
         self._logs_dialogs = logs_dialogs
 
     def identify(self, secret: bytes) -> str | None:
-        """Return a personal key's digest, or None if it is unknown or revoked. Expired: 401."""
+        """Return a personal key's digest, or None if it is unknown or revoked."""
         try:
-            key_digest = self._ledger.identify(secret)
+            return self._ledger.identify(secret)
         except DatabaseError as error:
             log.error("cannot check a key: %s", error)
             raise NoDatabaseError from None
-        if key_digest:
-            _check_expiry(self._ledger.account(key_digest))
-        return key_digest
 
     def describe(self, key_digest: str) -> Caller:
         """The holder of a personal key that `identify` has accepted."""
@@ -67,6 +64,7 @@ class Billing:
         """A meter for one request. `key_digest` is None for an --api_key, which has no limits."""
         if key_digest:
             flask.g.account = self._ledger.account(key_digest)  # for /v1/usage
+            _check_expiry(flask.g.account)
         return _KeyMeter(
             self._ledger, key_digest, self._logs_dialogs, caller, cache_salt, timeout_s
         )
@@ -74,15 +72,15 @@ class Billing:
 
 def _check_expiry(account: Account) -> None:
     if (expires_at := account.key.expires_at) and expires_at <= datetime.now(UTC):
-        raise ApiError(401, f"The key of {account.key.name} expired at {format_time(expires_at)}")
+        raise OwnError(401, f"The key of {account.key.name} expired at {format_time(expires_at)}")
 
 
 def _too_many(refusal: Refusal) -> ApiError:
     message = f"Too many {refusal.what}: this key may have {refusal.limit}"
     if refusal.wait_s is None:
-        return ApiError(429, message)
+        return OwnError(429, message)
     wait_s = math.ceil(refusal.wait_s)
-    error = ApiError(429, f"{message}; try again in {wait_s} s")
+    error = OwnError(429, f"{message}; try again in {wait_s} s")
     error.retry_after = str(wait_s)
     return error
 
@@ -146,7 +144,7 @@ class _KeyMeter(Meter):
             else f"of {key.quota} tokens is spent"
         )
         renewal = f"; it renews at {format_time(key.renews_at)}" if key.renews_at else ""
-        raise ApiError(402, f"This key's quota {problem}{renewal}")
+        raise OwnError(402, f"This key's quota {problem}{renewal}")
 
     def add(self, num_prompt_tokens: int, num_completion_tokens: int) -> None:
         super().add(num_prompt_tokens, num_completion_tokens)
@@ -192,7 +190,7 @@ class _KeyMeter(Meter):
         # Leave the key's count of requests first, so that a client with its reply may send the next
         # at once.
         if self._is_open:
-            self._account.leave(self._num_held)
+            self._account.leave(self._num_held, was_refused=not self._is_settled)
             self._is_open, self._num_held = False, 0
         if not self._ledger.commit(self._charge):
             raise NoDatabaseError

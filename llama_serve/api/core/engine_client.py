@@ -17,15 +17,13 @@ from llama_serve.ipc.messages import (
     Cancel,
     Close,
     Drain,
-    Failed,
     Job,
-    Load,
     Locate,
     Occupancy,
     Open,
     Output,
     Outputs,
-    Ready,
+    Result,
 )
 from llama_serve.ipc.pipe import Pipe
 
@@ -107,7 +105,7 @@ class EngineLink:
         for answers in list(self._answers.values()):
             answers.put(None)
 
-    def ask(self, question: Locate | Open) -> Load | Ready | Failed:
+    def ask(self, question: Locate | Open | Close) -> Result:
         """Send the engine a question, and wait for its answer."""
         answers = self._answers[question.id] = SimpleQueue()
         with contextlib.suppress(EOFError):
@@ -119,8 +117,9 @@ class EngineLink:
         raise EngineGoneError
 
     def unload(self, model: int) -> None:
-        with contextlib.suppress(EOFError):
-            self._pipe.send(Close(model))
+        """Unload a decoder, and wait until every rank has freed its memory."""
+        with contextlib.suppress(EngineGoneError):
+            self.ask(Close(model))
 
     @contextlib.contextmanager
     def submit(self, jobs: Sequence[Job]) -> Iterator["JobHandle"]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from llama_serve.api.core.catalog import LocalModel, ServedModel, UnloadedModel, measure_files
 from llama_serve.api.core.engine_client import EngineLink
@@ -14,14 +15,20 @@ from llama_serve.config.settings import UNNAMED, Role, Settings
 from llama_serve.errors import FatalError, LoadError
 from llama_serve.files.model_kind import recognise
 from llama_serve.files.on_disk import find_on_disk
-from llama_serve.host import available_memory_bytes
-from llama_serve.ipc.messages import Failed, Kind, Load, Locate, Open, Ready
+from llama_serve.host import available_memory_bytes, total_memory_bytes
+from llama_serve.ipc.messages import Failed, Kind, Load, Locate, Open, Ready, Result
 from llama_serve.text.load import ModelText, read_served_text
 
 # Rather than give a model a KV cache smaller than half of this, another model is unloaded.
 ROOMY_TOKENS = 8192
 
 log = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    load: Load
+    settings: Settings
+    text: ModelText | None  # of a decoder
 
 
 class ModelLoader:
@@ -32,26 +39,26 @@ class ModelLoader:
         self._ids = itertools.count(first_id)
         self._on_death = on_death
 
-    def locate(self, settings: Settings) -> Load:
+    def find(self, settings: Settings) -> Found:
         """Find the model's files, which may take a download. Any number of threads may call it."""
         load = _unless_failed(self.link.ask(Locate(next(self._ids), settings)))
         assert isinstance(load, Load)
-        return load
+        return Found(load, settings, read_text(load, settings) if load.kind == "decoder" else None)
 
     def load(
-        self, load: Load, settings: Settings, leaves_room: bool, can_evict: bool
+        self, found: Found, leaves_room: bool, can_evict: bool, is_abandoned: Callable[[], bool]
     ) -> LocalModel:
-        """Load the model that `locate` has found. One thread at a time may call it."""
-        if load.kind != "decoder":
+        """Load a model. One thread at a time may call it."""
+        load, settings, text = found
+        if not text:
             size = sum(measure_files(Path(load.folder)).values())
-            if can_evict and size > available_memory_bytes():  # The system would kill for it.
+            if can_evict and available_memory_bytes() < size <= total_memory_bytes():
                 raise LoadError(f"{load.name} is larger than the free memory", lacks_room=True)
-            return self.start_worker(load, settings, is_abandoned=lambda: False)
-        text, model_id = read_text(load, settings), next(self._ids)
-        order = Open(model_id, settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
+            return self.start_worker(load, settings, is_abandoned)
+        order = Open(next(self._ids), settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
         ready = _unless_failed(self.link.ask(order))
         assert isinstance(ready, Ready)
-        return self.make_decoder(load, settings, text, model_id, ready)
+        return self.make_decoder(load, settings, text, order.id, ready)
 
     def start_worker(
         self, load: Load, settings: Settings, is_abandoned: Callable[[], bool]
@@ -105,7 +112,7 @@ def role_of(kind: Kind) -> Role:
     return kind if kind in ("embedding", "rerank") else "chat"
 
 
-def _unless_failed(result: Load | Ready | Failed) -> Load | Ready:
+def _unless_failed(result: Result) -> Result:
     if isinstance(result, Failed):
         raise LoadError(result.reason, result.lacks_room)
     return result

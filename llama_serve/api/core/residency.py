@@ -17,7 +17,7 @@ import flask
 from llama_serve.api.core.catalog import Catalog, LocalModel, State, UnloadedModel
 from llama_serve.api.core.engine_client import POLL_S
 from llama_serve.api.core.meter import Meter
-from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded
+from llama_serve.api.core.model_loader import Found, ModelLoader, describe_unloaded
 from llama_serve.api.core.slot import RETRY_S, Slot
 from llama_serve.api.core.summary import log_model
 from llama_serve.api.http.errors import (
@@ -32,6 +32,10 @@ from llama_serve.errors import FatalError, InputError, LoadError
 from llama_serve.host import return_freed_memory
 
 log = logging.getLogger(__name__)
+
+
+class _UnwantedError(Exception):
+    """Nobody is waiting for the model that is loading any more."""
 
 
 class Residency:
@@ -51,6 +55,8 @@ class Residency:
             slot = self._slots[model.name.lower()] = Slot(_entry_of(model))
             if isinstance(model, LocalModel):
                 slot.state, slot.model = "loaded", model
+            else:  # A restart leaves it to us to load what a reload has added.
+                slot.must_load = not slot.is_on_demand
         threading.Thread(target=self._tend, name="unloading", daemon=True).start()
 
     def wake(self) -> None:
@@ -62,8 +68,8 @@ class Residency:
     ) -> tuple[LocalModel, Callable[[], None]]:
         """Return the model, once it has loaded, and the function that ends the lease.
 
-        A lease without `is_use` leaves the idle time running, so that a client which polls keeps no
-        model in memory.
+        A lease without `is_use` leaves the idle time running and evicts nothing, so that a client
+        which polls keeps no model in memory, and none out.
         """
         with self._changed:
             if not (slot := self._slots.get(name.lower())):
@@ -72,7 +78,7 @@ class Residency:
             if slot.state == "loaded":
                 slot.users.add(meter)
             else:
-                self._await_load(slot, meter)
+                self._await_load(slot, meter, is_use)
             slot.keep_s = slot.keep_s if keep_s is None else keep_s
             assert slot.model
             return slot.model, lambda: self._release(slot, meter, is_use)
@@ -84,14 +90,13 @@ class Residency:
             if slot.is_staying:
                 raise InputError(f"model: {slot.entry.name} is already running")
             slot.must_load, slot.is_switched_off = True, False
-            goal = slot.num_loads + (2 if slot.state == "loading" else 1)
             self._advance(slot)
 
         def is_done() -> bool:
             with self._changed:
-                if slot.num_loads < goal and (slot.must_load or slot.state == "loading"):
+                if slot.must_load or slot.state == "loading":
                     return False
-                if slot.num_loads < goal or slot.failure:
+                if slot.failure or slot.is_switched_off or slot.is_removed:
                     raise slot.load_error() if slot.failure else slot.unloaded_error()
                 return True
 
@@ -109,10 +114,7 @@ class Residency:
             for meter in slot.users if is_forced else ():
                 meter.cancel(slot.unloaded_error())
             self._retire(slot, "an admin asked")
-            last_load = slot.num_loads + (slot.state == "loading")
-        return lambda: (
-            slot.num_loads > last_load or (slot.num_loads == last_load and not slot.model)
-        )
+        return lambda: slot.state == "unloaded" or slot.is_staying  # It may have loaded again.
 
     def expire(self, name: str) -> None:
         """Unload a model on demand as soon as it is idle."""
@@ -170,14 +172,14 @@ class Residency:
             raise InputError(f"model: {name} runs on other servers")
         return slot
 
-    def _await_load(self, slot: Slot, meter: Meter) -> None:
+    def _await_load(self, slot: Slot, meter: Meter, is_use: bool) -> None:
         meter.check()  # A key that may do nothing must not cause a load.
         if slot.is_switched_off or slot.is_removed:
             raise slot.unloaded_error()
         if slot.state == "unloaded" and time.monotonic() < slot.failed_at + RETRY_S:
             raise slot.load_error()
         client, meter.is_waiting_for_model = current_client(), True
-        slot.waiting.add(meter)
+        slot.waiting[meter] = is_use
         try:
             self._advance(slot)
             while meter not in slot.users:
@@ -186,7 +188,7 @@ class Residency:
                     raise ClientGoneError
                 self._changed.wait(POLL_S)
         finally:
-            slot.waiting.discard(meter)
+            slot.waiting.pop(meter, None)
             meter.is_waiting_for_model = False
 
     def _release(self, slot: Slot, meter: Meter, is_use: bool) -> None:
@@ -218,7 +220,7 @@ class Residency:
         elif slot.state == "unloaded" and slot.is_removed:
             self._slots.pop(name.lower(), None)
         elif slot.state == "unloaded" and (slot.must_load or slot.waiting):
-            slot.must_load, slot.failure = False, ""
+            slot.is_ordered, slot.must_load, slot.failure = slot.must_load, False, ""
             self._set_state(slot, "loading")
             threading.Thread(target=self._load, args=[slot], name="loading", daemon=True).start()
 
@@ -263,26 +265,62 @@ class Residency:
             self._advance(slot)
 
     def _load(self, slot: Slot) -> None:
-        entry, started_at, model, failure = slot.entry, time.monotonic(), None, INTERNAL_ERROR
+        entry, failure = slot.entry, INTERNAL_ERROR
         try:
-            model = self._load_with_room(slot, entry.settings)
-            log.info("loaded %s in %.1f s", entry.name, time.monotonic() - started_at)
-            log_model(model)
+            self._load_with_room(slot, entry.settings)
+            return
+        except _UnwantedError:
+            failure = ""
         except (FatalError, OSError, EngineGoneError) as error:
-            failure = str(error)
-            log.error("error: cannot load %s: %s", entry.name, failure)
+            failure = "" if slot.is_abandoned else str(error)
+            if failure:
+                log.error("error: cannot load %s: %s", entry.name, failure)
         except Exception:
             log.exception("cannot load %s", entry.name)
         with self._changed:
-            slot.num_loads += 1
-            if model:
-                self._adopt(slot, model)
-            else:
-                if not (slot.must_unload and slot.entry.settings != entry.settings):
-                    slot.failure, slot.failed_at = failure, time.monotonic()
-                    slot.turn_away(slot.load_error)
-                self._set_state(slot, "unloaded")
+            if failure and not (slot.must_unload and slot.entry.settings != entry.settings):
+                slot.failure, slot.failed_at = failure, time.monotonic()
+                slot.turn_away(slot.load_error)
+            elif not slot.is_wanted:
+                slot.turn_away(slot.no_room_error)
+            self._set_state(slot, "unloaded")
             self._advance(slot)
+
+    def _load_with_room(self, slot: Slot, settings: Settings) -> None:
+        started_at = time.monotonic()
+        found = self._loader.find(settings)  # first, so that nothing is evicted for a typo
+        while True:
+            with self._turn:
+                if model := self._try_loading(slot, found):
+                    log.info("loaded %s in %.1f s", slot.entry.name, time.monotonic() - started_at)
+                    log_model(model)
+                    with self._changed:
+                        self._adopt(slot, model)
+                        self._advance(slot)
+                    return
+            self._evict_for(slot)
+
+    def _try_loading(self, slot: Slot, found: Found) -> LocalModel | None:
+        """Return None if another model must make room first."""
+        with self._changed:
+            if slot.is_abandoned:
+                raise _UnwantedError
+            num_evictable = len(self._list_evictable())
+            others = [each for each in self._slots.values() if each is not slot]
+            leaves_room = bool(self.settings.models_dir) or slot.is_on_demand
+            leaves_room |= any(
+                s.is_on_demand or s.must_load or s.state == "loading" for s in others
+            )
+        if slot.is_on_demand and 0 < self.settings.models_max <= num_evictable:
+            return None
+        try:
+            return self._loader.load(
+                found, leaves_room, num_evictable > 0, lambda: slot.is_abandoned
+            )
+        except LoadError as error:
+            if error.lacks_room and num_evictable:
+                return None
+            raise
 
     def _adopt(self, slot: Slot, model: LocalModel) -> None:
         entry = slot.entry
@@ -293,37 +331,25 @@ class Residency:
         if not slot.must_unload:
             slot.entry = _entry_of(slot.model)
         # The waiting requests get their leases now, or the next load might evict it before that.
-        slot.users, slot.waiting, slot.last_used_at = slot.waiting, set(), time.monotonic()
+        slot.users, slot.waiting, slot.last_used_at = {*slot.waiting}, {}, time.monotonic()
         self._set_state(slot, "loaded")
-
-    def _load_with_room(self, slot: Slot, settings: Settings) -> LocalModel:
-        found = self._loader.locate(settings)  # first, so that nothing is evicted for a typo
-        with self._turn:
-            while slot.is_on_demand and 0 < self.settings.models_max <= len(self._list_evictable()):
-                self._evict_for(slot)
-            while True:
-                can_evict = bool(self._list_evictable())
-                leaves_room = self.settings.has_models_on_demand
-                try:
-                    return self._loader.load(found, settings, leaves_room, can_evict)
-                except LoadError as error:
-                    if not (error.lacks_room and can_evict):
-                        raise
-                self._evict_for(slot)
 
     def _list_evictable(self) -> list[Slot]:
         """Return the models in memory that may make room, in the order in which they would."""
-        with self._changed:
-            in_memory = (slot for slot in self._slots.values() if slot.model)
-            slots = (slot for slot in in_memory if slot.is_on_demand or slot.state == "unloading")
-            return sorted(slots, key=lambda s: (bool(s.users), s.state == "loaded", s.last_used_at))
+        in_memory = (slot for slot in self._slots.values() if slot.model)
+        slots = (slot for slot in in_memory if slot.is_on_demand or slot.state == "unloading")
+        return sorted(slots, key=lambda s: (bool(s.users), s.state == "loaded", s.last_used_at))
 
     def _evict_for(self, slot: Slot) -> None:
         """Unload the least recently used idle model, or else wait for a busy one's requests."""
         with self._changed:
-            for victim in self._list_evictable()[:1]:
+            if not (victim := next(iter(self._list_evictable()), None)):
+                return
+            while victim.model:
+                if not slot.is_wanted:
+                    raise _UnwantedError
                 self._retire(victim, f"{slot.entry.name} needs the room")
-                self._changed.wait_for(lambda: not victim.model)  # noqa: B023
+                self._changed.wait(POLL_S)
 
 
 def current_residency() -> Residency:

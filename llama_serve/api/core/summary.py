@@ -13,7 +13,7 @@ def log_model(model: Model, name_width: int = 0) -> None:
     if isinstance(model, LocalModel):
         how = _describe(model)
     elif isinstance(model, UnloadedModel):
-        how = "loads on demand"
+        how = "loads on demand" if model.settings.load == "on_demand" else "loads next"
     else:
         assert isinstance(model, RemoteModel)
         how = f"passed on to {', '.join(map(str, model.pool.upstreams))}"

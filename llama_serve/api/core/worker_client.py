@@ -41,6 +41,8 @@ def start_worker_model(
         model = _load(pipe, load, settings, is_abandoned)
     except BaseException as error:
         pipe.close()
+        if not isinstance(error, EOFError):
+            process.kill()
         cause = _cause_of_death(load, process)  # Its memory is free only once it has exited.
         if isinstance(error, EOFError):
             raise LoadError(cause, lacks_room=process.returncode == -signal.SIGKILL) from None
@@ -87,7 +89,7 @@ def _expect(
 ) -> _Answer:
     while not pipe.poll(POLL_S):
         if is_abandoned():
-            raise FatalError("the server was stopped while a model loaded")
+            raise FatalError("it was stopped while it loaded")
     answer = pipe.receive()
     if isinstance(answer, Failed):
         raise LoadError(answer.reason, answer.lacks_room)

@@ -37,6 +37,14 @@ class ApiError(Exception):
         self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
 
 
+class OwnError(ApiError):
+    """An error whose message holds nothing that a client wrote, so that the log may show it all."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.cause = message
+
+
 class ContextOverflowError(ApiError):
     def __init__(self, num_prompt_tokens: int, max_seq_len: int) -> None:
         super().__init__(

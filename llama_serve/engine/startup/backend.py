@@ -48,7 +48,7 @@ def count_gpus(settings: Settings) -> int:
 
 def list_possible_decoders(settings: Settings) -> list[Settings]:
     """Return the models that may later load on the ranks, for which these must have their GPUs."""
-    later = [model for model in settings.local_models if model.load == "on_demand"]
+    later = [model for model in settings.local_models if not model.loads_with_ranks]
     later += [settings] if settings.models_dir else []  # Its models take the top level's settings.
     return [m for m in later if m.role not in ("embedding", "rerank") and ":" not in m.device]
 

@@ -123,7 +123,8 @@ def announce_weights(
     shard, rank = group.shard, group.world_rank
     manifest = source.manifest(shard)
     weights = source.count_weight_bytes(manifest, ops.dtype, ops.quantized_input_unit)
-    num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0) or least_tokens
+    asked_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
+    num_tokens = asked_tokens or least_tokens
     cache, states = count_context_bytes(settings, source, manifest, ops.dtype, num_tokens)
     on_host = copy = 0
     if (num_layers := count_host_layers(settings, source)) and read_gpu_memory(group.device):
@@ -148,7 +149,7 @@ def announce_weights(
         raise NoRoomError(
             f"rank {rank} needs {_size(weights)} for its weights{context} but has "
             f"{_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}",
-            is_hopeless=weights > _count_all_bytes(group),
+            is_hopeless=weights + states + (cache if asked_tokens else 0) > _count_all_bytes(group),
         )
     return weights
 

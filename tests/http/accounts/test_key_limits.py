@@ -11,6 +11,7 @@ from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.charging import Billing
 from llama_serve.api.http.errors import ApiError
 from tests.http.accounts.team import ROUTES, Person, objects
+from tests.support.waiting import wait_until
 
 PAST = "2020-02-01 00:00:00"
 
@@ -143,3 +144,17 @@ def test_a_spent_key_may_not_load_a_model_but_may_use_free_routes(url):
         meter.is_waiting_for_model = True
         with pytest.raises(ApiError, match="quota of 0 tokens is spent"):
             meter.check()
+
+
+def test_a_request_that_is_refused_for_its_second_prompt_uses_none_of_the_rate(team, database):
+    ann = Person(database, "--requests_per_minute", 1, "--quota", 20)
+    refusal = team.ask(ann, "/v1/completions", prompt=["Hi", *["word " * 200] * 2])
+    assert refusal.status_code == 402
+    wait_until(lambda: team.ask(ann).status_code == 200)
+
+
+def test_a_time_zones_plus_need_not_be_escaped_in_a_query(team, database):
+    reply = team.http.get(
+        "/v1/usage?since=2027-01-31T09:00+01:00", headers=Person(database).headers
+    )
+    assert reply.json()["since"].startswith("2027-01-31T08:00")

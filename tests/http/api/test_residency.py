@@ -69,7 +69,8 @@ class Team(Server):
         return order
 
     def closed(self):
-        return self.ids[self.expect(Close).id]
+        self.pipe.send(Answer(model_id := self.expect(Close).id))
+        return self.ids[model_id]
 
     def ask(self, name, route="/completion", **fields):
         return self.pool.submit(self.post, route, model=name, **fields)
@@ -106,8 +107,9 @@ def team(shared_team):
     yield (team := shared_team.reset([100, END]))
     for name, status in team.statuses().items():
         if name != "main" and status["value"] == "loaded":
-            team.post("/models/unload", model=name, force=True, wait=True).raise_for_status()
+            team.post("/models/unload", model=name, force=True).raise_for_status()
             assert team.closed() == name
+    wait_until(lambda: all(each["value"] != "unloading" for each in team.statuses().values()))
     assert team.answers.empty()
 
 
@@ -183,6 +185,21 @@ def test_a_client_that_leaves_during_the_load_holds_nothing(team):
     wait_until(lambda: not team.count_waiting())
     team.open("brief")
     assert (team.closed(), team.jobs.empty()) == ("brief", True)
+
+
+def test_no_model_is_evicted_for_a_poll_or_for_a_client_that_has_left(team):
+    team.use("a")
+    team.use("b")
+    poll = team.pool.submit(team.http.get, "/slots?model=c")
+    team.locate("c")
+    assert poll.result().status_code == 503
+    connection = team.begin("/completion", model="c")
+    order = team.expect(Locate)
+    connection.close()
+    wait_until(lambda: not team.count_waiting())
+    team.pipe.send(Answer(order.id, Load("c", str(team.folder))))
+    wait_until(lambda: team.statuses()["c"] == {"value": "unloaded"})
+    assert team.state("a") == team.state("b") == "loaded"
 
 
 @pytest.mark.parametrize("force", [False, True])

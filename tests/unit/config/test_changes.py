@@ -82,3 +82,9 @@ def test_a_restart_finds_the_last_snapshot_that_was_written_whole(tmp_path, monk
     snapshot.save(third)
     snapshot.save(third)
     assert (snapshot.restore(path.read_bytes()), path.stat().st_size) == (third, len(written))
+
+
+@pytest.mark.parametrize("flag", ["--api_key", "--metrics_key"])
+def test_an_admin_key_among_the_other_keys_gets_a_warning(flag, caplog):
+    parse_flags(["--admin_key", "a,b", flag, "b,c"])
+    assert "among the other keys" in caplog.text

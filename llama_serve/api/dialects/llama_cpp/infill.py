@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from llama_serve.api.core.catalog import current_model, needs
 from llama_serve.api.core.options import read_request
 from llama_serve.api.dialects.llama_cpp.completion import CompletionOptions, respond
-from llama_serve.api.http.errors import ApiError
+from llama_serve.api.http.errors import OwnError
 from llama_serve.config.limits import MAX_TEXT_PARTS
 from llama_serve.text.chat.infill import NoInfillMarkers
 
@@ -42,7 +42,7 @@ class _InfillRequest(CompletionOptions, kw_only=True):
 def infill() -> flask.Response:
     model = current_model()
     if not model.text.prompts.can_infill:
-        raise ApiError(501, str(NoInfillMarkers()))
+        raise OwnError(501, str(NoInfillMarkers()))
     request = read_request(_InfillRequest)
     prompt = model.text.prompts.from_infill(
         request.input_prefix + request.prompt,
