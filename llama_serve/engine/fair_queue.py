@@ -6,7 +6,7 @@ its own unit of cost, such as tokens or seconds.
 
 import time
 from bisect import bisect_left, insort
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from llama_serve.ipc.messages import Job
@@ -27,10 +27,11 @@ class Usage:
     def __len__(self) -> int:
         return len(self._used)
 
-    def join(self, owner: str, waiting: Collection[str]) -> None:
+    def join(self, owner: str, waiting: Collection[str], running: Iterable[str] = ()) -> None:
         """Add an owner to the `waiting` ones. It starts no lower than they, so it has no credit.
 
         An owner that is ahead stays so, or it could clear its debt by pausing between requests.
+        The `running` owners lose their credit too, and go on being counted.
         """
         floor = min(map(self._used.__getitem__, waiting), default=0.0)
         remembers = waiting and len(self._used) - len(waiting) < MAX_IDLE_OWNERS
@@ -39,7 +40,8 @@ class Usage:
             for name, used in self._used.items()
             if name in waiting or (remembers and used > floor)
         }
-        self._used.setdefault(owner, floor)
+        for name in (owner, *running):
+            self._used.setdefault(name, floor)
 
     def charge(self, owner: str, weighted_cost: float) -> None:
         if owner in self._used:

@@ -1,7 +1,7 @@
 """What the fair policy knows of each owner, and how the owners stand against each other."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -12,7 +12,8 @@ from llama_serve.engine.request import Request
 from llama_serve.engine.shares import Holdings
 from llama_serve.parallel.step import count_blocks
 
-MAX_LEAD_TOKENS = 256  # An owner further ahead in use has no right to its share.
+MAX_LEAD_TOKENS = 256  # An owner further ahead in use has no right to its share, unless modest.
+MAX_MODEST_REQUESTS = 4  # enough for a chat and its autocomplete, but not for a flood
 GROWTH_TOKENS = 32  # how far ahead admission looks, while the cache is tight
 
 
@@ -83,12 +84,19 @@ class Standings:
     def num_growth_blocks(self) -> int:
         return sum(map(count_growth_blocks, self._batch.running))
 
+    @cached_property
+    def overdue(self) -> Request | None:
+        """The overdue request of the least served owner that has one."""
+        overdue = (owner for owner in self._waiting.values() if self.now >= owner.overdue_at)
+        first = min(overdue, key=lambda owner: self._usage[owner.name], default=None)
+        return first.stuck if first else None
+
     def count(self, request: Request, sign: int) -> None:
         """Update what has been measured, after an admission (+1) or a preemption (-1)."""
         measured = vars(self)
         measured.pop("_num_backfill_blocks", None)
-        if request is measured.get("_overdue"):
-            del measured["_overdue"]
+        if request is measured.get("overdue"):
+            del measured["overdue"]
         if "places" in measured:
             self.places.add(request.job.owner, sign)
         if "tokens" in measured:
@@ -96,14 +104,31 @@ class Standings:
         if "num_growth_blocks" in measured:
             self.num_growth_blocks += sign * count_growth_blocks(request)
 
+    def is_ahead(self, owner: Owner) -> bool:
+        """Return whether an owner is over MAX_LEAD_TOKENS ahead of the least served that waits."""
+        return (self._usage[owner.name] - self._least_used) * owner.weight > MAX_LEAD_TOKENS
+
+    def is_modest(self, owner: Owner) -> bool:
+        """Return whether an owner has few requests, running or waiting, and all fit its share."""
+        if len(owner.requests) > MAX_MODEST_REQUESTS:
+            return False
+        if not self.places.is_within_share(owner.name, len(owner.by_length)):
+            return False
+        num_tokens = sum(owner.requests[job_id].num_tokens for _, job_id in owner.by_length)
+        return self.tokens.is_within_share(owner.name, num_tokens)
+
     def has_right(self, owner: Owner, request: Request) -> bool:
         """Return whether a waiting request would keep its owner within its share."""
-        lead = (self._usage[owner.name] - self._least_used) * owner.weight
-        has_place = self.places.is_within_share(owner.name, 1)
-        if request is owner.newcomer:  # It may have a place even where its share is less than one.
-            has_place = has_place or lead <= 0
-        elif lead > MAX_LEAD_TOKENS:
+        if self.places.is_within_share(owner.name, 1):
+            has_place = (
+                request is owner.newcomer or not self.is_ahead(owner) or self.is_modest(owner)
+            )
+        elif request is not owner.newcomer:
             return False
+        elif self._batch.is_full:  # Its share is less than one place, so it takes turns by use.
+            has_place = bool(self.find_losers(owner, request))
+        else:
+            has_place = self._usage[owner.name] <= self._least_used
         return has_place and self.tokens.is_within_share(owner.name, request.num_tokens)
 
     def find_losers(self, owner: Owner, request: Request) -> set[str]:
@@ -112,21 +137,41 @@ class Standings:
         if not self._batch.is_full:
             level = self.tokens.of(owner.name, request.num_tokens)
             return {name for name in others if self.tokens.of(name) > level}
-        if request is owner.newcomer:
-            return others
-        return {name for name in others if not self.places.is_within_share(name, 0)}
+        if self.places.is_within_share(owner.name, 1):
+            return {name for name in others if not self.places.is_within_share(name, 0)}
+        return {name for name in others if self._usage[name] >= self._usage[owner.name]}
 
     def is_held_up(self, owner: Owner, request: Request) -> bool:
         """Return whether the free blocks are kept for an overdue request.
 
-        That request's owner must have used no more than this one. While older requests are still
-        in its way, later ones may use the blocks that it will not need (backfilling).
+        While older requests are still in its way, later ones may use the blocks that it will not
+        need (backfilling). Another owner's only request need just fit beside it.
         """
-        if not (overdue := self._overdue) or overdue is request:
+        overdue = self.overdue
+        if not overdue or overdue is request or not self._yields_to(overdue, owner.name):
             return False
-        if self._usage[overdue.job.owner] > self._usage[owner.name]:
-            return False
+        if not owner.num_running and owner.name != overdue.job.owner:
+            return self.count_blocks_left([overdue, request]) < 0
         return count_blocks(request.num_tokens) > self._num_backfill_blocks
+
+    def list_passers(self, overdue: Request) -> list[Request]:
+        """Return the later requests that must make way for an overdue one.
+
+        Each is another owner's only running request. Since those are not held up, they might
+        otherwise overlap for ever. The rest need only be waited for, which wastes no work.
+        """
+        names = {name for name, owner in self._owners.items() if owner.num_running == 1}
+        names = {name for name in names - {overdue.job.owner} if self._yields_to(overdue, name)}
+        later = (each for each in self._batch.running if each.job.id > overdue.job.id)
+        return [each for each in later if each.job.owner in names]
+
+    def count_blocks_left(self, requests: Iterable[Request]) -> int:
+        """Estimate how many blocks would be free if the cache held just these requests."""
+        num_needed = sum(count_blocks(each.num_tokens) for each in requests)
+        return count_blocks(self._batch.cache.max_tokens) - num_needed
+
+    def _yields_to(self, overdue: Request, name: str) -> bool:
+        return self._usage[name] >= self._usage[overdue.job.owner]
 
     @cached_property
     def _weights(self) -> dict[str, float]:
@@ -134,20 +179,12 @@ class Standings:
 
     @cached_property
     def _least_used(self) -> float:
-        return min(map(self._usage.__getitem__, self._waiting))
-
-    @cached_property
-    def _overdue(self) -> Request | None:
-        """The overdue request of the least served owner that has one."""
-        overdue = (owner for owner in self._waiting.values() if self.now >= owner.overdue_at)
-        first = min(overdue, key=lambda owner: self._usage[owner.name], default=None)
-        return first.stuck if first else None
+        return min(map(self._usage.__getitem__, self._waiting), default=inf)
 
     @cached_property
     def _num_backfill_blocks(self) -> int:
-        assert self._overdue
-        later = [each for each in self._batch.running if each.job.id > self._overdue.job.id]
+        assert self.overdue
+        later = [each for each in self._batch.running if each.job.id > self.overdue.job.id]
         if len(later) == len(self._batch.running):
             return 0
-        num_needed = sum(count_blocks(each.num_tokens) for each in (self._overdue, *later))
-        return count_blocks(self._batch.cache.max_tokens) - num_needed
+        return self.count_blocks_left([self.overdue, *later])

@@ -121,6 +121,8 @@ class FairPolicy:
             (owner,) = self._owners.values()
             self._serve(owner, batch.num_spare_tokens, is_share_binding=False)
             return
+        if overdue := self._standings.overdue:
+            self._make_way(overdue)
         claimants = [each for each in self._waiting.values() if each.is_claiming]
         for owner in sorted(claimants, key=self._turn):
             self._claim_share(owner)
@@ -130,7 +132,7 @@ class FairPolicy:
 
     def _enqueue(self, owner: Owner, request: Request) -> None:
         if owner.name not in self._waiting:
-            self._usage.join(owner.name, self._waiting)
+            self._usage.join(owner.name, self._waiting, self._owners)
             self._waiting[owner.name] = owner
         if request.num_tokens > len(request.job.prompt):
             cost = -inf  # Its client is in the middle of a reply.
@@ -182,14 +184,19 @@ class FairPolicy:
         self._account(spent)
 
     def _account(self, spent: Counter[str]) -> None:
-        """Add the step's tokens to each owner's use, except those recomputed after preemption."""
-        batch = self._batch
+        """Add the step's tokens to each owner's use, except those recomputed after preemption.
+
+        A modest owner's lead stops growing, since it gains only tokens that the others leave.
+        """
+        batch, standings = self._batch, self._standings
         for request, start in batch.chunks.items():
             if setback := self._setbacks.get(request):
                 stop = min(request.num_computed_tokens, setback.num_computed_tokens)
                 spent[request.job.owner] -= max(stop - start, 0)
         for name, num_tokens in spent.items():
-            self._usage.charge(name, num_tokens / self._owners[name].weight)
+            owner = self._owners[name]
+            if not (standings.is_ahead(owner) and standings.is_modest(owner)):
+                self._usage.charge(name, num_tokens / owner.weight)
         served = {request.job.owner for request in batch.chunks}
         for name in {request.job.owner for request in batch.prefills}:
             owner = self._owners[name]
@@ -271,7 +278,7 @@ class FairPolicy:
         batch, standings = self._batch, self._standings
         new = (each for each in self._list_candidates(owner) if each.started_at is None)
         if not (request := next((each for each in new if standings.has_right(owner, each)), None)):
-            owner.is_claiming = False
+            owner.is_claiming = bool(owner.newcomer)  # It has nothing, and its turn will come.
             return
         own = (owner.rank(each) for each in batch.prefills if each.job.owner == owner.name)
         is_next = all(owner.rank(request) < rank for rank in own)
@@ -288,6 +295,19 @@ class FairPolicy:
                 return
             self._preempt(victims, standings.places if batch.is_full else standings.tokens)
 
+    def _make_way(self, overdue: Request) -> None:
+        """Admit an overdue request once only passers are in its way, by preempting those."""
+        batch, standings = self._batch, self._standings
+        owner = self._owners[overdue.job.owner]
+        victims = [each for each in standings.list_passers(overdue) if not self._is_spared(each)]
+        if not victims or standings.count_blocks_left({overdue, *batch.running} - {*victims}) < 0:
+            return
+        while not self._admit(owner, overdue, is_claim=True):
+            if not victims:  # It lacks something else, such as a state slot. Do not retry at once.
+                owner.overdue_at = standings.now + MAX_WAIT_S
+                return
+            victims.remove(self._preempt(victims, standings.tokens))
+
     def _make_room_to_grow(self, request: Request) -> bool:
         """Preempt until a request's next token has a KV slot. Return False if it was preempted."""
         batch = self._batch
@@ -303,10 +323,10 @@ class FairPolicy:
         is_last = self._owners[request.job.owner].num_running == 1
         return bool(setback and is_last and self._step <= setback.spared_until)
 
-    def _preempt(self, victims: list[Request], holdings: Holdings) -> None:
+    def _preempt(self, victims: list[Request], holdings: Holdings) -> Request:
         """Of the owner that holds the most, preempt the newest victim of the worst priority."""
         names = dict.fromkeys(each.job.owner for each in reversed(victims))
-        owner = self._owners[max(names, key=holdings.of)]
+        owner = self._owners[max(names, key=lambda name: (holdings.of(name), self._usage[name]))]
         own = (each for each in victims if each.job.owner == owner.name)
         request = max(own, key=lambda each: (each.job.priority, each.job.id))
         earlier = self._setbacks.get(request, request)
@@ -316,3 +336,4 @@ class FairPolicy:
         self._standings.count(request, -1)
         owner.queue.remove(request.job.id)
         self._enqueue(owner, request)
+        return request

@@ -135,6 +135,49 @@ def test_another_owners_short_request_gets_a_token_within_three_steps(make_serve
     assert server.scheduler.policy.num_owners == 2, "the load had ended"
 
 
+@pytest.mark.parametrize("num_places", [1, 2, 4])
+def test_short_requests_in_a_row_take_turns_when_owners_outnumber_places(make_server, num_places):
+    server = make_server(max_batch_size=num_places)
+    for owner in "acde"[:num_places]:
+        server.top_up(owner, 3, 20, 1000)
+    server.step(50)
+    for _ in range(8):
+        # At worst, another owner must first catch up with the 20 tokens of the previous request.
+        assert server.count_steps_until_token(server.add("b", 12, 8), limit=30) <= 22
+        server.step(7)
+    assert server.scheduler.num_preemptions <= 8
+
+
+def test_requests_in_a_row_get_no_more_than_their_share_of_one_place(make_server):
+    server = make_server(max_batch_size=1)
+    server.add("a", 4, 2000)
+    for _ in range(1000):
+        server.top_up("b", 1, 4, 30)
+        server.step()
+    assert server.served["b"] == pytest.approx(server.served["a"], rel=0.1)
+
+
+@pytest.mark.parametrize("token_budget", [256, 2048])
+def test_short_requests_pass_their_owners_long_prompt_in_a_full_batch(make_server, token_budget):
+    server = make_server(max_batch_size=64, token_budget=token_budget)
+    server.top_up("a", 68, 20, 400)
+    server.step(10)
+    server.add("b", 8000, 200)
+    for _ in range(3):
+        server.step(3)
+        for short in [server.add("b", 12, 2) for _ in range(2)]:
+            assert server.count_steps_until_token(short, limit=5) == 1
+
+
+def test_tokens_that_the_others_left_are_not_held_against_an_owner(make_server):
+    server = make_server(max_batch_size=8, token_budget=256)
+    server.top_up("a", 200, 4, 10)
+    server.count_steps_until_token(server.add("b", 8000))
+    server.top_up("b", 20, 4, 10)
+    server.step(100)
+    assert server.served["b"] > 8000 + 100
+
+
 @pytest.mark.parametrize("load", [one_long_prompt, many_prompts, a_prompt_that_does_not_fit])
 def test_an_owners_short_request_passes_its_own_long_ones(make_server, load):
     server = make_server(num_blocks=250)
@@ -176,6 +219,15 @@ def test_flooding_owners_get_tokens_by_weight(make_server, weights, request_size
     ratio = server.served["a"] / server.served["b"]
     assert ratio == pytest.approx(weights[0] / weights[1], rel=0.1)
     assert server.served.total() > 0.9 * server.num_computed, "too much was recomputed"
+
+
+def test_a_flood_of_prompts_that_needs_few_places_gets_only_its_share_of_tokens(make_server):
+    server = make_server()
+    for _ in range(500):
+        server.top_up("a", 20, 20, 50)
+        server.top_up("b", 6, 100, 4)
+        server.step()
+    assert server.served["b"] == pytest.approx(server.served["a"], rel=0.1)
 
 
 def test_an_owners_decoding_counts_against_its_share_of_a_step():
@@ -227,6 +279,51 @@ def test_an_overdue_request_leaves_others_the_blocks_that_it_will_not_need(make_
     while not large.started_at:
         server.step()
     assert not server.token_steps[second]
+
+
+def test_an_overdue_request_preempts_a_long_reply_that_passed_it(make_server):
+    server = make_server(num_blocks=256)
+    server.add("c", 1000, 200)
+    server.step(20)
+    large = server.add("a", 3200, 10)
+    server.step(10)
+    passer = server.add("c", 900, 400)
+    while not server.token_steps[large] and server.num_steps < 300:
+        assert server.count_steps_until_token(server.add("b", 12, 8), limit=5) <= 3
+        server.step(15)
+    assert server.token_steps[large]
+    server.drain()
+    assert len(server.token_steps[passer]) == 400
+    assert server.scheduler.num_preemptions == 1
+
+
+@pytest.mark.parametrize("cache", CACHES.values(), ids=CACHES)
+def test_owners_with_one_request_pass_an_overdue_one_but_cannot_starve_it(make_server, cache):
+    server = make_server(num_blocks=64, cache=cache)
+    server.add("c", 300, 2 * MAX_WAIT_STEPS)
+    server.step(5)
+    large = server.add("a", 800)
+    server.step(MAX_WAIT_STEPS + 5)
+    while not server.token_steps[large] and server.num_steps < 3 * MAX_WAIT_STEPS:
+        # Each fits beside the large request, but no two do, and two are always running.
+        for owner in "bde":
+            server.top_up(owner, 1, 130, 25)
+            server.step(10)
+        assert all(server.served[owner] for owner in "bde")
+    assert server.token_steps[large][0] < 2.5 * MAX_WAIT_STEPS
+
+
+def test_an_overdue_request_waits_for_an_owner_with_several_replies(make_server):
+    server = make_server(num_blocks=64)
+    server.add("c", 300, 20)
+    server.step(5)
+    large = server.add("a", 800)
+    for _ in range(2):
+        server.add("c", 20, MAX_WAIT_STEPS + 50)
+    server.step(MAX_WAIT_STEPS + 20)
+    assert server.count_steps_until_token(server.add("b", 12, 8)) == 1
+    assert server.count_steps_until_token(large) < 60
+    assert server.scheduler.num_preemptions == 0
 
 
 @pytest.mark.parametrize("priority", [0, 5])
