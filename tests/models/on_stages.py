@@ -41,6 +41,8 @@ DRAFTED = [
     Job(9, [5] * 20, 20, Sampling({5: 99.0}, temperature=0), max_draft_tokens=20),
     Job(10, [5, 6] * 9, 20, Sampling(FEW_TOKENS, seed=4), max_draft_tokens=20),
 ]
+# With blocks to spare, the second reads the prefix that the first is writing in a step in flight.
+SHARING = [Job(11, TOKENS[70:115], 3, drive.GREEDY), Job(12, TOKENS[70:110], 3, drive.GREEDY)]
 
 
 def make_engine(folder, backend, groups, num_blocks):
@@ -63,7 +65,7 @@ def serve(engine, folder):
     """Return each job's Outputs, and how many requests were preempted."""
     vocabulary = GrammarCompiler(read_model_text(folder), 701)._vocabulary
     outputs, preempted = {}, set()
-    for jobs in ([CANCELLED[0], *CONCURRENT, CANCELLED[1]], DRAFTED):
+    for jobs in ([CANCELLED[0], *CONCURRENT, CANCELLED[1]], DRAFTED, SHARING):
         for job in jobs:
             engine.add(job, Matcher(vocabulary, job.grammar) if job.grammar else None)
         while engine.is_busy:

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.models.on_stages import CONCURRENT, DRAFTED, make_engine, run_stages, serve
+from tests.models.on_stages import CONCURRENT, DRAFTED, SHARING, make_engine, run_stages, serve
 from tests.support import drive, forks, models
 
 
@@ -44,7 +44,7 @@ def test_fp32_tokens_and_logprobs_match_a_single_rank(
     results = forks.on_ranks(num_ranks, run_stages, num_stages, folder)
     assert sorted(results) == sorted(drive.BACKENDS)
     for outputs, num_preempted in results.values():
-        for job in [*CONCURRENT, *DRAFTED]:
+        for job in [*CONCURRENT, *DRAFTED, *SHARING]:
             ours, theirs = outputs[job.id], expected[job.id]
             assert joined(ours, "tokens") == joined(theirs, "tokens"), job.id
             assert ours[-1].finish == theirs[-1].finish != "error"
@@ -52,6 +52,6 @@ def test_fp32_tokens_and_logprobs_match_a_single_rank(
                 logprobs = pytest.approx([e.logprob for e in joined(theirs, field)], abs=1e-3)
                 assert [e.logprob for e in joined(ours, field)] == logprobs
         assert num_preempted
-        assert outputs[1][0].num_cached_tokens == 32
+        assert outputs[12][0].num_cached_tokens == 32
         assert any(output.num_accepted for output in outputs[9])
         assert any(output.num_accepted < output.num_drafted for output in outputs[10])

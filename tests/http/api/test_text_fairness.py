@@ -53,6 +53,8 @@ BODIES = {
 
 
 class NoEngine:
+    failure = ""
+
     def __getattr__(self, name):
         raise ApiError(418, "The request has reached the engine")
 
@@ -65,11 +67,12 @@ def app():
     settings = Settings(role="infill")
     text = read_model_text(smollm_folder())
     text = replace(text, prompts=text.prompts.with_settings(settings))
-    api.catalog.add(ServedModel(name="chat", role="chat", text=text, settings=settings, **parts))
+    models = [ServedModel(name="chat", role="chat", text=text, settings=settings, **parts)]
     encoder = EncoderText(Vocabulary((smollm_folder() / "tokenizer.json").read_text()))
     for role in ("embedding", "rerank"):
         model = EncoderModel(name=role, role=role, encoder=encoder, settings=Settings(), **parts)
-        api.catalog.add(model)
+        models.append(model)
+    api.take_models(None, models)
     api.is_loading = False
     return api.app
 
