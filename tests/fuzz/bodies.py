@@ -155,6 +155,11 @@ BODIES = {
     "/tokenize": [{"content": ["é🦙", 5], "add_special": True, "with_pieces": True}],
     "/detokenize": [{"tokens": [1, 3, 4]}],
     "/page/inspect": [{"prompt": "[INST] Hi [/INST]"}, {"prompt": "<PRE> a <SUF>b <MID>"}],
+    "/page/markdown": [{"text": "# A\n\n- *b* `c`\n\n|d|\n|-|\n|e|f|\n\n```py\nx = 1"}],
+    "/page/read_reply": [
+        {"reply": '<think>Hm</think>So<tool_call>{"name": "f", "arguments": {}}</tool_call>'},
+        {"reply": "Hi", "tools": [{"function": {"name": "f"}}], "enable_thinking": False},
+    ],
     "/v1/embeddings": _EMBEDDINGS,
     "/embedding": _EMBEDDINGS,
     "/api/embed": [{"input": ["a", "word"], "dimensions": 2, "options": {"num_ctx": 8}}],

@@ -83,6 +83,8 @@ def _is_routine(request: flask.Request) -> bool:
     """Whether it is a probe, a preflight, the web page's polling, or a gateway's own traffic."""
     if request.method == "OPTIONS" or request.blueprint == "gateway":
         return True
+    if request.endpoint == "page.markdown":  # several times a second while a reply streams
+        return True
     return request.method != "POST" and (request.blueprint == "page" or request.path in PROBES)
 
 

@@ -1,4 +1,4 @@
-"""The page's files and its two JSON routes, without a browser."""
+"""The page's files and its JSON routes, without a browser."""
 
 import pytest
 
@@ -86,5 +86,44 @@ def test_the_inspector_shows_a_prompt_that_overflows_the_context(server):
 )
 def test_the_inspector_says_what_it_cannot_take(server, fields, cause):
     response = server.post("/page/inspect", **fields)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>\nHm\n</think>\n\nPlain<|im_start|> text<|im_end|>past the end",
+        'See<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call><|im_end|>',
+        '<tool_call>\n{"name": "f", "arguments": {"a": "cut<|im_end|>',
+        "<tool_call> is only mentioned<|im_end|>",
+    ],
+)
+def test_a_pasted_reply_is_read_as_the_chat_route_reads_it(server, encode, reply):
+    tools, server.script = [{"type": "function", "function": {"name": "f"}}], encode(reply)
+    read = server.post("/page/read_reply", model=MARKUP, reply=reply, tools=tools).json()
+    assert server.jobs.empty()
+    (choice,) = server.post("/v1/chat/completions", model=MARKUP, tools=tools).json()["choices"]
+    message = choice["message"]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    expected = [
+        {"kind": "reasoning", "text": message.get("reasoning_content")},
+        {"kind": "text", "text": message["content"]},
+        *({"kind": "call", "name": call["name"], "text": call["arguments"]} for call in calls),
+    ]
+    assert read["parts"] == [part for part in expected if part["text"]]
+    assert read["has_unfinished_call"] == (choice["finish_reason"] == "length")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"reply": "a" * 200_001}, "the limit is 200000"),
+        ({"reply": "", "tools": [{"type": "function"}]}, "tools[0]"),
+        ({"reply": "", "model": "far"}, "another server"),
+    ],
+)
+def test_the_reply_reader_says_what_it_cannot_take(server, fields, cause):
+    response = server.post("/page/read_reply", **{"model": MARKUP} | fields)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
