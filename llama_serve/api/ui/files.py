@@ -26,6 +26,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would look its host up, unclicked
     "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new
 }
 

@@ -24,6 +24,7 @@ def status() -> flask.Response:
         {
             "time_s": time.time(),  # The page computes rates by this clock, free of network delay.
             "needs_key": settings.needs_key,
+            "keeps_usage": bool(settings.database),
             "models": [_describe(model) for model in current_catalog().models],
         }
     )
@@ -43,6 +44,11 @@ def _describe(model: Model) -> Json:
     }
     if isinstance(model, LocalModel):
         facts["local"] = msgspec.structs.asdict(model.limits)
+        totals = facts["totals"]
+        # The engine reports only after a step, and a long prompt's first step takes seconds. With
+        # nothing else running, the engine has begun on one of the waiting jobs.
+        if totals["queued"] and not totals["running"]:
+            totals |= {"running": 1, "queued": totals["queued"] - 1}
     elif isinstance(model, RemoteModel):
         upstreams = model.pool.upstreams  # Their addresses are not shown to users.
         facts["upstreams"] = {"all": len(upstreams), "up": len(model.pool.up(tried=()))}

@@ -10,17 +10,24 @@ import shutil
 import subprocess
 import threading
 import tomllib
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from llama_serve.ipc.messages import Occupancy, Output, Outputs
+from llama_serve.ipc.messages import Answer, Close, Load, Locate, Occupancy, Open, Output, Outputs
+from tests.http.accounts.team import Person
 from tests.http.ui.names import HOST, MARKUP
-from tests.support.scripted_server import END, LIMITS, Server, smollm_tokenizer
+from tests.support.scripted_server import END, LIMITS, Server, configured, smollm_tokenizer
+from tests.support.text_folders import smollm_folder
 from tests.support.waiting import PATIENCE_S
 
+PHONE = {"width": 340, "height": 700}
+# As the first release that kept chats wrote it. Never change the file.
+VERSION_1 = Path(__file__).with_name("chat_version_1.json").read_text()
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--no-proxy-server"),
     *("--disable-background-networking", "--disable-component-update"),
@@ -66,6 +73,50 @@ def prompt_of(job):
     return smollm_tokenizer().decode(job.prompt, skip_special_tokens=False)
 
 
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).press("Enter")
+
+
+def converse(page, server, encode, question, answer):
+    server.script = [*encode(answer), END]
+    say(page, question)
+    return answered(page, server, answer)
+
+
+def answered(page, server, answer):
+    job = server.next_job()
+    expect(page.locator(".assistant:not([aria-busy]) .body").last).to_have_text(answer)
+    return job
+
+
+def pasted(page):
+    """What the clipboard holds."""
+    box = page.get_by_label("Message")
+    box.fill("")
+    box.press("Control+V")
+    return box.input_value()
+
+
+def stored(page):
+    items = page.evaluate("({...localStorage})").items()
+    return {key.rpartition(".")[2]: text for key, text in items if ".chat." in key}
+
+
+def put(page, name, text):
+    page.evaluate("item => localStorage.setItem(...item)", [f"llama_serve.chat.{name}", text])
+
+
+def stored_texts(page):
+    chats = map(json.loads, stored(page).values())
+    return sorted([turn["content"] for turn in chat["turns"]] for chat in chats)
+
+
+def exported(page, place, name):
+    with page.expect_download() as download:
+        press(place, name)
+    return download.value.path().read_text()
+
+
 def test_a_conversation_streams_stays_text_stops_and_starts_anew(browser, server, encode):
     server.script = None
     with visit(browser, f"{server.url}/", expected_errors="status of 400") as page:
@@ -93,10 +144,11 @@ def test_a_conversation_streams_stays_text_stops_and_starts_anew(browser, server
         expect(reply.locator("footer")).to_contain_text("stopped")
 
         say(page, "word " * 300)
-        expect(reply.get_by_role("alert")).to_contain_text("maximum context length is 256")
+        expect(reply.get_by_role("alert")).to_contain_text("the model's context of 256.")
         expect(page.get_by_label("Message")).to_have_value("word " * 300)
 
-        page.get_by_role("button", name="New chat").click()
+        page.get_by_role("button", name="Start a new chat").click()
+        expect(page.locator("#turns article")).to_have_count(0)
         page.locator("#chat-model").select_option("code")
         say(page, "Again")
         job = server.next_job()
@@ -106,9 +158,274 @@ def test_a_conversation_streams_stays_text_stops_and_starts_anew(browser, server
         expect(page.locator(".user")).to_have_text(["Again"])
 
 
+LITERAL = "2**10 is 1024 and 3**2 is 9; f(**kwargs) or g(**opts); a*b*c __init__ <div>"
+IMAGE = "![a](http://127.0.0.1:1/a.png) [b](javascript:alert(1))"
+
+
+def test_markdown_is_drawn_whole_and_can_be_copied_while_it_streams(browser, server, encode):
+    server.script = None
+    pieces = [
+        f"{LITERAL}\n\n{IMAGE}\n\n|a|b|\n|-|-:|\n|*c*|[d](https://{HOST}/)|\n\n> e\n\n7. f\n\n9",
+        ". g\n\n- ```sh\n  ls\n  ```\n\nh\n\n~~~python\ndef f():",
+        "\n    pass",
+    ]
+    with visit(browser, f"{server.url}/", color_scheme="dark") as page:
+        say(page, "Hi")
+        job, body = server.next_job(), page.locator(".body")
+        server.emit(job, encode(pieces[0]))
+        expect(body.locator("> p")).to_have_text([LITERAL, IMAGE, "9"])
+        server.emit(job, encode(pieces[1]))
+        expect(body.locator("pre")).to_have_text(["ls", "def f():"])
+        expect(body.locator("> p")).to_have_text([LITERAL, IMAGE, "h"])
+        expect(body.locator("td em, td.right a, blockquote")).to_have_text(["c", "d", "e"])
+        expect(body.locator("a")).to_have_attribute("href", f"https://{HOST}/")
+        expect(body.locator("ol")).to_have_count(1)
+        expect(body.locator("li[value='7'], li[value='9'], ul code")).to_have_text(["f", "g", "ls"])
+        expect(body.locator(".keyword")).to_have_css("color", "rgb(207, 156, 236)")
+
+        body.get_by_role("button", name="Copy").last.hover()
+        page.mouse.down()  # The block grows between the two halves of the click.
+        server.emit(job, encode(pieces[2]))
+        expect(body.locator(".keyword")).to_have_text(["def", "pass"])
+        page.mouse.up()
+        expect(page.get_by_role("button", name="Copied")).to_be_visible()
+        assert pasted(page) == "def f():\n    pass"
+        press(page, "Copy reply")
+        expect(page.locator(".end").get_by_role("button", name="Copied")).to_be_visible()
+        assert pasted(page) == "".join(pieces)
+
+
+def test_a_long_reply_is_followed_unless_the_reader_scrolls_up(browser, server, encode):
+    server.script = None
+    with visit(browser, f"{server.url}/", viewport={"width": 900, "height": 450}) as page:
+        say(page, "Hi")
+        job, lines = server.next_job(), page.locator(".body p")
+
+        def grow(word):
+            server.emit(job, encode(f"{word}\n\n" * 12))
+            expect(lines.filter(has_text=word)).to_have_count(12)
+
+        grow("one")
+        page.get_by_role("link", name="Set-up").click()
+        grow("two")
+        page.get_by_role("link", name="Chat").click()
+        expect(lines.last).to_be_in_viewport()
+        page.get_by_label("Message").fill("1\n2\n3\n4")
+        grow("three")
+        expect(lines.last).to_be_in_viewport()
+        page.get_by_role("log").press("Home")
+        expect(lines.first).to_be_in_viewport()
+        grow("four")
+        expect(lines.first).to_be_in_viewport()
+        expect(lines.last).not_to_be_in_viewport()
+
+
+def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser, server, encode):
+    server.script = None
+    with visit(browser, f"{server.url}/", viewport=PHONE) as page:
+        expect(page.get_by_label("Message")).to_be_focused()
+        page.keyboard.insert_text("word " * 100)
+        page.evaluate("document.documentElement.style.fontSize = '200%'")
+        assert page.locator("#send").evaluate(
+            """send => parseFloat(getComputedStyle(send).fontSize) > 24
+                && send.scrollWidth <= send.clientWidth && send.scrollHeight <= send.clientHeight
+                && send.getBoundingClientRect().right <= innerWidth"""
+        )
+        page.evaluate("document.documentElement.style.fontSize = ''")
+        page.locator("#send").dblclick()
+        job = server.next_job()
+        expect(page.locator(".queue .figure")).to_have_text("1 running, 0 waiting")
+        assert server.jobs.empty() and server.cancels.empty()
+
+        server.emit(job, [], num_processed=64)
+        size = len(job.prompt)
+        expect(page.locator("footer")).to_have_text(f"Reading the prompt: 64 of {size} tokens")
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", "64")
+        server.emit(job, encode("Well"))
+        expect(page.locator("#context")).to_have_text(f"Context: {size + 1} of 256 tokens")
+        expect(page.get_by_role("progressbar")).to_be_hidden()
+        page.get_by_role("log").press("Escape")
+        assert server.next_cancel().id == job.id
+
+
+def test_chats_outlive_a_reload_and_are_searched_exported_and_deleted(browser, server, encode):
+    with visit(browser, f"{server.url}/") as page:
+        titles, rows = page.locator("#chat-list .title"), page.locator("#chat-list li")
+        converse(page, server, encode, MARKUP, "A llama")
+        press(page, "New chat")
+        server.script = None
+        say(page, "Second")
+        server.emit(server.next_job(), encode("Half a reply"))
+        expect(page.locator(".body")).to_have_text("Half a reply")
+        page.reload()
+        expect(page.locator(".user, .body")).to_have_text(["Second", "Half a reply"])
+        expect(titles).to_have_text(["Second", MARKUP])
+
+        page.get_by_label("Search chats").fill("LLAMA")
+        expect(titles).to_have_text([MARKUP])
+        titles.press("Enter")
+        expect(page.locator(".user, .body")).to_have_text([MARKUP, "A llama"])
+        document = exported(page, rows, "Export")
+        assert document.endswith(f"## user\n\n{MARKUP}\n\n## assistant\n\nA llama\n")
+        everything = json.loads(exported(page, page, "Export all as JSON"))
+        assert [chat["turns"][0]["content"] for chat in everything] == ["Second", MARKUP]
+
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        press(rows, "Delete")
+        assert len(stored(page)) == 2
+        page.once("dialog", lambda dialog: dialog.accept())
+        press(rows, "Delete")
+        expect(page.locator("#turns article")).to_have_count(0)
+        assert stored_texts(page) == [["Second", "Half a reply"]]
+
+
+def test_version_1_opens_on_a_phone_and_unreadable_chats_are_left_alone(browser, server, encode):
+    others = {"newer": '{"version": 2, "tree": []}', "torn": VERSION_1[:99]}
+    with visit(browser, f"{server.url}/", viewport=PHONE) as page:
+        for name, text in (others | {"old": VERSION_1}).items():
+            put(page, name, text)
+        page.reload()
+        press(page, "Chats")
+        expect(page.get_by_role("button", name="Saved by a newer release")).to_be_disabled()
+        expect(page.get_by_role("button", name="Damaged")).to_be_disabled()
+        press(page, "What is this?")
+        expect(page.locator(".file summary, .user, .reasoning p, strong, footer")).to_have_text(
+            [
+                *("a.py", "What is this?", "It is Python.", "assignment"),
+                "9 tokens · 12.5 tokens/s · 16 of 40 prompt tokens cached · "
+                "cut off at the length limit",
+            ]
+        )
+        job = converse(page, server, encode, "Why?", "So")
+        assert (job.model, job.sampling.temperature, job.max_tokens) == (1, 0.5, 9)
+        assert "Be brief.<|im_end|>\n<|im_start|>user\nFile: a.py\n```\nx = 1\n```" in prompt_of(
+            job
+        )
+        now = stored(page)
+        assert len(json.loads(now.pop("old"))["turns"]) == 4
+        assert now == others
+
+
+def test_a_turn_is_edited_or_asked_again(browser, server, encode):
+    with visit(browser, f"{server.url}/") as page:
+
+        def edit(article, text):
+            press(article, "Edit")
+            page.get_by_label("Edited text").fill(text)
+            page.keyboard.press("Enter")
+
+        converse(page, server, encode, "Q1", "A1")
+        edit(page.locator(".assistant"), "Mended")
+        first = converse(page, server, encode, "Q2", "A2")
+        assert "Mended<|im_end|>" in prompt_of(first)
+
+        server.script = None
+        press(page.locator(".assistant").last, "Ask again")
+        server.emit(server.next_job(), [], "error", error="It broke")
+        expect(page.get_by_role("alert")).to_have_text("It broke")
+        expect(page.locator(".body")).to_have_text(["Mended", "A2"])
+
+        server.script = [*encode("Other"), END]
+        press(page.locator(".assistant").last, "Ask again")
+        assert answered(page, server, "Other").prompt == first.prompt
+        edit(page.locator(".question").first, "Q3")
+        assert "Q1" not in prompt_of(answered(page, server, "Other"))
+        expect(page.locator("#chat-note")).to_contain_text("new chat")
+        assert stored_texts(page) == [["Q1", "Mended", "Q2", "Other"], ["Q3", "Other"]]
+
+
+def test_two_tabs_share_a_chat_and_neither_overwrites_the_other(browser, server, encode):
+    with visit(browser, f"{server.url}/") as page:
+        converse(page, server, encode, "Q", "A")
+        other = page.context.new_page()
+        other.goto(page.url)
+        press(other, "Q")
+        converse(page, server, encode, "R", "B")
+        expect(other.locator(".user")).to_have_text(["Q", "R"])
+
+        server.script = None
+        say(page, "Slow")
+        slow = server.next_job()
+        converse(other, server, encode, "Quick", "C")
+        expect(page.locator("#stop")).to_be_visible()
+        server.emit(slow, [*encode("D"), END], "stop")
+        expect(page.locator("#chat-note")).to_contain_text("now a copy")
+        assert stored_texts(page) == [[*"QARB", "Quick", "C"], [*"QARB", "Slow", "D"]]
+
+        newer = '{"version": 2}'
+        (name,) = (name for name, text in stored(page).items() if "Slow" in text)
+        put(other, name, newer)
+        expect(page.locator("#chat-list li")).to_have_count(3)
+        assert newer in stored(page).values()
+        assert sum("Slow" in text for text in stored(page).values()) == 1
+
+
+def test_full_storage_is_told_and_the_chat_is_saved_once_there_is_room(browser, server, encode):
+    fill = """() => {
+        for (let size = 2 ** 23, n = 0; size >= 1; n++)
+            try { localStorage.setItem(`ballast${n}`, "x".repeat(size)) } catch { size /= 2 }
+    }"""
+    with visit(browser, f"{server.url}/") as page:
+        converse(page, server, encode, "An old and rather long question", "A")
+        page.evaluate(fill)
+        press(page, "New chat")
+        converse(page, server, encode, "New", "B")
+        expect(page.get_by_role("alert")).to_contain_text("storage is full")
+        assert not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+        press(page, "New chat")
+        rows = page.locator("#chat-list li")
+        expect(rows.first).to_contain_text("NewNot saved")
+        page.once("dialog", lambda dialog: dialog.accept())
+        press(rows.last, "Delete")
+        expect(page.get_by_role("alert")).to_be_hidden()
+        assert stored_texts(page) == [["New", "B"]]
+
+
+def test_settings_and_text_files_reach_the_model_and_pictures_are_refused(browser, server, encode):
+    hand_over = """(box, [type, files]) => {
+        const data = new DataTransfer();
+        for (const [name, type, bytes] of files)
+            data.items.add(new File([new Uint8Array(bytes)], name, {type}));
+        const init = {bubbles: true, clipboardData: data, dataTransfer: data};
+        box.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, init));
+    }"""
+    with visit(browser, f"{server.url}/", viewport=PHONE) as page:
+        box = page.get_by_label("Message")
+        box.evaluate(hand_over, ["paste", [["a.md", "", [*b"```\n"]], ["b.png", "image/png", [1]]]])
+        expect(page.locator("#refusals")).to_contain_text("b.png is a picture")
+        dropped = [["c.txt", "", [*"é".encode("utf-16")]], ["d.bin", "", [0]], ["e.txt", "", [65]]]
+        box.evaluate(hand_over, ["drop", dropped])
+        expect(page.locator("#refusals")).to_contain_text("d.bin is not a text file")
+        press(page, "Remove e.txt")
+        large = {"name": "f.log", "mimeType": "text/plain", "buffer": b"a" * (2**20 + 1)}
+        page.locator("#file-chooser").set_input_files(large)
+        expect(page.locator("#refusals")).to_have_text("f.log is over 1 MiB.")
+
+        press(page, "Settings")
+        page.get_by_label("System prompt").fill("Be brief.")
+        page.locator("#settings").get_by_label("Thinking").select_option("off")
+        numbers = {"Temperature": 0, "Top p": 5, "Top k": 7, "Min p": 0.25, "Seed": 3}
+        for label, number in (numbers | {"Repeat penalty": 1.5, "Max tokens": 9}).items():
+            page.get_by_label(label).fill(str(number))
+        say(page, "Hi")
+        expect(page.get_by_label("Top p")).to_be_focused()  # It is out of range.
+        page.get_by_label("Top p").fill("0.5")
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        with page.expect_request("**/chat/completions") as sent:
+            job = converse(page, server, encode, "Hi", "Hello")
+        assert sent.value.post_data_json["chat_template_kwargs"] == {"enable_thinking": False}
+        names = ("temperature", "top_p", "top_k", "min_p", "seed", "repeat_penalty")
+        assert [getattr(job.sampling, name) for name in names] == [0, 0.5, 7, 0.25, 3, 1.5]
+        assert job.max_tokens == 9
+        assert prompt_of(job).startswith(
+            "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n"
+            "File: a.md\n````\n```\n````\n\nFile: c.txt\n```\né\n```\n\nHi<|im_end|>"
+        )
+
+
 def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, server):
     server.script = None
-    with visit(browser, f"{server.url}/", viewport={"width": 340, "height": 700}) as page:
+    with visit(browser, f"{server.url}/", viewport=PHONE) as page:
         expect(page.locator(".model h3 span:first-child")).to_have_text([MARKUP, "code", "far"])
         expect(page.locator(".ranks li")).to_have_text(
             [
@@ -130,9 +447,9 @@ def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, serve
         assert page.locator(".speed path").bounding_box()["height"] > 20
         connection.close()
 
-        for view in ("Chat", "Prompt inspector", "Set-up"):
+        for view in ("Chat", "Inspector", "Set-up", "Admin"):
             page.get_by_role("link", name=view).press("Enter")
-            expect(page.get_by_role("region", name=view)).to_be_visible()
+            expect(page.get_by_role("region", name=view, exact=True)).to_be_visible()
             assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
@@ -159,6 +476,112 @@ def test_the_inspector_reads_its_examples_and_pasted_markup(browser, server):
         job = server.job_for("/completion", prompt=prompt)
         assert page.locator(".seen pre").text_content() == prompt_of(job)
         expect(page.locator(".seen .tag")).to_have_text(f"{len(job.prompt)} tokens")
+
+
+def test_the_inspector_reads_a_raw_reply_once_the_server_is_back(browser, server):
+    with visit(browser, f"{server.url}/#inspector", "net::ERR_FAILED") as page:
+        page.route("**/read_reply", lambda route: route.abort(), times=1)
+        press(page, "A reply")
+        call = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+        with page.expect_event("requestfailed"):
+            page.get_by_label("Raw reply").fill(f"<think>Hm</think>{MARKUP}{call}")
+        expect(page.locator(".reading dt")).to_have_text(["reasoning", "text", "call of f"])
+        expect(page.locator(".reading dd")).to_have_text(["Hm", MARKUP, '{"a": 1}'])
+        page.get_by_label("The request's tools").fill("[{")
+        expect(page.locator("#inspection")).to_contain_text("The tools are not JSON")
+
+
+@pytest.fixture(scope="module")
+def office(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("office")
+    database = f"sqlite:///{folder}/team.db"
+    toml = f"""
+        admin_key = "sk-admin"
+        database = "{database}"
+        [models.smol]
+        model = "smol"
+        [models.spare]
+        model = "spare"
+        load = "on_demand"
+    """
+    server = Server(**configured(folder, toml))
+    try:
+        server.start().person = Person(database, "--requests_per_minute", 1)
+        yield server
+    finally:
+        assert "Traceback" not in server.read_log()
+
+
+def give_key(page, label, key):
+    page.get_by_label(label, exact=True).fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_views_say_that_they_need_the_key_and_go_on_once_they_have_it(browser, office):
+    with visit(browser, f"{office.url}/#setup", "status of 401") as page:
+        press(page, "OpenAI SDK")
+        expect(page.locator("#recipe")).to_contain_text("need the key")
+        expect(page.locator("#recipe code")).to_have_count(0)
+        page.get_by_role("link", name="Inspector").click()
+        press(page, "An edit")
+        expect(page.locator("#inspection")).to_have_text("Invalid API Key")
+        give_key(page, "This server needs a key.", "wrong")
+        give_key(page, "That key was refused.", "wrong")
+        give_key(page, "That key was refused too (attempt 2).", office.person.key)
+        expect(page.locator(".reading .tag")).to_have_text("gemma")
+        expect(page.locator("#recipe")).to_contain_text('"smol"')
+
+
+def test_markdown_costs_a_key_nothing(office):
+    person = Person(office.person.url, "--requests_per_minute", 1)
+    for headers, status in [({}, 401), *[(person.headers, 200)] * 3]:
+        response = office.http.post("/page/markdown", json={"text": "a"}, headers=headers)
+        assert response.status_code == status
+    assert person.charged() == (0, 0)
+
+
+def test_an_admin_cancels_loads_unloads_and_sees_usage(browser, office):
+    today, first, second = datetime.now(UTC), office.person, Person(office.person.url)
+    first.charge(300, today)
+    second.charge(100, today)
+    second.charge(100, yesterday := today - timedelta(days=1))
+
+    def answer(kind, result=None):
+        order = office.answers.get(timeout=PATIENCE_S)
+        assert isinstance(order, kind)
+        office.pipe.send(Answer(order.id, result))
+
+    with visit(browser, f"{office.url}/", "status of (401|403|410)") as page:
+        give_key(page, "This server needs a key.", first.key)
+        expect(page.get_by_label("Message")).to_be_focused()
+        say(page, "Hi")
+        job = office.next_job()
+        page.get_by_role("link", name="Admin").press("Enter")
+        expect(page.locator("#admin-refusal")).to_contain_text("needs its admin key")
+        give_key(page, "Admin key", "sk-admin")
+        expect(page.locator("#requests b")).to_have_text(f"{first.name} · smol · queued")
+        expect(page.locator("#usage .key")).to_have_text(
+            [f"{first.name} 300", f"{second.name} 200"]
+        )
+        bars = page.locator(".days span")
+        heights = bars.evaluate_all("bars => bars.map(bar => [bar.title, bar.offsetHeight])")
+        assert heights == [
+            [f"{yesterday:%F}, {second.name}: 100 tokens", 35],
+            [f"{today:%F}, {first.name}: 300 tokens", 105],
+            [f"{today:%F}, {second.name}: 100 tokens", 35],
+        ]
+        page.get_by_role("button", name="Cancel").press("Enter")
+        assert office.next_cancel().id == job.id
+        expect(page.locator(".failure")).to_have_text("An admin cancelled the request")
+
+        press(page, "Load spare")
+        answer(Locate, Load("spare", str(smollm_folder())))
+        answer(Open, LIMITS)
+        expect(page.locator("#admin-models p").last).to_have_text("chat · Loaded")
+        expect(page.get_by_text("No request is running")).to_be_visible()
+        page.keyboard.press("Enter")  # The button has kept the focus, and now unloads.
+        answer(Close)
+        expect(page.locator("#admin-models p").last).to_have_text("chat · Not loaded")
 
 
 def test_recipes_work_and_copy_over_plain_http_under_a_prefix(browser, server):

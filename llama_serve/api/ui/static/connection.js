@@ -8,12 +8,12 @@ const POLL_MS = 1000;
 const PATIENCE_MS = 10_000;
 const LABELS = { ready: "Ready", loading: "Loading", locked: "Key needed", gone: "Not answering" };
 
-/** Calls `onStatus` for ever, with null while there is no status to be had. */
+/** Calls `onStatus` for ever with the status, or null while there is none, and the state. */
 export async function watchServer(onStatus) {
   for (;;) {
     const { state, notice, status = null } = await ask();
     show(state, notice);
-    onStatus(status);
+    onStatus(status, state);
     await (state === "locked" ? askForKey() : new Promise((wake) => setTimeout(wake, POLL_MS)));
   }
 }

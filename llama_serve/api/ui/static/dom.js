@@ -15,6 +15,39 @@ export function button(label, onclick) {
   return Object.assign(el("button", label), { type: "button", onclick });
 }
 
+export function quietButton(label, onclick) {
+  return Object.assign(button(label, onclick), { className: "quiet" });
+}
+
+/** Lets a button show and hide a panel. Returns the function that does so. */
+export function toggles(opener, panel) {
+  const setShown = (isShown) => {
+    panel.hidden = !isShown;
+    opener.ariaExpanded = isShown;
+  };
+  opener.addEventListener("click", () => setShown(panel.hidden));
+  setShown(false);
+  return setShown;
+}
+
+/**
+ * Returns a function that draws a list of items. Each keeps its row, and so its button's focus.
+ * `makeRow` gets the item's field `keyName`, and returns a `node` and the function to `fill` it.
+ */
+export function keyedRows(list, keyName, makeRow) {
+  const rows = new Map();
+  return (items) => {
+    const byKey = new Map(items.map((item) => [item[keyName], item]));
+    for (const [key, { node }] of rows) {
+      if (!byKey.has(key) && rows.delete(key)) node.remove();
+    }
+    for (const [key, item] of byKey) {
+      if (!rows.has(key)) list.append(rows.set(key, makeRow(key)).get(key).node);
+      rows.get(key).fill(item);
+    }
+  };
+}
+
 /** Call `draw` only for new data, since drawing again would take away a selection or the focus. */
 export function whenChanged(draw) {
   let last;

@@ -1,9 +1,11 @@
-// The prompt inspector: what a pasted prompt is recognised as, and what the model then sees.
+// The inspector: what a pasted prompt is recognised as and what the model then sees, or what the
+// server reads from a pasted reply.
 
 import { button, byId, choicesOf, el } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
+import { describeReply, replyFields } from "./reply_reader.js";
 import { writesText } from "./roles.js";
-import { explain, request } from "./server.js";
+import { explain, isPassing, request } from "./server.js";
 import { count, whole } from "./units.js";
 
 const TYPING_MS = 300;
@@ -12,6 +14,23 @@ const MAX_PIECES = 5000; // More elements than this would make the page crawl.
 const [input, modelMenu, output] = ["prompt", "inspector-model", "inspection"].map(byId);
 const setModels = choicesOf(modelMenu);
 
+const MODES = {
+  prompt: {
+    box: input,
+    path: "page/inspect",
+    fields: () => ({ prompt: input.value }),
+    describe: (result) => [recognised(result), seen(result)],
+  },
+  reply: {
+    box: byId("raw-reply"),
+    path: "page/read_reply",
+    fields: replyFields,
+    describe: describeReply,
+  },
+};
+
+let mode = MODES.prompt;
+let mustRetry = false; // The last request found no server, or had no key.
 let latest = null; // the AbortController of the last request
 let timer;
 
@@ -19,18 +38,22 @@ export function update({ models }) {
   const able = models.filter((model) => model.local && writesText(model));
   const choices = able.map(({ name }) => [name, name]);
   setModels(able.length === 1 ? choices : [["The server's choice", ""], ...choices]);
+  if (mustRetry) inspect();
 }
 
 async function inspect() {
   latest?.abort();
-  if (!input.value) return output.replaceChildren();
+  mustRetry = false;
+  const { box, path, fields, describe } = mode;
+  if (!box.value) return output.replaceChildren();
   const { signal } = (latest = new AbortController());
-  const body = { model: modelMenu.value, prompt: input.value };
   try {
-    const result = await (await request("page/inspect", { body, signal })).json();
-    output.replaceChildren(recognised(result), seen(result));
+    const body = { model: modelMenu.value, ...fields() };
+    output.replaceChildren(...describe(await (await request(path, { body, signal })).json()));
   } catch (error) {
-    if (!signal.aborted) output.replaceChildren(el("p.error", explain(error)));
+    if (signal.aborted) return;
+    mustRetry = isPassing(error);
+    output.replaceChildren(el("p.error", explain(error)));
   }
 }
 
@@ -75,7 +98,19 @@ for (const [label, prompt] of Object.entries(EXAMPLES)) {
 
 modelMenu.addEventListener("change", inspect);
 
-input.addEventListener("input", () => {
+for (const chip of byId("inspector-modes").children) {
+  chip.addEventListener("click", () => {
+    mode = MODES[chip.value];
+    for (const other of byId("inspector-modes").children) {
+      other.ariaPressed = other === chip;
+      byId(`${other.value}-fields`).hidden = other !== chip;
+    }
+    output.replaceChildren();
+    inspect();
+  });
+}
+
+output.parentElement.addEventListener("input", () => {
   clearTimeout(timer);
   timer = setTimeout(inspect, TYPING_MS);
 });

@@ -1,17 +1,23 @@
 // The form that asks for a key, and the button that forgets it.
 
 import { byId } from "./dom.js";
-import { getKey, setKey } from "./server.js";
+import { getAdminKey, getKey, setAdminKey, setKey } from "./server.js";
 
 const [keyForm, keyInput, forgetKey] = ["key-form", "key", "forget-key"].map(byId);
 
+let numRefused = 0;
+
 export function showKeyControls(isLocked) {
-  forgetKey.hidden = isLocked || !getKey();
+  forgetKey.hidden = isLocked || !(getKey() || getAdminKey());
+  const hadFocus = keyForm.contains(document.activeElement);
   keyForm.hidden = !isLocked;
+  if (hadFocus && !isLocked) byId("message").focus({ preventScroll: true });
 }
 
 export function askForKey() {
-  byId("key-label").textContent = getKey() ? "That key was refused." : "This server needs a key.";
+  numRefused = getKey() ? numRefused + 1 : 0;
+  const refusal = `That key was refused${numRefused > 1 ? ` too (attempt ${numRefused})` : ""}.`;
+  byId("key-label").textContent = numRefused ? refusal : "This server needs a key.";
   setKey("");
   keyInput.focus();
   return new Promise((resolve) => keyForm.addEventListener("submit", resolve, { once: true }));
@@ -25,5 +31,6 @@ keyForm.addEventListener("submit", (event) => {
 
 forgetKey.addEventListener("click", () => {
   setKey("");
-  location.reload(); // This also clears the conversation.
+  setAdminKey("");
+  location.reload();
 });

@@ -1,55 +1,79 @@
-// The little of Markdown that a reply needs: fenced code, `code`, **bold** and headings.
-// Links, images and HTML stay as they were written.
+// Shows Markdown, which the server parses. Text that it cannot parse is shown as written.
 
-import { codeBlock } from "./code.js";
 import { el } from "./dom.js";
+import { isPassing, request } from "./server.js";
+import { drawNodes } from "./tree.js";
 
-const FENCE = /^( *)(`{3,})([^`]*)$/;
-const INLINE = /`([^`\n]+)`|\*\*([^*\n]+)\*\*|^#{1,6} +([^#\n].*)$/gm;
+const MIN_PAUSE_MS = 100;
+const PAUSE_FACTOR = 3; // A streaming reply takes at most a quarter of the renderer's time.
+const PATIENCE_MS = 10_000;
+const NUM_OPEN_BLOCKS = 2; // The last block may yet join the one before it, as a list's item does.
 
-const drawnFrom = new WeakMap();
+const failed = new Set();
+let queue = Promise.resolve(); // One request at a time, even when a long chat is opened.
 
-/** Draws a reply. Unchanged blocks stay in place, so they can be selected while it grows. */
-export function drawMarkdown(container, text) {
-  const blocks = split(text);
-  blocks.forEach((block, index) => {
-    const [old, source] = [container.children[index], JSON.stringify(block)];
-    if (drawnFrom.get(old) === source) return;
-    const body = block.lines.join("\n");
-    const node = block.fence ? codeBlock(block.language, body) : el("p", ...inline(body.trim()));
-    drawnFrom.set(node, source);
-    if (old) old.replaceWith(node);
-    else container.append(node);
-  });
-  while (container.children.length > blocks.length) container.lastChild.remove();
+/** Asks again for the texts that failed while the server was away or had no key. */
+export function retryMarkdown() {
+  for (const view of [...failed]) view.retry();
 }
 
-/** Splits text into blocks of prose and code. An unclosed fence takes the rest of the text. */
-function split(text) {
-  const blocks = [{ lines: [] }];
-  for (const line of text.split(/\r?\n/)) {
-    const block = blocks.at(-1);
-    const [, indent, fence = "", language] = line.match(FENCE) ?? [];
-    if (!block.fence && fence) {
-      blocks.push({ lines: [], fence, indent, language: language.trim() });
-    } else if (block.fence && fence.startsWith(block.fence) && !language.trim()) {
-      blocks.push({ lines: [] });
-    } else {
-      const margin = block.indent ?? ""; // Code in a list item is indented along with its fence.
-      block.lines.push(line.startsWith(margin) ? line.slice(margin.length) : line);
+export class Markdown {
+  node = el("div.body");
+  #text = "";
+  #numSettled = 0; // blocks that further text cannot change, and that are not sent again
+  #numSettledLines = 0;
+  #isBusy = false;
+
+  show(text) {
+    if (text === this.#text) return;
+    const isFirst = !this.#text || !text.startsWith(this.#text);
+    this.#text = text;
+    if (isFirst) this.#numSettled = this.#numSettledLines = 0;
+    if (isFirst || failed.has(this)) this.#drawAsWritten();
+    if (!failed.has(this)) this.#catchUp();
+  }
+
+  retry() {
+    failed.delete(this);
+    if (this.node.isConnected) this.#catchUp();
+  }
+
+  async #catchUp() {
+    if (this.#isBusy) return;
+    this.#isBusy = true;
+    for (let sent; sent !== this.#text && !failed.has(this); ) {
+      const tookMs = await (queue = queue.then(() => this.#render((sent = this.#text))));
+      await new Promise((wake) => setTimeout(wake, Math.max(PAUSE_FACTOR * tookMs, MIN_PAUSE_MS)));
     }
+    this.#isBusy = false;
   }
-  return blocks.filter((block) => block.fence || block.lines.some((line) => line.trim()));
-}
 
-function inline(text) {
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(INLINE)) {
-    const [all, code, bold, heading] = match;
-    nodes.push(text.slice(end, match.index));
-    nodes.push(code ? el("code", code) : el("strong", ...inline(bold ?? heading)));
-    end = match.index + all.length;
+  /** Returns how many milliseconds that took. */
+  async #render(text) {
+    const start = performance.now();
+    try {
+      const [body, signal] = [{ text: this.#openText() }, AbortSignal.timeout(PATIENCE_MS)];
+      const { blocks } = await (await request("page/markdown", { body, signal })).json();
+      if (this.#text.startsWith(text)) this.#draw(blocks);
+    } catch (error) {
+      if (isPassing(error)) failed.add(this);
+      this.#drawAsWritten();
+    }
+    return performance.now() - start;
   }
-  return [...nodes, text.slice(end)];
+
+  #draw(blocks) {
+    drawNodes(this.node, blocks, this.#numSettled);
+    if (blocks.length <= NUM_OPEN_BLOCKS) return;
+    this.#numSettled += blocks.length - NUM_OPEN_BLOCKS;
+    this.#numSettledLines += blocks.at(-NUM_OPEN_BLOCKS).line;
+  }
+
+  #drawAsWritten() {
+    drawNodes(this.node, [{ tag: "p", children: [this.#openText()] }], this.#numSettled);
+  }
+
+  #openText() {
+    return this.#text.split(/\r\n?|\n/).slice(this.#numSettledLines).join("\n");
+  }
 }

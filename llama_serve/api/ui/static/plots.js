@@ -38,8 +38,8 @@ function measure(now, before) {
     generated: growth("completion_tokens"),
     cached,
     computed: Math.max(growth("prompt_tokens") - cached, 0),
-    running: sum(now.models, ({ totals }) => totals.running),
-    waiting: sum(now.models, ({ totals }) => totals.queued),
+    running: sum(now.models, ({ totals }) => totals.running ?? 0), // absent while unloaded
+    waiting: sum(now.models, ({ totals }) => totals.queued ?? 0),
   };
 }
 

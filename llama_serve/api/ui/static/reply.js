@@ -1,77 +1,58 @@
-// One reply in the chat: its reasoning, its text and its speed, as the stream brings them.
+// One of the model's turns: its reasoning, its text and its speed.
 
-import { el } from "./dom.js";
-import { drawMarkdown } from "./markdown.js";
+import { copyButton } from "./clipboard.js";
+import { el, quietButton } from "./dom.js";
+import { edit } from "./editor.js";
+import { Markdown } from "./markdown.js";
+import { drawNodes } from "./tree.js";
 import { count, dotted, rate, whole } from "./units.js";
 
-const MIN_TIMED_S = 0.5; // Over a shorter time, a burst of tokens would distort the speed.
-
 export class Reply {
-  content = "";
-  #reasoning = "";
-  #numPieces = 0; // Nearly always one for each token. The last event has the true count.
-  #firstAt = 0;
-  #lastAt = 0;
-  #totals = {};
-  #remark = "";
-
+  #turn;
   #detailsText = el("p");
   #details = el("details.reasoning", el("summary", "Reasoning"), this.#detailsText);
-  #body = el("div.body");
+  #isThinking = false;
+  #body = new Markdown();
+  #bar = Object.assign(el("progress"), { ariaLabel: "Prompt read" });
   #footer = el("footer");
-  node = el("article.assistant", this.#details, this.#body, this.#footer);
+  #actions;
 
-  constructor() {
-    this.node.ariaBusy = "true"; // A screen reader waits for the whole reply.
-    this.#details.open = true;
+  /** `onEdit` gets the new text, and returns whether it was taken. */
+  constructor(turn, { onEdit, onAgain }) {
+    this.#turn = turn;
+    const changes = el(
+      "span.changes",
+      quietButton("Edit", () => edit(this.node, turn.content, "Save", onEdit)),
+      quietButton("Ask again", onAgain),
+    );
+    this.#actions = el("div.actions", copyButton("Copy reply", () => turn.content), changes);
+    const end = el("div.end", this.#bar, this.#footer, this.#actions);
+    this.node = el("article.assistant", this.#details, this.#body.node, end);
     this.draw();
   }
 
-  take({ choices, usage, timings }) {
-    const { delta, finish_reason } = choices?.[0] ?? {};
-    const text = delta?.content ?? "";
-    const reasoning = delta?.reasoning_content ?? delta?.reasoning ?? "";
-    if (text && !this.content) this.#details.open = false;
-    this.content += text;
-    this.#reasoning += reasoning;
-    if (text || reasoning) {
-      this.#numPieces += 1;
-      this.#lastAt = performance.now();
-      this.#firstAt ||= this.#lastAt;
-    }
-    if (usage) this.#totals = { usage, timings };
-    if (finish_reason === "length") this.#remark = "cut off at the length limit";
+  /** `progress` is the stream's last `prompt_progress`, while the prompt is being read. */
+  draw(progress) {
+    const { content, reasoning = "" } = this.#turn;
+    const isThinking = Boolean(reasoning) && !content;
+    if (isThinking !== this.#isThinking) this.#details.open = this.#isThinking = isThinking;
+    this.#details.hidden = !reasoning;
+    drawNodes(this.#detailsText, [reasoning]);
+    this.#body.show(content);
+    this.#actions.hidden = !content;
+    this.#bar.hidden = !progress;
+    if (progress) Object.assign(this.#bar, { max: progress.total, value: progress.processed });
+    this.#footer.textContent = progress
+      ? `Reading the prompt: ${whole(progress.processed)} of ${count(progress.total, "token")}`
+      : summary(this.#turn);
   }
+}
 
-  stop() {
-    this.#remark = "stopped";
-  }
-
-  fail(message) {
-    this.node.append(Object.assign(el("p.error", message), { role: "alert" }));
-  }
-
-  draw() {
-    this.#details.hidden = !this.#reasoning;
-    if (this.#detailsText.textContent !== this.#reasoning) {
-      this.#detailsText.textContent = this.#reasoning;
-    }
-    drawMarkdown(this.#body, this.content);
-    this.#footer.textContent = this.#summary();
-  }
-
-  #summary() {
-    const { usage, timings } = this.#totals;
-    const numTokens = usage?.completion_tokens ?? this.#numPieces;
-    const seconds = (this.#lastAt - this.#firstAt) / 1000;
-    const measured = seconds > MIN_TIMED_S && (numTokens - 1) / seconds;
-    const speed = timings?.predicted_per_second ?? measured;
-    const numCached = usage?.prompt_tokens_details?.cached_tokens;
-    return dotted(
-      numTokens && count(numTokens, "token"),
-      speed && `${rate(speed)} tokens/s`,
-      numCached && `${whole(numCached)} of ${count(usage.prompt_tokens, "prompt token")} cached`,
-      this.#remark,
-    );
-  }
+function summary({ prompt_tokens, cached_tokens, completion_tokens, tokens_per_s, remark }) {
+  return dotted(
+    completion_tokens && count(completion_tokens, "token"),
+    tokens_per_s && `${rate(tokens_per_s)} tokens/s`,
+    cached_tokens && `${whole(cached_tokens)} of ${count(prompt_tokens, "prompt token")} cached`,
+    remark,
+  );
 }

@@ -1,0 +1,81 @@
+// The list of chats beside the conversation, with search, export and deletion.
+
+import { button, byId, el, quietButton, toggles } from "./dom.js";
+import { documentOf, textOf, titleOf } from "./messages.js";
+import { changes, hasUnsaved, isUnsaved, listChats, remove } from "./store.js";
+
+const DAY_FORMAT = { month: "short", day: "numeric" };
+const DOWNLOAD_MS = 60_000; // for the browser to begin on a file, before its memory is freed
+
+const [list, search] = ["chat-list", "chat-search"].map(byId);
+const isWide = matchMedia("(min-width: 1100px)");
+const setShown = toggles(byId("show-chats"), byId("chats"));
+
+let handlers;
+let currentId;
+
+/** `onOpen` and `onDelete` are called with the chat. */
+export function startList(given) {
+  handlers = given;
+  setShown(isWide.matches);
+}
+
+export function markCurrent({ id }) {
+  currentId = id;
+  draw();
+}
+
+/** On a narrow screen the list covers the conversation. */
+export function uncoverChat() {
+  if (!isWide.matches) setShown(false);
+}
+
+function draw() {
+  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const all = listChats();
+  const found = words.length ? all.filter((chat) => holds(chat, words)) : all;
+  const none = el("li.hint", all.length ? "No chat matches." : "Chats are kept in this browser.");
+  list.replaceChildren(...(found.length ? found.map(row) : [none]));
+  byId("export-all").hidden = !all.length;
+  byId("storage-full").hidden = !hasUnsaved();
+}
+
+function holds({ data }, words) {
+  const text = data?.turns.map(textOf).join("\n").toLowerCase() ?? "";
+  return words.every((word) => text.includes(word));
+}
+
+function row(chat) {
+  const { id, data, problem, stored } = chat;
+  const title = data ? titleOf(data) : problem;
+  const opener = button(title, () => handlers.onOpen(chat));
+  Object.assign(opener, { className: "title", title, disabled: !data });
+  const exporter = quietButton("Export", () =>
+    data ? download(`${title}.md`, documentOf(data)) : download(`${id}.json`, stored),
+  );
+  const deleter = quietButton("Delete", () => {
+    if (!confirm(`Delete “${title}”? This cannot be undone.`)) return;
+    remove(id);
+    handlers.onDelete(chat);
+    search.focus();
+  });
+  const day = data && new Date(data.updated_at).toLocaleDateString([], DAY_FORMAT);
+  const state = isUnsaved(chat) ? el("span.error", "Not saved") : el("span.hint", day);
+  const node = el("li", opener, el("div.actions", state, exporter, deleter));
+  node.ariaCurrent = id === currentId ? "true" : null;
+  return node;
+}
+
+function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text]));
+  Object.assign(el("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
+}
+
+byId("export-all").addEventListener("click", () => {
+  const chats = listChats().map(({ data, stored }) => data ?? stored);
+  download("llama_serve-chats.json", JSON.stringify(chats, null, 2));
+});
+search.addEventListener("input", draw);
+changes.addEventListener("change", draw);
+isWide.addEventListener("change", () => setShown(isWide.matches));
