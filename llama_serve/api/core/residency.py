@@ -31,6 +31,8 @@ from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, InputError, LoadError
 from llama_serve.host import return_freed_memory
 
+SETTLE_S = 1.0  # The last request on an unloaded model holds its tokenizer a little longer.
+
 log = logging.getLogger(__name__)
 
 
@@ -243,8 +245,7 @@ class Residency:
         """For ever, unload the models that are idle, or whose last lease has ended."""
         while True:
             self._unload(self._await_unused())
-            gc.collect()
-            return_freed_memory()
+            threading.Timer(SETTLE_S, _release_memory).start()
 
     def _await_unused(self) -> Slot:
         with self._changed:
@@ -355,6 +356,11 @@ class Residency:
 def current_residency() -> Residency:
     residency: Residency = flask.current_app.extensions["residency"]
     return residency
+
+
+def _release_memory() -> None:
+    gc.collect()
+    return_freed_memory()
 
 
 def _entry_of(model: LocalModel | UnloadedModel) -> UnloadedModel:
