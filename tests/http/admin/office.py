@@ -57,6 +57,6 @@ class Office(Node, TeamServer):
         return self.http.post(f"/admin/requests/{request_id}/cancel", headers=person.headers)
 
     def line_of(self, request_id):
-        self.await_log(request_id)
+        wait_until(lambda: any(json.loads(line).get("id") == request_id for line in self.log))
         (line,) = (line for line in map(json.loads, self.log) if line.get("id") == request_id)
         return line
