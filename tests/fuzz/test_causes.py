@@ -23,7 +23,10 @@ def facts_of(rig, monkeypatch, caplog):
     def send(path, **request):
         caplog.clear()
         response = rig.send(path, **request)
-        (facts,) = (record.facts for record in caplog.records if hasattr(record, "facts"))
+        lines = [record.facts for record in caplog.records if hasattr(record, "facts")]
+        is_unlogged = (path, response.status_code) == ("/page/markdown", 200)
+        assert len(lines) == (0 if is_unlogged else 1)
+        facts = lines[0] if lines else {}
         assert "zq" not in caplog.text + json.dumps(facts)
         return response, facts
 

@@ -23,7 +23,7 @@ from tests.http.accounts.team import Person
 from tests.http.ui.names import HOST, MARKUP
 from tests.support.scripted_server import END, LIMITS, Server, configured, smollm_tokenizer
 from tests.support.text_folders import smollm_folder
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S, wait_until
 
 PHONE = {"width": 340, "height": 700}
 # As the first release that kept chats wrote it. Never change the file.
@@ -140,7 +140,7 @@ def test_a_conversation_streams_stays_text_stops_and_starts_anew(browser, server
         server.emit(job, encode("Well"))
         expect(reply).to_contain_text("Well")
         page.get_by_role("button", name="Stop").click()
-        assert server.next_cancel().id == job.id
+        wait_until(lambda: was_cancelled(server, job))
         expect(reply.locator("footer")).to_contain_text("stopped")
 
         say(page, "word " * 300)
@@ -220,6 +220,11 @@ def test_a_long_reply_is_followed_unless_the_reader_scrolls_up(browser, server, 
         expect(lines.last).not_to_be_in_viewport()
 
 
+def was_cancelled(server, job):
+    """An earlier test's page may have closed with a job running, whose Cancel comes late."""
+    return job.id in [cancel.id for cancel in [*server.cancels.queue]]
+
+
 def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser, server, encode):
     server.script = None
     with visit(browser, f"{server.url}/", viewport=PHONE) as page:
@@ -235,7 +240,7 @@ def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser,
         page.locator("#send").dblclick()
         job = server.next_job()
         expect(page.locator(".queue .figure")).to_have_text("1 running, 0 waiting")
-        assert server.jobs.empty() and server.cancels.empty()
+        assert server.jobs.empty() and not was_cancelled(server, job)
 
         server.emit(job, [], num_processed=64)
         size = len(job.prompt)
@@ -245,7 +250,7 @@ def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser,
         expect(page.locator("#context")).to_have_text(f"Context: {size + 1} of 256 tokens")
         expect(page.get_by_role("progressbar")).to_be_hidden()
         page.get_by_role("log").press("Escape")
-        assert server.next_cancel().id == job.id
+        wait_until(lambda: was_cancelled(server, job))
 
 
 def test_chats_outlive_a_reload_and_are_searched_exported_and_deleted(browser, server, encode):
