@@ -35,13 +35,13 @@ class ModelLoader:
     """Its methods raise FatalError for a model that cannot be loaded."""
 
     def __init__(self, link: EngineLink, first_id: int, on_death: Callable[[], None]) -> None:
-        self.link = link
+        self._link = link
         self._ids = itertools.count(first_id)
         self._on_death = on_death
 
     def find(self, settings: Settings) -> Found:
         """Find the model's files, which may take a download. Any number of threads may call it."""
-        load = _unless_failed(self.link.ask(Locate(next(self._ids), settings)))
+        load = _unless_failed(self._link.ask(Locate(next(self._ids), settings)))
         assert isinstance(load, Load)
         return Found(load, settings, read_text(load, settings) if load.kind == "decoder" else None)
 
@@ -56,7 +56,7 @@ class ModelLoader:
                 raise LoadError(f"{load.name} is larger than the free memory", lacks_room=True)
             return self.start_worker(load, settings, is_abandoned)
         order = Open(next(self._ids), settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
-        ready = _unless_failed(self.link.ask(order))
+        ready = _unless_failed(self._link.ask(order))
         assert isinstance(ready, Ready)
         return self.make_decoder(load, settings, text, order.id, ready)
 
@@ -75,10 +75,10 @@ class ModelLoader:
             settings=settings,
             folder=load.folder,
             limits=ready,
-            link=self.link,
+            link=self._link,
             index=model_id,
             file_sizes=measure_files(Path(load.folder)),
-            unload=partial(self.link.unload, model_id),
+            unload=partial(self._link.unload, model_id),
             text=text,
         )
 

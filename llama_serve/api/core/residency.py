@@ -135,9 +135,7 @@ class Residency:
         """Add a model, or give it new settings. With `must_reload`, its requests finish first."""
         entry = replace(describe_unloaded(settings), name=name)
         with self._changed:
-            if is_new := not (slot := self._slots.get(name.lower())):
-                slot = self._slots[name.lower()] = Slot(entry)
-            assert slot
+            slot = self._slots.setdefault(name.lower(), Slot(entry))
             if must_reload or slot.is_removed:
                 slot.entry = replace(entry, metrics=slot.entry.metrics)
                 slot.failure, slot.failed_at, slot.is_removed = "", -math.inf, False
@@ -146,7 +144,7 @@ class Residency:
                 slot.entry = replace(slot.entry, name=name, settings=settings)
                 if slot.model and not slot.must_unload:
                     slot.model = replace(slot.model, name=name, settings=settings)
-            slot.is_switched_off &= not (slot.is_on_demand or is_new)
+            slot.is_switched_off &= not slot.is_on_demand
             slot.must_load |= not (slot.is_on_demand or slot.is_switched_off or slot.is_staying)
             self._publish(slot)
             self._advance(slot)
