@@ -12,7 +12,7 @@ from llama_serve.errors import FatalError
 RELOADABLE = frozenset(
     """
     api_key_file cors_origins allowed_hosts request_timeout quiet ui slots share_cache models_dir
-    models_max offline hf_token
+    models_max offline hf_token image_hosts
     """.split()  # noqa: SIM905
 ).union(KEYS)
 FIXED = SERVER_WIDE - RELOADABLE

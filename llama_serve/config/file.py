@@ -46,7 +46,7 @@ SERVER_WIDE = frozenset(
     cors_origins register registration_secret advertise_url memory_fraction request_timeout
     collective_timeout startup_timeout max_restarts shutdown_timeout max_queue read_timeout
     allowed_hosts quiet tensor_parallel_size offline hf_token ui slots admin_key metrics_key
-    log_format models_dir models_max
+    log_format models_dir models_max image_hosts
     """.split()  # noqa: SIM905
 )
 # These say how to load a model, so they are errors in a table that has upstreams.
@@ -54,7 +54,7 @@ FOR_LOADING = frozenset(
     """
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
     threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens reasoning_budget
-    kv_dtype cpu_moe n_cpu_moe
+    kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj image_max_tokens
     """.split()  # noqa: SIM905
 ).union(ROPE_FLAGS, LORA_FLAGS)
 TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")

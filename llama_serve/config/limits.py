@@ -22,6 +22,11 @@ MAX_TOOLS = 1024
 MAX_NAME_CHARS = 256
 MAX_JSON_BYTES = 4_000_000  # of a field that may hold anything, such as `tools`
 
+# Images
+MAX_IMAGES = 256  # in one request
+MAX_IMAGE_BYTES = 32 * 2**20  # of one file
+MAX_IMAGE_PIXELS = 64_000_000
+
 # Replies
 MAX_CHOICES = 128
 MAX_REPLIES = 1024  # prompts times choices

@@ -121,6 +121,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lora_scaled: Annotated[
         tuple[Text, ...], _help("More adapters, each with a factor on its effect: ADAPTER:SCALE.")
     ] = ()
+    mmproj: Annotated[
+        Text | None,
+        _help(
+            "The GGUF file of a model's vision tower. Default: the tower in the model's folder, or "
+            "the mmproj file that is published with its GGUF file."
+        ),
+    ] = None
+    no_mmproj: Annotated[bool, _help("Load no vision tower, and serve text alone.")] = False
+    image_max_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=65_536)] | None,
+        _help(
+            "The most tokens for one image, which is scaled down to fit. Default: the model's own, "
+            "up to 4096."
+        ),
+    ] = None
     offline: Annotated[
         bool, _help("Take Hugging Face's models from the local cache, and download nothing.")
     ] = False
@@ -424,6 +439,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help(
             "More host names by which clients may reach the server, separated by commas; * is a "
             "wildcard."
+        ),
+    ] = ()
+    image_hosts: Annotated[
+        tuple[Text, ...],
+        _help(
+            "The hosts from which the server may fetch the images that requests name by URL, "
+            "separated by commas; * is a wildcard. Default: none."
         ),
     ] = ()
     ui: Annotated[

@@ -76,6 +76,34 @@ class ReasoningBudget(msgspec.Struct, frozen=True):
     closing: list[int]  # the tokens that spell `end`
 
 
+class PromptImage(msgspec.Struct, frozen=True):
+    """An image in a job's prompt. Its rows, in order, replace the embeddings of its spans."""
+
+    digest: bytes  # It names the rows, and is part of the prefix cache's hash.
+    spans: list[tuple[int, int]]  # the first position of each run of rows, and one past its last
+    grid: tuple[int, int] | None = (
+        None  # for M-RoPE: the height and width, in rows, of its one span
+    )
+
+
+class Rows(msgspec.Struct, frozen=True, tag=True):
+    """An image's embeddings, [tokens, hidden size], as the decoder's first layer reads them."""
+
+    data: bytes
+    dtype: Literal["float32", "bfloat16", "float16"]
+
+
+class KeepRows(IpcMessage, frozen=True):
+    model: int
+    digest: bytes
+    rows: Rows
+
+
+class DropRows(IpcMessage, frozen=True):
+    model: int
+    digest: bytes
+
+
 class Job(IpcMessage, frozen=True):
     """One prompt to continue. The API server has checked it against Ready's limits."""
 
@@ -101,6 +129,7 @@ class Job(IpcMessage, frozen=True):
     owner: str = ""  # The owners share a model fairly, in proportion to their weights.
     weight: float = 1.0
     priority: int = 0  # among its owner's jobs; the lowest goes first
+    images: list[PromptImage] = []  # in the prompt's order; ipc/images.py says where their rows are
 
     @property
     def is_constrained(self) -> bool:
@@ -159,6 +188,11 @@ class Start(IpcMessage, frozen=True):
     settings: Settings
 
 
+class TowerFiles(msgspec.Struct, frozen=True):
+    path: str  # the model's own folder, or a GGUF mmproj file
+    is_required: bool = False  # by --mmproj. Otherwise a model whose tower fails serves text alone.
+
+
 class Load(IpcMessage, frozen=True):
     """The model's files are on disk: read its tokenizer and chat template."""
 
@@ -166,6 +200,7 @@ class Load(IpcMessage, frozen=True):
     folder: str
     kind: Kind = "decoder"
     adapter_folder: str | None = None  # if --model names a LoRA adapter, whose base is in `folder`
+    tower: TowerFiles | None = None  # a decoder's vision tower, for a transformers worker to run
 
 
 class Loaded(IpcMessage, frozen=True):
@@ -256,7 +291,7 @@ class Close(IpcMessage, frozen=True):
     id: int
 
 
-ToEngine = Job | Cancel | Loaded | Failed | Drained | Locate | Open | Close
+ToEngine = Job | Cancel | KeepRows | DropRows | Loaded | Failed | Drained | Locate | Open | Close
 ToApiServer = Start | Load | Ready | Outputs | Drain | Answer
 ToWorker = Start | Load | Job | Cancel
 FromWorker = Vocabulary | Ready | Failed | Outputs
