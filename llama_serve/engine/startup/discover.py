@@ -26,6 +26,7 @@ from llama_serve.engine.startup.backend import count_gpus
 from llama_serve.engine.startup.placement import Placement, Ranks, customize, open_for_ranks, place
 from llama_serve.engine.startup.preview import preview
 from llama_serve.engine.startup.rope_flags import log_rope
+from llama_serve.engine.startup.tower import find_tower
 from llama_serve.errors import FatalError
 from llama_serve.files.on_disk import ModelFiles
 from llama_serve.files.peft_config import is_adapter
@@ -71,13 +72,12 @@ def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
     with _report_read_errors(model):
         files, adapters = _locate(model, ranks)
         placement = place(files.folder, model, ranks, adapters=adapters)
-    return Load(
-        model.alias or files.name, str(files.folder), placement.kind, files.adapter_folder
-    ), placement
+    name = model.alias or files.name
+    return Load(name, str(files.folder), placement.kind, files.adapter_folder), placement
 
 
 def locate_and_log(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
-    """As `find_model`, and log what an admin should know of the placement."""
+    """As `find_model`, but add the vision tower, and log what an admin should know."""
     load, placement = find_model(model, ranks)
     if placement.reason:
         log.warning("%s runs through transformers, unsplit: %s", load.name, placement.reason)
@@ -86,7 +86,9 @@ def locate_and_log(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
         log_adapters(load.name, placement.source)
     elif model.cpu_moe or model.n_cpu_moe:
         log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", load.name)
-    return load, placement
+    with _report_read_errors(model):
+        tower = find_tower(Path(load.folder), model, placement)
+    return msgspec.structs.replace(load, tower=tower), placement
 
 
 def find_decoders(
