@@ -445,7 +445,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[Text, ...],
         _help(
             "The hosts from which the server may fetch the images that requests name by URL, "
-            "separated by commas; * is a wildcard. Default: none."
+            "separated by commas, as host or host:port; * is a wildcard. Default: none."
         ),
     ] = ()
     ui: Annotated[

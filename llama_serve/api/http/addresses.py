@@ -35,3 +35,12 @@ def parse_address(text: str) -> Address | None:
     except ValueError:
         return None
     return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_public(text: str) -> bool:
+    """Whether this is the address of one machine on the internet, and not in a local network."""
+    address = parse_address(text)
+    address = getattr(address, "sixtofour", None) or address
+    if not address or getattr(address, "is_site_local", False):
+        return False
+    return address.is_global and not (address.is_multicast or address.is_reserved)
