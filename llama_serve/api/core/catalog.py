@@ -62,6 +62,10 @@ class Model:
         """The context length. Unless the model runs here now, only the settings can tell."""
         return self.settings.max_seq_len
 
+    @property
+    def sees_images(self) -> bool:
+        return False
+
     def can_meet(self, need: Need) -> bool:
         return self.role in _ROLES[need]
 
