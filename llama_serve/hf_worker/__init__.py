@@ -1,1 +1,1 @@
-"""The transformers worker: a process that runs one model, unsplit, that the ranks do not serve."""
+"""The transformers worker: a process that runs a vision tower, or a model that ranks do not."""

@@ -7,10 +7,12 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from llama_serve import logs
 from llama_serve.errors import FatalError, needs_more_room
+from llama_serve.ipc.images import ToTower
 from llama_serve.ipc.messages import Failed, Load, Start, ToWorker
 from llama_serve.ipc.pipe import Pipe
 
@@ -26,14 +28,21 @@ def main(pipe_fd: int) -> None:
     warnings.simplefilter("ignore")
     logs.start_log()
 
-    pipe: Pipe[ToWorker] = Pipe(pipe_fd, ToWorker)
+    pipe: Pipe[Any] = Pipe(pipe_fd, ToWorker | ToTower)
     start, load = pipe.receive(), pipe.receive()
     assert isinstance(start, Start) and isinstance(load, Load)
 
-    from llama_serve.hf_worker.loop import serve  # Imports transformers, which reads the variables.
+    try:  # These import transformers, which reads the variables.
+        if load.tower:
+            # transformers imports torchvision if it is there, which fails beside another torch.
+            sys.modules["torchvision"] = None  # type: ignore[assignment]
+            from llama_serve.hf_worker.vision import worker
 
-    try:
-        serve(pipe, load, start.settings)
+            worker.serve(pipe, Path(load.tower.path), start.settings)
+        else:
+            from llama_serve.hf_worker import loop
+
+            loop.serve(pipe, load, start.settings)
     except FatalError as error:
         pipe.send(Failed(str(error), needs_more_room(error)))
 

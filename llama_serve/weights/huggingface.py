@@ -52,7 +52,7 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         self.path = folder
         self.config_values = read_json(folder / "config.json", dict[str, Any])
         self._open_files: dict[Path, Mapping[str, LazyTensor]] = {}
-        files = _find_files(folder, self.config_values.get("transformers_weights"))
+        files = find_weight_files(folder, self.config_values.get("transformers_weights"))
         places = [(file, key) for file in files for key in self._open(file)]
         if any("language_model." in key for _, key in places):  # The rest is towers and adapters.
             places = [(file, key) for file, key in places if TEXT_HALF.search(key)]
@@ -234,7 +234,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def _find_files(folder: Path, named_in_config: object) -> list[Path]:
+def find_weight_files(folder: Path, named_in_config: object) -> list[Path]:
     """A folder may hold its weights in several forms. They are preferred as by transformers."""
     names = [named_in_config] if isinstance(named_in_config, str) else []
     names += ["model.safetensors", "model.safetensors.index.json"]

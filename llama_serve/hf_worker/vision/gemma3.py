@@ -1,0 +1,46 @@
+"""Gemma 3: every image is stretched to one square, and takes the same number of rows."""
+
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
+from llama_serve.config.settings import Settings
+from llama_serve.hf_worker.vision.tower import Tower, build_vision_model
+from llama_serve.ipc.images import ImageMarkers, Layout
+
+
+class Gemma3Tower(Tower):
+    markers = ImageMarkers(placeholder="<start_of_image>", row="<pad>")
+    overflows_float16 = True
+
+    def __init__(self, config: Any, preprocessor: dict[str, Any], settings: Settings) -> None:
+        super().__init__()
+        config.vision_config.vision_use_head = False  # SigLIP's pooled output is not used.
+        self.vision_tower = build_vision_model(config)
+        self.multi_modal_projector = Gemma3MultiModalProjector(config)
+        self._processor: Any = Gemma3ImageProcessorPil(**preprocessor)
+        self._num_rows = config.mm_tokens_per_image
+        self.largest_size = (config.vision_config.image_size,) * 2
+        if (size := (self._processor.size.width, self._processor.size.height)) != self.largest_size:
+            raise ValueError(f"its preprocessor's size is {size}, its tower's {self.largest_size}")
+
+    def lay_out(self, width: int, height: int) -> Layout:
+        return Layout(["\n\n<start_of_image>", "<end_of_image>\n\n"], [self._num_rows])
+
+    def encode(self, image: Image) -> Tensor:
+        # transformers' Processor too leaves pan and scan off, whatever the preprocessor's config.
+        inputs = self._processor(image, do_resize=True, do_pan_and_scan=False, return_tensors="pt")
+        patches = self.vision_tower(self.place(inputs["pixel_values"])).last_hidden_state
+        rows: Tensor = self.multi_modal_projector(patches)
+        return rows[0]
+
+    def try_out(self) -> Tensor:
+        pixels = torch.ones(1, 3, *(self.vision_tower.config.patch_size,) * 2)
+        patch = self.vision_tower(self.place(pixels), interpolate_pos_encoding=True)[0]
+        num_patches = self.multi_modal_projector.patches_per_image**2
+        rows: Tensor = self.multi_modal_projector(patch.expand(1, num_patches, -1))
+        return rows[0]
