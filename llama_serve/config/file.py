@@ -38,6 +38,7 @@ IDENTITY = (
     "aliases",
     "role",
     "upstreams",
+    "mmproj",
     *LORA_FLAGS,
 )
 SERVER_WIDE = frozenset(
@@ -54,7 +55,7 @@ FOR_LOADING = frozenset(
     """
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
     threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens reasoning_budget
-    kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj image_max_tokens
+    kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj mmproj_device image_max_tokens
     """.split()  # noqa: SIM905
 ).union(ROPE_FLAGS, LORA_FLAGS)
 TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")
@@ -80,6 +81,11 @@ def read_settings(flags: Mapping[str, object], defaults: Values | None = None) -
         settings = make_settings(_with_defaults(given, defaults, has_tables=False))
     if settings.upstreams and (settings.lora or settings.lora_scaled):
         raise FatalError("--lora has no effect beside --upstreams; set it on those servers")
+    if settings.mmproj and not settings.mmproj_is_optional:
+        if settings.upstreams:
+            raise FatalError("--mmproj has no effect beside --upstreams; set it on those servers")
+        if settings.models_dir and not settings.names_a_model:
+            raise FatalError("--mmproj belongs to one model; name that in --model")
     for name, needed in NEEDS.items():
         if getattr(settings, name) and not getattr(settings, needed):
             raise FatalError(f"--{name} needs --{needed}")
@@ -97,6 +103,8 @@ def _with_defaults(given: Values, defaults: Values, has_tables: bool) -> Values:
         shown.pop("models_dir", None)
     if shown.keys() & ROPE_FLAGS:
         shown["rope_is_optional"] = True
+    if "mmproj" in shown:
+        shown["mmproj_is_optional"] = True
     return overlay(shown, given)
 
 
@@ -226,7 +234,7 @@ def read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) ->
 
 def _refuse_unknown_homes(values: Values, prefix: str) -> None:
     keys = ["config", "ckpt_dir", "tokenizer_path", "chat_template_file", "database", "models_dir"]
-    for key in keys if values.get("upstreams") else [*keys, "model"]:
+    for key in keys if values.get("upstreams") else [*keys, "model", "mmproj"]:
         try:
             Path(values.get(key, "").removeprefix("sqlite:///")).expanduser()
         except (RuntimeError, ValueError):
@@ -257,7 +265,7 @@ def _exists(path: Path) -> bool:
 
 def _paths_in(folder: Path, values: Values) -> Values:
     """Return the values that are paths, resolved in `folder`."""
-    keys = ["tokenizer_path", "chat_template_file", "api_key_file", "models_dir"]
+    keys = ["tokenizer_path", "chat_template_file", "api_key_file", "models_dir", "mmproj"]
     if not values.get("upstreams"):  # A model is a path only if it starts with . or exists.
         names = {key: values[key] for key in ("model", "ckpt_dir") if key in values}
         keys += [key for key, name in names.items() if name[0] == "." or _exists(folder / name)]
@@ -284,6 +292,8 @@ def overlay(under: Values, over: Values) -> Values:
         hidden.add("reasoning")
     if over.keys() & ROPE_FLAGS:
         hidden.add("rope_is_optional")
+    if "mmproj" in over:
+        hidden |= {"mmproj_is_optional", "no_mmproj"}
     values = {key: value for key, value in under.items() if key not in hidden} | over
     if variables := under.get("chat_template_kwargs"):
         values["chat_template_kwargs"] = variables | over.get("chat_template_kwargs", {})

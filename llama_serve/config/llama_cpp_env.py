@@ -25,6 +25,14 @@ FLAGS = {
     "LLAMA_ARG_MODEL": "--model",
     "LLAMA_ARG_HF_REPO": "--hf-repo",
     "LLAMA_ARG_HF_FILE": "--hf-file",
+    "LLAMA_ARG_MMPROJ_AUTO": "--mmproj-auto",
+    "LLAMA_ARG_NO_MMPROJ_AUTO": "--no-mmproj",
+    "LLAMA_ARG_NO_MMPROJ": "--no-mmproj",  # the previous one's older name
+    "LLAMA_ARG_MMPROJ": "--mmproj",
+    "LLAMA_ARG_MMPROJ_URL": "--mmproj-url",
+    "LLAMA_ARG_MMPROJ_OFFLOAD": "--mmproj-offload",
+    "LLAMA_ARG_NO_MMPROJ_OFFLOAD": "--no-mmproj-offload",
+    "LLAMA_ARG_IMAGE_MAX_TOKENS": "--image-max-tokens",
     "LLAMA_ARG_ALIAS": "--alias",
     "LLAMA_ARG_EMBEDDINGS": "--embeddings",
     "LLAMA_ARG_RERANKING": "--reranking",
@@ -76,7 +84,7 @@ FLAGS = {
 KEYS = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 KEY_FILE = "LLAMA_ARG_API_KEY_FILE"
 TLS = ("LLAMA_ARG_SSL_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE")
-SWITCHES = {*llama_cpp_flags.ROLES, *llama_cpp_flags.TOGGLES, "--offline"}
+SWITCHES = {*llama_cpp_flags.ROLES, *llama_cpp_flags.TOGGLES, "--offline", "--mmproj-offload"}
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from llama_serve.errors import FatalError
 RENAMED = {
     "model": "-m -hf -hfr --hf-repo",
     "alias": "-a",
+    "mmproj": "-mm",
     "max_seq_len": "-c --ctx-size",
     "max_batch_size": "-np --parallel",
     "max_gen_len": "-n --predict --n-predict",
@@ -47,7 +48,13 @@ TOGGLES = {
     "--no-slots": ("slots", False),
     "-cmoe": ("cpu_moe", True),
     "--cpu-moe": ("cpu_moe", True),
+    "--no-mmproj": ("no_mmproj", True),
+    "--no-mmproj-auto": ("no_mmproj", True),
+    "--mmproj-auto": ("no_mmproj", False),
 }
+MMPROJ_DEVICE = ("-mmdev", "--mmproj-device")
+MMPROJ_OFFLOAD = {"--mmproj-offload": True, "--no-mmproj-offload": False}
+MMPROJ_URL = ("-mmu", "--mmproj-url")
 N_CPU_MOE = ("-ncmoe", "--n-cpu-moe")  # Ignored without a count, as they were in earlier releases.
 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
@@ -68,14 +75,16 @@ _IGNORED = """
     --spec-draft-type-v --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
     -kvo --kv-offload --repack --op-offload --no-host -C --cpu-mask -Cr --cpu-range --cpu-strict
     --prio-batch --poll-batch -bs --backend-sampling --swa-checkpoints --slot-save-path
-    --log-file --log-verbose --no-log-prefix --no-log-timestamps --no-mmproj-auto --jinja --no-jinja
-    --props --metrics --no-mmproj -to --timeout -v --verbose -lv --verbosity --log-verbosity
+    --log-file --log-verbose --no-log-prefix --no-log-timestamps --jinja --no-jinja
+    --props --metrics -to --timeout -v --verbose -lv --verbosity --log-verbosity
     --log-disable --log-colors --log-prefix --log-timestamps --perf --no-perf
+    --image-min-tokens --mtmd-batch-max-tokens --media-path
 """
 # These limit the draft tokens. One of them may set --draft_tokens; the rest are ignored.
 DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
 IGNORED = frozenset([*f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split(), *N_CPU_MOE])
 _DEVICE = r"(?:[A-Za-z]+\d+|Metal|BLAS)"  # as llama.cpp names them; none of ours looks like this
+_NAMES_MMPROJ = re.compile(r"(-mm|--mmproj)(=|$)")
 _NEGATIVE = r"-\d+(\.\d*)?"
 # Ignored if the value matches: the flag then asks for what we do anyway, or steers only llama.cpp.
 NEUTRAL = {
@@ -85,6 +94,7 @@ NEUTRAL = {
     "--device": rf"none|{_DEVICE}(?:,{_DEVICE})*",
     "--dry-base": r"0(\.\d*)?",  # llama-server ignores a base below 1 too.
     # These values stand for the model's own.
+    "--image-max-tokens": r"0|-\d+",
     **dict.fromkeys(("--rope-freq-base", "--rope-freq-scale", "--yarn-orig-ctx"), r"0+(\.0*)?"),
     **dict.fromkeys(("--yarn-ext-factor", "--yarn-attn-factor"), _NEGATIVE),
     **dict.fromkeys(("--yarn-beta-fast", "--yarn-beta-slow"), _NEGATIVE),
@@ -129,6 +139,15 @@ def translate(arguments: Sequence[str]) -> Translation:
         value = word.partition("=")[2] if equals or not has_value else rest.pop(0)
         if flag in HUB_FILE:
             hub_file = value
+        elif flag == "--no-mmproj-auto" and any(map(_NAMES_MMPROJ.match, arguments)):
+            continue  # It only stops the search for a file.
+        elif flag in MMPROJ_DEVICE and has_value:
+            last["mmproj_device"] = "cpu" if value == "none" else value.replace("CUDA", "cuda:")
+        elif flag in MMPROJ_OFFLOAD:
+            offloads = MMPROJ_OFFLOAD[flag] != (value.lower() in FALSE)
+            last["mmproj_device"] = "auto" if offloads else "cpu"
+        elif flag in MMPROJ_URL:
+            raise FatalError(f"{flag} is not supported; download the file, and name it in --mmproj")
         elif flag in TOGGLES:
             setting, turns_on = TOGGLES[flag]
             last[setting] = turns_on != (value.lower() in FALSE)

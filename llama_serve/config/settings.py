@@ -129,6 +129,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     no_mmproj: Annotated[bool, _help("Load no vision tower, and serve text alone.")] = False
+    mmproj_device: Annotated[
+        Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")],
+        _help("Where the vision tower runs: cpu or cuda:N. auto takes the device of rank 0."),
+    ] = "auto"
     image_max_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=65_536)] | None,
         _help(
@@ -550,6 +554,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Not a flag. Whether only llama-server's variables give the ROPE_FLAGS. A model that cannot
     # take them then starts all the same.
     rope_is_optional: bool = False
+    # Not a flag. Likewise for `mmproj`.
+    mmproj_is_optional: bool = False
     # Not a flag. Whether a reload has added this model, or changed how it loads.
     is_from_reload: bool = False
     # Not a flag. The command line, which a reload reads again.

@@ -39,6 +39,7 @@ def take(settings: Settings) -> bytes:
     paths = {path for model in models for name in FILE_SETTINGS if (path := getattr(model, name))}
     places = {place for model in models if (place := model.model or model.ckpt_dir)}
     places |= {name for m in models for name, _ in list_adapters(m.lora, m.lora_scaled)}
+    places |= {model.mmproj for model in models if model.mmproj}
     files = {path: _read(path) for path in paths}
     stamps = {place: stamp for place in places if (stamp := _stamp(place))}
     try:

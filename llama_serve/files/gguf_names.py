@@ -1,7 +1,7 @@
-"""Picks a model from among GGUF files by their names, as llama.cpp does."""
+"""Picks a model and its mmproj file from among GGUF files by their names, as llama.cpp does."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from llama_serve.files.gguf_header import PART, parts_of
@@ -9,6 +9,8 @@ from llama_serve.files.gguf_header import PART, parts_of
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 # Vision projectors, calibration data and drafters, which lie beside a model.
 COMPANIONS = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
+# The words of a file's name that do not tell one model from another.
+_FORM = re.compile(r"mmproj|model|ud|i1|(i?q|tq|b?f|fp|mxfp|nvfp)\d\w*")
 
 
 def models_among(files: Iterable[Path]) -> list[Path]:
@@ -23,6 +25,41 @@ def pick(models: list[Path], quant: str | None) -> Path | None:
         if match := next((model for model in models if whole_word.search(model.as_posix())), None):
             return match
     return models[0] if models and not quant else None
+
+
+def is_mmproj_name(file: Path) -> bool:
+    return file.suffix == ".gguf" and "mmproj" in file.name
+
+
+def pick_mmproj(files: Iterable[Path], model: Path) -> Path | None:
+    """Choose from a repository's files: in the folder nearest the model, the nearest in bits."""
+
+    def distance(file: Path) -> tuple[int, bool, int]:
+        bits = abs(_count_bits(file) - _count_bits(model))
+        return -len(file.parts), not _words_of(file) <= _words_of(model), bits
+
+    above = (file for file in files if is_mmproj_name(file) and file.parent in model.parents)
+    return min(sorted(above), key=distance, default=None)
+
+
+def pick_own_mmproj(files: Sequence[Path], model: Path) -> Path | None:
+    """Choose from a local folder's files, unless the names allow that it is another model's."""
+    own = _words_of(model)
+    others = [words for words in map(_words_of, models_among(files)) if words != own]
+
+    def is_own(words: set[str]) -> bool:
+        return words == own or (words < own and not any(words <= other for other in others))
+
+    return pick_mmproj((file for file in files if is_own(_words_of(file))), model)
+
+
+def _words_of(file: Path) -> set[str]:
+    words = re.split("[-.]", name_of(file).lower())
+    return {word for word in words if not _FORM.fullmatch(word)}
+
+
+def _count_bits(file: Path) -> int:
+    return int(match[0]) if (match := re.search("[0-9]+", quant_of(file))) else 0
 
 
 def name_of(model: Path) -> str:

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from llama_serve.errors import FatalError, first_line
 from llama_serve.files.gguf_header import parts_of
-from llama_serve.files.gguf_names import models_among, pick, quant_of
+from llama_serve.files.gguf_names import models_among, pick, pick_mmproj, quant_of
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import (
     PICKLED_WEIGHTS,
@@ -116,6 +116,26 @@ def download_adapter(repo: Repo, quant: str | None, preview: Preview) -> Path:
     if not models_among(map(Path, names)):
         raise FatalError(f"{repo} is not a LoRA adapter: it has no {CONFIG_FILE} or .gguf file")
     return _download_gguf(repo, quant, preview)
+
+
+def download_mmproj(repo: Repo, model: Path, preview: Preview) -> Path | None:
+    """Return the mmproj file that is published with a cached GGUF `model`, if there is one."""
+    from huggingface_hub import constants, hf_hub_download, model_info
+
+    revisions = _list_revisions(repo)
+    model = Path(*model.parts[model.parts.index(_cache_name(repo)) + 3 :])  # after snapshots/HASH
+    cached = {file.relative_to(each): file for each in revisions for file in each.rglob("*.gguf")}
+    if (name := pick_mmproj(cached, model)) or repo.is_offline or constants.HF_HUB_OFFLINE:
+        return name and cached[name]
+    failure = f"Hugging Face did not deliver the mmproj file of {repo}, if it has one"
+    with _hub_request(repo, failure):  # Unlike list_repo_files, this call has a timeout.
+        about = model_info(repo.id, timeout=constants.HF_HUB_ETAG_TIMEOUT, token=repo.token)
+    if not (name := pick_mmproj((Path(file.rfilename) for file in about.siblings or ()), model)):
+        return None
+    _preview_gguf(repo, name, preview)
+    log.info("fetching %s from Hugging Face", f"{repo}:{name.name}")
+    with _hub_request(repo, failure):
+        return Path(hf_hub_download(repo.id, name.as_posix(), token=repo.token))
 
 
 def _download_peft(repo: Repo, folder: Path) -> Path:
@@ -326,18 +346,26 @@ def _snapshot(repo: Repo, local_files_only: bool, patterns: Sequence[str] = ()) 
 
 def _cached_gguf(repo: Repo, quant: str | None) -> Path | None:
     """Return the first file of a cached GGUF model, from the latest revision with all its parts."""
-    from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE, f"models--{repo.id.replace('/', '--')}")
-    revisions = sorted(cache.glob("snapshots/*"), key=lambda r: r.stat().st_mtime)
     complete = {
         model.relative_to(revision): model
-        for revision in revisions
+        for revision in _list_revisions(repo)
         for model in models_among(revision.rglob("*.gguf"))
         if all(part.exists() for part in parts_of(model))
     }
     model = pick(sorted(complete), quant)
     return model and complete[model]
+
+
+def _list_revisions(repo: Repo) -> list[Path]:
+    """Return a repository's folders in the cache, oldest first."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, _cache_name(repo))
+    return sorted(cache.glob("snapshots/*"), key=lambda revision: revision.stat().st_mtime)
+
+
+def _cache_name(repo: Repo) -> str:
+    return f"models--{repo.id.replace('/', '--')}"
 
 
 def _download_gguf(repo: Repo, quant: str | None, preview: Preview | None) -> Path:
@@ -364,7 +392,7 @@ def _download_gguf(repo: Repo, quant: str | None, preview: Preview | None) -> Pa
 
 
 @contextmanager
-def _hub_request(repo: Repo) -> Iterator[None]:
+def _hub_request(repo: Repo, failure: str = "") -> Iterator[None]:
     """Turn any failure of a Hub request into a FatalError. Show progress only on a terminal."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -373,7 +401,8 @@ def _hub_request(repo: Repo) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's errors come from several libraries.
-        raise FatalError(
+        failure = failure or (
             f"{repo} is not a folder, and Hugging Face did not deliver it (a gated model needs "
-            f"--hf_token or HF_TOKEN): {first_line(error)}"
-        ) from None
+            "--hf_token or HF_TOKEN)"
+        )
+        raise FatalError(f"{failure}: {first_line(error)}") from None

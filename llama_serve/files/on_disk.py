@@ -21,6 +21,7 @@ class ModelFiles:
     name: str  # as clients see it
     folder: Path  # or the first GGUF file
     adapter_folder: str | None = None  # of the LoRA adapter that named this model as its base
+    repo_id: str | None = None  # if it came from the Hugging Face Hub
 
 
 def find_on_disk(model: str) -> ModelFiles | None:

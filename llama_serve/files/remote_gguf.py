@@ -13,7 +13,7 @@ from llama_serve.files.gguf_header import ShortHeaderError, read_beginning
 
 # A header does not state its length, so these are tried in turn. Gemma 4's takes 16 MB.
 HEADER_SIZES = (1 << 20, 16 << 20, 64 << 20)
-LATER_LAYER = re.compile(r"blk\.(?!0\.)")
+LATER_LAYER = re.compile(r"(\w\.)?blk\.(?!0\.)")
 
 
 def copy_without_weights(repo: str, name: str, copy: Path, token: str | None = None) -> None:

@@ -14,6 +14,7 @@ import msgspec
 from llama_serve import models
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.gguf_header import read_header
+from llama_serve.files.towers import is_mmproj
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
 from llama_serve.layers.source import ModelSource
@@ -92,6 +93,8 @@ def _open_folder(folder: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoin
 
 def _open_gguf(path: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
     header = read_header(path)
+    if is_mmproj(header):
+        raise FatalError(f"{path} is an mmproj file; name it in --mmproj, and its model in --model")
     if (kind := header.metadata.get("general.type", "model")) != "model":
         hint = "; name its base model in --model, and this file in --lora" * (kind == "adapter")
         raise FatalError(f"{path} is not a whole model: its general.type is {kind!r}{hint}")

@@ -41,7 +41,7 @@ def locate(
         raise FatalError(f"{model} is missing")
     if (match := HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir():
         repo, quant = Repo(match[1], token, is_offline), None if match[2] == "latest" else match[2]
-        return ModelFiles(model, download(repo, quant, open_folder, preview))
+        return ModelFiles(model, download(repo, quant, open_folder, preview), repo_id=repo.id)
     for pattern, owner in OWNERS.items():
         if re.fullmatch(pattern, model):
             repo = Repo(f"{owner}/{model}", token, is_offline)

@@ -6,9 +6,9 @@ the other kinds of model, which run in transformers workers.
 
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,8 @@ from llama_serve.engine.startup.backend import count_gpus
 from llama_serve.engine.startup.placement import Placement, Ranks, customize, open_for_ranks, place
 from llama_serve.engine.startup.preview import preview
 from llama_serve.engine.startup.rope_flags import log_rope
-from llama_serve.engine.startup.tower import find_tower
+from llama_serve.engine.startup.tower import find_tower, require_mmproj
+from llama_serve.engine.startup.tower_memory import Need, estimate_decoder, estimate_unsplit
 from llama_serve.errors import FatalError
 from llama_serve.files.on_disk import ModelFiles
 from llama_serve.files.peft_config import is_adapter
@@ -67,28 +68,34 @@ def prefix_errors(model: Settings) -> Iterator[None]:
         raise
 
 
-def find_model(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
+def find_model(model: Settings, ranks: Ranks) -> tuple[ModelFiles, Placement]:
     """Locate or download a model and decide where it runs. Raise FatalError if it cannot run."""
     with _report_read_errors(model):
+        require_mmproj(model)  # before any download
         files, adapters = _locate(model, ranks)
         placement = place(files.folder, model, ranks, adapters=adapters)
+        require_mmproj(model, placement)
+    return files, placement
+
+
+def locate_and_log(
+    model: Settings, ranks: Ranks, others: Iterable[Need] | None = None
+) -> tuple[Load, Placement]:
+    """As `find_model`, but find the vision tower too, and log what an admin should know.
+
+    `others` is as in `tower_memory.require_room`.
+    """
+    files, placement = find_model(model, ranks)
     name = model.alias or files.name
-    return Load(name, str(files.folder), placement.kind, files.adapter_folder), placement
-
-
-def locate_and_log(model: Settings, ranks: Ranks) -> tuple[Load, Placement]:
-    """As `find_model`, but add the vision tower, and log what an admin should know."""
-    load, placement = find_model(model, ranks)
     if placement.reason:
-        log.warning("%s runs through transformers, unsplit: %s", load.name, placement.reason)
-    log_rope(load.name, placement.source, model)
+        log.warning("%s runs through transformers, unsplit: %s", name, placement.reason)
+    log_rope(name, placement.source, model)
     if placement.source:
-        log_adapters(load.name, placement.source)
+        log_adapters(name, placement.source)
     elif model.cpu_moe or model.n_cpu_moe:
-        log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", load.name)
-    with _report_read_errors(model):
-        tower = find_tower(Path(load.folder), model, placement)
-    return msgspec.structs.replace(load, tower=tower), placement
+        log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", name)
+    tower = find_tower(files, model, placement, ranks, others)
+    return Load(name, str(files.folder), placement.kind, files.adapter_folder, tower), placement
 
 
 def find_decoders(
@@ -100,9 +107,11 @@ def find_decoders(
     tokenizer or started a transformers worker.
     """
     _require_same_on_all_ranks(group, settings.pipeline, "--pipeline")
-    decoders = []
-    for model in share_models(settings.start_models if pipe else (), settings, group):
-        load, placement = locate_and_log(model, ranks_of(group)) if pipe else (None, None)
+    decoders: list[FoundModel] = []
+    models = share_models(settings.start_models if pipe else (), settings, group)
+    for count, model in enumerate(models, 1):
+        others = _estimate_needs(decoders, models[count:], ranks_of(group))
+        load, placement = locate_and_log(model, ranks_of(group), others) if pipe else (None, None)
         if group.all_gather_int(bool(placement and placement.source))[0]:  # Rank 0 decides.
             found = None
             if load and placement and placement.source:
@@ -116,6 +125,20 @@ def find_decoders(
     # Wait for the transformers workers to load before any rank measures free memory.
     group.barrier()
     return decoders
+
+
+def _estimate_needs(
+    decoders: Sequence[FoundModel], later: Sequence[Settings], ranks: Ranks
+) -> Iterator[Need]:
+    """Yield what the models of the start have yet to take. It runs only if a tower is found."""
+    for found in decoders:
+        yield estimate_decoder(found.settings, found.source, ranks)
+    for model in later:
+        files, placement = find_model(model, ranks)
+        if placement.source:
+            yield estimate_decoder(model, placement.source, ranks)
+        else:
+            yield estimate_unsplit(files.folder, model)
 
 
 def ranks_of(group: Group) -> Ranks:
@@ -176,12 +199,12 @@ def _locate(model: Settings, ranks: Ranks | None = None) -> tuple[ModelFiles, Ad
     adapters.insert(0, (files.folder, 1.0))
     base_name = read_base_name(files.folder)
     try:
-        base = find(base_name).folder
-        if is_adapter(base):
+        base = find(base_name)
+        if is_adapter(base.folder):
             raise FatalError("that is an adapter too; name a base in --model, and both in --lora")
     except FatalError as error:
         raise FatalError(f"{files.name} is an adapter for {base_name}: {error}") from None
-    return ModelFiles(files.name, base, str(files.folder)), adapters
+    return replace(base, name=files.name, adapter_folder=str(files.folder)), adapters
 
 
 @contextmanager

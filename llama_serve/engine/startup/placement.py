@@ -117,7 +117,7 @@ def open_for_ranks(
     folder: Path, settings: Settings, ranks: Ranks, has_weights: bool = True
 ) -> ModelSource:
     """Open the model. Raise FatalError unless the ranks can run it under these flags."""
-    shard, num_local_ranks = _first_shard(settings, ranks)
+    shard, num_local_ranks = first_shard(settings, ranks)
     choose_device([settings], num_local_ranks - 1)
     require_room_for_context(settings)
     source = open_model(folder) if has_weights else _open_config(folder)
@@ -138,7 +138,7 @@ def _open_config(folder: Path) -> ModelSource:
         raise FatalError(f"cannot use the config of {folder}: {error}") from None
 
 
-def _first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:
+def first_shard(settings: Settings, ranks: Ranks) -> tuple[Shard, int]:
     """Return rank 0's shard, and the number of ranks on this node."""
     num_ranks = ranks.total or count_gpus(settings) or settings.pipeline
     stage_size = count_stage_ranks(num_ranks, settings.pipeline)
@@ -151,7 +151,7 @@ def _require_memory(source: ModelSource, settings: Settings, ranks: Ranks) -> No
     The ranks keep within --memory_fraction and allocate the whole KV cache at start-up, whereas
     transformers may fill a GPU, and grows its cache on demand.
     """
-    shard, num_local_ranks = _first_shard(settings, ranks)
+    shard, num_local_ranks = first_shard(settings, ranks)
     host_ranks = None if count_gpus(settings) else num_local_ranks
     room = estimate_context_tokens(settings, source, shard, host_ranks, num_local_ranks)
     if room < BLOCK_SIZE:

@@ -79,6 +79,12 @@ AS_FLAGS = [  # the variable's name after LLAMA_ARG_, its value, and our own fla
     ("CACHE_TYPE_V", "q8_0", "--kv_dtype int8"),
     ("CPU_MOE", "1", "--cpu_moe"),
     ("N_CPU_MOE", "3", "--n_cpu_moe 3"),
+    ("MMPROJ_AUTO", "0", "--no_mmproj"),
+    ("NO_MMPROJ_AUTO", "", "--no_mmproj"),
+    ("NO_MMPROJ", "1", "--no_mmproj"),
+    ("MMPROJ_OFFLOAD", "off", "--mmproj_device cpu"),
+    ("NO_MMPROJ_OFFLOAD", "", "--mmproj_device cpu"),
+    ("IMAGE_MAX_TOKENS", "256", "--image_max_tokens 256"),
     ("NO_UI", "", "--no-ui"),
     ("ENDPOINT_SLOTS", "0", "--no-slots"),
     ("NO_ENDPOINT_SLOTS", "0", "--no-slots"),
@@ -110,8 +116,17 @@ def test_a_rope_variable_means_its_flag_but_does_not_insist(read, name, value, f
     assert read(flags, **variable) == insisting
 
 
+def test_a_variable_names_an_mmproj_but_does_not_insist(read, caplog):
+    assert read(LLAMA_ARG_MMPROJ="a") == Settings(mmproj="a", mmproj_is_optional=True)
+    assert read("-mm b", LLAMA_ARG_MMPROJ="a") == Settings(mmproj="b")
+    assert read("--no-mmproj", LLAMA_ARG_MMPROJ="a").no_mmproj
+    assert read(LLAMA_ARG_MMPROJ_URL="a") == Settings()
+    assert "download the file" in caplog.text
+
+
 def test_variables_combine_as_in_llama_server(read):
     others = {"LLAMA_ARG_HF_FILE", "LLAMA_CHAT_TEMPLATE_KWARGS"}
+    others |= {"LLAMA_ARG_MMPROJ", "LLAMA_ARG_MMPROJ_URL"}
     assert FLAGS.keys() - {f"LLAMA_ARG_{name}" for name, *_ in AS_FLAGS + AS_ROPE_FLAGS} == others
     assert read(LLAMA_CHAT_TEMPLATE_KWARGS='{"a": 1}') == Settings(chat_template_kwargs={"a": 1})
     assert read(

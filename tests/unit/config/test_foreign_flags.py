@@ -36,6 +36,17 @@ def read(tmp_path):
         ("-cmoe -ncmoe 3 --n-cpu-moe 12", {"cpu_moe": True, "n_cpu_moe": 12}),
         ("--cpu_moe --cpu-moe false -ncmoe -1 -ctk", {}),
         ("-ctk q8_0 --kv_dtype auto", {}),
+        ("-mm f --no-mmproj", {"mmproj": "f", "no_mmproj": True}),
+        ("--no-mmproj-auto", {"no_mmproj": True}),
+        ("--no-mmproj-auto --mmproj f", {"mmproj": "f"}),
+        ("--no-mmproj --mmproj-auto --image-max-tokens -1 --image-min-tokens 9 --media-path p", {}),
+        (
+            "--no-mmproj-offload --image-max-tokens 9",
+            {"mmproj_device": "cpu", "image_max_tokens": 9},
+        ),
+        ("--no-mmproj-offload --mmproj-offload", {}),
+        ("-mmdev none", {"mmproj_device": "cpu"}),
+        ("--mmproj-device CUDA1", {"mmproj_device": "cuda:1"}),
         ("--ui false", {"ui": False}),
         ("--tensor-parallel-size 2", {"tensor_parallel_size": 2, "ranks": 2}),
         ("-tp 2 -pp 3", {"tensor_parallel_size": 2, "pipeline": 3, "ranks": 6}),
@@ -70,6 +81,10 @@ def test_dry_sequence_breakers_add_up_as_in_llama_server(values, expected):
     ("line", "message"),
     [
         ("--reasoning maybe", "bad --reasoning: .* on or off"),
+        ("-mmu u", "download the file, and name it in --mmproj"),
+        ("-mmdev Vulkan0", "bad --mmproj_device"),
+        ("-mm f --models_dir .", "--mmproj belongs to one model"),
+        ("-mm f --upstreams http://127.0.0.1:1", "--mmproj has no effect beside --upstreams"),
         ("-tp 2 --ranks 4", "give one of them"),
         ("--rope-scale 2 --rope-freq-scale 0.5", "give one of them"),
         ("--rope-scale 0", "bad --rope_scale"),
@@ -94,6 +109,18 @@ def test_a_bad_value_is_named(line, message):
 def test_reasoning_sets_the_templates_variable(word, variables):
     settings = parse(f"""-rea {word} --chat-template-kwargs '{{"a": 1}}'""")
     assert settings.chat_template_kwargs == {"a": 1} | variables
+
+
+def test_an_mmproj_is_one_models_and_lies_relative_to_the_file(read, tmp_path):
+    toml = """
+        model = "x/a"
+        mmproj = "a.gguf"
+        no_mmproj = true
+        models.plain = {model = "x/b"}
+        models.own = {model = "x/c", mmproj = "c.gguf"}
+    """
+    found = [(model.mmproj, model.no_mmproj) for model in read(toml).models]
+    assert found == [(f"{tmp_path}/a.gguf", True), (None, True), (f"{tmp_path}/c.gguf", False)]
 
 
 def test_a_table_overrides_reasoning_in_either_spelling(read):

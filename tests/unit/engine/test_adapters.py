@@ -58,8 +58,8 @@ def test_the_flags_add_up_as_in_llama_server(tmp_path):
 def test_an_adapter_as_the_model_brings_its_base(base, write, encoding):
     config = (adapter := write()) / "adapter_config.json"
     config.write_text(config.read_text().replace(",", ",\r\n"), encoding)
-    load, _ = find(f"--model {adapter}")
-    assert (load.name, load.folder) == ("tuned", str(base))
+    files, _ = find(f"--model {adapter}")
+    assert (files.name, files.folder) == ("tuned", base)
     flags = f"--lora-scaled {adapter}/adapter_model.safetensors:0.5,{adapter}:0"
     assert list_applied(f"--model {adapter} {flags}") == [(adapter, 1), (adapter, 0.5)]
 
@@ -142,7 +142,7 @@ def test_a_transformers_worker_does_not_ignore_an_adapter(base, write, tmp_path)
     folder = shutil.copytree(base, tmp_path / "other")
     values = json.loads((folder / "config.json").read_text()) | {"hidden_act": "relu"}
     (folder / "config.json").write_text(json.dumps(values))
-    assert find(f"--model {folder}")[0].kind == "causal"
+    assert find(f"--model {folder}")[1].kind == "causal"
     with pytest.raises(FatalError, match=r"cannot apply the adapter .*through transformers.*relu"):
         find(f"--model {folder} --lora {write()}")
 
