@@ -12,6 +12,7 @@ from llama_serve.api.app import ApiServer
 from llama_serve.api.core.catalog import Model
 from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded, read_text
 from llama_serve.api.core.summary import log_model
+from llama_serve.api.core.vision.model import start_tower
 from llama_serve.api.gateway import close_remote_models, remote_model
 from llama_serve.api.http.cors import is_loopback
 from llama_serve.api.http.waitress import Server
@@ -53,10 +54,12 @@ def _prepare(
     load = pipe.receive()
     assert isinstance(load, Load)
     model: Model | Callable[[int, Ready], Model]
+    # Rank 0 sends nothing until it has an answer, so a readable pipe means that it has exited.
     if load.kind == "decoder":
-        model = partial(loader.make_decoder, load, settings, read_text(load, settings))
+        text = read_text(load, settings)
+        tower = start_tower(load, settings, text.tokenizer, is_abandoned=pipe.poll)
+        model = partial(loader.make_decoder, load, settings, text, tower)
     else:
-        # Rank 0 sends nothing until it has an answer, so a readable pipe means that it has exited.
         model = loader.start_worker(load, settings, is_abandoned=pipe.poll)
     pipe.send(Loaded())
     return model

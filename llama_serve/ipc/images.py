@@ -23,6 +23,10 @@ class ImageMarkers(msgspec.Struct, frozen=True):
     opening: str = ""
     closing: str = ""
 
+    @property
+    def whole(self) -> str:
+        return self.opening + self.placeholder + self.closing
+
 
 class TowerReady(IpcMessage, frozen=True):
     markers: ImageMarkers

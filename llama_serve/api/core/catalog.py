@@ -16,6 +16,7 @@ import msgspec
 from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.core.metrics import Metrics
+from llama_serve.api.core.vision.model import Vision
 from llama_serve.api.http.body import Json, read_body
 from llama_serve.api.http.errors import ApiError
 from llama_serve.api.http.routing import NAME_IN_PATH
@@ -84,6 +85,11 @@ class UnloadedModel(Model):
     failure: str = ""  # why it last failed to load, or died
     is_role_known: bool = True  # False if only a download would tell
     file_sizes: dict[Path, int] = field(default_factory=dict)
+    has_tower: bool = False  # as far as its files or its last load tell
+
+    @property
+    def sees_images(self) -> bool:
+        return self.has_tower
 
     def can_meet(self, need: Need) -> bool:
         return not self.is_role_known or super().can_meet(need)
@@ -111,6 +117,11 @@ class ServedModel(LocalModel):
     """A local model that generates text."""
 
     text: ModelText
+    vision: Vision | None = None
+
+    @property
+    def sees_images(self) -> bool:
+        return self.vision is not None
 
     def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
         """The sampling defaults: flags first, then generation_config.json, then the dialect's."""

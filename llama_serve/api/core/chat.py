@@ -10,6 +10,7 @@ from llama_serve.api.core.conversation import Turn, normalize
 from llama_serve.api.core.generation import Generation
 from llama_serve.api.core.options import Extras, Options, Window
 from llama_serve.api.core.truncation import Truncation
+from llama_serve.api.core.vision.turns import read_images
 from llama_serve.config.limits import MAX_NAME_CHARS, check_limit
 from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Prefill, ReasoningBudget, Sampling
@@ -66,34 +67,34 @@ class Chat:
     parses_reasoning: bool = True
     truncation: Truncation = field(default_factory=Truncation)
     reports_progress: bool = False
-    _messages: list[Message] = field(default_factory=list, init=False, repr=False, compare=False)
-
-    @property
-    def messages(self) -> list[Message]:
-        # Not a cached_property: before Python 3.12 that has one lock for all instances, so every
-        # chat would wait for the longest (python/cpython#87634).
-        if not self._messages:
-            with one_per_owner(0, len(self.turns)):
-                self._messages.extend(normalize(self.turns))
-        return self._messages
 
     def prompt(self, model: ServedModel) -> Prompt:
-        if not self.messages:
+        return self._render(model, self._read(model))
+
+    def _read(self, model: ServedModel) -> list[Message]:
+        turns = read_images(model, self.turns)
+        with one_per_owner(0, len(turns)):
+            messages = normalize(turns)
+        if not messages:
             raise InputError("messages: there must be at least one")
+        return messages
+
+    def _render(self, model: ServedModel, messages: Sequence[Message]) -> Prompt:
         prompts = model.text.prompts
         tools = () if self.tool_choice == "none" else self.tools
         try:
-            text = prompts.render(self.messages, tools, self.template_variables, self.opens_turn)
+            text = prompts.render(messages, tools, self.template_variables, self.opens_turn)
         except RecursionError:
             raise InputError("messages: a call's arguments are nested too deeply") from None
-        if self.grammar and not open_turn(self.messages):
+        if self.grammar and not open_turn(messages):
             text = prompts.template.frame.lead_to_text(text)
-        return prompts.from_rendered(text, self.messages)
+        return prompts.from_rendered(text, messages)
 
     def prepare(self, model: ServedModel) -> PreparedChat:
-        tools, prompt = self._callable_tools(), self.prompt(model)
+        tools, messages = self._callable_tools(), self._read(model)
+        prompt = self._render(model, messages)
         fitted = self.truncation.fit(model, prompt)  # before grammars are built in vain
-        tokenizer, answer = model.text.tokenizer, prefilled_answer(self.messages)
+        tokenizer, answer = model.text.tokenizer, prefilled_answer(messages)
         prefill = None
         if self.grammar:
             if tools or self.schema is not None:
@@ -101,7 +102,7 @@ class Chat:
             form, grammar = ReplyForm(reasoning="none"), self.grammar
             prefill = text_prefill(tokenizer, answer)
         else:
-            form = self._reply_form(model, prompt, tools)
+            form = self._reply_form(model, prompt, tools, open_turn(messages))
             if form.needs_call and any(opener in answer for opener in form.syntax.openers):
                 raise InputError(
                     "messages: a required tool call cannot begin in an assistant prefill"
@@ -115,10 +116,12 @@ class Chat:
             form = replace(form, tools={}, needs_call=False)
         return PreparedChat(fitted, form, grammar, frozenset(shown.values()), prefill)
 
-    def _reply_form(self, model: ServedModel, prompt: Prompt, tools: dict[str, Tool]) -> ReplyForm:
+    def _reply_form(
+        self, model: ServedModel, prompt: Prompt, tools: dict[str, Tool], prefill: str
+    ) -> ReplyForm:
         template = model.text.prompts.template
-        reasoning = self._reasoning(prompt, template.frame)
-        has_text = bool(open_turn(self.messages)) or template.frame.opens_text(prompt.text)
+        reasoning = _reasoning_state(prompt, template.frame, prefill)
+        has_text = bool(prefill) or template.frame.opens_text(prompt.text)
         form = ReplyForm(
             reasoning=reasoning,
             syntax=template.tool_syntax,
@@ -129,7 +132,7 @@ class Chat:
             frame=template.frame,
             is_text_open=has_text and reasoning != "open",
             keeps_reasoning=not self.parses_reasoning,
-            is_prefilled=bool(open_turn(self.messages)),
+            is_prefilled=bool(prefill),
         )
         is_free = form.schema is None and not form.needs_call
         if form.reasoning == "possible" and not is_free and not template.can_think:
@@ -151,10 +154,11 @@ class Chat:
             raise InputError("tool_choice: it requires a call, but there are no tools")
         return tools
 
-    def _reasoning(self, prompt: Prompt, frame: Frame) -> ReasoningState:
-        if prefill := open_turn(self.messages):
-            return "open" if prefill.startswith(THINK) and END_THINK not in prefill else "none"
-        return frame.reasoning_after(prompt.text)
+
+def _reasoning_state(prompt: Prompt, frame: Frame, prefill: str) -> ReasoningState:
+    if prefill:
+        return "open" if prefill.startswith(THINK) and END_THINK not in prefill else "none"
+    return frame.reasoning_after(prompt.text)
 
 
 class ChatOptions(Options, kw_only=True):

@@ -6,12 +6,13 @@ text of the parts, and puts tool results where a chat template expects them.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from llama_serve.api.core.tool_results import order_results
 from llama_serve.errors import InputError
+from llama_serve.text.chat.images import Image
 from llama_serve.text.chat.messages import Message, ToolCall, join
+from llama_serve.text.tokenizers.base import IMAGE_MARK, quote_image_marks
 
 # Claude Code starts its system prompt with these fields. They differ in every request, which would
 # defeat the prefix cache (vllm-project/vllm#36829). Proxies join the instructions to the same line,
@@ -23,9 +24,15 @@ _BILLING_HEADER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Image:
-    """A picture. No model that is served can see one, so its data is not kept."""
+class ImageSource(NamedTuple):
+    """An image as a request gives it. `read_images` makes an Image of it, if the model sees."""
+
+    text: str  # base64, a data: URL or another URL; empty if the request has none of these
+
+    @classmethod
+    def of(cls, value: object) -> "ImageSource":
+        """A value of the wrong type is like any other bad image, which history may hold."""
+        return cls(value if isinstance(value, str) else "")
 
 
 class Reasoning(NamedTuple):
@@ -38,7 +45,7 @@ class Other(NamedTuple):
     type: str  # as the dialect calls it
 
 
-Part = str | Image | Reasoning | Other
+Part = str | ImageSource | Image | Reasoning | Other
 
 
 class Turn(NamedTuple):
@@ -50,6 +57,14 @@ class Turn(NamedTuple):
     tool_call_id: str = ""
     name: str = ""  # of the speaker, or of the tool that gave this result
     is_fragment: bool = False  # It makes one message with a previous turn of the same role.
+
+    @property
+    def can_be_refused(self) -> bool:
+        """Only new unreadable content is worth an error, since agents resend history for ever.
+
+        A tool's result never is: the model asked for it, and an error would end the agent's turn.
+        """
+        return self.is_new and self.role != "tool"
 
 
 def normalize(turns: Iterable[Turn]) -> list[Message]:
@@ -79,19 +94,25 @@ def _without_billing_headers(parts: Iterable[Part]) -> Iterator[Part]:
 
 
 def _as_message(turn: Turn) -> Message:
-    text = "\n".join(_as_text(part, turn) for part in turn.parts if not isinstance(part, Reasoning))
+    images: list[Image] = []
+    passages: list[list[str]] = [[]]  # the texts before each image, and after the last
+    for part in turn.parts:
+        if isinstance(part, Image):
+            images.append(part)
+            passages.append([])
+        elif not isinstance(part, Reasoning):
+            passages[-1].append(_as_text(part, turn))
+    text = IMAGE_MARK.join(quote_image_marks("\n".join(texts)) for texts in passages)
     reasoning = "".join(part.text for part in turn.parts if isinstance(part, Reasoning))
-    return Message(turn.role, text, turn.tool_calls, turn.tool_call_id, reasoning, turn.name)
+    return Message(
+        turn.role, text, turn.tool_calls, turn.tool_call_id, reasoning, turn.name, tuple(images)
+    )
 
 
-def _as_text(part: str | Image | Other, turn: Turn) -> str:
-    """Only new unreadable content is worth an error, since agents resend their history for ever.
-
-    A tool's result never is: the model asked for it, and an error would end the agent's turn.
-    """
+def _as_text(part: str | ImageSource | Other, turn: Turn) -> str:
     if isinstance(part, str):
         return part
-    if not turn.is_new or turn.role == "tool":
-        return f"[{'image' if isinstance(part, Image) else part.type} omitted]"
-    problem = "see images" if isinstance(part, Image) else f"read content of type {part.type}"
+    if not turn.can_be_refused:
+        return f"[{part.type if isinstance(part, Other) else 'image'} omitted]"
+    problem = f"read content of type {part.type}" if isinstance(part, Other) else "see images"
     raise InputError(f"{turn.field}: this model cannot {problem}; send text only")

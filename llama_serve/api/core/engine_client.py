@@ -17,7 +17,9 @@ from llama_serve.ipc.messages import (
     Cancel,
     Close,
     Drain,
+    DropRows,
     Job,
+    KeepRows,
     Locate,
     Occupancy,
     Open,
@@ -115,6 +117,10 @@ class EngineLink:
                     del self._answers[question.id]
                     return answer.result
         raise EngineGoneError
+
+    def tell(self, message: KeepRows | DropRows) -> None:
+        with contextlib.suppress(EOFError):  # The jobs will report that.
+            self._pipe.send(message)
 
     def unload(self, model: int) -> None:
         """Unload a decoder, and wait until every rank has freed its memory."""

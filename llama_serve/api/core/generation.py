@@ -6,12 +6,13 @@ which go to the request's meter and to the model's metrics.
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
 from llama_serve.api.core.catalog import ServedModel
+from llama_serve.api.core.engine_client import POLL_S
 from llama_serve.api.core.meter import JobProgress, current_meter
 from llama_serve.api.core.options import Extras, Options, make_job
 from llama_serve.api.http.errors import ApiError, ClientGoneError, GenerationError
@@ -66,6 +67,7 @@ class Generation:
             owner=meter.caller.owner,
             weight=meter.caller.weight,
             reports_progress=True,
+            images=[image.describe() for image in prompt.images],
         )
         self.progress = JobProgress(len(job.prompt), repeats_prompt=bool(extras.choice))
         self._shows_progress = job.reports_progress  # to the client
@@ -80,7 +82,7 @@ class Generation:
         self.client = current_client()
         self._texts: list[str] = []
         self._first: Output | None = None
-        self._elapsed_s = self._ttft_s = 0.0
+        self._elapsed_s = self._ttft_s = self.encoding_s = 0.0
         self._num_drafted = self._num_accepted = 0
         self._num_sent = 0, 0  # the texts and the tokens that Deltas have carried
         self._num_charged_tokens = 0
@@ -97,6 +99,12 @@ class Generation:
     @property
     def has_begun(self) -> bool:
         return self._first is not None
+
+    def check(self) -> None:
+        """Raise if the request must end."""
+        if self.client.is_gone():
+            raise ClientGoneError
+        self.meter.check()
 
     def run(self) -> None:
         run_all([self])
@@ -211,7 +219,7 @@ class Generation:
             self._texts.append(self._cutoff.flush())
 
     def timings(self) -> dict[str, float]:
-        """llama-server's `timings`. The first token's time counts as prefill."""
+        """llama-server's `timings`. The time for images and the first token counts as prefill."""
         assert self._first is not None
         num_computed = len(self.prompt.tokens) - self.num_cached_tokens
         num_decoded = max(len(self.tokens) - len(self._first.tokens), 0)
@@ -219,7 +227,7 @@ class Generation:
         return {
             "cache_n": self.num_cached_tokens,
             "prompt_n": num_computed,
-            **_rates("prompt", num_computed, self._first.elapsed_s),
+            **_rates("prompt", num_computed, self.encoding_s + self._first.elapsed_s),
             "predicted_n": len(self.tokens),
             **_rates("predicted", num_decoded, self._elapsed_s - self._first.elapsed_s),
             **(drafts if self._num_drafted else {}),
@@ -240,14 +248,36 @@ def stream_all(
 
     A generation has its `stop_type` from its last Delta on, which may be empty.
     """
-    first, heard_at = generations[0], time.monotonic()
-    jobs = [generation.job for generation in generations]
+    first = generations[0]
     first.meter.jobs = [generation.progress for generation in generations]
-    with _accounted(generations), first.model.link.submit(jobs) as handle:
+    with _accounted(generations), contextlib.ExitStack() as held:
+        if images := [placed.image for each in generations for placed in each.prompt.images]:
+            assert first.model.vision
+            wait = held.enter_context(first.model.vision.rows.hold(images, first.job.owner))
+            yield from _await_rows(generations, wait, ping_s)
+        yield from _stream_jobs(generations, ping_s)
+
+
+def _await_rows(
+    generations: Sequence[Generation], wait: Callable[[float], bool], ping_s: float | None
+) -> Iterator[tuple[int, Delta]]:
+    began_at = heard_at = time.monotonic()
+    while not wait(POLL_S):
+        generations[0].check()
+        if ping_s and time.monotonic() - heard_at > ping_s:
+            yield 0, Delta("", [], [])
+            heard_at = time.monotonic()
+    for generation in generations:
+        generation.encoding_s = time.monotonic() - began_at
+
+
+def _stream_jobs(
+    generations: Sequence[Generation], ping_s: float | None
+) -> Iterator[tuple[int, Delta]]:
+    first, heard_at = generations[0], time.monotonic()
+    with first.model.link.submit([generation.job for generation in generations]) as handle:
         while handle.unfinished:
-            if first.client.is_gone():
-                raise ClientGoneError
-            first.meter.check()
+            first.check()
             for index, outputs in handle.take().items():
                 generation = generations[index]
                 for delta in generation.take(outputs):

@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.constraints import ConstrainedOptions
+from llama_serve.api.core.conversation import ImageSource
 from llama_serve.api.core.generation import Cutoff, Generation
 from llama_serve.api.core.options import Extras, Window, check_token_ids
 from llama_serve.api.core.truncation import Truncation
+from llama_serve.api.core.vision.turns import read_new_images
 from llama_serve.config.limits import (
     MAX_CHOICES,
     MAX_COPIED_ITEMS,
+    MAX_IMAGES,
     MAX_REPLIES,
     MAX_TEXT_PARTS,
     MAX_TOKEN_IDS,
@@ -26,22 +29,45 @@ from llama_serve.text.chat.prompts import Prompt
 from llama_serve.text.grammar.compile import from_json_schema
 from llama_serve.text.tokenizers.base import check_length
 
-OnePrompt = str | Annotated[list[int | str], Meta(max_length=MAX_TOKEN_IDS)]
-Prompts = str | Annotated[list[int | OnePrompt], Meta(max_length=MAX_TOKEN_IDS)]
+MEDIA_MARKER = "<__media__>"  # llama-server's, for the place of an image in a prompt
+
+TextOrIds = str | Annotated[list[int | str], Meta(max_length=MAX_TOKEN_IDS)]
 NumChoices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+
+
+class MultimodalPrompt(msgspec.Struct):
+    """llama-server's prompt with images."""
+
+    prompt_string: str
+    multimodal_data: list[str] = []
+
+    def build(self, model: ServedModel) -> Prompt:
+        texts, sources = self.prompt_string.split(MEDIA_MARKER), self.multimodal_data
+        if model.vision and len(texts) != len(sources) + 1:
+            counts = f"{len(sources)} here, and {len(texts) - 1} {MEDIA_MARKER} in prompt_string"
+            raise InputError(f"prompt.multimodal_data: each image needs its marker; {counts}")
+        images = read_new_images(model, [*map(ImageSource, sources)], "prompt.multimodal_data")
+        return model.text.prompts.from_texts_and_images(texts, images)
+
+
+OnePrompt = TextOrIds | MultimodalPrompt
+Prompts = str | MultimodalPrompt | Annotated[list[int | OnePrompt], Meta(max_length=MAX_TOKEN_IDS)]
 
 
 def split_prompts(given: Prompts) -> list[OnePrompt]:
     """Split `prompt` into prompts. A list that holds a token id is one; any other is a batch."""
-    if isinstance(given, str):
+    if not isinstance(given, list):
         return [given]
     batch = [item for item in given if not isinstance(item, int)]
     if len(batch) == len(given):
         if not 1 <= len(batch) <= MAX_REPLIES:
             raise InputError(f"prompt: a batch holds from 1 to {MAX_REPLIES} prompts")
         _check_texts([part for item in batch if isinstance(item, list) for part in item], "prompt")
+        with_images = (item for item in batch if isinstance(item, MultimodalPrompt))
+        num_images = sum(len(item.multimodal_data) for item in with_images)
+        check_limit("prompt", num_images, "images", MAX_IMAGES)
         return batch
-    parts = [item for item in given if not isinstance(item, list)]
+    parts = [item for item in given if isinstance(item, int | str)]
     if len(parts) < len(given):
         raise InputError("prompt: in a batch, put each prompt's token ids in a list")
     return [parts]
@@ -50,6 +76,10 @@ def split_prompts(given: Prompts) -> list[OnePrompt]:
 def build_prompt(model: ServedModel, given: OnePrompt, raw: bool, truncation: Truncation) -> Prompt:
     """Each prompt is fitted at once, before the rest of a batch is tokenized in vain."""
     prompts = model.text.prompts
+    if isinstance(given, MultimodalPrompt):
+        if given.multimodal_data:
+            return truncation.fit(model, given.build(model))
+        given = given.prompt_string
     if isinstance(given, str):
         prompt = prompts.from_raw_text(given) if raw else prompts.from_text(given)
         return truncation.fit(model, prompt)

@@ -4,12 +4,14 @@ import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from llama_serve.api.core.catalog import LocalModel, ServedModel, UnloadedModel, measure_files
 from llama_serve.api.core.engine_client import EngineLink
+from llama_serve.api.core.vision.model import Vision, start_tower
+from llama_serve.api.core.vision.tower import Tower
 from llama_serve.api.core.worker_client import start_worker_model
 from llama_serve.config.settings import UNNAMED, Role, Settings
 from llama_serve.errors import FatalError, LoadError
@@ -56,9 +58,15 @@ class ModelLoader:
                 raise LoadError(f"{load.name} is larger than the free memory", lacks_room=True)
             return self.start_worker(load, settings, is_abandoned)
         order = Open(next(self._ids), settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
-        ready = _unless_failed(self._link.ask(order))
+        tower = start_tower(load, settings, text.tokenizer, is_abandoned, can_evict)
+        try:  # The ranks size the KV cache from the memory that the tower has left.
+            ready = _unless_failed(self._link.ask(order))
+        except BaseException:
+            if tower:
+                tower.close()
+            raise
         assert isinstance(ready, Ready)
-        return self.make_decoder(load, settings, text, order.id, ready)
+        return self.make_decoder(load, settings, text, tower, order.id, ready)
 
     def start_worker(
         self, load: Load, settings: Settings, is_abandoned: Callable[[], bool]
@@ -67,8 +75,21 @@ class ModelLoader:
         return start_worker_model(load, settings, self._on_death, is_abandoned)
 
     def make_decoder(
-        self, load: Load, settings: Settings, text: ModelText, model_id: int, ready: Ready
+        self,
+        load: Load,
+        settings: Settings,
+        text: ModelText,
+        tower: Tower | None,
+        model_id: int,
+        ready: Ready,
     ) -> ServedModel:
+        def unload() -> None:
+            if tower:
+                tower.close()
+            self._link.unload(model_id)
+
+        if tower:
+            text = replace(text, prompts=replace(text.prompts, image_markers=tower.ready.markers))
         return ServedModel(
             name=load.name,
             role=settings.role or "chat",
@@ -78,8 +99,9 @@ class ModelLoader:
             link=self._link,
             index=model_id,
             file_sizes=measure_files(Path(load.folder)),
-            unload=partial(self._link.unload, model_id),
+            unload=unload,
             text=text,
+            vision=Vision.of(tower, self._link, model_id, ready) if tower else None,
         )
 
 

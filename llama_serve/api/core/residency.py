@@ -365,4 +365,6 @@ def _entry_of(model: LocalModel | UnloadedModel) -> UnloadedModel:
     if isinstance(model, UnloadedModel):
         return model
     names = ("name", "role", "settings", "metrics", "created", "file_sizes")
-    return UnloadedModel(**{name: getattr(model, name) for name in names})
+    return UnloadedModel(
+        **{name: getattr(model, name) for name in names}, has_tower=model.sees_images
+    )

@@ -20,6 +20,8 @@ def log_model(model: Model, name_width: int = 0) -> None:
 
     if isinstance(model, ServedModel) and model.role == "chat":
         how += f", {model.text.prompts.template.tool_syntax.name} tool calls"
+    if isinstance(model, ServedModel) and model.vision:
+        how += f", sees images on {model.vision.device}"
     log.info("  %-*s  %s: %s", name_width, model.name, model.role, how)
     if isinstance(model, ServedModel):
         for warning in model.text.prompts.template.list_warnings():

@@ -17,6 +17,8 @@ class Truncation(NamedTuple):
     def fit(self, model: ServedModel, prompt: Prompt) -> Prompt:
         if len(tokens := self.fit_tokens(model, prompt.tokens)) == len(prompt.tokens):
             return prompt
+        if prompt.images:
+            raise InputError("truncate_prompt_tokens: it cannot cut a prompt that has images")
         return replace(prompt, tokens=tokens, text=model.text.tokenizer.decode(tokens))
 
     def fit_tokens(self, model: ServedModel, tokens: list[int]) -> list[int]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from llama_serve.text.chat.images import Image
+from llama_serve.text.tokenizers.base import IMAGE_MARK
+
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -33,6 +36,7 @@ class Message:
     tool_call_id: str = ""  # the call that a tool message answers
     reasoning: str = ""
     name: str = ""  # of the speaker
+    images: tuple[Image, ...] = ()  # `content` has an IMAGE_MARK for each
 
     @property
     def is_open(self) -> bool:
@@ -73,7 +77,9 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def quote_message(message: Message, quote: Callable[[str], str]) -> Message:
+def quote_message(message: Message, quote: Callable[[str], str], image: str) -> Message:
+    """Quote all of a message's text, and write `image` in the place of each of its images."""
+
     def quote_call(call: ToolCall) -> ToolCall:
         # Parsed first, because JSON can spell a marker with escapes.
         arguments = json.dumps(map_strings(call.parsed_arguments(), quote), ensure_ascii=False)
@@ -81,7 +87,7 @@ def quote_message(message: Message, quote: Callable[[str], str]) -> Message:
 
     return Message(
         message.role,
-        quote(message.content),
+        image.join(map(quote, message.content.split(IMAGE_MARK, len(message.images)))),
         tuple(map(quote_call, message.tool_calls)),
         quote(message.tool_call_id),
         quote(message.reasoning),
@@ -113,6 +119,7 @@ def join(run: Sequence[Message]) -> Message:
         content="\n\n".join(message.content for message in run if message.content),
         tool_calls=tuple(call for message in run for call in message.tool_calls),
         reasoning="\n\n".join(message.reasoning for message in run if message.reasoning),
+        images=tuple(image for message in run for image in message.images),
     )
 
 

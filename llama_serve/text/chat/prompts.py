@@ -2,10 +2,15 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llama_serve.config.settings import Settings
+from llama_serve.errors import InputError
+from llama_serve.ipc.images import ImageMarkers
 from llama_serve.text.chat.foreign_formats import Conversation, parse_chat
+from llama_serve.text.chat.images import Image, PlacedImage, encode_with_images
 from llama_serve.text.chat.infill import Infiller, NoInfillMarkers
 from llama_serve.text.chat.infill_formats import CODE_LLAMA, Infill, parse_infill
 from llama_serve.text.chat.messages import Message, Tool, open_turn
@@ -22,6 +27,7 @@ class Prompt:
     drop_first_space: bool = False  # the reply's first space, if any, only parts it from the prompt
     stops: tuple[str, ...] = ()
     follows_tool_result: bool = False
+    images: Sequence[PlacedImage] = ()  # `text` has one placeholder for each
     # What a text was recognised as:
     reading: Infill | Conversation | None = field(default=None, compare=False)
 
@@ -34,6 +40,7 @@ class PromptBuilder:
     chat_needs_bos: bool = False  # a GGUF file's template may count on the server to add it
     template_variables: Mapping[str, object] = field(default_factory=dict)
     must_infill: bool = False  # With no markers, it continues the prefix.
+    image_markers: ImageMarkers | None = None  # if the model sees
 
     def with_settings(self, settings: Settings) -> "PromptBuilder":
         variables, must_infill = settings.chat_template_kwargs, settings.role == "infill"
@@ -62,11 +69,38 @@ class PromptBuilder:
         opens_turn: bool = True,
     ) -> str:
         variables = {**self.template_variables, **(variables or {})}
-        return self.template.render(messages, self.tokenizer.quote, tools, variables, opens_turn)
+        quote, markers = self.tokenizer.quote, self.image_markers
+        render = partial(self.template.render, messages, quote, tools, variables, opens_turn)
+        if not (markers and (num_images := sum(len(message.images) for message in messages))):
+            return render()
+        with suppress(InputError):
+            if (text := render()).count(markers.placeholder) == num_images:
+                return text
+        # The template takes no image parts, or none in one of these roles. They can pass as text.
+        return render(markers.whole)
 
     def from_rendered(self, text: str, messages: Sequence[Message]) -> Prompt:
         """`text` is what the template made of `messages`. Only its own markers become ids."""
-        return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
+        if not (images := [image for message in messages for image in message.images]):
+            return self._chat_prompt(self.tokenizer.encode(text), text, "messages", messages)
+        assert self.image_markers
+        if len(texts := text.split(self.image_markers.placeholder)) != len(images) + 1:
+            raise InputError("messages: the chat template leaves out or repeats one with an image")
+        tokens, placed = encode_with_images(
+            self.tokenizer, texts, images, self.image_markers, self.chat_needs_bos
+        )
+        return replace(self._chat_prompt(tokens, text, "messages", messages), images=placed)
+
+    def from_texts_and_images(self, texts: Sequence[str], images: Sequence[Image]) -> Prompt:
+        """A raw prompt, with an image between each two of `texts`."""
+        markers = self.image_markers
+        assert markers
+        check_length(*texts)
+        first, *middle, last = texts
+        middle = [markers.closing + text + markers.opening for text in middle]
+        framed = [first + markers.opening, *middle, markers.closing + last]
+        tokens, placed = encode_with_images(self.tokenizer, framed, images, markers, True)
+        return Prompt(tokens, markers.whole.join(texts), images=placed)
 
     def from_infill(
         self,

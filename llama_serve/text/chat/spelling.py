@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llama_serve.text.chat.messages import Message, ToolCall
+from llama_serve.text.tokenizers.base import IMAGE_MARK
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -26,7 +27,7 @@ class Spelling(NamedTuple):
         return [replace(message, tool_calls=()), Message(message.role, "", message.tool_calls)]
 
     def _write_turn(self, message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
-        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        turn: dict[str, Any] = {"role": message.role, "content": _write_content(message.content)}
         name = message.name
         if message.role == "tool":
             turn["tool_call_id"] = message.tool_call_id
@@ -44,3 +45,14 @@ class Spelling(NamedTuple):
         arguments = call.arguments if self.has_text_arguments else call.parsed_arguments()
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
+
+
+def _write_content(text: str) -> str | list[dict[str, str]]:
+    """A text with images becomes a list of parts, as transformers' processors pass it."""
+    if IMAGE_MARK not in text:
+        return text
+    parts = []
+    for piece in text.split(IMAGE_MARK):
+        parts += [{"type": "text", "text": piece}] if piece else []
+        parts.append({"type": "image"})
+    return parts[:-1]

@@ -29,6 +29,7 @@ from llama_serve.text.chat.messages import (
 )
 from llama_serve.text.chat.probe import Context, ProbedTemplate, tool_definition
 from llama_serve.text.fair_share import one_per_owner
+from llama_serve.text.tokenizers.base import IMAGE_MARK
 from llama_serve.text.tools.base import ToolSyntax
 from llama_serve.text.tools.frame import THINK_TAGS, Frame
 from llama_serve.text.tools.hermes import HERMES, describe_tools, tools_as_text
@@ -103,23 +104,24 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         variables: Context | None = None,
         opens_turn: bool = True,  # as transformers' add_generation_prompt; a prefill has it anyway
+        image: str = IMAGE_MARK,  # the text for an image; by default the template writes its own
     ) -> str:
         """Return the prompt. A final assistant message is a prefill, and is appended unaltered."""
         if taken := SERVERS_VARIABLES.intersection(variables or ()):
             raise InputError(f"chat_template_kwargs: {min(taken)} is set by the server")
         with one_per_owner(_check_size(messages, tools, variables), len(messages)):
-            return self._render(messages, quote, tools, variables, opens_turn)
+            quoted = [quote_message(message, quote, image) for message in messages]
+            return self._render(quoted, quote, tools, variables, opens_turn)
 
     def _render(
         self,
-        messages: Sequence[Message],
+        messages: list[Message],
         quote: Callable[[str], str],
         tools: Sequence[Tool],
         variables: Context | None,
         opens_turn: bool,
     ) -> str:
         template = self._for_tools if tools else self._plain
-        messages = [quote_message(message, quote) for message in messages]
         prefill = open_turn(messages)
         history = messages[:-1] if messages[-1].is_open else messages
         definitions = map_strings(list(map(tool_definition, tools)), quote)

@@ -21,6 +21,7 @@ from llama_serve.text.tokenizers.markers import list_dividers
 SHIELD = "\ufdd0\ufdd1"  # Unicode keeps these noncharacters for a program's own use
 # No token spans a boundary: the texts on either side of it are encoded apart.
 BOUNDARY = "\ufdd0\ufdd3"
+IMAGE_MARK = "\ufdd0\ufdd4"  # where a message's text has one of its images
 # Put before a text, it takes sentencepiece's leading space, and merges with nothing that follows.
 NO_MERGE = "☺"
 
@@ -60,6 +61,10 @@ def catching_panics() -> Iterator[None]:
 
 def shield(found: re.Match[str]) -> str:
     return found[0][0] + SHIELD + found[0][1:]
+
+
+def quote_image_marks(text: str) -> str:
+    return text.replace(IMAGE_MARK, SHIELD.join(IMAGE_MARK))
 
 
 def unquote(text: str) -> str:
@@ -137,7 +142,7 @@ class Tokenizer(ABC):
         return text.removeprefix(" ") if self.adds_space else text
 
     def quote(self, text: str) -> str:
-        return self._marker_pattern.sub(shield, text)
+        return quote_image_marks(self._marker_pattern.sub(shield, text))
 
     def encode_unparsed(self, text: str) -> list[int]:
         """As llama.cpp's `"parse_special": false`."""

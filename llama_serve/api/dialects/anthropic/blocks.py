@@ -4,7 +4,7 @@ import json
 
 from msgspec import Struct
 
-from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
+from llama_serve.api.core.conversation import ImageSource, Other, Part, Reasoning, Turn
 from llama_serve.api.dialects.anthropic.signature import reasoning_in
 from llama_serve.api.http.body import Json
 from llama_serve.errors import InputError
@@ -39,6 +39,7 @@ class _ChangedTool(Struct):
 class _Source(Struct):
     type: str
     data: str = ""
+    url: object = None
     content: "str | list[Block]" = ""
 
 
@@ -69,7 +70,8 @@ class Block(Struct):
             case "tool_reference":  # a tool that a tool search has found
                 return [self.tool_name]
             case "image":
-                return [Image()]
+                given = self.source if isinstance(self.source, _Source) else _Source("")
+                return [ImageSource.of(given.data or given.url)]
             case "thinking" | "redacted_thinking":
                 return [Reasoning(self.thinking or reasoning_in(self.signature or ""))]
             case "search_result" if isinstance(self.content, list):

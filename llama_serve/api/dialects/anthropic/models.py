@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import flask
 
-from llama_serve.api.core.catalog import Model
+from llama_serve.api.core.catalog import Model, ServedModel
 from llama_serve.api.http.body import Json
 from llama_serve.errors import InputError
 
@@ -21,6 +21,24 @@ def describe(model: Model) -> Json:
         "lifecycle": "active",
         "max_input_tokens": model.max_seq_len,
         "max_tokens": model.settings.max_gen_len or model.max_seq_len,
+        "capabilities": _capabilities(model),
+    }
+
+
+def _capabilities(model: Model) -> Json:
+    """Every field that the SDKs' type requires."""
+    no, sees = {"supported": False}, {"supported": model.sees_images}
+    writes = {"supported": model.can_meet("chat")}
+    thinks = {"supported": isinstance(model, ServedModel) and model.text.prompts.template.can_think}
+    types = dict.fromkeys(("adaptive", "between_tools", "enabled"), thinks) | {"disabled": writes}
+    return {
+        **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "pdf_input"), no),
+        "context_management": no,
+        "server_tools": no | {"code_execution": no, "web_search": no},
+        "effort": thinks | dict.fromkeys(("low", "medium", "high", "max"), thinks),
+        "thinking": thinks | {"types": types},
+        "image_input": sees,
+        "structured_outputs": writes,
     }
 
 

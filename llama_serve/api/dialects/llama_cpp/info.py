@@ -5,7 +5,7 @@ import msgspec
 
 from llama_serve.api.core.catalog import FINGERPRINT, LocalModel, ServedModel, current_model, needs
 from llama_serve.api.core.embedding import EncoderModel
-from llama_serve.api.core.inputs import OnePrompt, encode_parts
+from llama_serve.api.core.inputs import MEDIA_MARKER, TextOrIds, encode_parts
 from llama_serve.api.core.options import check_token_ids, read_request
 from llama_serve.api.dialects.llama_cpp.completion import (
     DEFAULTS,
@@ -45,7 +45,8 @@ def props() -> flask.Response:
             "model_alias": model.name,
             "model_path": model.folder,
             **text,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": model.sees_images, "audio": False},
+            "media_marker": MEDIA_MARKER,
             "build_info": FINGERPRINT,
             "endpoint_slots": model.settings.slots,
             "endpoint_props": False,
@@ -88,7 +89,7 @@ def not_supported(_slot: int = 0) -> flask.Response:
 
 
 class _TokenizeRequest(msgspec.Struct):
-    content: OnePrompt = ""
+    content: TextOrIds = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

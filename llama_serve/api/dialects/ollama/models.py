@@ -75,6 +75,7 @@ def _abilities(model: Model) -> list[str]:
     if isinstance(model, ServedModel):
         prompts = model.text.prompts
         has = {"insert": prompts.can_infill, "thinking": prompts.template.can_think}
+    has["vision"] = model.sees_images
     return ["completion", "tools", *filter(has.get, has)]
 
 

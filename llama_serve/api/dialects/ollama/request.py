@@ -1,6 +1,7 @@
 """The bodies of requests to Ollama's /api/chat and /api/generate, and what they ask for."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from llama_serve.api.core.chat import Chat
-from llama_serve.api.core.conversation import Image, Reasoning, Turn
+from llama_serve.api.core.conversation import ImageSource, Part, Reasoning, Turn
 from llama_serve.api.core.options import NumTopLogprobs, Options, TokenLimit
 from llama_serve.api.core.unsupported import refuse_unsupported, without_blanks
 from llama_serve.api.http.body import Json, validate
@@ -19,6 +20,7 @@ from llama_serve.text.grammar.compile import ANY_OBJECT
 from llama_serve.text.grammar.loosen import enforceable_part
 
 _ROLES = ("system", "user", "assistant", "tool", "thinking")  # Continue sends "thinking"
+_IMAGE_TAG = re.compile(r"\[img-([0-9]{1,9})\]")
 
 
 class _Options(Options, kw_only=True):
@@ -119,10 +121,9 @@ class ChatRequest(_Request, kw_only=True):
         reasoning = ""  # from a message with the role "thinking", for the next message
         for index, item in enumerate(self.messages):
             if item.role != "thinking":
-                images = [Image()] if item.images else []
                 yield Turn(
                     item.role,
-                    [item.content or "", *images, Reasoning(item.thinking or reasoning)],
+                    [*_content(item.content, item.images), Reasoning(item.thinking or reasoning)],
                     f"messages[{index}].images",
                     is_new=index == len(self.messages) - 1,
                     tool_calls=tuple(call.to_call() for call in item.tool_calls or ()),
@@ -142,8 +143,8 @@ class GenerateRequest(_Request, kw_only=True):
     context: Annotated[list[int], Meta(max_length=MAX_TOKEN_IDS)] = []
 
     def refuse_unsupported(self) -> None:
-        if self.images:
-            raise InputError("images: this model cannot see images; send text only")
+        if self.images and self.suffix:
+            raise InputError("images: they have no place in a prompt with suffix")
         if self.template:
             raise InputError("template: render the prompt yourself and send it with raw")
         if self.context and (self.raw or self.suffix):
@@ -153,4 +154,22 @@ class GenerateRequest(_Request, kw_only=True):
 
     def to_chat(self) -> Chat:
         system = [Turn("system", [self.system])] if self.system else []
-        return self._chat([*system, Turn("user", [self.prompt])], [])
+        return self._chat([*system, self.user_turn(self.prompt)], [])
+
+    def user_turn(self, text: str) -> Turn:
+        return Turn("user", _content(text, self.images), "images", is_new=True)
+
+    def split_raw_prompt(self) -> tuple[list[str], list[ImageSource]]:
+        """The texts around the images. As in Ollama, [img-0] places the first image, and so on."""
+        sources, pieces = [*map(ImageSource.of, self.images)], _IMAGE_TAG.split(self.prompt)
+        if len(pieces) == 1:
+            return [""] * len(sources) + pieces, sources
+        numbers = [*map(int, pieces[1::2])]
+        if {*numbers} != {*range(len(sources))}:
+            raise InputError(f"prompt: it must place each of [img-0] to [img-{len(sources) - 1}]")
+        return pieces[::2], [sources[number] for number in numbers]
+
+
+def _content(text: str | None, images: list[object] | None) -> list[Part]:
+    """As in Ollama, a message's images come before its text."""
+    return [*map(ImageSource.of, images or ()), text or ""]

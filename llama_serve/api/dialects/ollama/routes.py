@@ -11,6 +11,7 @@ from llama_serve.api.core.chat import ChatGeneration, Ping
 from llama_serve.api.core.content_blocks import stream_blocks
 from llama_serve.api.core.generation import Generation
 from llama_serve.api.core.options import Extras
+from llama_serve.api.core.vision.turns import read_new_images
 from llama_serve.api.dialects.ollama.context import context_after, continue_context
 from llama_serve.api.dialects.ollama.request import ChatRequest, GenerateRequest
 from llama_serve.api.dialects.openai.logprobs import logprob_entries
@@ -45,7 +46,7 @@ def chat() -> flask.Response:
 def generate() -> flask.Response:
     model, request = current_model(), validate(read_body(), GenerateRequest)
     request.refuse_unsupported()
-    if not request.prompt and not request.suffix:
+    if not (request.prompt or request.suffix or request.images):
         return _loaded(model, request, _as_response)
     if request.raw or request.suffix:
         generation = _continuation(model, request)
@@ -76,6 +77,9 @@ def _continuation(model: ServedModel, request: GenerateRequest) -> Generation:
     prompts, schema = model.text.prompts, request.schema
     if request.suffix:
         prompt = prompts.from_infill(request.prompt, request.suffix)
+    elif request.images:
+        texts, sources = request.split_raw_prompt()
+        prompt = prompts.from_texts_and_images(texts, read_new_images(model, sources, "images"))
     else:  # Continue's raw prompts are in the format of the model that it believes is here.
         prompt = prompts.from_text(request.prompt)
     grammar = "" if schema is None else from_json_schema(schema, "format")

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from llama_serve.api.core.catalog import ServedModel
 from llama_serve.api.core.chat import Chat, allowed_tools
 from llama_serve.api.core.constraints import Schema
-from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
+from llama_serve.api.core.conversation import ImageSource, Other, Part, Reasoning, Turn
 from llama_serve.api.core.inputs import TextOptions
 from llama_serve.api.core.options import NumTopLogprobs, Window
 from llama_serve.config.limits import MESSAGES_LIMIT, TOOLS_LIMIT
@@ -31,13 +31,15 @@ class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: object = None  # OpenAI's object, or as some clients send it, the URL alone
 
     def to_part(self, field: str) -> Part:
         text = {"text": self.text, "refusal": self.refusal}.get(self.type)
         if text is not None:
             return text
         if self.type == "image_url":
-            return Image()
+            image = self.image_url
+            return ImageSource.of(image.get("url") if isinstance(image, dict) else image)
         if self.type in ("text", "refusal"):
             raise InputError(f"{field}: a part of type {self.type} needs its `{self.type}`")
         return Other(self.type)

@@ -46,6 +46,10 @@ def _model(model: Model) -> Json:
         "role": model.role,
         "meta": meta,
         "status": describe_state(model),
+        "architecture": {
+            "input_modalities": ["text", "image"] if model.sees_images else ["text"],
+            "output_modalities": ["text"],
+        },
     } | (anthropic.describe(model) if anthropic.is_asking() else {})
 
 

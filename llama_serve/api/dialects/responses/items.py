@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from llama_serve.api.core.conversation import Image, Other, Part, Reasoning, Turn
+from llama_serve.api.core.conversation import ImageSource, Other, Part, Reasoning, Turn
 from llama_serve.api.dialects.responses.tools import ToolSet, ToolSpec, ToolUpdate, flat_name
 from llama_serve.api.http.body import Json, validate
 from llama_serve.errors import InputError
@@ -39,13 +39,16 @@ class _Part(Struct):
     refusal: str | None = None
     stdout: str | None = None
     stderr: str = ""
+    image_url: object = None
 
     def to_part(self) -> Part:
         if (text := self.refusal or self.text) is not None:
             return text
         if self.stdout is not None:
             return "\n".join(filter(None, (self.stdout, self.stderr)))
-        return Image() if self.type == "input_image" else Other(self.type or "unknown")
+        if self.type == "input_image":
+            return ImageSource.of(self.image_url)
+        return Other(self.type or "unknown")
 
 
 class _Message(Struct):
