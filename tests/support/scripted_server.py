@@ -77,15 +77,15 @@ class Server:
         self.pipe.send(Start(self.settings))
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def load(self, folder=None, name="smol", kind="decoder"):
-        self.pipe.send(Load(name, str(folder or smollm_folder()), kind))
+    def load(self, folder=None, name="smol", kind="decoder", tower=None):
+        self.pipe.send(Load(name, str(folder or smollm_folder()), kind, tower=tower))
         return self.answers.get(timeout=PATIENCE_S)
 
-    def start(self, folder=None):
+    def start(self, folder=None, tower=None):
         """Each local model is a decoder: in `folder`, else its own if it has one, else SmolLM2."""
         for own in self.settings.start_models:
             own_folder = own.model if own.model and Path(own.model).is_dir() else None
-            assert self.load(folder or own_folder, own.alias or "smol") == Loaded()
+            assert self.load(folder or own_folder, own.alias or "smol", tower=tower) == Loaded()
         for own in self.settings.start_models:
             sizes = {name: getattr(own, name) for name in ("max_seq_len", "max_batch_size")}
             given = {name: size for name, size in sizes.items() if size}

@@ -128,6 +128,15 @@ class EngineLink:
             self.ask(Close(model))
 
     @contextlib.contextmanager
+    def counting_as_queued(self, model: int) -> Iterator[None]:
+        """Count a job that cannot be submitted yet."""
+        self._models[job_id := next(self._job_ids)] = model
+        try:
+            yield
+        finally:
+            del self._models[job_id]
+
+    @contextlib.contextmanager
     def submit(self, jobs: Sequence[Job]) -> Iterator["JobHandle"]:
         """Send jobs under fresh ids. Those unfinished when the block ends are cancelled."""
         jobs = [msgspec.structs.replace(job, id=next(self._job_ids)) for job in jobs]

@@ -254,7 +254,8 @@ def stream_all(
         if images := [placed.image for each in generations for placed in each.prompt.images]:
             assert first.model.vision
             wait = held.enter_context(first.model.vision.rows.hold(images, first.job.owner))
-            yield from _await_rows(generations, wait, ping_s)
+            with first.model.link.counting_as_queued(first.model.index):
+                yield from _await_rows(generations, wait, ping_s)
         yield from _stream_jobs(generations, ping_s)
 
 

@@ -5,6 +5,7 @@ import json
 import ollama
 import pytest
 
+from llama_serve.api.core.conversation import normalize
 from llama_serve.api.dialects.ollama.request import ChatRequest
 from llama_serve.api.http.body import validate
 from llama_serve.ipc.messages import Logprobs
@@ -213,7 +214,7 @@ def test_results_without_ids_find_their_calls_and_reasoning_its_turn():
         {"role": "tool", "tool_name": "second", "content": "2"},
         {"role": "tool", "tool_name": "first", "content": "1"},
     ]
-    turn, *results = validate({"messages": messages}, ChatRequest).to_chat().messages
+    turn, *results = normalize(validate({"messages": messages}, ChatRequest).to_chat().turns)
     names = {item.id: item.name for item in turn.tool_calls}
     assert [(names[r.tool_call_id], r.content) for r in results] == [
         ("first", "1"),
