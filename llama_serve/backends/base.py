@@ -144,6 +144,13 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """Each token's row of a table that starts at `first_id`; zeros for ids outside it."""
 
     @abstractmethod
+    def embed_images(self, batch: Batch, x: Tensor, scale: float) -> Tensor:
+        """x with `scale` times `Step.image_rows` at `Step.image_tokens`. It may overwrite x.
+
+        A rank that lacks the rows writes zeros, so that the sum over the ranks has them once.
+        """
+
+    @abstractmethod
     def read_token_ids(self, batch: Batch, width: int, origin: int) -> Tensor:
         """Each token's id minus `origin`, in fp32 and `width` times over."""
 
@@ -160,10 +167,13 @@ class Backend(ABC, Generic[Matrix, Batch]):
         """The first rows of `stage_input`, one for each token."""
 
     @abstractmethod
-    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(
+        self, batch: Batch, frequencies: Tensor, amplitude: float, axes: Tensor | None = None
+    ) -> Tensor:
         """Cosines, then sines, of each token's RoPE angles: [tokens, 2 * pairs].
 
         `frequencies` is [variants, pairs]. A token takes the row that `Step.rope_variants` names.
+        `axes` is int32 [pairs]: which of a token's `Step.rope_shifts` each pair's position gains.
         """
 
     @abstractmethod

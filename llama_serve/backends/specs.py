@@ -110,6 +110,8 @@ class AttentionSpec:
     # In latent attention, there is one KV head, and a key's first dimensions are also its value.
     latent_rank: int = 0
     indexer: IndexerSpec | None = None
+    # Whether a query also sees the keys of `Step.lookaheads`. A window limits only earlier keys.
+    bidirectional_images: bool = False
 
     @property
     def value_dim(self) -> int:

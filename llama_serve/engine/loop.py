@@ -7,11 +7,23 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from llama_serve.engine.engine import Engine
+from llama_serve.engine.images import ImageError
 from llama_serve.engine.pipeline import FirstStage
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.errors import FatalError
-from llama_serve.ipc.messages import Cancel, Drained, Failed, Job, Occupancy, Outputs, ToEngine
+from llama_serve.ipc.messages import (
+    Cancel,
+    Drained,
+    DropRows,
+    Failed,
+    Job,
+    KeepRows,
+    Occupancy,
+    Output,
+    Outputs,
+    ToEngine,
+)
 from llama_serve.ipc.pipe import Pipe
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, Step, Unload
@@ -75,16 +87,17 @@ def driver_loop(
 def _receive_messages(
     engine: Engine, compilers: Compilers, pipe: Pipe[ToEngine], changes: ModelChanges | None
 ) -> bool:
-    """Apply the API server's waiting messages. Return False once the API server has drained.
-
-    A job with a grammar reaches the engine only after its grammar has compiled.
-    """
+    """Apply the API server's waiting messages. Return False once the API server has drained."""
     while pipe.poll():
         match pipe.receive():
-            case Job() as job if job.is_constrained:
-                compilers[job.model].add(job)
             case Job() as job:
-                engine.add(job)
+                _accept(job, engine, compilers, pipe)
+            case KeepRows(model=model_id, digest=digest, rows=rows):
+                if model := engine.models.get(model_id):  # It may have been unloaded.
+                    model.image_rows[digest] = rows
+            case DropRows(model=model_id, digest=digest):
+                if model := engine.models.get(model_id):
+                    model.image_rows.pop(digest, None)
             case Cancel(id=job_id):
                 engine.remove(job_id)
                 for compiler in compilers.values():
@@ -99,6 +112,20 @@ def _receive_messages(
         for job, matcher in compiler.take_finished():
             engine.add(job, matcher)
     return True
+
+
+def _accept(job: Job, engine: Engine, compilers: Compilers, pipe: Pipe[ToEngine]) -> None:
+    """Take a new job. One with a grammar reaches the engine only after its grammar has compiled."""
+    if job.images:
+        try:
+            job = engine.models[job.model].hold_images(job)
+        except ImageError as error:
+            pipe.send(Outputs([Output(job.id, [], 0, 0.0, "error", str(error))]))
+            return
+    if job.is_constrained:
+        compilers[job.model].add(job)
+    else:
+        engine.add(job)
 
 
 def _occupancy(engine: Engine, compilers: Compilers) -> dict[int, Occupancy]:

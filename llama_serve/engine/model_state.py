@@ -1,14 +1,18 @@
-"""The engine's state for one model: its runner, its scheduler and its token budget."""
+"""The engine's state for one model: its runner, scheduler, token budget and images' rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from llama_serve.engine.batch import Batch
+from llama_serve.engine.bidirectional import BidirectionalBatch, require_room
 from llama_serve.engine.budget import SMALLEST_CHUNK, TokenBudget
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.cache.states import StateCacheManager
+from llama_serve.engine.images import hold_images
 from llama_serve.engine.long_rope import LongRopeScheduler
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep, Scheduler
+from llama_serve.ipc.messages import Job, Rows
 from llama_serve.layers.decoder import Decoder
 
 
@@ -22,7 +26,8 @@ def make_scheduler(
     else:
         cache = CacheManager(sizes, model.cache.windows)
     if model.short_context is None:
-        return Scheduler(cache, max_batch_size, model.ops.device.type)
+        batch_class = BidirectionalBatch if model.has_bidirectional_images else Batch
+        return Scheduler(cache, max_batch_size, model.ops.device.type, batch_class)
     return LongRopeScheduler(cache, max_batch_size, model.ops.device.type, model.short_context)
 
 
@@ -32,6 +37,16 @@ class ModelState:
     scheduler: Scheduler
     budget: TokenBudget
     used_s: float = 0.0  # time spent on this model's steps; the model with the least goes next
+    image_rows: dict[bytes, Rows] = field(default_factory=dict)  # by digest, until DropRows
+
+    def hold_images(self, job: Job) -> Job:
+        """Return the job with references to its images' rows. Raises ImageError."""
+        model = self.runner.model
+        width, is_bidirectional = model.config.hidden_size, model.has_bidirectional_images
+        job = hold_images(job, self.image_rows, width, is_bidirectional)
+        if is_bidirectional:
+            require_room(job, self.scheduler.cache)
+        return job
 
     def schedule(self, has_other_models: bool) -> ScheduledStep | None:
         """Choose a token budget and schedule the model's next step.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llama_serve.engine.cache.pool import hash_block
+from llama_serve.engine.images import ImageSpans
 from llama_serve.engine.sampling.constraint import Constraint
 from llama_serve.engine.speculative.ngram import Drafter
 from llama_serve.ipc.messages import Job, Logprobs
@@ -35,6 +36,7 @@ class Request:
     def __init__(self, job: Job, matcher: Constraint | None = None) -> None:
         self.job = job
         self.matcher = matcher
+        self.images = ImageSpans(job.images) if job.images else None
         self.status = Status.WAITING
         s = job.sampling
         self.seed = random.getrandbits(64) if s.seed is None else s.seed
@@ -90,8 +92,10 @@ class Request:
         """Return the prefix cache's key for this request's block at `index`, which must be full."""
         salt = self._cache_salt
         while (known := len(self._hashes)) <= index:
-            tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
-            self._hashes.append(hash_block(self._hashes[-1] if known else salt, tokens))
+            start, stop = known * BLOCK_SIZE, (known + 1) * BLOCK_SIZE
+            images = self.images.describe(start, stop) if self.images else b""
+            previous = self._hashes[-1] if known else salt
+            self._hashes.append(hash_block(previous, self.tokens[start:stop], images))
         return self._hashes[index]
 
 

@@ -15,6 +15,7 @@ from typing import Literal
 
 from llama_serve.engine.batch import Batch
 from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.images import with_images
 from llama_serve.engine.policy import FairPolicy, Policy
 from llama_serve.engine.request import Request, Row, Status
 from llama_serve.engine.sampling.constraint import Constraint
@@ -40,11 +41,18 @@ class ScheduledStep:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, max_batch_size: int, device_type: str = "cpu") -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        max_batch_size: int,
+        device_type: str = "cpu",
+        batch_class: type[Batch] = Batch,
+    ) -> None:
         self.device_type = device_type
         self.cache = cache
         self.requests: dict[int, Request] = {}  # by job id
-        self.batch = Batch(cache, max_batch_size)
+        self._ids_with_images: set[int] = set()
+        self.batch = batch_class(cache, max_batch_size)
         self.running = self.batch.running
         self.policy: Policy = FairPolicy(self.batch)
 
@@ -53,6 +61,7 @@ class Scheduler:
 
     def remove(self, job_id: int) -> None:
         if request := self.requests.pop(job_id, None):
+            self._ids_with_images.discard(job_id)
             self.policy.remove(request)
             if request.status is Status.RUNNING:
                 self.batch.remove(request)
@@ -126,6 +135,8 @@ class Scheduler:
         step = Step.of(token_ids, first_positions, self.cache.tables(requests), rows, model)
         step = self.cache.complete(step, requests, self.waiting)
         self.cache.commit(requests)
+        if self._ids_with_images:
+            step = with_images(step, [request.images for request in requests])
         return ScheduledStep(self._complete_step(step, requests), sampled, scored)
 
     def update(
@@ -162,6 +173,8 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         self.requests[request.job.id] = request
+        if request.images:
+            self._ids_with_images.add(request.job.id)
         self.policy.add(request)
 
     def _min_acceptance(self) -> float | None:

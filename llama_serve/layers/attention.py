@@ -27,6 +27,7 @@ class Attention:
         qk_norm: bool = False,  # an RMS norm over each query head and key head, before RoPE
         weightless_norms: str = "",  # which of "q", "k" and "v" get such a norm with no weights
         window: int | None = None,  # how many keys a query sees, its own included
+        bidirectional_images: bool = False,  # whether an image's rows see its later rows too
         scale: float | None = None,  # of the scores, if it is not 1 / sqrt(head_dim)
         query_scaling: QueryScaling | None = None,
         softcap: float | None = None,  # of the scores
@@ -86,6 +87,7 @@ class Attention:
             sinks=load.vector("sinks", num_heads, ours.query) if sinks else None,
             writes_cache=writes_cache,
             indexer=indexer.spec if indexer else None,
+            bidirectional_images=bidirectional_images,
         )
 
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:

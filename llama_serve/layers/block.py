@@ -50,14 +50,14 @@ class ForwardPass:
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """The tokens' rows of the embedding table, unscaled. Only the first stage has them."""
+        """The tokens' embeddings, before the model's scale. Only the first stage has them."""
         return self.embed()
 
     def rope_table(self, frequencies: Frequencies) -> Tensor:
         """Computed once in a pass for each distinct RoPE."""
-        rope, values = frequencies
+        rope, values, axes = frequencies
         if rope not in self._rope_tables:
-            self._rope_tables[rope] = self.ops.rope_table(self.batch, values, rope.amplitude)
+            self._rope_tables[rope] = self.ops.rope_table(self.batch, values, rope.amplitude, axes)
         return self._rope_tables[rope]
 
     def causal_conv(self, x: Tensor, spec: ConvSpec) -> Tensor:

@@ -36,6 +36,9 @@ class Decoder:
         self.ops = ops
         self.manifest = source.manifest(ops.group.shard)
         self.short_context = source.whole.short_context
+        self.has_bidirectional_images = any(
+            s.bidirectional_images for s in source.whole.cache_specs
+        )
         self.trained_seq_len = source.trained_seq_len
         store, self._layer_ops = CheckpointStore(checkpoint, ops, num_host_layers), ops
         if source.lora:
@@ -71,7 +74,9 @@ class Decoder:
         ops, ends = self._layer_ops, self.ends
 
         def embed() -> Tensor:
-            return ops.all_reduce(ops.embed(batch, ends.embedding, ends.vocabulary.start))
+            x = ops.embed(batch, ends.embedding, ends.vocabulary.start)
+            # An image's rows must not get the embedding's scale, so it is divided out first.
+            return ops.all_reduce(ops.embed_images(batch, x, 1 / ends.embedding_join.scale))
 
         step = ForwardPass(ops, batch, self.cache.layers, self.cache.states, embed)
         if ops.group.stage == 0:

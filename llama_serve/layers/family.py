@@ -45,7 +45,7 @@ class Family(Generic[Config]):
     find_view: Callable[[Config, str], View | None] = lambda config, name: None
     overflows_float16: bool = False  # if its activations may; `--dtype auto` then avoids that
     gguf: GgufMapping | None = None
-    # Model types that keep a decoder in `text_config`, beside a vision tower that is not loaded.
+    # Model types that keep a decoder in `text_config`, beside a vision tower that a worker runs.
     # Each function gives the decoder's own config values, model_type included.
     wrappers: Mapping[str, Callable[[ConfigValues], ConfigValues]] = field(default_factory=dict)
     # Small test models by name, each as its config values beyond TINY_SIZES. Between them they

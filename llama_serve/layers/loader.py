@@ -69,6 +69,7 @@ class Frequencies(NamedTuple):
 
     rope: Rope
     values: Tensor
+    axes: Tensor | None = None
 
 
 class Store(Protocol):
@@ -335,7 +336,8 @@ class CheckpointStore:
     def frequencies(self, rope: Rope) -> Frequencies:
         """Layers with equal RoPE get the same object, and so share one table in each step."""
         if rope not in self._frequencies:
-            self._frequencies[rope] = Frequencies(rope, self._ops.vector(rope.frequencies()))
+            axes = rope.axes().to(self._ops.device) if rope.sections else None
+            self._frequencies[rope] = Frequencies(rope, self._ops.vector(rope.frequencies()), axes)
         return self._frequencies[rope]
 
     def _read(self, part: TensorSlice) -> Weights:

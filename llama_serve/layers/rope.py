@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.errors import UnsupportedModelError
+from llama_serve.parallel.step import NUM_AXES
 from llama_serve.weights.checkpoint import Positive
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
@@ -33,6 +34,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     divisors: tuple[float, ...] = ()  # of each frequency: how GGUF files state llama3 scaling
     ext_factor: float = 1.0  # how fully YaRN spares the high frequencies; 0 is linear scaling
     is_local: bool = False  # whether only sliding layers have it, beside the full layers' own
+    sections: tuple[int, ...] = ()  # M-RoPE's `mrope_section`: pairs for time, height and width
 
     def __post_init__(self) -> None:
         if self.rope_type not in ROPE_TYPES:
@@ -40,6 +42,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             raise UnsupportedModelError(f"unknown rope_type {self.rope_type!r}; known: {known}")
         if self.dim < 2 or self.dim % 2:
             raise ValueError(f"impossible shape: RoPE cannot turn {self.dim} dimensions in pairs")
+        if 0 < len(self.sections) < NUM_AXES:
+            raise ValueError(f"mrope_section needs {NUM_AXES} entries, not {len(self.sections)}")
         lists = {"rope_freqs.weight": self.divisors} if self.divisors else {}
         if self.rope_type == "longrope":
             lists |= {"short_factor": self.short_factor, "long_factor": self.long_factor}
@@ -78,6 +82,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             slowed = _ramp(torch.arange(self.dim // 2), max(first, 0), min(last, self.dim - 1))
             slowed = slowed * self.ext_factor + (1 - self.ext_factor)
         return plain * (1 - slowed) + plain / self.factor * slowed
+
+    def axes(self) -> Tensor:
+        """Under M-RoPE, the axis whose position turns each pair: int32 [dim / 2].
+
+        The axes take turns. Once height or width has had its section, time takes its place.
+        """
+        turns = (divmod(pair, NUM_AXES) for pair in range(self.dim // 2))
+        axes = [axis if turn < self.sections[axis] else 0 for turn, axis in turns]
+        return torch.tensor(axes, dtype=torch.int32)
 
     @property
     def amplitude(self) -> float:

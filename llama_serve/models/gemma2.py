@@ -42,7 +42,9 @@ class Config(SlidingConfig, frozen=True, kw_only=True):
         return structs.replace(self, query_pre_attn_scalar=self.heads.head_dim)
 
 
-def make_block(config: Config, load: Loader, layer: int, rope: Rope, qk_norm: bool) -> Block:
+def make_block(
+    config: Config, load: Loader, layer: int, rope: Rope, is_gemma3: bool = False
+) -> Block:
     load, width = load.zero_centred, config.hidden_size
     attention = Attention(
         load / "self_attn",
@@ -51,8 +53,9 @@ def make_block(config: Config, load: Loader, layer: int, rope: Rope, qk_norm: bo
         rope,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
-        qk_norm=qk_norm,
+        qk_norm=is_gemma3,
         window=config.window(layer),
+        bidirectional_images=is_gemma3,
         scale=config.query_pre_attn_scalar**-0.5,
         softcap=config.attn_logit_softcapping,
     )
@@ -81,7 +84,7 @@ TINY = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 19}
 FAMILY = Family(
     model_types=("gemma2",),
     config=Config,
-    block=lambda config, load, layer: make_block(config, load, layer, config.rope, qk_norm=False),
+    block=lambda config, load, layer: make_block(config, load, layer, config.rope),
     ends=ends,
     overflows_float16=True,
     gguf=GgufMapping(

@@ -1,6 +1,7 @@
 """Gemma 3: five sliding layers to each full one, with a RoPE for each kind, and QK norms.
 
-From 4B up it is published in a wrapper with a vision tower. Only the text half is loaded.
+From 4B up it is published in a wrapper with a vision tower. In every layer an image's rows attend
+to each other both ways, whatever `use_bidirectional_attention` says: that is for encoders.
 """
 
 from typing import Any
@@ -51,7 +52,7 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     if config.attn_logit_softcapping:  # No published model has it, and transformers ignores it.
         raise UnsupportedModelError("Gemma 3 has no attn_logit_softcapping")
     rope = config.rope_of(config.layer_type(layer), config.heads.head_dim)
-    return gemma2.make_block(config, load, layer, rope, qk_norm=True)
+    return gemma2.make_block(config, load, layer, rope, is_gemma3=True)
 
 
 def ropes_from_gguf(file: GgufValues) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Gemma 4: dense (12B, 31B), with experts beside the MLP (26B-A4B), and E2B and E4B.
 
 Its full layers have larger and fewer KV heads than its sliding ones. E2B and E4B add per-layer
-embeddings, and their last layers read the KV cache of earlier ones.
+embeddings, and their last layers read the KV cache of earlier ones. In the other sizes, an
+image's rows attend to each other both ways, but only in the sliding layers.
 """
 
 import math
@@ -118,6 +119,7 @@ def attention(config: Config, load: Loader, layer: int) -> Attention:
         qk_norm=True,
         weightless_norms="v",
         window=config.window(layer),
+        bidirectional_images=config.use_bidirectional_attention == "vision" and kind == SLIDING,
         scale=config.query_pre_attn_scalar**-0.5,
         kv_layer=config.kv_layer(layer),
     )
@@ -170,7 +172,10 @@ def from_gguf(file: GgufValues) -> ConfigValues:
     dims = [keys.sliding_dim if each else file.config["head_dim"] for each in keys.is_sliding]
     layers = enumerate(zip(dims, counts, strict=False))
     first_full = [*keys.is_sliding, False].index(False)
+    # No key says how images attend. As in llama.cpp, only E2B's and E4B's are causal.
+    is_causal = bool(file.config["hidden_size_per_layer_input"])
     return gemma3.ropes_from_gguf(file) | {
+        "use_bidirectional_attention": None if is_causal else "vision",
         "per_layer_config": {
             str(i): {"head_dim": d, "num_key_value_heads": n} for i, (d, n) in layers
         },

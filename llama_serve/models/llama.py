@@ -1,9 +1,12 @@
-"""Llama 2 and 3.x, Code Llama, SmolLM2, and the many models that share their architecture."""
+"""Llama 2 and 3.x, Code Llama, SmolLM2, and the many models that share their architecture.
+
+SmolVLM and Idefics3 wrap it with a vision tower. Their images need nothing but their rows.
+"""
 
 from llama_serve.layers.attention import Attention
 from llama_serve.layers.block import Block, pre_norm_block
 from llama_serve.layers.config import DecoderConfig
-from llama_serve.layers.family import Family
+from llama_serve.layers.family import Family, text_half
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
 from llama_serve.weights.gguf_config import GgufMapping
@@ -29,6 +32,7 @@ FAMILY = Family(
     model_types=("llama",),
     config=Config,
     block=block,
+    wrappers={name: text_half("llama", is_tied=False) for name in ("idefics3", "smolvlm")},
     gguf=GgufMapping("llama", permutes_qk=True),
     tiny={
         "llama2": {"num_key_value_heads": 6},

@@ -1,7 +1,7 @@
 """Dense Qwen3.5, Qwen3.6 and Qwen3.8: three Gated DeltaNet layers to each one of gated attention.
 
-They are published in a wrapper with a vision tower. Only the text half is loaded. Their RoPE has
-sections for time, height and width, which in text all have the same position.
+They are published in a wrapper with a vision tower. Their RoPE (M-RoPE) has sections for time,
+height and width, which differ only within an image.
 """
 
 from typing import Annotated, Self
@@ -18,6 +18,7 @@ from llama_serve.layers.gated_delta import DeltaHeads, DeltaLayout, GatedDeltaNe
 from llama_serve.layers.indexer import Indexer
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
+from llama_serve.layers.rope import Rope
 from llama_serve.weights.checkpoint import ConfigValues, Positive, Size
 from llama_serve.weights.gguf_config import GgufMapping, GgufValues
 
@@ -43,6 +44,11 @@ class Config(PartialRopeConfig, frozen=True, kw_only=True):
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: NumTaps = 4
     gguf_layout: DeltaLayout | None = None
+
+    @property
+    def rope(self) -> Rope:
+        sections = self.rope_values.get("mrope_section", (11, 11, 10))
+        return self.make_rope(dim=self.rotary_dim, sections=sections)
 
     @property
     def delta_layout(self) -> DeltaLayout:
@@ -142,6 +148,7 @@ GGUF = GgufMapping(
     "qwen35",
     keys={
         "gguf_rotary_dim": "rope.dimension_count",
+        "rope_parameters.mrope_section": "rope.dimension_sections",
         "full_attention_interval": "full_attention_interval",
         "linear_num_key_heads": "ssm.group_count",
         "linear_num_value_heads": "ssm.time_step_rank",

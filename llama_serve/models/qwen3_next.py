@@ -7,6 +7,7 @@ from llama_serve.layers.config import NumExperts, NumLayers
 from llama_serve.layers.family import Family
 from llama_serve.layers.gated_delta import DeltaLayout
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.rope import Rope
 from llama_serve.models import qwen3_5, qwen3_5_moe
 from llama_serve.weights.checkpoint import ConfigValues, Size
 from llama_serve.weights.gguf_config import GgufValues
@@ -21,6 +22,11 @@ class Config(qwen3_5_moe.Config, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     decoder_sparse_step: Size = 1  # Every so many layers, one has experts.
     mlp_only_layers: list[int] | None = []
+
+    @property
+    def rope(self) -> Rope:
+        """It takes no images, so its positions have one axis."""
+        return self.make_rope(dim=self.rotary_dim)
 
     @property
     def delta_layout(self) -> DeltaLayout:

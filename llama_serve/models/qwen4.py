@@ -1,6 +1,6 @@
 """Dense Qwen4: Qwen3.5 with several residual streams, and with sparse attention.
 
-It is published in a wrapper with a vision tower. Only the text half is loaded.
+It is published in a wrapper with a vision tower. Its indexer shares the layer's M-RoPE.
 """
 
 from typing import Annotated, Literal, Self

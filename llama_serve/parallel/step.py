@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
+NUM_AXES = 3  # of a position in M-RoPE: time, height and width
 
 
 def count_blocks(num_tokens: int) -> int:
@@ -34,6 +35,9 @@ class Unload:
     model: int
 
 
+_NO_INTS, _NO_ROWS = np.empty(0, np.int32), np.empty((0, 0), np.float32)
+
+
 @dataclass(frozen=True)
 class Step:
     """The input of one forward pass: the new tokens of several sequences, concatenated."""
@@ -47,11 +51,20 @@ class Step:
     table_starts: Ints  # [sequences + 1], into one group's part of block_tables
     logit_rows: Ints  # indices of the tokens that need logits
     # [tokens]: which set of RoPE frequencies each token takes. Empty means the first for all.
-    rope_variants: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    rope_variants: Ints = field(default_factory=lambda: _NO_INTS)
+    # [tokens * NUM_AXES]: what M-RoPE adds to a token's position on each axis. Empty means zeros.
+    rope_shifts: Ints = field(default_factory=lambda: _NO_INTS)
+    # [tokens]: how many of the next tokens each sees, in layers with `bidirectional_images`. Those
+    # are in the step, and no token sees further than the one after it. Empty means zeros.
+    lookaheads: Ints = field(default_factory=lambda: _NO_INTS)
+    # The indices of the tokens whose embeddings are `image_rows`.
+    image_tokens: Ints = field(default_factory=lambda: _NO_INTS)
     # For recurrent layers, as state_plan.py describes it.
-    state_plan: Ints = field(default_factory=lambda: np.empty(0, np.int32))
-    states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # fp32, between stages
+    state_plan: Ints = field(default_factory=lambda: _NO_INTS)
+    states: Ints = field(default_factory=lambda: _NO_INTS)  # fp32, between stages
     model: int = 0  # the decoder's id
+    # [image tokens, hidden]. It is not encoded: the embedding's all-reduce takes it to the others.
+    image_rows: NDArray[np.float32] = field(default_factory=lambda: _NO_ROWS)
 
     @property
     def group_stride(self) -> int:
@@ -94,7 +107,7 @@ class Step:
 
 
 Message = Step | Command | Unload
-HEADER_SIZE = 1 + len(fields(Step))  # the command, the model, then each array's length
+HEADER_SIZE = len(fields(Step))  # the command, the model, then each encoded array's length
 
 
 def encode(message: Message) -> Ints:
@@ -103,7 +116,7 @@ def encode(message: Message) -> Ints:
         return np.array([message] + [0] * (HEADER_SIZE - 1), np.int32)
     if isinstance(message, Unload):
         return np.array([Command.UNLOAD, message.model] + [0] * (HEADER_SIZE - 2), np.int32)
-    *arrays, model = vars(message).values()
+    *arrays, model, _ = vars(message).values()
     return np.concatenate([[Command.RUN, model, *map(len, arrays)], *arrays], dtype=np.int32)
 
 

@@ -32,10 +32,11 @@ from llama_serve.weights.tensor_files import LazyTensor, is_mapped_by_tensor, op
 from llama_serve.weights.views import ALL, View, list_stacks
 
 # A decoder's tensors may be saved bare, under `model.`, or in a wrapper with a vision tower.
-PREFIXES = re.compile(r"^((model|language_model)\.)*")
+PREFIXES = re.compile(r"^((model|language_model|text_model)\.)*")
 # What transformers once saved and now recomputes, a tied head, and MTP under its own prefix.
 NEVER_USED = re.compile(r".*\.rotary_emb\.(original_)?inv_freq|lm_head\.weight|model\.mtp\..*")
-TEXT_HALF = re.compile(r"language_model\.|lm_head\.")
+WRAPPED = re.compile(r"(language|text)_model\.")
+TEXT_HALF = re.compile(rf"{WRAPPED.pattern}|lm_head\.")
 STACK = re.compile(r"\.experts\.(gate|up|gate_up|down)_proj$")  # It may lack the suffix .weight.
 # How a quantized model would round its activations and its KV cache. Ours keep their precision.
 ACTIVATION_SCALES = re.compile(
@@ -54,7 +55,7 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         self._open_files: dict[Path, Mapping[str, LazyTensor]] = {}
         files = find_weight_files(folder, self.config_values.get("transformers_weights"))
         places = [(file, key) for file in files for key in self._open(file)]
-        if any("language_model." in key for _, key in places):  # The rest is towers and adapters.
+        if any(WRAPPED.search(key) for _, key in places):  # The rest is towers and adapters.
             places = [(file, key) for file, key in places if TEXT_HALF.search(key)]
         self._places = {_our_name(key): (file, key) for file, key in places}
         self._codecs: dict[tuple[str, bool], Codec | None] = {}

@@ -108,7 +108,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return torch.stack([keys, *values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
-        batch = torch.zeros(9, dtype=torch.int64)  # batch.h's struct, which each replay fills in
+        batch = torch.zeros(14, dtype=torch.int64)  # batch.h's struct, which each replay fills in
         program = self._recording = Program(self.library, max_tokens)
         try:
             hidden = forward(batch)
@@ -117,11 +117,13 @@ class CpuBackend(Backend[Matrix, Tensor]):
         words = batch.numpy()
 
         def replay(step: Step, token_ids: Tensor, _layout: Tensor) -> Tensor:
-            arrays = step.positions, step.token_starts, step.block_tables, step.table_starts
-            num_sequences = len(step.token_starts) - 1
-            variants = step.rope_variants.ctypes.data if len(step.rope_variants) else 0
-            addresses = token_ids.data_ptr(), *(a.ctypes.data for a in arrays), variants
-            words[:] = num_sequences, step.group_stride, *addresses, step.state_plan.ctypes.data
+            counts = len(step.token_starts) - 1, step.group_stride, len(step.image_tokens)
+            arrays = (
+                *(step.positions, step.token_starts, step.block_tables, step.table_starts),
+                *(step.rope_variants, step.rope_shifts, step.lookaheads),
+                *(step.image_tokens, step.image_rows, step.state_plan),
+            )
+            words[:] = *counts, token_ids.data_ptr(), *(len(a) and a.ctypes.data for a in arrays)
             program.run(len(step.positions))
             return hidden[: len(step.positions)]
 
@@ -131,6 +133,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
         (run,) = table.runs
         y = self._output(batch, table.num_inputs)
         return self._emit(f"embed{run.suffix}", batch, run.header, first_id, y=y)
+
+    def embed_images(self, batch: Tensor, x: Tensor, scale: float) -> Tensor:
+        return self._emit("embed_images", batch, float(scale), x.shape[1], y=x)
 
     def read_token_ids(self, batch: Tensor, width: int, origin: int) -> Tensor:
         return self._emit("read_token_ids", batch, width, origin, y=self._output(batch, width))
@@ -143,10 +148,12 @@ class CpuBackend(Backend[Matrix, Tensor]):
     def read_stage_input(self, batch: Tensor, stage_input: Tensor) -> Tensor:
         return stage_input  # Each replay says how many rows count.
 
-    def rope_table(self, batch: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(
+        self, batch: Tensor, frequencies: Tensor, amplitude: float, axes: Tensor | None = None
+    ) -> Tensor:
         num_pairs = frequencies.shape[1]
         y = self._output(batch, 2 * num_pairs)
-        return self._emit("rope_table", batch, frequencies, float(amplitude), num_pairs, y=y)
+        return self._emit("rope_table", batch, frequencies, axes, float(amplitude), num_pairs, y=y)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = self._output(x, matrix.num_outputs)
@@ -225,7 +232,8 @@ class CpuBackend(Backend[Matrix, Tensor]):
         selection: Tensor | None = None,
     ) -> Tensor:
         y = self._output(queries, spec.num_heads * spec.value_dim)
-        scoring = spec.window, float(spec.softmax_scale), float(spec.softcap or 0), spec.sinks
+        mask = spec.window, spec.bidirectional_images
+        scoring = *mask, float(spec.softmax_scale), float(spec.softcap or 0), spec.sinks
         chosen = selection, 0 if selection is None else selection.shape[1]
         return self._emit("attend", batch, cache, queries, queries.shape[1], *scoring, *chosen, y=y)
 

@@ -48,7 +48,7 @@ from llama_serve.backends.specs import (
 )
 from llama_serve.errors import FatalError
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import BLOCK_SIZE, Ints, Step
+from llama_serve.parallel.step import BLOCK_SIZE, NUM_AXES, Ints, Step
 from llama_serve.quant.format import Weights
 from llama_serve.quant.ngram_table import NgramTable
 
@@ -66,7 +66,7 @@ class CudaBackend(Backend[Matrix, Batch]):
         graph_tokens: int = 0,
         kv_dtype: torch.dtype | None = None,
     ) -> None:
-        """Steps of up to `graph_tokens` tokens replay as graphs, unless they have long tiles."""
+        """Steps of up to `graph_tokens` tokens replay as graphs, but for long tiles and images."""
         super().__init__(group, dtype, kv_dtype)
         distrust_cache()
         self.buckets = metadata.list_buckets(graph_tokens)
@@ -106,18 +106,26 @@ class CudaBackend(Backend[Matrix, Batch]):
         return Graphs(forward, self.group, self.buckets, max_tokens)
 
     def _compile(self, forward: Callable[[Batch], Tensor], max_tokens: int) -> None:
-        """Compile every kernel now, by running a dummy step for each GEMM kernel's row count."""
+        """Compile every kernel now, by dummy steps for each GEMM kernel's row count and images."""
         tallest = min(max_tokens, gemm.MAX_FUSED_ROWS + 1)
-        for num_rows in range(1, tallest + 1, gemm.FEW_ROWS.rows):
-            shape = Shape(num_rows, num_short_tiles=1, num_long_tiles=1)
+        shapes = [Shape(num_rows, 1, 1) for num_rows in range(1, tallest + 1, gemm.FEW_ROWS.rows)]
+        for shape in (*shapes, Shape(1, 1, 1, image_sizes=(1, 0, 1))):
             words = torch.from_numpy(shape.padding(1)).to(self.device)
-            forward(shape.batch(words.new_zeros(num_rows), words))
+            forward(shape.batch(words.new_zeros(shape.num_rows), words))
 
     def lay_out(self, step: Step) -> Ints:
         return metadata.lay_out(step, self.buckets)
 
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
+
+    def embed_images(self, batch: Batch, x: Tensor, scale: float) -> Tensor:
+        if not batch.images:
+            return x
+        tokens, rows, _ = batch.images
+        if not len(rows):
+            return x.index_fill_(0, tokens.long(), 0)
+        return x.index_copy_(0, tokens.long(), (rows.view(len(tokens), -1) * scale).to(x.dtype))
 
     def read_token_ids(self, batch: Batch, width: int, origin: int) -> Tensor:
         return (batch.token_ids[:, None] - origin).float().repeat(1, width)
@@ -128,10 +136,15 @@ class CudaBackend(Backend[Matrix, Batch]):
     def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
         return stage_input[: len(batch.positions)]
 
-    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(
+        self, batch: Batch, frequencies: Tensor, amplitude: float, axes: Tensor | None = None
+    ) -> Tensor:
         if len(frequencies) > 1:
             frequencies = frequencies.index_select(0, batch.rope_variants)
-        angles = batch.positions[:, None] * frequencies
+        positions = batch.positions[:, None]
+        if axes is not None:
+            positions = positions + batch.rope_shifts.view(-1, NUM_AXES).index_select(1, axes)
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llama_serve.backends.reference.batch import Batch
+from llama_serve.backends.reference.batch import Batch, Chunk
 from llama_serve.backends.reference.int8_cache import hadamard
 from llama_serve.backends.specs import AttentionSpec, IndexerSpec, IndexInputs, LayerCache, Norm
 
@@ -43,16 +43,22 @@ def attend_all(
     for chunk in batch.chunks:
         groups = None if selection is None else selection[chunk.rows]
         kv = batch.read(cache, chunk, spec).to(dtype)
-        outputs.append(_attend(q[chunk.rows], kv, spec, groups))
+        outputs.append(_attend(q[chunk.rows], kv, chunk, spec, groups))
     mixed = torch.cat(outputs)
     return hadamard(mixed.float(), spec.hadamard_size) if is_int8 and spec.latent_rank else mixed
 
 
-def _attend(q: Tensor, kv: Tensor, spec: AttentionSpec, groups: Tensor | None) -> Tensor:
+def _attend(
+    q: Tensor, kv: Tensor, chunk: Chunk, spec: AttentionSpec, groups: Tensor | None
+) -> Tensor:
     """q: [tokens, heads, head_dim]; kv: [context, parts, kv_heads, head_dim]."""
     keys = torch.arange(len(kv), device=q.device)
-    queries = keys[-len(q) :, None]
-    visible = (keys <= queries) & (keys > queries - (spec.window or len(kv)))
+    last_keys = queries = keys[chunk.positions.start - chunk.find_keys(spec).start :][
+        : len(q), None
+    ]
+    if spec.bidirectional_images and len(chunk.lookaheads):
+        last_keys = queries + torch.from_numpy(chunk.lookaheads).to(q.device)[:, None]
+    visible = (keys <= last_keys) & (keys > queries - (spec.window or len(kv)))
     if spec.indexer and groups is not None:
         size = spec.indexer.group_size
         is_chosen = visible.new_zeros(len(q), len(kv) // size + 2).scatter_(1, groups + 1, True)

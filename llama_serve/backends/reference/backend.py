@@ -73,6 +73,11 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def embed(self, batch: Batch, table: Matrix, first_id: int) -> Tensor:
         return table.rows(batch.token_ids - first_id)
 
+    def embed_images(self, batch: Batch, x: Tensor, scale: float) -> Tensor:
+        if images := batch.images:
+            x[images.tokens] = (images.rows * scale).to(x.dtype) if len(images.rows) else 0
+        return x
+
     def read_token_ids(self, batch: Batch, width: int, origin: int) -> Tensor:
         return (batch.token_ids[:, None] - origin).float().expand(-1, width)
 
@@ -91,9 +96,14 @@ class ReferenceBackend(Backend[Matrix, Batch]):
     def read_stage_input(self, batch: Batch, stage_input: Tensor) -> Tensor:
         return stage_input[: len(batch.positions)]
 
-    def rope_table(self, batch: Batch, frequencies: Tensor, amplitude: float) -> Tensor:
+    def rope_table(
+        self, batch: Batch, frequencies: Tensor, amplitude: float, axes: Tensor | None = None
+    ) -> Tensor:
         chosen = frequencies[batch.rope_variants] if len(batch.rope_variants) else frequencies[0]
-        angles = batch.positions[:, None] * chosen
+        positions = batch.positions[:, None]
+        if axes is not None and batch.images and len(batch.images.rope_shifts):
+            positions = positions + batch.images.rope_shifts[:, axes]
+        angles = positions * chosen
         return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:

@@ -150,7 +150,12 @@ class SlidingGroup(CacheGroup):
 
     def can_admit(self, request: Request, hit: Hit, num_growth_blocks: int) -> bool:
         num_new = count_blocks(request.num_tokens) - hit.num_blocks
-        return self.pool.can_allocate(min(num_new, self._max_held - len(hit.blocks)), hit.blocks)
+        num_needed = self.count_needed(request.images.max_uncut_tokens if request.images else 0)
+        return self.pool.can_allocate(min(num_new, num_needed - len(hit.blocks)), hit.blocks)
+
+    def count_needed(self, num_uncut_tokens: int) -> int:
+        """Return the most blocks that a request needs, if a step must compute so many tokens."""
+        return self._max_held + count_blocks(num_uncut_tokens)
 
     def admit(self, request: Request, hit: Hit, num_shared: int) -> None:
         stop, start = hit.num_blocks, hit.num_blocks - len(hit.blocks)

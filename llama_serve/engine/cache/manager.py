@@ -37,6 +37,10 @@ class CacheManager:
         ]
 
     @property
+    def sliding(self) -> list[SlidingGroup]:
+        return [group for group in self.groups if isinstance(group, SlidingGroup)]
+
+    @property
     def num_held_tokens(self) -> int:
         """The slots that requests hold in the first group, which --kv_cache_tokens sizes."""
         return self.groups[0].pool.num_used * BLOCK_SIZE

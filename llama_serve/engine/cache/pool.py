@@ -6,9 +6,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
 
-def hash_block(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Hash a block's tokens with the `previous` block's hash, which identifies the whole prefix."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+def hash_block(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
+    """Hash a block's contents with the `previous` block's hash, which identifies the prefix."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes() + images).digest()
 
 
 class BlockPool:

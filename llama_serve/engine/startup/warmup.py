@@ -13,6 +13,7 @@ import torch
 
 from llama_serve.config.settings import Settings
 from llama_serve.engine import loop
+from llama_serve.engine.bidirectional import count_largest_step
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
@@ -25,7 +26,6 @@ from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.agreement import all_or_none
-from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, Step, count_blocks
 
 log = logging.getLogger(__name__)
@@ -135,7 +135,9 @@ def _make_warm_runners(
         with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
             _run_steps(
                 runner,
-                _costliest_steps(group, limits) if is_gpu else [_dummy_step(0, [1], context=1)],
+                _costliest_steps(runner.model, limits)
+                if is_gpu
+                else [_dummy_step(0, [1], context=1)],
             )
         on_progress()
     return runners
@@ -147,7 +149,7 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     A capture that fails midway is fatal, since it leaves CUDA and the other ranks in an unknown
     state.
     """
-    max_tokens = count_step_tokens(model.ops.group, limits.max_batch_size)
+    max_tokens = _count_max_tokens(model, limits)
     try:
         return make_runner(model, limits.all_pools, max_tokens)
     except GraphMismatchError as error:
@@ -161,6 +163,11 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     model.cache.allocate(0)
     release_memory()
     return make_runner(model, limits.all_pools, max_tokens)
+
+
+def _count_max_tokens(model: Decoder, limits: Capacity) -> int:
+    max_token_budget = count_step_tokens(model.ops.group, limits.max_batch_size)
+    return count_largest_step(model, max_token_budget, limits.max_batch_size)
 
 
 def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
@@ -178,11 +185,12 @@ def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
     group.synchronize()
 
 
-def _costliest_steps(group: Group, limits: Capacity) -> list[Step]:
+def _costliest_steps(model: Decoder, limits: Capacity) -> list[Step]:
     """Return the largest prefill, the largest decode batch and one decode, all at full context."""
-    context, num_tokens = limits.max_seq_len, count_step_tokens(group, limits.max_batch_size)
+    context, num_tokens = limits.max_seq_len, _count_max_tokens(model, limits)
     prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
-    sampled_id = -1 if group.num_stages == 1 else 0  # The placeholder -1 exercises the broadcast.
+    # The placeholder -1 exercises the broadcast.
+    sampled_id = -1 if model.ops.group.num_stages == 1 else 0
     return [
         _dummy_step(0, prompts[: limits.max_batch_size], context),
         _dummy_step(sampled_id, [1] * limits.max_batch_size, context),

@@ -11,7 +11,7 @@ from llama_serve.errors import FatalError
 from llama_serve.files.peft_config import MERGE_HINT, WEIGHTS_FILES, PeftConfig, read_peft_config
 from llama_serve.quant.format import STORED_DTYPES
 from llama_serve.weights.checkpoint import Shape
-from llama_serve.weights.huggingface import PREFIXES, TEXT_HALF, rename
+from llama_serve.weights.huggingface import PREFIXES, TEXT_HALF, WRAPPED, rename
 from llama_serve.weights.lora.adapter import Adapter, LowRank, Replacement, Term
 from llama_serve.weights.tensor_files import LazyTensor, open_tensor_file
 from llama_serve.weights.views import View, list_stacks, parse_expert
@@ -107,7 +107,7 @@ def _open(folder: Path) -> Mapping[str, LazyTensor]:
     if not (path := next((folder / n for n in WEIGHTS_FILES if (folder / n).exists()), None)):
         raise FatalError(f"{folder} lacks the adapter's weights, {' or '.join(WEIGHTS_FILES)}")
     tensors = open_tensor_file(path)
-    if any("language_model." in key for key in tensors):
+    if any(map(WRAPPED.search, tensors)):
         tensors = {key: tensor for key, tensor in tensors.items() if TEXT_HALF.search(key)}
     # PEFT's own copy of a module in modules_to_save is the base model's.
     tensors = {key: tensor for key, tensor in tensors.items() if ".original_module." not in key}

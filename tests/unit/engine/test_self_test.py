@@ -109,8 +109,8 @@ def test_rounding_passes_the_self_test(name, dtype, monkeypatch):
 @pytest.mark.parametrize("name", ["Devstral 2 123B", "Phi-4-mini", "Granite 3.3 8B", "gpt-oss"])
 def test_rope_without_its_amplitude_fails_the_self_test(name):
     class Wrong(ReferenceBackend):
-        def rope_table(self, batch, frequencies, amplitude):
-            return super().rope_table(batch, frequencies, 1.0)
+        def rope_table(self, batch, frequencies, amplitude, axes=None):
+            return super().rope_table(batch, frequencies, 1.0, axes)
 
     with pytest.raises(FatalError, match="differ from the reference"):
         run_self_test(Wrong(drive.ALONE, torch.bfloat16), name)

@@ -210,7 +210,8 @@ NOINLINE void attend_chunk(const Cache& cache, const Queries& q, const float* pa
 }
 
 inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
-                         Selections selections, std::vector<Queries>& list) {
+                         const int32_t* lookaheads, Selections selections,
+                         std::vector<Queries>& list) {
   int group = cache.num_heads / cache.num_kv_heads;
   int64_t pieces = 0;
   list.clear();
@@ -228,6 +229,7 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
         q.head[r] = kv_head * group + row % group;
         q.last_key[r] = chosen ? chosen->last_key() : batch.positions[q.token[r]];
         q.first_key[r] = window ? std::max<int64_t>(0, q.last_key[r] + 1 - window) : 0;
+        if (lookaheads) q.last_key[r] += lookaheads[q.token[r]];
       }
       q.first_piece = pieces;
       pieces += q.num_chunks();
@@ -247,11 +249,12 @@ inline void list_queries(const Batch& batch, const Cache& cache, int64_t window,
 }
 
 inline void attend(int64_t, const Batch* batch, const Cache* cache, const float* queries,
-                   int64_t pitch, int64_t window, double scale, double softcap, const float* sinks,
-                   int32_t* selections, int64_t selection_words, float* y) {
+                   int64_t pitch, int64_t window, int64_t looks_ahead, double scale, double softcap,
+                   const float* sinks, int32_t* selections, int64_t selection_words, float* y) {
   static std::vector<Queries> tiles;
   static std::vector<Partial> pieces;
-  list_queries(*batch, *cache, window, {selections, selection_words}, tiles);
+  const int32_t* lookaheads = looks_ahead ? batch->lookaheads : nullptr;
+  list_queries(*batch, *cache, window, lookaheads, {selections, selection_words}, tiles);
   int64_t dim = cache->head_dim, value_dim = cache->value_dim(), width = cache->value_width();
   Scoring scoring{float(scale), float(softcap)};
 

@@ -4,11 +4,14 @@
 #include <algorithm>
 #include <cstdint>
 
-struct Batch {
-  int64_t num_sequences, group_stride;
+constexpr int NUM_AXES = 3;
+
+struct Batch {  // An empty array is null.
+  int64_t num_sequences, group_stride, num_image_tokens;
   const int32_t *token_ids, *positions, *token_starts, *block_tables, *table_starts;
-  const int32_t* rope_variants;  // null if every token takes the first
-  const int32_t* state_plan;     // as parallel/state_plan.py lays it out
+  const int32_t *rope_variants, *rope_shifts, *lookaheads, *image_tokens;
+  const float* image_rows;
+  const int32_t* state_plan;  // as parallel/state_plan.py lays it out
 
   const int32_t* block_table(int64_t cache_group, int64_t sequence) const {
     return block_tables + cache_group * group_stride + table_starts[sequence];

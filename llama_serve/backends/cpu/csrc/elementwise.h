@@ -84,12 +84,22 @@ inline void sigmoid_gate(int64_t rows, const float* x, const float* weight, int6
   });
 }
 
+inline void embed_images(int64_t, const Batch* batch, double scale, int64_t width, float* x) {
+  const float* rows = batch->image_rows;
+  for (int64_t row = 0; row < batch->num_image_tokens; row++) {
+    float* to = x + batch->image_tokens[row] * width;
+    for (int64_t i = 0; i < width; i++) to[i] = rows ? rows[row * width + i] * float(scale) : 0;
+  }
+}
+
 inline void rope_table(int64_t rows, const Batch* batch, const float* frequencies,
-                       double amplitude, int64_t pairs, float* y) {
+                       const int32_t* axes, double amplitude, int64_t pairs, float* y) {
+  const int32_t* shifts = axes ? batch->rope_shifts : nullptr;
   for_each_row(rows, [&](int64_t row) {
     int64_t variant = batch->rope_variants ? batch->rope_variants[row] : 0;
     for (int64_t i = 0; i < pairs; i++) {
-      float angle = batch->positions[row] * frequencies[variant * pairs + i];
+      int position = batch->positions[row] + (shifts ? shifts[row * NUM_AXES + axes[i]] : 0);
+      float angle = position * frequencies[variant * pairs + i];
       y[2 * row * pairs + i] = std::cos(angle) * float(amplitude);
       y[(2 * row + 1) * pairs + i] = std::sin(angle) * float(amplitude);
     }

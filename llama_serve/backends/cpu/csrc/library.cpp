@@ -40,6 +40,7 @@ constexpr size_t arity(void (*)(int64_t, Args...)) {
 KERNEL(touch_pages)
 KERNEL(pack)
 KERNEL(embed)
+KERNEL(embed_images)
 KERNEL(linear)
 KERNEL(pack_quantized)
 KERNEL(embed_quantized)

@@ -1,4 +1,4 @@
-"""Paged causal attention with an online softmax, for prefill and decode alike.
+"""Paged attention with an online softmax, for prefill and decode alike.
 
 The query heads that share a KV head become extra rows of a tile, so one pass over the keys serves
 them all. Short tiles are too few to fill a GPU: their keys are split among programs, and a second
@@ -83,13 +83,16 @@ def attend(
     out = queries.new_empty(len(queries), heads * dim)
     tail, indexer, is_int8 = spec.head_dim - dim, spec.indexer, cache.scales is not None
     sparsity = selection, *((indexer.top_k + 1, indexer.group_size) if indexer else (0, 0))
+    lookaheads = None
+    if spec.bidirectional_images and batch.images and len(batch.images.lookaheads):
+        lookaheads = batch.images.lookaheads
 
     def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
         tiling = choose_tiling(tokens, group, dim, queries.dtype, is_int8)
         chunks = -(-tokens * group // tiling.rows)
         _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
             *(queries, cache.blocks, cache.scales, tiles, batch.block_tables, cache.group),
-            *(to, logs, window),
+            *(to, logs, window, lookaheads if tokens == LONG_TILE else None),
             *(LOG2_E.value * spec.softmax_scale, spec.softcap and LOG2_E.value * spec.softcap),
             *(spec.sinks, *sparsity, kv_heads, group, dim, tail, BLOCK_SIZE, tokens),
             *(tiling.rows, tiling.keys, tiling.columns, max(triton.next_power_of_2(tail), 16)),
@@ -144,6 +147,7 @@ def _attend(
     out: tl.tensor,
     logs: tl.tensor,
     window: tl.tensor,
+    lookaheads: tl.tensor,  # or None, as it must be with several splits
     scale: float,
     softcap: float | None,
     sinks: tl.tensor,  # or None
@@ -184,6 +188,9 @@ def _attend(
     rows, columns = chunk * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
     inside = (tokens < num_tokens)[:, None] & (columns < DIM)
+    if lookaheads is not None:
+        ahead = tl.load(lookaheads + first_row + tokens, tokens < num_tokens, 0)
+        stop += tl.load(lookaheads + first_row + tokens_so_far - 1)
     at = (first_row + tokens) * HEADS + heads
     queries += at[:, None] * (DIM + TAIL)
     q = tl.load(queries + columns, inside, 0.0)
@@ -231,9 +238,12 @@ def _attend(
         scores *= scale
         if softcap is not None:  # softcap * tanh(scores / softcap)
             scores = softcap - 2 * softcap / (1 + tl.exp(scores * (2 / softcap)))
-        # Unsigned, a key in the future is further away than any window.
-        distance = ((position + tokens)[:, None] - keys[None, :]).to(tl.uint32)
-        scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))
+        distance = (position + tokens)[:, None] - keys[None, :]
+        if lookaheads is None:  # Unsigned, a key in the future is further away than any window.
+            is_visible = distance.to(tl.uint32) < window.to(tl.uint32)
+        else:
+            is_visible = (distance < window) & (distance >= -ahead[:, None])
+        scores = tl.where(is_visible, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
         total = total * fade + tl.sum(weights, 1)
