@@ -15,6 +15,7 @@ MAX_SIDE = 65_535  # JPEG's and GIF's own. Resizing a longer strip would take gi
 TOO_MANY_PIXELS = f"has more than {MAX_IMAGE_PIXELS:,} pixels"
 # Each scan of a progressive JPEG is a pass over all pixels, however few its bytes. Ten are usual.
 START_OF_SCAN, MAX_SCANS = b"\xff\xda", 1000
+PNG_DEPTH_OFFSET = 24  # of the byte in a PNG's header that gives the bits of a sample
 
 # What makes an image upright, by its EXIF orientation. From 5 on, the sides change places.
 TURNS = {
@@ -47,6 +48,10 @@ def read_image(data: bytes) -> Image.Image:
     """Decode the file's first frame."""
     with _opened(data) as image:
         image.load()
+        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            # Pillow scales greys of 2 and 4 bits to 8, but not the one that stands for clear.
+            white = 2 ** data[PNG_DEPTH_OFFSET] - 1
+            image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
         turn, flat = TURNS.get(_orientation(image)), _on_white(image)
         return flat if turn is None else flat.transpose(turn)
 
