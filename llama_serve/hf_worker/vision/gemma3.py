@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from llama_serve.config.settings import Settings
-from llama_serve.hf_worker.vision.tower import Tower, build_vision_model
+from llama_serve.hf_worker.vision.tower import Tower, build_vision_model, make_contiguous
 from llama_serve.ipc.images import ImageMarkers, Layout
 
 
@@ -21,6 +20,7 @@ class Gemma3Tower(Tower):
         super().__init__()
         config.vision_config.vision_use_head = False  # SigLIP's pooled output is not used.
         self.vision_tower = build_vision_model(config)
+        self.vision_tower.embeddings.register_forward_hook(make_contiguous)
         self.multi_modal_projector = Gemma3MultiModalProjector(config)
         self._processor: Any = Gemma3ImageProcessorPil(**preprocessor)
         self._num_rows = config.mm_tokens_per_image
@@ -31,16 +31,20 @@ class Gemma3Tower(Tower):
     def lay_out(self, width: int, height: int) -> Layout:
         return Layout(["\n\n<start_of_image>", "<end_of_image>\n\n"], [self._num_rows])
 
-    def encode(self, image: Image) -> Tensor:
-        # transformers' Processor too leaves pan and scan off, whatever the preprocessor's config.
-        inputs = self._processor(image, do_resize=True, do_pan_and_scan=False, return_tensors="pt")
-        patches = self.vision_tower(self.place(inputs["pixel_values"])).last_hidden_state
+    def encode(self, image: Image.Image) -> Tensor:
+        patches = self.vision_tower(self._preprocess(image)).last_hidden_state
         rows: Tensor = self.multi_modal_projector(patches)
         return rows[0]
 
     def try_out(self) -> Tensor:
-        pixels = torch.ones(1, 3, *(self.vision_tower.config.patch_size,) * 2)
-        patch = self.vision_tower(self.place(pixels), interpolate_pos_encoding=True)[0]
+        side = self.vision_tower.config.patch_size
+        corner = self._preprocess(Image.new("RGB", (1, 1)))[..., :side, :side]
+        patch = self.vision_tower(corner, interpolate_pos_encoding=True).last_hidden_state
         num_patches = self.multi_modal_projector.patches_per_image**2
         rows: Tensor = self.multi_modal_projector(patch.expand(1, num_patches, -1))
         return rows[0]
+
+    def _preprocess(self, image: Image.Image) -> Tensor:
+        """As in transformers' Processor, pan and scan is off whatever the config says."""
+        inputs = self._processor(image, do_resize=True, do_pan_and_scan=False, return_tensors="pt")
+        return self.place(inputs["pixel_values"])

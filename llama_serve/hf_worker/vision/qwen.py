@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as preprocessing
 
 from llama_serve.config.settings import Settings
@@ -13,6 +13,17 @@ from llama_serve.hf_worker.vision.tower import Tower, build_vision_model, max_ro
 from llama_serve.ipc.images import ImageMarkers, Layout
 
 MAX_ASPECT_RATIO = 200  # transformers' limit
+
+
+class _PatchEmbedding(nn.Module):
+    """Each patch fills the convolution's kernel, so it is a matrix product, which is faster."""
+
+    def __init__(self, convolution: nn.Conv3d) -> None:
+        super().__init__()
+        self.proj = convolution
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return nn.functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 class QwenTower(Tower):
@@ -26,6 +37,7 @@ class QwenTower(Tower):
     def __init__(self, config: Any, preprocessor: dict[str, Any], settings: Settings) -> None:
         super().__init__()
         self.visual = build_vision_model(config)
+        self.visual.patch_embed = _PatchEmbedding(self.visual.patch_embed.proj)
         self._processor: Any = preprocessing.Qwen2VLImageProcessorPil(**preprocessor)
         self._side = self._processor.patch_size * self._processor.merge_size  # of a row, in pixels
         size, area = self._processor.size, self._side**2  # Its two "edges" are numbers of pixels.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor
 from transformers.models.idefics3 import image_processing_pil_idefics3 as preprocessing
 from transformers.models.idefics3.modeling_idefics3 import (
@@ -14,7 +14,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from llama_serve.config.settings import Settings
-from llama_serve.hf_worker.vision.tower import Tower, max_rows
+from llama_serve.hf_worker.vision.tower import Tower, make_contiguous, max_rows
 from llama_serve.ipc.images import ImageMarkers, Layout
 
 BORDER = "<fake_token_around_image>"
@@ -30,6 +30,7 @@ class SmolVlmTower(Tower):
         super().__init__()
         config.vision_config._attn_implementation = "sdpa"
         self.vision_model = Idefics3VisionTransformer(config.vision_config)
+        self.vision_model.embeddings.register_forward_hook(make_contiguous)
         self.connector = Idefics3Connector(config)
         self._processor: Any = preprocessing.Idefics3ImageProcessorPil(**preprocessor)
         self._crop_side = self._processor.max_image_size["longest_edge"]
@@ -50,16 +51,19 @@ class SmolVlmTower(Tower):
         texts.append("\n\n" * bool(texts) + f"{BORDER}<global-img>")
         return Layout([*texts, BORDER], [self._crop_rows] * len(texts))
 
-    def encode(self, image: Image) -> Tensor:
-        size = {"longest_edge": self._longest_edge(*image.size)}
-        inputs = self._processor(image, do_resize=True, size=size, do_pad=False)
+    def encode(self, image: Image.Image) -> Tensor:
+        return self._encode(image, size={"longest_edge": self._longest_edge(*image.size)})
+
+    def try_out(self) -> Tensor:
+        size = {"longest_edge": self._least_side}
+        return self._encode(Image.new("RGB", (1, 1)), size=size, max_image_size=size)
+
+    def _encode(self, image: Image.Image, **sizes: dict[str, int]) -> Tensor:
+        inputs = self._processor(image, do_resize=True, do_pad=False, **sizes)
         crops = inputs["pixel_values"][0]  # each [channels, side, side], so none needs a mask
         step = GPU_BATCH_SIZE if self.vision_model.device.type == "cuda" else 1
         batches = (np.stack(crops[at : at + step]) for at in range(0, len(crops), step))
         return torch.cat([self(torch.from_numpy(batch)) for batch in batches])
-
-    def try_out(self) -> Tensor:
-        return self.forward(torch.ones(1, 3, self._least_side, self._least_side))
 
     def forward(self, crops: Tensor) -> Tensor:
         patches = self.vision_model(self.place(crops)).last_hidden_state

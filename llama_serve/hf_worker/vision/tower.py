@@ -50,6 +50,14 @@ def build_vision_model(config: Any) -> Any:
     )
 
 
+def make_contiguous(module: torch.nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """A forward hook for SigLIP's embeddings, which come transposed from a convolution.
+
+    The residual stream would keep that layout, and every norm would copy it.
+    """
+    return output.contiguous()
+
+
 def max_rows(settings: Settings, own: int) -> int:
     """Return the most rows for one image. `own` is the most by the preprocessor's config."""
     rows = settings.image_max_tokens or min(own, DEFAULT_MAX_TOKENS)

@@ -34,7 +34,7 @@ def copy_of(folders, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _inference_mode():
+def _without_gradients():
     with torch.no_grad():
         yield
 
@@ -210,6 +210,13 @@ def test_a_bad_tensor_is_named(copy_of, replacement, complaint):
     rewrite(folder, lambda tensors: {k: v for k, v in (tensors | change).items() if v is not None})
     with pytest.raises(FatalError, match=complaint):
         load(folder)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3"])
+def test_the_try_out_meets_a_fault_in_the_preprocessors_config(copy_of, name):
+    edit((folder := copy_of(name)) / "preprocessor_config.json", image_mean=[0.5, 0.5])
+    with pytest.raises(ValueError, match="mean must have 3 elements"):
+        load(folder).try_out()
 
 
 def test_a_family_without_a_pil_preprocessor_is_refused(copy_of):
