@@ -54,7 +54,7 @@ class GgufFile:
 
     def load_model(self) -> Any:
         encoder, dtype = self._encoder, self._choose_dtype()
-        weights = {name: _read(tensor, dtype) for name, tensor in encoder.weights.items()}
+        weights = {name: read_tensor(tensor, dtype) for name, tensor in encoder.weights.items()}
         options = {}
         if not encoder.architecture.is_causal:
             options["add_pooling_layer"] = False
@@ -124,8 +124,8 @@ def _read_classifier(
     """Return the layers from a pooled vector to a score. Of two classes, that is the log-odds."""
 
     def linear(stored: Linear) -> Callable[[Tensor], Tensor]:
-        weight = _read(stored.weight, torch.float32).to(device)
-        bias = _read(stored.bias, torch.float32).to(device) if stored.bias else None
+        weight = read_tensor(stored.weight, torch.float32).to(device)
+        bias = read_tensor(stored.bias, torch.float32).to(device) if stored.bias else None
         return partial(nn.functional.linear, weight=weight, bias=bias)
 
     layers = [linear(classifier.dense), torch.tanh] if classifier.dense else []
@@ -136,7 +136,7 @@ def _read_classifier(
     return layers
 
 
-def _read(tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
+def read_tensor(tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
     """Decode a tensor into memory of its own, so that overwriting the file has no effect."""
     result = torch.empty(tensor.shape, dtype=dtype)
     rows = result.view(-1, tensor.shape[-1])

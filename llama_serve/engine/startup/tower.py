@@ -109,6 +109,9 @@ def _find_in_folder(folder: Path) -> _Found | None:
     config = read_json(folder / "config.json", dict[str, Any])
     files = find_weight_files(folder, config.get("transformers_weights"))
     num_weights = sum(map(_count_tower_weights, files))
+    if num_weights and not any(folder.glob("*processor_config.json")):
+        log.info("%s has no preprocessor_config.json, so it serves text alone", folder)
+        return None
     return _Found(folder, num_weights) if num_weights else None
 
 

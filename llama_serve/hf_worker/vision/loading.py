@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 from transformers.initialization import no_init_weights
 
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError
+from llama_serve.files.towers import MODEL_TYPES
 from llama_serve.hf_worker.loading import claim_device
 from llama_serve.hf_worker.vision.folder import open_folder
 from llama_serve.hf_worker.vision.gemma3 import Gemma3Tower
 from llama_serve.hf_worker.vision.gemma4 import Gemma4Tower
+from llama_serve.hf_worker.vision.mmproj import open_mmproj
 from llama_serve.hf_worker.vision.qwen import QwenTower
 from llama_serve.hf_worker.vision.smolvlm import SmolVlmTower
 from llama_serve.hf_worker.vision.source import TowerSource
@@ -21,15 +24,15 @@ from llama_serve.hf_worker.vision.tower import Tower
 
 # By config.json's model_type.
 TOWERS: dict[str, Callable[[Any, dict[str, Any], Settings], Tower]] = {
-    **dict.fromkeys(("idefics3", "smolvlm"), SmolVlmTower),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), QwenTower),
-    "gemma3": Gemma3Tower,
-    "gemma4": Gemma4Tower,
+    **dict.fromkeys(MODEL_TYPES["idefics3"], SmolVlmTower),
+    **dict.fromkeys(MODEL_TYPES["qwen3vl_merger"], QwenTower),
+    **dict.fromkeys(MODEL_TYPES["gemma3"], Gemma3Tower),
+    **dict.fromkeys(MODEL_TYPES["gemma4v"], Gemma4Tower),
 }
 
 
 def open_source(path: Path) -> TowerSource:
-    return open_folder(path)
+    return open_mmproj(path) if path.is_file() else open_folder(path)
 
 
 def load_tower(source: TowerSource, settings: Settings) -> Tower:
@@ -42,6 +45,8 @@ def load_tower(source: TowerSource, settings: Settings) -> Tower:
     config = transformers.AutoConfig.for_model(**source.config)
     with no_init_weights():
         tower = TOWERS[model_type](config, source.preprocessor, settings)
+    if settings.mmproj_device != "auto":
+        settings = replace(settings, device=settings.mmproj_device)
     device = claim_device(settings)
     if settings.dtype == "auto":
         dtype = torch.float32 if source.is_float32 else fast_dtype(device, tower.overflows_float16)

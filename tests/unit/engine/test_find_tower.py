@@ -71,6 +71,8 @@ def test_a_folder_is_its_own_tower_unless_flags_or_missing_tensors_say_otherwise
     weights = shutil.copytree(folder, tmp_path / "tuned") / "model.safetensors"
     save_file({k: v.clone() for k, v in load_file(weights).items() if "language" in k}, weights)
     assert tower_of(f"-m {weights.parent}") is None
+    unprocessed = shutil.ignore_patterns("*processor_config.json")
+    assert tower_of(f"-m {shutil.copytree(folder, tmp_path / 'bare', ignore=unprocessed)}") is None
     assert not caplog.messages
     assert tower_of(f"-m {folder} --device cuda:1") is None  # It is not on the ranks.
 
