@@ -49,7 +49,9 @@ def main(listen_fd: int, pipe_fd: int) -> None:
     with _failure_goes_to_rank_0(pipe):
         api = ApiServer(settings)  # opens the database
     listener = socket.socket(fileno=listen_fd)
-    server = Server(api.app, listener, api.admission.max_requests, settings.read_timeout)
+    server = Server(
+        api.app, api.admit_large_body, listener, api.admission.max_requests, settings.read_timeout
+    )
     threading.Thread(target=server.run, name="http", daemon=True).start()
     has_drained = threading.Event()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from wsgiref.types import WSGIEnvironment
 
 import flask
 
@@ -34,12 +35,13 @@ from llama_serve.api.dialects import (
 from llama_serve.api.http import access_log, cors, outcomes, request_ids, requester
 from llama_serve.api.http.admission import AdmissionLimit
 from llama_serve.api.http.auth import Keys, is_management
-from llama_serve.api.http.body import json_response
+from llama_serve.api.http.body import claim_room, json_response
 from llama_serve.api.http.errors import (
     ApiError,
     EngineGoneError,
     hide_exception_messages,
 )
+from llama_serve.api.http.large_bodies import Room
 from llama_serve.api.http.routing import forgiving_paths
 from llama_serve.api.http.waitress import current_client
 from llama_serve.config.settings import Settings
@@ -70,7 +72,7 @@ class ApiServer:
 
         self.app = app = outcomes.App(__name__, static_folder=None)
         app.extensions |= {"catalog": self.catalog, "settings": settings, "traffic": traffic}
-        app.extensions["residency"] = self.residency
+        app.extensions |= {"residency": self.residency, "room": Room()}
         app.wsgi_app = forgiving_paths(app.wsgi_app, app.url_map)  # type: ignore[method-assign,assignment]
         hide_exception_messages(app.name, "waitress")
         app.before_request(self._guard)
@@ -109,6 +111,13 @@ class ApiServer:
     def num_requests(self) -> int:
         """How many requests have been admitted and not yet fully answered."""
         return self.admission.num_admitted
+
+    def admit_large_body(self, environ: WSGIEnvironment, num_bytes: int) -> None:
+        """Check a request's headers and claim room for its body, which has yet to arrive."""
+        with self.app.request_context(environ):
+            cors.check_origin()
+            self._keys.check()
+            claim_room(num_bytes)
 
     def _guard(self) -> flask.Response | None:
         """Check the request and choose its model. A remote model's response replaces the view's."""

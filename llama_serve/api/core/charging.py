@@ -20,6 +20,7 @@ from llama_serve.api.core.caller import Caller
 from llama_serve.api.core.meter import Meter
 from llama_serve.api.http.body import encode, read_body
 from llama_serve.api.http.errors import ApiError, ClientGoneError, OwnError
+from llama_serve.api.http.image_fields import map_images, name_image
 from llama_serve.api.http.waitress import current_client
 
 POLL_S = 0.02  # while a request waits for the key's other requests to release reserved quota
@@ -130,7 +131,8 @@ class _KeyMeter(Meter):
         if self._ledger.is_failing:
             raise NoDatabaseError
         self._charge.model = flask.g.model.name
-        self._body = encode(read_body()).decode() if self._logs_dialog else ""
+        if self._logs_dialog:
+            self._body = encode(map_images(read_body(), name_image)).decode()
         if refusal := self._account.enter():
             raise _too_many(refusal)
         self._is_open = True

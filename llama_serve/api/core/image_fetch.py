@@ -22,7 +22,7 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from urllib3 import BaseHTTPResponse
-from urllib3.connection import HTTPConnection
+from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError
 from urllib3.util import parse_url
 
@@ -111,10 +111,10 @@ def _check(url: str, hosts: Sequence[str]) -> _Target:
 @contextlib.contextmanager
 def _get(target: _Target, deadline: float) -> Iterator[BaseHTTPResponse]:
     with _connect(target, deadline) as sock, _cut_off_at(deadline, sock):
-        connection = HTTPConnection(target.host, target.port, timeout=_time_left(deadline))
-        connection.sock = sock
+        kind = HTTPSConnection if target.is_secure else HTTPConnection
+        connection = kind(target.host, target.port, timeout=_time_left(deadline))
+        connection.sock = sock  # so it opens none of its own
         if target.is_secure:
-            connection.default_port = _USUAL_PORTS["https"]  # which the Host header leaves out
             connection.sock = _tls_context().wrap_socket(sock, server_hostname=target.host)
         with contextlib.closing(connection):
             connection.request("GET", target.path, headers=_HEADERS, preload_content=False)

@@ -23,10 +23,11 @@ from http.client import (
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from llama_serve.api.http.large_bodies import MAX_TEXT_BYTES
 from llama_serve.errors import FatalError, first_line
 
 CONNECT_TIMEOUT_S = 3
-SEND_TIMEOUT_S = 30
+SEND_TIMEOUT_S = 30  # for each MAX_TEXT_BYTES of a body
 POLL_S = 0.1
 MAX_IDLE_S = 30  # Firewalls silently drop idle connections.
 MAX_IDLE_CONNECTIONS = 32
@@ -186,7 +187,8 @@ def _tls_context() -> ssl.SSLContext:
 
 def _send_body(sock: socket.socket, body: bytes, wait: Wait) -> None:
     """As `sendall`, but calling `wait` while the other server does not read."""
-    rest, deadline = memoryview(body), time.monotonic() + SEND_TIMEOUT_S
+    timeout_s = SEND_TIMEOUT_S * max(1, len(body) / MAX_TEXT_BYTES)
+    rest, deadline = memoryview(body), time.monotonic() + timeout_s
     sock.settimeout(POLL_S)
     while rest:
         try:

@@ -33,6 +33,7 @@ class Offer(Struct, frozen=True):
     role: Role = "chat"
     aliases: tuple[Text, ...] = ()
     max_seq_len: Count | None = None
+    sees_images: bool = False
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True):
@@ -104,6 +105,7 @@ class Members:
                     receipt.refusals.append(f"{name}: {error}")
                     continue
                 member.links[name] = link
+                link.upstream.sees_images = offer.sees_images
                 if link.upstream.has_failed:
                     receipt.unreachable = f"{link.upstream} ({link.upstream.problem})"
             return receipt
@@ -185,7 +187,8 @@ def register_with_gateway(settings: Settings, catalog: Catalog, port: int) -> No
         last_outcome = ""
         while True:
             offers = tuple(
-                Offer(m.name, m.role, m.settings.aliases, m.max_seq_len) for m in catalog.models
+                Offer(m.name, m.role, m.settings.aliases, m.max_seq_len, m.sees_images)
+                for m in catalog.models
             )
             heartbeat = Heartbeat(models=offers, port=port, url=url, api_key=GATEWAY_KEY)
             if (outcome := _beat(gateway, headers, heartbeat, settings.host)) != last_outcome:

@@ -78,6 +78,8 @@ class Relay:
         failure: ApiError | None = None
         while candidates := self._pool.available(self._tried):
             self._meter.check()  # Probes, or the attempt before, may have taken seconds.
+            if self._request.num_images:
+                candidates = [each for each in candidates if each.sees_images] or candidates
             with self._pool.lease(candidates, prefixes) as upstream:
                 self._tried.append(upstream)
                 try:

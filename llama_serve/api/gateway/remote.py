@@ -29,6 +29,10 @@ class RemoteModel(Model):
     def __post_init__(self) -> None:
         _POOLS.add(self.pool)
 
+    @property
+    def sees_images(self) -> bool:
+        return any(upstream.sees_images for upstream in self.pool.upstreams)
+
     def forward(self, spec: RouteSpec | None, with_history: WithHistory) -> flask.Response:
         """Answer the current request from an upstream, in place of its view."""
         via, meter = read_via(), current_meter()

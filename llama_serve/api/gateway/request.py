@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 import flask
+import msgspec
 
 from llama_serve.api.dialects import openai
 from llama_serve.api.dialects.base import Restore, RouteSpec, WithHistory, read_field
@@ -15,10 +16,13 @@ from llama_serve.api.gateway.counts import TICKET_HEADER
 from llama_serve.api.gateway.translation import as_openai_request
 from llama_serve.api.gateway.upstream import Upstream
 from llama_serve.api.http.body import Json, read_body, validate
+from llama_serve.api.http.image_fields import take_images
 from llama_serve.config.settings import Settings
+from llama_serve.errors import InputError
 
 VIA_HEADER = "X-Gateway-Via"  # the ids of the remote models that a request has passed
 BYTES_PER_TOKEN = 4  # for estimates
+TOKENS_PER_IMAGE = 512  # likewise; models take from 64 to several thousand
 
 # No other header or query field of the client's is passed on, least of all keys and cookies.
 _PASSED_QUERY = ("model", "fail_on_no_slot")
@@ -63,7 +67,9 @@ class ClientRequest:
                 asked = validate(body, TgiRequest)
                 body, self._tgi_opening = asked.as_completion(), asked.opening
         self._body = spec.with_defaults(body, settings) if spec else body
-        self.prompt = spec.prompt_text(body).encode(errors="replace") if spec else b""
+        text, images = take_images(body)
+        self.prompt = spec.prompt_text(text).encode(errors="replace") if spec else b""
+        self.num_images = len(images)
         self.ticket = secrets.token_hex(16)
         self._query = {name: request.args[name] for name in _PASSED_QUERY if name in request.args}
         self._headers = {
@@ -77,7 +83,7 @@ class ClientRequest:
 
     @property
     def estimated_tokens(self) -> int:
-        return -(-len(self.prompt) // BYTES_PER_TOKEN)
+        return -(-len(self.prompt) // BYTES_PER_TOKEN) + self.num_images * TOKENS_PER_IMAGE
 
     def for_upstream(self, upstream: Upstream, is_translated: bool = False) -> UpstreamRequest:
         named = {"model": upstream.model_name} if upstream.model_name else {}
@@ -87,6 +93,11 @@ class ClientRequest:
             return UpstreamRequest(upstream, self.route + (query and f"?{query}"), headers)
 
         route, spec, body = self.route, self.spec, self._body | named
+        if is_translated and self.num_images:
+            raise InputError(
+                "prompt: the model's upstream has only OpenAI's API, whose text completions take "
+                "no images; send them to /v1/chat/completions"
+            )
         if is_translated:
             route, spec, body = "/v1/completions", openai.COMPLETIONS, as_openai_request(body)
         if not spec:
@@ -109,4 +120,11 @@ def read_via() -> list[str]:
 
 
 def _dump(body: Json) -> bytes:
-    return json.dumps(body, separators=(",", ":")).encode()  # keeps a NaN, to be refused by name
+    """The body's JSON. Each image is encoded alone, since an encoder holds the GIL."""
+    text, images = take_images(body, stand_in := secrets.token_hex(16))
+    data = json.dumps(text, separators=(",", ":")).encode()  # keeps a NaN, to be refused by name
+    first, *rests = data.split(f'"{stand_in}"'.encode())
+    pieces = [first]
+    for image, rest in zip(images, rests, strict=True):
+        pieces += [msgspec.json.encode(image), rest]
+    return b"".join(pieces)

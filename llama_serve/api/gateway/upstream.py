@@ -33,6 +33,7 @@ class Upstream:
         self.is_slow = False  # Its last probe or failure was slow, so no request waits for a probe.
         self.reports_counts = False  # as llama_serve does
         self.needs_translation = False  # It has only OpenAI's route for text completions.
+        self.sees_images = False  # Only a member's heartbeat tells.
         self.num_requests = 0
         self.last_chosen = 0
         self._prefixes: OrderedDict[int, None] = OrderedDict()  # least recently sent first

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from llama_serve.api.http.errors import ApiError
-from llama_serve.api.http.waitress import MAX_BODY_BYTES
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES, MAX_TEXT_BYTES
 from llama_serve.errors import InputError
 
 if sys.version_info >= (3, 14):
@@ -15,7 +15,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_FRAMES = 64  # Clients send one. Each costs a copy of the rest of the body.
+MAX_FRAMES = 64  # Clients send one.
+PIECE_BYTES = 2**20  # of input at a time, since a decoder copies its output under the GIL
 
 
 class _Decoder(Protocol):
@@ -38,7 +39,8 @@ _DECODERS: dict[str, Callable[[], _Decoder]] = {
 }
 
 
-def decompress(data: bytes, content_encoding: str) -> bytes:
+def decompress(data: bytes, content_encoding: str, claim_room: Callable[[int], None]) -> bytes:
+    """Decode a body. `claim_room` is told the most that it may take, before it becomes large."""
     encoding = content_encoding.strip().lower()
     if encoding in ("", "identity", "utf-8", "utf8"):  # Some clients put the charset here.
         return data
@@ -46,22 +48,29 @@ def decompress(data: bytes, content_encoding: str) -> bytes:
         problem = f"{encoding[:80]!r} is not supported; use gzip, zstd or none"
         raise ApiError(415, f"Content-Encoding: {problem}")
     try:
-        return _expand(data, _DECODERS[encoding])
+        if (expanded := _expand(data, _DECODERS[encoding], MAX_TEXT_BYTES)) is None:
+            claim_room(MAX_BODY_BYTES)
+            expanded = _expand(data, _DECODERS[encoding], MAX_BODY_BYTES)
     except (zlib.error, zstd.ZstdError, EOFError) as error:
         raise InputError(f"Content-Encoding: the body is not valid {encoding}: {error}") from None
+    if expanded is None:
+        limit = f"the limit is {MAX_BODY_BYTES // 2**20} MiB"
+        raise ApiError(413, f"The body is too large once it is decompressed; {limit}")
+    return expanded
 
 
-def _expand(data: bytes, new_decoder: Callable[[], _Decoder]) -> bytes:
-    frames, room = [], MAX_BODY_BYTES
+def _expand(data: bytes, new_decoder: Callable[[], _Decoder], room: int) -> bytes | None:
+    """The contents of all the frames, or None if they take more than `room` bytes."""
+    pieces, position = [], 0
     for _ in range(MAX_FRAMES):
         decoder = new_decoder()
-        frames.append(decoder.decompress(data, room + 1))
-        room -= len(frames[-1])
-        if room < 0:
-            limit = f"the limit is {MAX_BODY_BYTES // 2**20} MiB"
-            raise ApiError(413, f"The body is too large once it is decompressed; {limit}")
-        if not decoder.eof:
-            raise EOFError("it is cut short")
-        if not (data := decoder.unused_data):
-            return b"".join(frames)
+        while not decoder.eof:
+            if not (piece := data[position : position + PIECE_BYTES]):
+                raise EOFError("it is cut short")
+            pieces.append(decoder.decompress(piece, room + 1))
+            position += len(piece) - len(decoder.unused_data)
+            if (room := room - len(pieces[-1])) < 0:
+                return None
+        if position == len(data):
+            return b"".join(pieces)
     raise InputError(f"Content-Encoding: the body has too many frames; the limit is {MAX_FRAMES}")

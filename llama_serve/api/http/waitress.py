@@ -12,10 +12,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol, cast
-from wsgiref.types import WSGIApplication
+from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 import flask
 from waitress import wasyncore
@@ -23,12 +23,12 @@ from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser, ParsingError
 from waitress.server import TcpWSGIServer
 from waitress.task import WSGITask
-from waitress.utilities import Error
+from waitress.utilities import BadRequest, Error
 
-from llama_serve.api.http.errors import INTERNAL_ERROR, ApiError
+from llama_serve.api.http.errors import INTERNAL_ERROR, ApiError, as_api_error
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES, MAX_TEXT_BYTES, Claim
 
 MAX_HEADER_BYTES = 64 * 2**10
-MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 120
 GRACE_S = 2  # for a connection to send its request, when there are too many
 BEHIND_BYTES = 2**20  # A client is behind if this much is unsent, beyond the kernel's buffer.
@@ -36,6 +36,10 @@ SPARE_THREADS = 16  # never given to a generation, so that probes and refusals a
 MIN_CONNECTIONS = 1024
 FILES_PER_CONNECTION = 2  # A large body goes to a file, and a gateway's request to an upstream.
 SWEEP_S = 0.5
+LARGE_READ_BYTES = 2**20  # of a large body, per poll
+
+# Is given a request's headers and its large body's size, before that is read. It raises to refuse.
+Gate = Callable[[WSGIEnvironment, int], None]
 
 _CLIENT = "llama_serve.client"  # in the WSGI environment
 _REFUSALS = {  # for waitress's statuses
@@ -56,6 +60,7 @@ class Client:
     # The request broke a limit here. The application must answer with this, in the path's dialect.
     refusal: ApiError | None = None
     may_manage: bool = True  # The request is whole: at worst, there are too many connections.
+    claim: Claim = field(default_factory=Claim)  # It ends with the response.
 
 
 def current_client() -> Client:
@@ -68,7 +73,17 @@ class _Request(HTTPRequestParser):
     command: Any = "GET"
     path, query, request_uri, url_scheme = "/", "", "/", "http"
     error: Any  # waitress's own, or an ApiError
+    body_rcv: Any
     began_at = 0.0
+    is_at_gate = has_passed_gate = False
+
+    def __init__(self, adj: Any) -> None:
+        super().__init__(adj)
+        self.claim = Claim()
+
+    @property
+    def is_large(self) -> bool:
+        return max(self.content_length, self.body_bytes_received) > MAX_TEXT_BYTES
 
     def received(self, data: bytes) -> int:
         self.began_at = self.began_at or time.time()
@@ -79,6 +94,9 @@ class _Request(HTTPRequestParser):
             with contextlib.suppress(OSError):
                 self.close()
             num_used, self.completed, self.body_rcv = len(data), True, None
+        # waitress takes quadratic time over a chunk's size line or a trailer that never ends.
+        if self.body_bytes_received - len(self.body_rcv or "") > MAX_TEXT_BYTES and not self.error:
+            self.error, self.completed = BadRequest("Too many bytes between the chunks"), True
         if self.completed:  # Or waitress would send 100 Continue for a refused body, and wait.
             self.expect_continue = False
         return num_used
@@ -89,11 +107,15 @@ class _Request(HTTPRequestParser):
         except ValueError:
             raise ParsingError("Invalid URL or Content-Length") from None
 
+    def close(self) -> None:
+        self.claim.is_over = True
+        super().close()
+
 
 class _Task(WSGITask):
     def execute(self) -> None:
-        connection, error = cast(Connection, self.channel), cast(_Request, self.request).error
-        environ = self.get_environment()
+        connection, request = cast(Connection, self.channel), cast(_Request, self.request)
+        environ, error = self.get_environment(), request.error
         may_manage = not error
         if overload_error := connection.overload_error:
             self.set_close_on_finish()
@@ -103,10 +125,28 @@ class _Task(WSGITask):
             connection.is_refused = True
             self.set_close_on_finish()
         refusal = _reword(error) if isinstance(error, Error) else error
-        environ[_CLIENT] = Client(
-            environ["waitress.client_disconnected"], connection.is_behind, refusal, may_manage
-        )
+        is_gone = environ["waitress.client_disconnected"]
+        environ[_CLIENT] = Client(is_gone, connection.is_behind, refusal, may_manage, request.claim)
         super().execute()
+
+
+class _GateTask:
+    """Puts a request to the server's gate, in a request thread, since keys are in a database."""
+
+    def __init__(self, connection: "Connection", request: _Request) -> None:
+        self._connection, self._request = connection, request
+        self._environ = WSGITask(connection, cast(Any, request)).get_environment()
+        self._environ[_CLIENT] = Client(claim=request.claim)
+
+    def service(self) -> None:
+        server = cast(Server, self._connection.server)
+        try:
+            server.gate(self._environ, self._request.content_length or MAX_BODY_BYTES)  # if chunked
+            self._request.has_passed_gate = True
+        except Exception as error:
+            self._connection.cut_short(self._request, as_api_error(error))
+        self._request.is_at_gate = False
+        server.pull_trigger()
 
 
 def _reword(error: Error) -> ApiError:
@@ -149,23 +189,43 @@ class Connection(HTTPChannel):
             return
         self._caught_up_at = now
         limit_s = min(timeout_s, GRACE_S) if self.overload_error else timeout_s
-        if self.request:
-            if not self.requests and now - self.request.began_at > limit_s:
-                late = f"The request took over {timeout_s:g} s to arrive; see --read_timeout"
-                self._cut_short(self.request, self.overload_error or ApiError(408, late))
+        if request := self.request:
+            # A large body must keep the pace of the largest small one.
+            limit_s *= 1 + request.body_bytes_received // MAX_TEXT_BYTES
+            if not self.requests and now - request.began_at > limit_s:
+                late = f"The request took over {limit_s:g} s to arrive; see --read_timeout"
+                self.cut_short(request, self.overload_error or ApiError(408, late))
         elif self.idle_s(now) > (
             limit_s if self.overload_error or self.is_refused else KEEP_ALIVE_S
         ):
             self.drop()
 
-    def _cut_short(self, request: _Request, error: ApiError) -> None:
+    def cut_short(self, request: _Request, error: ApiError) -> None:
+        """Answer a request with `error` if it is still arriving, and take no more of it."""
         with self.requests_lock:
-            request.error, self.request = error, None
-            self.requests.append(request)
-            self.server.add_task(cast(Any, self))
+            if request is self.request:
+                request.error, self.is_refused, self.request = error, True, None
+                self.requests.append(request)
+                if len(self.requests) == 1:
+                    self.server.add_task(cast(Any, self))
+
+    def readable(self) -> bool:
+        request = self.request
+        return super().readable() and not (request and request.is_at_gate)
+
+    def recv(self, buffer_size: int) -> bytes:
+        if (request := self.request) and request.has_passed_gate:
+            num_left = request.content_length - request.body_bytes_received
+            buffer_size = max(buffer_size, min(num_left, LARGE_READ_BYTES))
+        return super().recv(buffer_size)
 
     def received(self, data: bytes) -> bool:
-        return not self.is_refused and super().received(data)
+        is_taken = not self.is_refused and super().received(data)
+        request = self.request
+        if is_taken and request and request.is_large and not request.has_passed_gate:
+            request.is_at_gate = True
+            self.server.add_task(cast(Any, _GateTask(self, request)))
+        return is_taken
 
     def handle_close(self) -> None:
         """Close, but linger after a refusal: a client still sending would see only a reset."""
@@ -178,6 +238,8 @@ class Connection(HTTPChannel):
 
     def drop(self) -> None:
         """Close at once. The thread that serves the request sees a client that has disconnected."""
+        if request := self.request:
+            request.claim.is_over = True
         super().handle_close()
 
 
@@ -229,11 +291,12 @@ class Server(TcpWSGIServer):
     def __init__(
         self,
         app: WSGIApplication,
+        gate: Gate,
         listener: socket.socket,
         max_requests: int,
         read_timeout_s: float,
     ) -> None:
-        self._read_timeout_s = read_timeout_s
+        self.gate, self._read_timeout_s = gate, read_timeout_s
         wanted = max(MIN_CONNECTIONS, 4 * max_requests)
         self._max_connections = _allow_files(FILES_PER_CONNECTION * wanted) // FILES_PER_CONNECTION
         adjustments: dict[str, Any] = {

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llama_serve.api.http.waitress import MAX_BODY_BYTES
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES
 from tests.http.accounts.team import UNSCRIPTED, WORDS, TeamServer, objects
 from tests.support.models import ROOT
 from tests.support.ports import free_port
@@ -139,8 +139,9 @@ def test_a_client_that_hangs_up_cancels_its_job(server, nginx, stream):
 
 
 def test_the_largest_body_that_the_server_takes_passes(nginx):
-    body = '{"prompt": "Hi"}'.ljust(MAX_BODY_BYTES)
-    assert fetch(nginx, "POST", "/completion", body)[0] == 200
+    images = ",".join([f'"{"A" * (2**22 - 16)}"'] * (MAX_BODY_BYTES // 2**22))
+    body = f'{{"content": "Hi", "images": [{images}]}}'.encode().ljust(MAX_BODY_BYTES)
+    assert fetch(nginx, "POST", "/tokenize", body)[0] == 200
 
 
 def test_the_page_may_call_the_server_and_a_foreign_page_may_not(nginx):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from llama_serve.api.http.compression import MAX_FRAMES, zstd
-from llama_serve.api.http.waitress import MAX_BODY_BYTES
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES, MAX_TEXT_BYTES
 from tests.http.api.dialects import next_prompt
 
 BODY = json.dumps({"input": "Grüße"}, ensure_ascii=False).encode()
@@ -38,10 +38,12 @@ def test_identity_is_no_encoding(server):
 
 @each_encoding
 def test_the_limit_is_on_the_decoded_bytes_of_all_frames(server, encoding):
-    full = COMPRESS[encoding](BODY.ljust(MAX_BODY_BYTES))
+    full = COMPRESS[encoding](BODY.ljust(MAX_TEXT_BYTES))
     assert post(server, encoding, full).status_code == 200
     status, message = refusal(post(server, encoding, full + COMPRESS[encoding](b" ")))
-    assert status == 413 and "decompressed" in message and "16 MiB" in message
+    assert status == 413 and "16 MiB" in message
+    status, message = refusal(post(server, encoding, full * 10 + COMPRESS[encoding](b" ")))
+    assert status == 413 and "decompressed" in message and "160 MiB" in message
 
 
 def test_a_body_is_not_expanded_beyond_the_limit(new_server):
@@ -52,7 +54,7 @@ def test_a_body_is_not_expanded_beyond_the_limit(new_server):
     assert post(server, "zstd", gibibyte).status_code == 413
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     peak_kib = int(status.partition("VmHWM:")[2].split()[0])
-    assert peak_kib * 1024 - before < 8 * MAX_BODY_BYTES
+    assert peak_kib * 1024 - before < 3 * MAX_BODY_BYTES
 
 
 @each_encoding

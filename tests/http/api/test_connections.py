@@ -14,7 +14,7 @@ from llama_serve.ipc.messages import Output, Outputs
 from tests.http.accounts.team import UNSCRIPTED, Person, TeamServer
 from tests.support.waiting import PATIENCE_S, wait_until
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_TEXT_BYTES, MAX_BODY_BYTES = 16 * 2**20, 160 * 2**20
 MAX_CONNECTIONS = 1024  # with so low a --max_queue
 HEAD = b"POST /completion HTTP/1.1\r\nHost: localhost\r\n"
 FLOOD_TOKENS = 100_000  # of 64 characters: more than the kernel's buffers and ours hold
@@ -69,12 +69,16 @@ def padded(num_bytes):
     return b'{"prompt": "Hi"}'.ljust(num_bytes)
 
 
-def test_a_body_may_fill_the_limit_and_no_more(server):
-    assert server.http.post("/completion", content=padded(MAX_BODY_BYTES)).status_code == 200
-    # This client reads nothing until it has sent everything.
+def test_text_may_fill_its_limit_and_no_more(server):
+    assert server.http.post("/completion", content=padded(MAX_TEXT_BYTES)).status_code == 200
+    response = server.http.post("/completion", content=padded(MAX_TEXT_BYTES + 1))
+    assert (response.status_code, "16 MiB" in response.text) == (413, True)
+
+
+def test_a_client_that_reads_nothing_while_it_sends_still_gets_the_refusal(server):
     head = HEAD + b"Content-Length: %d\r\n\r\n" % (MAX_BODY_BYTES + 1)
-    status, message = error_from(connect(server, head + padded(MAX_BODY_BYTES + 1)))
-    assert (status, "16 MiB" in message) == (413, True)
+    status, message = error_from(connect(server, head + padded(MAX_TEXT_BYTES)))
+    assert (status, "160 MiB" in message) == (413, True)
 
 
 @pytest.mark.parametrize("expect", [b"", b"Expect: 100-continue\r\n"])
@@ -85,14 +89,22 @@ def test_a_large_body_is_refused_before_it_is_sent(server, expect):
 
 def test_chunks_are_taken_up_to_the_limit(server):
     assert server.http.post("/completion", content=iter([b'{"prompt"', b':"Hi"}'])).is_success
-    unfinished = b"100000\r\n%b\r\n" % (b" " * 2**20) * 17
-    client = connect(server, HEAD + b"Transfer-Encoding: chunked\r\n\r\n" + unfinished)
+    client = connect(server, HEAD + b"Transfer-Encoding: chunked\r\n\r\n")
+    for _ in range(MAX_BODY_BYTES // 2**20):
+        client.sendall(b"100000\r\n%b\r\n" % (b" " * 2**20))
     assert error_from(client)[0] == 413
 
 
+def test_what_lies_between_chunks_has_the_limit_of_text(server):
+    chunk = b"1;%b\r\n \r\n" % (b"a" * 2**12)
+    client = connect(server, HEAD + b"Transfer-Encoding: chunked\r\n\r\n" + chunk * 2**12)
+    assert "between the chunks" in error_from(client)[1]
+
+
 def test_http_level_errors_are_in_the_paths_dialect_too(server):
-    response = server.http.post("/api/chat", content=padded(MAX_BODY_BYTES + 1))
-    assert response.json() == {"error": "The body is too large; the limit is 16 MiB"}
+    with connect(server, b"POST /api/chat HTTP/1.1\r\nContent-Length: 500000000\r\n\r\n") as client:
+        (response := http.client.HTTPResponse(client)).begin()
+        assert json.load(response) == {"error": "The body is too large; the limit is 160 MiB"}
 
 
 def test_headers_have_a_limit(server):

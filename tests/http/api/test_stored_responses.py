@@ -83,12 +83,16 @@ def test_only_its_key_sees_a_response_even_with_a_shared_cache(new_server):
     assert server.openai("mine").responses.retrieve(response.id).output_text == "Private"
 
 
-def test_stored_items_count_towards_the_body_limit(server):
-    picture = {"type": "input_image", "image_url": "A" * 9 * 2**20}
-    items = HI | {"content": [picture]}, BYE
-    first = create(server.openai().responses, *items)
+def test_stored_items_count_towards_the_limit_on_text_unless_they_are_images(server):
+    def continue_with(part):
+        items = HI | {"content": [part]}, BYE
+        first = create(server.openai().responses, *items)
+        return create(server.openai().responses, *items, previous_response_id=first.id)
+
+    data = "A" * 9 * 2**20
+    assert continue_with({"type": "input_image", "image_url": data}).status == "completed"
     with pytest.raises(openai.BadRequestError, match="bytes with the stored items"):
-        create(server.openai().responses, *items, previous_response_id=first.id)
+        continue_with({"type": "input_file", "file_data": data})
 
 
 def record(name):

@@ -19,14 +19,15 @@ from llama_serve.api.http.auth import current_owner
 from llama_serve.api.http.body import (
     JSON_TYPE,
     Json,
-    check_shape,
+    TooMuchTextError,
+    claim_room,
     encode,
     json_response,
-    parse_json,
+    parse_body,
     validate,
 )
 from llama_serve.api.http.errors import ApiError
-from llama_serve.api.http.waitress import MAX_BODY_BYTES
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES, MAX_TEXT_BYTES
 from llama_serve.config.limits import MAX_MESSAGES, MESSAGES_LIMIT, check_limit
 from llama_serve.errors import InputError
 
@@ -74,8 +75,9 @@ def with_history(body: Json) -> tuple[Json, Callable[[Json], Json]]:
     whole = {name: value for name, value in body.items() if name != "previous_response_id"}
     whole["store"] = False
     if has_references:
-        check_shape(data := b"[" + b",".join(items) + b"]")
-        whole["input"] = [item for item in parse_json(data) if not _is_opaque_reasoning(item)]
+        whole["input"] = [item for item in _parse(items) if not _is_opaque_reasoning(item)]
+    if not request.store:
+        items.clear()  # They would last as long as the reply.
 
     def restore(event: Json) -> Json:
         response = event.get("response", event)
@@ -110,6 +112,20 @@ def _conversation(request: _Request, store: Store, owner: bytes) -> tuple[list[b
         check_limit("input", len(items), "items with the stored ones", MAX_MESSAGES)
         check_limit("input", sum(map(len, items)), "bytes with the stored items", MAX_BODY_BYTES)
     return items, has_references
+
+
+def _parse(items: list[bytes]) -> list[Json]:
+    """Parse a conversation as if the request had sent it whole."""
+    if (num_bytes := sum(map(len, items))) > MAX_TEXT_BYTES:
+        claim_room(num_bytes)
+    try:
+        parsed: list[Json] = parse_body(b"".join([b'{"input":[', b",".join(items), b"]}"]))["input"]
+    except TooMuchTextError:
+        raise InputError(
+            f"input: {num_bytes} bytes with the stored items, but apart from images the limit is "
+            f"{MAX_TEXT_BYTES}"
+        ) from None
+    return parsed
 
 
 def _is_opaque_reasoning(item: Json) -> bool:
