@@ -136,8 +136,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     image_max_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=65_536)] | None,
         _help(
-            "The most tokens for one image, which is scaled down to fit. Default: the model's own, "
-            "up to 4096."
+            "The most tokens for one image, which is scaled down to fit. Gemma 3 always takes 256, "
+            "and the least limit is 70 for Gemma 4 and one crop for SmolVLM. Default: the model's "
+            "own, up to 4096."
         ),
     ] = None
     offline: Annotated[

@@ -25,7 +25,8 @@ class Gemma3Tower(Tower):
         self._processor: Any = Gemma3ImageProcessorPil(**preprocessor)
         self._num_rows = config.mm_tokens_per_image
         self.largest_size = (config.vision_config.image_size,) * 2
-        if (size := (self._processor.size.width, self._processor.size.height)) != self.largest_size:
+        size = self._processor.size["width"], self._processor.size["height"]
+        if size != self.largest_size:
             raise ValueError(f"its preprocessor's size is {size}, its tower's {self.largest_size}")
 
     def lay_out(self, width: int, height: int) -> Layout:

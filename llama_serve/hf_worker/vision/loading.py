@@ -1,5 +1,6 @@
 """Builds the tower that a model's files describe, and gives it their tensors."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from llama_serve.hf_worker.vision.qwen import QwenTower
 from llama_serve.hf_worker.vision.smolvlm import SmolVlmTower
 from llama_serve.hf_worker.vision.source import TowerSource
 from llama_serve.hf_worker.vision.tower import Tower
+
+log = logging.getLogger(__name__)
 
 # By config.json's model_type.
 TOWERS: dict[str, Callable[[Any, dict[str, Any], Settings], Tower]] = {
@@ -52,6 +55,8 @@ def load_tower(source: TowerSource, settings: Settings) -> Tower:
         dtype = torch.float32 if source.is_float32 else fast_dtype(device, tower.overflows_float16)
     else:
         dtype = getattr(torch, settings.dtype)
+    if device.type == "cpu" and dtype not in (torch.float32, fast_dtype(device, False)):
+        log.warning("--dtype %s may slow the vision tower on this CPU; try auto", settings.dtype)
     tensors = {
         name: _read(source, name, blank.shape).to(device, dtype, copy=True).contiguous()
         for name, blank in tower.state_dict().items()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from llama_serve.config.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from llama_serve.errors import first_line
@@ -72,7 +72,7 @@ def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
         yield image
     except (BadImageError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadImageError("is not a readable PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:
         raise BadImageError(TOO_MANY_PIXELS) from None

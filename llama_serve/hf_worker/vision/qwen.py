@@ -41,10 +41,10 @@ class QwenTower(Tower):
         self._processor: Any = preprocessing.Qwen2VLImageProcessorPil(**preprocessor)
         self._side = self._processor.patch_size * self._processor.merge_size  # of a row, in pixels
         size, area = self._processor.size, self._side**2  # Its two "edges" are numbers of pixels.
-        self._max_rows = max_rows(settings, own=size.longest_edge // area)
-        is_own = self._max_rows == size.longest_edge // area
-        self._max_pixels = size.longest_edge if is_own else self._max_rows * area
-        self._min_pixels = min(size.shortest_edge, self._max_pixels)
+        self._max_rows = max_rows(settings, own=size["longest_edge"] // area)
+        is_own = self._max_rows == size["longest_edge"] // area
+        self._max_pixels = size["longest_edge"] if is_own else self._max_rows * area
+        self._min_pixels = min(size["shortest_edge"], self._max_pixels)
         down = math.isqrt(self._max_rows)
         self.largest_size = self._max_rows // down * self._side, down * self._side
 

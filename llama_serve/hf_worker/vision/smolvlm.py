@@ -31,12 +31,12 @@ class SmolVlmTower(Tower):
         config.vision_config._attn_implementation = "sdpa"
         self.vision_model = Idefics3VisionTransformer(config.vision_config)
         self.vision_model.embeddings.register_forward_hook(make_contiguous)
-        self.connector = Idefics3Connector(config)
+        self.connector = Idefics3Connector(config)  # type: ignore[no-untyped-call]
         self._processor: Any = preprocessing.Idefics3ImageProcessorPil(**preprocessor)
         self._crop_side = self._processor.max_image_size["longest_edge"]
         self._least_side = config.vision_config.patch_size * config.scale_factor  # of one row
         self._crop_rows = (self._crop_side // self._least_side) ** 2
-        side = self._processor.size.longest_edge
+        side = self._processor.size["longest_edge"]
         own = (math.prod(self._grid(side, side, side)) + 1) * self._crop_rows
         self._max_crops = max_rows(settings, own) // self._crop_rows
         self.largest_size = side, side
@@ -72,7 +72,7 @@ class SmolVlmTower(Tower):
 
     def _longest_edge(self, width: int, height: int) -> int:
         """Return the preprocessor's own, less as many crops as the limit on rows requires."""
-        edges = range(self._processor.size.longest_edge, self._crop_side, -self._crop_side)
+        edges = range(self._processor.size["longest_edge"], self._crop_side, -self._crop_side)
         fitting = (e for e in edges if math.prod(self._grid(width, height, e)) < self._max_crops)
         return next(fitting, min(edges.start, self._crop_side))
 

@@ -45,7 +45,7 @@ class Tower(torch.nn.Module, ABC):
 
 def build_vision_model(config: Any) -> Any:
     """torch's attention never holds all scores at once, so memory is linear in the patches."""
-    return transformers.AutoModel.from_config(
+    return transformers.AutoModel.from_config(  # type: ignore[no-untyped-call]
         config.vision_config, attn_implementation="sdpa", trust_remote_code=False
     )
 

@@ -57,7 +57,7 @@ class TowerWorker:
         with explained(path):
             self._tower = load_tower(open_source(path), settings)
             # On the encoder's thread, since cuBLAS keeps a workspace for each.
-            rows = self._encoder.submit(_warm_up, self._tower).result()
+            rows = _finite(self._encoder.submit(_warm_up, self._tower).result())
         for module in self._tower.modules():
             if isinstance(module, GradientCheckpointingLayer):  # a hidden layer of any family
                 module.register_forward_pre_hook(self._stop_if_cancelled)
@@ -96,15 +96,21 @@ class TowerWorker:
     @torch.inference_mode()
     def _encode(self, question: Encode) -> Rows:
         self._encoding = question.id
-        rows = self._tower.encode(read_image(question.data)).cpu()
+        rows = _finite(self._tower.encode(read_image(question.data))).cpu()
         dtype: Any = str(rows.dtype).removeprefix("torch.")
-        if not rows.isfinite().all():  # They would spoil the whole reply.
-            raise OverflowError(f"the vision tower's output is not finite in {dtype}; see --dtype")
         return Rows(rows.contiguous().view(torch.uint8).numpy().tobytes(), dtype)
 
     def _stop_if_cancelled(self, layer: torch.nn.Module, inputs: object) -> None:
         if self._encoding not in self._questions:
             raise _CancelledError
+
+
+def _finite(rows: torch.Tensor) -> torch.Tensor:
+    """One NaN would spoil a whole reply."""
+    if not rows.isfinite().all():
+        hint = "; try --dtype bfloat16" * (rows.dtype == torch.float16)
+        raise OverflowError(f"the vision tower's output is not finite{hint}")
+    return rows
 
 
 @torch.inference_mode()

@@ -135,6 +135,12 @@ def test_a_tower_that_does_not_fit_says_so(folder, monkeypatch):
         worker.TowerWorker(folder, SETTINGS, print)
 
 
+def test_a_tower_whose_output_is_not_finite_fails_at_start(folder, monkeypatch):
+    monkeypatch.setattr(SmolVlmTower, "forward", lambda *args: torch.full((1, 72), torch.nan))
+    with pytest.raises(FatalError, match="not finite"):
+        worker.TowerWorker(folder, SETTINGS, print)
+
+
 def test_a_folder_without_a_preprocessor_fails_at_start(folder, tmp_path):
     (tmp_path / "config.json").symlink_to(folder / "config.json")
     with pytest.raises(FatalError, match=r"cannot read .*preprocessor_config\.json"):

@@ -245,6 +245,13 @@ def test_auto_takes_bfloat16_only_on_a_cpu_that_has_it(folders, copy_of, monkeyp
     assert load(folders["idefics3"]).try_out().dtype == torch.float32  # as it is stored
 
 
+def test_a_dtype_that_the_cpu_emulates_gets_a_warning(folders, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    for dtype in ("auto", "float32", "bfloat16"):
+        load(folders["idefics3"], dtype=dtype)
+        assert ("may slow the vision tower" in caplog.text) == (dtype == "bfloat16")
+
+
 def test_auto_keeps_gemma_out_of_float16_on_an_old_gpu(folders, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     overflows = [load(folders[name]).overflows_float16 for name in KINDS]
