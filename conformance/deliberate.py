@@ -53,7 +53,7 @@ DELIBERATE = [
     Deliberate(
         "Less in `/props`",
         "props",
-        _lacking("(web)?ui(_settings)? cors_proxy_enabled media_marker chat_template_caps"),
+        _lacking("(web)?ui(_settings)? cors_proxy_enabled chat_template_caps"),
     ),
     Deliberate(
         "Less in `/v1/models`",

@@ -39,7 +39,7 @@ DATA = [base64.b64encode(image_file(image)).decode() for image in IMAGES]
 def folder(tmp_path_factory, pytestconfig):
     """As published, an image is cut into 9 crops here. Without --full it makes one."""
     published = locate(SMOLVLM).folder
-    if pytestconfig.getoption("full"):
+    if pytestconfig.getoption("full", False):
         return published
     folder = tmp_path_factory.mktemp("smolvlm")
     for path in published.iterdir():
