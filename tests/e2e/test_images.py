@@ -21,7 +21,7 @@ from tests.support.vision_models import (
 )
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION, NUM_TOKENS = "Describe the shapes and their colours.", 12
+QUESTION, NUM_TOKENS = "Can you describe the images briefly?", 12
 GREEDY = {"temperature": 0}
 
 
@@ -126,6 +126,7 @@ def by_llama_cpp(server, data, text):
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_greedy_reply_is_transformers(server, folder, count, ask):
     text, num_tokens, reply = expect(folder, count)
+    assert "red" in reply.lower()  # so the reply rests on the image
     assert ask(server, DATA[:count], text) == (num_tokens, reply.removeprefix(" "))
 
 

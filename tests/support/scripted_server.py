@@ -44,6 +44,7 @@ LIMITS = Ready(
     max_batch_size=64,
     kv_cache_tokens=4096,
 )
+TOWER_PATIENCE_S = 120  # Its worker imports torch and transformers.
 END = 2  # <|im_end|>, and </s> in sentencepiece
 MESSAGES = [{"role": "user", "content": "Hi"}]
 ROUTES = {
@@ -79,7 +80,7 @@ class Server:
 
     def load(self, folder=None, name="smol", kind="decoder", tower=None):
         self.pipe.send(Load(name, str(folder or smollm_folder()), kind, tower=tower))
-        return self.answers.get(timeout=PATIENCE_S)
+        return self.answers.get(timeout=TOWER_PATIENCE_S if tower else PATIENCE_S)
 
     def start(self, folder=None, tower=None):
         """Each local model is a decoder: in `folder`, else its own if it has one, else SmolLM2."""

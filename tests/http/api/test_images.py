@@ -15,7 +15,7 @@ import torch
 
 from llama_serve.config.limits import MAX_IMAGES
 from llama_serve.ipc.messages import KeepRows, TowerFiles
-from tests.support.scripted_server import END, Server
+from tests.support.scripted_server import END, TOWER_PATIENCE_S, Server
 from tests.support.vision_models import (
     QWEN,
     image_file,
@@ -28,6 +28,7 @@ from tests.support.vision_models import (
 )
 from tests.support.waiting import wait_until
 
+CHAT = "/v1/chat/completions"
 SEEDS = count()
 DAMAGED = base64.b64encode(image_file(make_image(0))[:200]).decode()
 
@@ -89,7 +90,7 @@ def user(*content):
 
 
 def chat(server, *messages, **fields):
-    return server.post("/v1/chat/completions", messages=messages, **fields)
+    return server.post(CHAT, messages=messages, **fields)
 
 
 def job_of(server, response):
@@ -267,6 +268,20 @@ def test_a_prompt_that_its_images_make_too_long_is_refused_before_any_is_encoded
     assert take_rows(server) == []
 
 
+def test_a_conversation_of_thirty_large_screenshots_fits_and_only_the_new_one_is_encoded(server):
+    def screenshot():  # Readers ignore what follows a PNG's end.
+        return base64.b64encode(image_file(new_image()[0]).ljust(3 * 2**20)).decode()
+
+    messages = [user("Go")]
+    for _ in range(30):
+        messages += tool_results(screenshot())["/v1/messages"]["messages"][1:]
+    earlier = server.job_for("/v1/messages", messages=messages[:-2])
+    assert len(take_rows(server)) == 29
+    job = server.job_for("/v1/messages", messages=messages)
+    assert job.images[:-1] == earlier.images
+    assert [each.digest for each in take_rows(server)] == [job.images[-1].digest]
+
+
 def test_images_count_in_usage_and_counting_encodes_none(server):
     turn = user(block(new_image()[1]), "What?")
     counted = server.post("/v1/messages/count_tokens", messages=[turn]).json()["input_tokens"]
@@ -329,7 +344,8 @@ def test_text_goes_on_beside_a_stuck_tower_and_a_dead_one_starts_again(server):
         finally:
             tower.kill()
         assert waiting.result().status_code == 503 and "SIGKILL" in waiting.result().text
-    assert len(job_of(server, chat(server, turn)).images) == 1
+    again = server.http.post(CHAT, json={"messages": [turn]}, timeout=TOWER_PATIENCE_S)
+    assert len(job_of(server, again).images) == 1
 
 
 @pytest.mark.slow
@@ -338,7 +354,7 @@ def test_a_tower_that_fails_leaves_a_model_that_serves_text(folder, tmp_path):
     try:
         server.script = [END]
         server.start(folder, TowerFiles(str(tmp_path)))
-        assert server.post("/v1/chat/completions").status_code == 200
+        assert server.post(CHAT).status_code == 200
         assert not server.http.get("/props").json()["modalities"]["vision"]
     finally:
         assert "smol serves text alone" in server.read_log()
