@@ -8,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from llama_serve.api.core.catalog import LocalModel, ServedModel, UnloadedModel, measure_files
 from llama_serve.api.core.engine_client import EngineLink
 from llama_serve.api.core.vision.model import Vision, start_tower
 from llama_serve.api.core.vision.tower import Tower
 from llama_serve.api.core.worker_client import start_worker_model
 from llama_serve.config.settings import UNNAMED, Role, Settings
-from llama_serve.errors import FatalError, LoadError
+from llama_serve.errors import FatalError, LoadError, needs_more_room
 from llama_serve.files.model_kind import recognise
 from llama_serve.files.on_disk import find_on_disk
 from llama_serve.host import available_memory_bytes, total_memory_bytes
@@ -61,10 +63,15 @@ class ModelLoader:
         tower = start_tower(load, settings, text.tokenizer, is_abandoned, can_evict)
         try:  # The ranks size the KV cache from the memory that the tower has left.
             ready = _unless_failed(self._link.ask(order))
-        except BaseException:
-            if tower:
-                tower.close()
-            raise
+        except BaseException as error:
+            if not (tower and load.tower):
+                raise
+            tower.close()
+            if load.tower.is_required or can_evict or not needs_more_room(error):
+                raise
+            log.warning("%s serves text alone: beside its vision tower, %s", load.name, error)
+            text_only = found._replace(load=structs.replace(load, tower=None))
+            return self.load(text_only, leaves_room, can_evict, is_abandoned)
         assert isinstance(ready, Ready)
         return self.make_decoder(load, settings, text, tower, order.id, ready)
 

@@ -103,7 +103,7 @@ def read_vocab_size(folder: Path) -> int | None:
 
 
 def _open(folder: Path) -> Mapping[str, LazyTensor]:
-    """Return the tensors that bear on text. A vision tower is not loaded, so neither are its."""
+    """Return the tensors that bear on text. Those for a vision tower are not applied."""
     if not (path := next((folder / n for n in WEIGHTS_FILES if (folder / n).exists()), None)):
         raise FatalError(f"{folder} lacks the adapter's weights, {' or '.join(WEIGHTS_FILES)}")
     tensors = open_tensor_file(path)

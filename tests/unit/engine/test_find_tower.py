@@ -2,8 +2,10 @@
 
 import shlex
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import gguf
 import huggingface_hub
@@ -12,13 +14,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from llama_serve.api.core import model_loader
+from llama_serve.api.core.model_loader import ModelLoader
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory, tower_memory
 from llama_serve.engine.startup.discover import find_decoders, locate_and_log
 from llama_serve.engine.startup.placement import Ranks
-from llama_serve.errors import FatalError
+from llama_serve.errors import FatalError, LoadError
 from llama_serve.files.gguf_names import pick_mmproj, pick_own_mmproj
-from llama_serve.ipc.messages import Loaded, TowerFiles
+from llama_serve.ipc.messages import Failed, Load, Loaded, Ready, TowerFiles
 from tests.support import drive, tiny_gguf
 from tests.support.text_folders import write_folder
 from tests.support.vision_models import write_vision_model
@@ -275,3 +279,28 @@ def test_a_small_host_leaves_out_a_tower_unless_it_is_asked_for(gemma, tmp_path,
     monkeypatch.setattr(tower_memory, "available_memory_bytes", lambda: GIB)
     assert towers_at_start(f"-m {model}") == [False]
     assert towers_at_start(f"-m {model} -mm {path}") == [True]
+
+
+@pytest.mark.parametrize(
+    ("is_required", "can_evict", "starts"), [(0, 0, True), (1, 0, False), (0, 1, False)]
+)
+def test_a_later_model_gives_up_its_tower_as_a_last_resort(
+    folder, monkeypatch, is_required, can_evict, starts
+):
+    running = []
+
+    def start_tower(load, *_):
+        running.extend([load.tower] if load.tower else [])
+        return load.tower and SimpleNamespace(close=running.clear)
+
+    def ask(order):
+        return Failed("no room", lacks_room=True) if running else mock.Mock(Ready)
+
+    monkeypatch.setattr(model_loader, "start_tower", start_tower)
+    monkeypatch.setattr(ModelLoader, "make_decoder", lambda *given: ("loaded", given[4]))
+    load = Load("m", str(folder), tower=TowerFiles(str(folder), is_required))
+    found = model_loader.Found(load, parse_flags([]), mock.Mock())
+    loader = ModelLoader(SimpleNamespace(ask=ask), 0, print)
+    with nullcontext() if starts else pytest.raises(LoadError, match="no room"):
+        assert loader.load(found, False, can_evict, bool) == ("loaded", None)
+    assert not running
