@@ -15,6 +15,7 @@ from llama_serve.backends.compare import (
     Bench,
     Case,
     Schedule,
+    add_images,
     capture,
     count_cache_blocks,
     describe,
@@ -33,7 +34,7 @@ from llama_serve.backends.specs import (
     Norm,
     QueryScaling,
 )
-from llama_serve.parallel.step import BLOCK_SIZE, Step
+from llama_serve.parallel.step import BLOCK_SIZE, NUM_AXES, Step
 
 UNWRITTEN_CODE = -128  # Rounding never gives it.
 MAX_TIE_SHARE = 0.02  # of an int8 cache's codes, which may be rounded the other way
@@ -55,6 +56,20 @@ class RopeTable(Case):
 
 
 @dataclass(frozen=True)
+class MultiAxisRopeTable(RopeTable):
+    """M-RoPE. A step with no shifts follows each step that has them."""
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, frequencies = bench.ops, _frequencies(bench, self.head_size, self.variants)
+        axes = torch.arange(self.head_size // 2, dtype=torch.int32, device=ops.device) % NUM_AXES
+        run = capture(
+            ops, lambda b: ops.rope_table(b, frequencies, 1.2, axes), self.step_tokens + 3
+        )
+        steps = make_steps([[self.step_tokens, 3], [1, 2]], NUM_INPUTS)
+        return [torch.cat([to_host(run(form)) for s in steps for form in (add_images(s), s)])]
+
+
+@dataclass(frozen=True)
 class Attention(Case):
     """Compares the outputs and the whole KV cache, whose unwritten slots hold NaN."""
 
@@ -63,6 +78,7 @@ class Attention(Case):
     schedule: Schedule = field(repr=False)
     rotary_dim: int | None = None  # if RoPE turns only part of a head
     rope_variants: int = 1
+    images: bool = False  # whether the steps have any
 
     def run(self, bench: Bench) -> list[Tensor]:
         spec, inputs = self._draw_weights(bench), self._draw_inputs(bench)
@@ -101,6 +117,7 @@ class Attention(Case):
         if indexer:
             indexer.fill(cache, self.schedule)
         _, *steps = make_steps(self.schedule, NUM_INPUTS, self.rope_variants)
+        steps = [*map(add_images, steps)] if self.images else steps
         outputs = torch.cat([to_host(run(_in_second_group(step, spec.window))) for step in steps])
         caches = [ops.read_cache(cache, spec).flatten(1)]
         caches += [] if cache.index_keys is None else [cache.index_keys.flatten(0, 1)]
@@ -257,6 +274,12 @@ def _latent(num_heads: int, rank: int, rope_dim: int) -> AttentionSpec:
     return AttentionSpec(num_heads, 1, rank + rope_dim, key_norm=NORMS[1], latent_rank=rank)
 
 
+def _bidirectional(
+    num_heads: int, num_kv_heads: int, dim: int, window: int | None
+) -> AttentionSpec:
+    return AttentionSpec(num_heads, num_kv_heads, dim, window, bidirectional_images=True)
+
+
 def _at_real_sizes(*steps: Sequence[int], window: int | None = None) -> list[Case]:
     """The same steps, from an empty cache, on the heads of four kinds of model."""
     specs = [
@@ -277,6 +300,8 @@ NORMS = Norm(torch.empty(0), eps=0.1), Norm(torch.empty(0), eps=0.3)  # of queri
 MIXED = [[0, 21, 190, 62], [1, 49, 1, 6]]  # prefill, chunked prefill, decode and draft tokens
 SHORT = [[0, 70], [9, 1], [1, 2]]
 PADDED = [[13, 5, 31], [1, 1, 1], [5, 1, 0], [1, 4, 0]]
+# An image crosses tiles and rounds of keys, another is a few tokens, and a sequence decodes.
+IMAGES = [[0, 21, 70], [200, 9, 1]]
 QUERY_SCALING = QueryScaling(beta=0.2, interval=7)
 
 # A GPU compiles attention anew for each shape of heads, and `check` has a time limit, so rows that
@@ -287,6 +312,7 @@ ATTENTION_CASES: dict[str, list[Case]] = {
         *(RopeTable(size, 2000, is_large=True) for size in (64, 96, 128, 256)),
     ],
     "rope_table, LongRoPE": [RopeTable(96, 20, 2), RopeTable(96, 4, 2, graph_tokens=8)],
+    "rope_table, M-RoPE": [MultiAxisRopeTable(64, 20, graph_tokens=8)],
     "attention, prefill": [
         *_at_small_sizes([0, 0], [70, 1]),
         *(Attention(AttentionSpec(3, 1, 12, window), [[0], [131]]) for window in (None, 40)),
@@ -341,6 +367,15 @@ ATTENTION_CASES: dict[str, list[Case]] = {
     "attention, Gemma 4": [
         Attention(AttentionSpec(2, 1, 512, None, *NORMS, value_norm=NORMS[0]), SHORT),
         Attention(AttentionSpec(2, 1, 64, 20, NORMS[0], writes_cache=False), SHORT),
+    ],
+    "attention, images": [
+        Attention(_bidirectional(2, 1, 64, None), [[0, 250], [9, 20]], images=True),
+        Attention(_bidirectional(2, 1, 64, 37), IMAGES, images=True),
+        Attention(AttentionSpec(2, 1, 64), [[0], [9]], images=True),  # It must stay causal.
+        Int8Attention(_bidirectional(2, 1, 64, 20), [[20], [6]], images=True, graph_tokens=8),
+        Attention(
+            _bidirectional(4, 2, 256, 1024), [[0, 900, 5], [1700, 9, 1]], images=True, is_large=True
+        ),
     ],
     "attention, no RoPE": [Attention(AttentionSpec(2, 1, 64, None, *NORMS), SHORT, rotary_dim=0)],
     "latent_attention": [

@@ -19,6 +19,9 @@ from llama_serve.backends.compare import (
     NUM_INPUTS,
     Bench,
     Case,
+    add_images,
+    capture,
+    make_steps,
     rounds_activations,
     stored_as,
     to_host,
@@ -52,6 +55,21 @@ class Embed(Case):
     def run(self, bench: Bench) -> list[Tensor]:
         table = bench.ops.matrix([stored_as(self.format, bench.random(300, self.width))])
         return [bench.replay(lambda batch: bench.ops.embed(batch, table, 100), [[40], [1]])]
+
+
+@dataclass(frozen=True)
+class EmbedImages(Case):
+    """Steps as rank 0 gets them, as the other ranks do, and with no image."""
+
+    width: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        ops, x = bench.ops, bench.inputs(bench.random(NUM_INPUTS, self.width))
+        run = capture(ops, lambda batch: ops.embed_images(batch, x(batch), 0.3), max_tokens=40)
+        rows = bench.random(40, self.width)
+        steps = make_steps([[30, 1, 9], [4, 0, 1]], NUM_INPUTS)
+        forms = [form for s in steps for form in (add_images(s, rows), add_images(s), s)]
+        return [torch.cat([to_host(run(step)) for step in forms])]
 
 
 @dataclass(frozen=True)
@@ -188,6 +206,7 @@ CASES: dict[str, list[Case]] = {
         for name in ["dense", *FORMATS, "act-order"]
         for width in (96, 4096)
     ],
+    "embed_images": [EmbedImages(73), EmbedImages(2560, graph_tokens=8)],
     "read_stage_input": [ReadStageInput()],
     "add_norm": [
         *(AddNorm(width) for width in (1, 72, 4096, 5120)),

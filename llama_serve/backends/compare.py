@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.transfer import Upload
 from llama_serve.parallel.group import Group
-from llama_serve.parallel.step import Step, count_blocks
+from llama_serve.parallel.step import NUM_AXES, Step, count_blocks
 from llama_serve.quant.format import FORMATS, Weights
 from llama_serve.quant.rounding import quantize
 
@@ -164,3 +165,28 @@ def make_steps(schedule: Schedule, vocab_size: int, num_rope_variants: int = 1) 
             step = replace(step, rope_variants=np.array(variants, np.int32))
         yield step
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
+
+
+def add_images(step: Step, rows: Tensor | None = None) -> Step:
+    """Give each sequence's tokens two images, if there is room, and random RoPE shifts.
+
+    One image has all of the first two thirds but the first token, and the other the last quarter.
+    Their rows are the first of `rows`. Without those, the step is as ranks other than 0 get it.
+    """
+    spans = [
+        span
+        for start, stop in pairwise(step.token_starts.tolist())
+        for span in (
+            range(start + 1, start + (stop - start) * 2 // 3),
+            range(stop - (stop - start) // 4, stop),
+        )
+    ]
+    tokens = np.array([token for span in spans for token in span], np.int32)
+    shifts = np.random.default_rng(0).integers(-50, 50, len(step.positions) * NUM_AXES, np.int32)
+    step = replace(step, rope_shifts=shifts)
+    if not len(tokens):
+        return step
+    lookaheads = np.zeros_like(step.positions)
+    lookaheads[tokens] = [span.stop - 1 - token for span in spans for token in span]
+    step = replace(step, image_tokens=tokens, lookaheads=lookaheads)
+    return step if rows is None else replace(step, image_rows=rows[: len(tokens)].numpy())

@@ -5,7 +5,8 @@ begin there, after a prefix cache hit, since the cached rows were computed with 
 
 A chunk that would end inside a span runs on to the span's end, beyond its share of the token
 budget. The excess is a debt, which later steps' budgets pay off before another chunk may do the
-same. So other requests get as many steps as if the image had been cut.
+same. So other requests get as many steps as if the image had been cut. A request that had to wait
+gets the first chunk of a later step, in which its span is sure to fit.
 """
 
 from llama_serve.engine.batch import Batch
@@ -43,34 +44,60 @@ def require_room(job: Job, cache: CacheManager) -> None:
 class BidirectionalBatch(Batch):
     """A Batch whose chunks never end inside a span. Its steps keep to `count_largest_step`."""
 
-    _token_budget = 0  # of the step that is being planned
-    _debt = 0  # in tokens
+    def __init__(self, cache: CacheManager, max_size: int) -> None:
+        super().__init__(cache, max_size)
+        self._debt = 0  # in tokens
+        self._stalled: list[Request] = []  # those that were refused a span, earliest first
+        # The step that is being planned:
+        self._token_budget = 0
+        self._may_exceed = True
+        self._first: Request | None = None  # No chunk may come before this request's.
 
     def begin_step(self, token_budget: int, max_decodes: int | None) -> None:
         super().begin_step(token_budget, max_decodes)
-        self._token_budget, self._debt = token_budget, max(self._debt - token_budget, 0)
+        self._token_budget, self._may_exceed = token_budget, not self._debt
+        self._debt = max(self._debt - token_budget, 0)
+        # At least every other step keeps the policy's order.
+        may_reorder = self._stalled and self._may_exceed and not self._first
+        self._first = self._stalled[0] if may_reorder else None
 
     def reserve_next(self, request: Request) -> bool:
         """If the next token is in a span whose turn has come, give slots to all of the span."""
         span = _find_cut_span(request, request.num_computed_tokens + 1)
-        if not span or self._debt:
-            return super().reserve_next(request)
-        return self.cache.reserve(request, span.stop) == span.stop
+        if span and self._may_exceed and self._first in (None, request):
+            return self.cache.reserve(request, span.stop) == span.stop
+        return super().reserve_next(request)
 
     def prefill(self, request: Request, max_tokens: int) -> int:
+        if self._first in self._stalled and request is not self._first:
+            return 0
         start = request.num_computed_tokens
-        stop = start + max_tokens
-        if (span := _find_cut_span(request, stop)) and not self._debt:
-            num_planned = self._token_budget - self.num_spare_tokens
+        num_tokens = super().prefill(request, self._find_stop(request, start + max_tokens) - start)
+        if num_tokens > max_tokens:
+            self._debt, self._may_exceed = num_tokens - max_tokens, False
+            self.num_spare_tokens = max(self.num_spare_tokens, 0)
+        if num_tokens and request in self._stalled:
+            self._stalled.remove(request)
+        elif not num_tokens and request not in self._stalled and _find_cut_span(request, start + 1):
+            self._stalled.append(request)
+        return num_tokens
+
+    def remove(self, request: Request) -> None:
+        super().remove(request)
+        if request in self._stalled:
+            self._stalled.remove(request)
+
+    def _find_stop(self, request: Request, stop: int) -> int:
+        """Move a chunk's end out of any span: to the span's end if that fits, or else back."""
+        if not request.images:
+            return stop
+        start = request.num_computed_tokens
+        if self._may_exceed and (span := _find_cut_span(request, stop)):
             largest_step = max(self._token_budget, MAX_SPAN_TOKENS + self.max_size)
+            num_planned = self._token_budget - self.num_spare_tokens
             stop = min(span.stop, start + largest_step - num_planned)
         stop = min(stop, self.cache.count_room(request))
-        if span := _find_cut_span(request, stop):
-            stop = max(span.start, start)
-        num_tokens = super().prefill(request, stop - start)
-        self._debt += max(num_tokens - max_tokens, 0)
-        self.num_spare_tokens = max(self.num_spare_tokens, 0)
-        return num_tokens
+        return max(span.start, start) if (span := _find_cut_span(request, stop)) else stop
 
 
 def _find_cut_span(request: Request, stop: int) -> Span | None:

@@ -54,8 +54,8 @@ class Step:
     rope_variants: Ints = field(default_factory=lambda: _NO_INTS)
     # [tokens * NUM_AXES]: what M-RoPE adds to a token's position on each axis. Empty means zeros.
     rope_shifts: Ints = field(default_factory=lambda: _NO_INTS)
-    # [tokens]: how many of the next tokens each sees, in layers with `bidirectional_images`. Those
-    # are in the step, and no token sees further than the one after it. Empty means zeros.
+    # [tokens]: how many of the next tokens each sees, in layers with `bidirectional_images`. Only
+    # image tokens do, and each sees to the end of its span, within the step. Empty means zeros.
     lookaheads: Ints = field(default_factory=lambda: _NO_INTS)
     # The indices of the tokens whose embeddings are `image_rows`.
     image_tokens: Ints = field(default_factory=lambda: _NO_INTS)

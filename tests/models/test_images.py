@@ -10,6 +10,8 @@ import torch
 from llama_serve.engine import scheduler
 from llama_serve.engine.images import with_images
 from llama_serve.ipc.messages import Job, PromptImage, Rows
+from llama_serve.models.registry import open_model
+from tests.models.test_contract import RUNS_ALL_ON_CUDA
 from tests.models.with_images import (
     ONE_IMAGE,
     SITUATIONS,
@@ -17,8 +19,9 @@ from tests.models.with_images import (
     serve,
     serve_on_ranks,
 )
-from tests.support import drive, forks
+from tests.support import drive, forks, tiny_gguf
 from tests.support import vision_models as vision
+from tests.support.shapes import VARIANTS
 
 NUM_TOKENS = 6
 # One model for each way of taking images.
@@ -125,9 +128,13 @@ def test_chunks_preemption_and_drafts_change_nothing(oracle, name, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen4_moe", "gemma4"])
-def test_the_triton_kernels_agree(oracle, name):
-    run(oracle, name, "cuda", "all at once")
+@pytest.mark.parametrize("name", MECHANISMS if RUNS_ALL_ON_CUDA else ["qwen3_5"])
+@torch.inference_mode()
+def test_the_triton_kernels_and_graphs_agree(oracle, name):
+    model = drive.load(oracle.folders[name], "cuda")
+    model.ops.buckets = [4]
+    situation = SITUATIONS["all at once" if RUNS_ALL_ON_CUDA else "alone"]
+    oracle.check(name, serve(model, situation, oracle.prompts(name))[0])
 
 
 @pytest.mark.slow
@@ -152,3 +159,21 @@ def test_the_comparison_notices_a_missing_mechanism(oracle, name, field, monkeyp
     monkeypatch.setattr(scheduler, "with_images", forgetful)
     with pytest.raises(AssertionError):
         run(oracle, name, "cpu", "drafted")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("gemma4_text", [True, True, False]), ("gemma4_text-e2b", [False, False])],
+)
+def test_a_gguf_file_implies_which_layers_are_bidirectional(tmp_path, name, expected):
+    specs = open_model(tiny_gguf.write(name, VARIANTS[name].gguf, tmp_path)).whole.cache_specs
+    assert [spec.bidirectional_images for spec in specs if spec.writes_cache] == expected
+
+
+def test_a_gguf_file_states_the_sections_of_its_rope(tmp_path):
+    def edit(writer):
+        writer.add_rope_dimension_sections([3, 0, 1, 0])
+
+    path = tiny_gguf.write("qwen3_5_text", VARIANTS["qwen3_5_text"].gguf, tmp_path, edit=edit)
+    (rope,) = open_model(path).whole.ropes
+    assert rope.axes().tolist() == [0, 0, 2, 0]

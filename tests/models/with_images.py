@@ -40,6 +40,7 @@ SITUATIONS = {
     "preempted": Situation(([ONE_IMAGE, TEXT], EVERY_PROMPT), token_budget=30, is_tight=True),
     "drafted": Situation((EVERY_PROMPT,), has_drafts=True),
     # For Triton's interpreter and for gloo, which are slow.
+    "alone": Situation(([ONE_IMAGE],), token_budget=60, has_drafts=True),
     "all at once": Situation(([TEXT, ONE_IMAGE], [ONE_IMAGE]), token_budget=30, has_drafts=True),
 }
 

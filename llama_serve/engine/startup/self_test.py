@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends import cases
-from llama_serve.backends.attention_cases import Attention, Int8Attention
+from llama_serve.backends.attention_cases import Attention, Int8Attention, MultiAxisRopeTable
 from llama_serve.backends.base import AnyBackend
-from llama_serve.backends.compare import Schedule, count_cache_blocks, make_steps, to_host, truth
+from llama_serve.backends.compare import (
+    Case,
+    Schedule,
+    count_cache_blocks,
+    make_steps,
+    to_host,
+    truth,
+)
 from llama_serve.backends.expert_cases import Experts, Route
 from llama_serve.backends.recurrent_cases import DRAFTS, Recurrent
 from llama_serve.engine.runner import Runner
@@ -75,6 +82,12 @@ def compare_with_reference(
         for each in (Route(routing), experts):
             if not each.error(ops) <= each.limit(ops):
                 raise FatalError(f"its experts differ from the reference back end's ({each})")
+    for image_case in _image_cases(served):
+        if not image_case.error(ops) <= image_case.limit(ops):
+            raise FatalError(
+                f"its images' embeddings or positions differ from the reference back end's "
+                f"({image_case})"
+            )
     if cases.Sample(cases.SAMPLINGS * 2).error(ops):
         raise FatalError("its sampled tokens differ from the reference back end's")
 
@@ -132,4 +145,13 @@ def _attention_cases(served: ModelSource, make: type[Attention]) -> list[Attenti
             rotary_dim, variants = min(rope.dim, spec.head_dim), len(rope.frequencies())
             case = make(spec, [[60, 90], [49, 1]], rotary_dim, variants)
             found[str(case)] = case
+            if spec.bidirectional_images:
+                case = make(spec, [[30, 60], [49, 1]], rotary_dim, variants, images=True)
+                found[str(case)] = case
     return list(found.values())
+
+
+def _image_cases(served: ModelSource) -> list[Case]:
+    """Those that are not attention's. The shrunk model's prompts have no images."""
+    ropes = (MultiAxisRopeTable(rope.dim, 20) for rope in served.whole.ropes if rope.sections)
+    return [cases.EmbedImages(72), *ropes]

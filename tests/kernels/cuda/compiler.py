@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from llama_serve.backends.compare import add_images
 from llama_serve.engine.runner import Runner
 from llama_serve.parallel.step import Step
 from tests.kernels.cuda.shapes import hollow_model
@@ -53,7 +54,9 @@ def serve(dtype, name, **options):
     # Triton tells apart 1, multiples of 16 and other integers, and pointers by alignment.
     for lengths in ([1], [1] * 3, [1] * 16, [49], [160], [1, 7, 600]):
         tables = [range(length // 16 + 1) for length in lengths]
-        runner.execute(Step.of([[0] * n for n in lengths], [0] * len(lengths), tables, [0]))
+        step = Step.of([[0] * n for n in lengths], [0] * len(lengths), tables, [0])
+        runner.execute(step)
+    runner.execute(add_images(step, torch.zeros(608, runner.model.config.hidden_size)))
     assert set(variants) == compiled_at_start, f"a step of {name} had to compile"
 
 

@@ -42,7 +42,7 @@ SHAPES = {
     "Danube-1.8B": shaped(2560, 6912, 32, 8, 80, windows=(4096,)),
 }
 _GEMMA4 = {"num_hidden_layers": 2, "sliding_window": 1024, "attention_k_eq_v": True}
-_GEMMA4 |= {"hidden_size_per_layer_input": 0}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
 _HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2}
 # Models with experts, latent attention, heads of 512 or recurrent state: one layer of each kind.
 RECENT = {

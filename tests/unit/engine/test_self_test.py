@@ -122,6 +122,7 @@ def test_rope_without_its_amplitude_fails_the_self_test(name):
         ("gpt-oss", {"sinks": None}),
         ("Gemma 2", {"softcap": None}),
         ("Gemma 3", {"window": None}),
+        ("Gemma 3", {"bidirectional_images": False}),
         ("Gemma 4 26B", {"value_norm": None}),
     ],
 )
