@@ -21,6 +21,7 @@ LONGEST = [
     "cpu/test_cpu",
     "models/test_contract",
     "e2e/test_hf_worker",
+    "weights/test_mxfp4",
 ]
 # Folders and files that the quick tier leaves out. Single tests have `pytest.mark.slow`.
 SLOW = [

@@ -15,6 +15,6 @@ if [[ ${1:-} == --quick ]]; then
   exec "${pytest[@]}" -m "not slow" "${@:2}"
 fi
 lint-imports
-mypy & # A first run takes minutes.
+nice -n 19 mypy & # A first run takes a minute, which it finds while tests wait.
 "${pytest[@]}" "$@"
 wait $! || { echo "mypy has failed; its report is above" >&2 && exit 1; }
