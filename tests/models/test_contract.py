@@ -35,10 +35,13 @@ CASES += [
     for backend in BACKENDS
     for n in (2, 4)
 ]
-# Triton's interpreter takes seconds for each case. So by default it gets each family once, the
-# variants that launch other kernels, and a GGUF file for each way of holding quantized weights.
+# Triton's interpreter takes seconds for each case. So by default it gets each family that is not
+# much like another, the variants that launch other kernels, and a GGUF file for each way of holding
+# quantized weights.
 RUNS_ALL_ON_CUDA = torch.cuda.is_available() or os.getenv("CONTRACT") == "all"
-INTERPRETED = [*FIRST_VARIANTS, "phi4-mini", "gemma4_text-moe", "gemma4_text-e2b"]
+LIKE_ANOTHER = ("granite", "mixtral", "phi3", "qwen3", "qwen3_5_text", "qwen4_text")
+INTERPRETED = [name for name in FIRST_VARIANTS if name not in LIKE_ANOTHER]
+INTERPRETED += ["phi4-mini", "gemma4_text-moe", "gemma4_text-e2b"]
 INTERPRETED_GGUF = ["llama2", "gpt_oss", "glm4_moe_lite", "qwen4_moe_text"]
 CASES += [(name, "cuda", 1) for name in (models.VARIANTS if RUNS_ALL_ON_CUDA else INTERPRETED)]
 CASES += [("code-llama", "cuda", 3)]

@@ -18,6 +18,7 @@ from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.step import Step
 from llama_serve.quant.format import FORMATS, Quantized
+from tests.kernels.sweep import IS_SWEEP
 from tests.support import drive
 from tests.support.random_quantized import random_quantized, shuffled
 from tests.support.shapes import shaped
@@ -53,6 +54,9 @@ RUNNABLE = [
 @pytest.fixture(scope="module", params=RUNNABLE)
 def ops(request):
     bits, flags, dtype = request.param
+    is_usual = flags == NATIVE or (bits, dtype) == (256, torch.bfloat16) or "bf16" in flags
+    if not (is_usual or IS_SWEEP):
+        flags += " -O1"  # It takes the same branches, and builds in half the time.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLAMA_SERVE_CPU_FLAGS", flags)
         ops = CpuBackend(drive.ALONE, dtype, num_threads=3, timeout_s=1)

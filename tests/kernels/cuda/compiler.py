@@ -25,11 +25,13 @@ from tests.support import forks
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 # Compiling is slow, so the cards take turns at the dtypes.
 EVERY_TARGET = [(80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16")]
+# The least card has the least shared memory, and the greatest has tensor cores of another kind.
+LEAST, GREATEST = (86, "float16"), (90, "bfloat16")
 
 variants = {}  # every kernel compiled for the present target, by its hash
 
 
-def check_compiles(launch, targets=EVERY_TARGET):
+def check_compiles(launch, targets):
     """Fail unless each kernel of `launch(dtype)` fits each (capability, dtype) without spills."""
     kernels = compile_launches(launch, targets)
     assert {(kernel["card"], kernel["dtype"]) for kernel in kernels} == set(targets)

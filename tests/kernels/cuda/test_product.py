@@ -7,8 +7,9 @@ from llama_serve.backends.cuda.kernels import experts, gemm
 from llama_serve.backends.packed import Matrix, Packed, Stack
 from llama_serve.quant.format import FORMATS
 from llama_serve.quant.rounding import quantize
-from tests.kernels.cuda.compiler import EVERY_TARGET, check_compiles
+from tests.kernels.cuda.compiler import EVERY_TARGET, GREATEST, LEAST, check_compiles
 from tests.kernels.cuda.device import DEVICE
+from tests.kernels.sweep import IS_SWEEP
 from tests.support.random_quantized import random_quantized, shuffled
 
 COMMON = "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_0", "MXFP4"
@@ -90,11 +91,13 @@ def launch_a_step(dtype):
 
 
 def launch_every_format(dtype):
-    """Compiling is slow, so the rarer formats take one tiling on each of the two cards."""
-    for name in FORMATS:
-        if name in COMMON or dtype == torch.float16:
+    """The formats take turns at the two cards, each with its tiling. A sweep gives each both."""
+    is_least = dtype == torch.float16
+    for name in FORMATS if IS_SWEEP else list(FORMATS)[is_least::2]:
+        takes_both = IS_SWEEP and name in COMMON
+        if is_least or takes_both:
             launch(dtype, name, 4096, 4096, rows=[1])
-        if name in COMMON or dtype == torch.bfloat16:
+        if not is_least or takes_both:
             launch(dtype, name, 128_256, 4096, rows=[64], start=96)
 
 
@@ -112,16 +115,16 @@ def launch_experts(dtype):
 
 
 def test_experts_compile_in_the_compact_formats():
-    check_compiles(launch_experts, [(90, "bfloat16"), (86, "float16")])
+    check_compiles(launch_experts, [GREATEST, LEAST])
 
 
 def test_a_step_compiles_to_few_kernels_for_every_card():
-    kernels = check_compiles(launch_a_step)
+    kernels = check_compiles(launch_a_step, EVERY_TARGET)
     assert len(kernels) == 4 * len(EVERY_TARGET)  # two tiles, the sum of splits, and the widening
 
 
 def test_every_format_compiles():
-    check_compiles(launch_every_format, [(90, "bfloat16"), (86, "float16")])
+    check_compiles(launch_every_format, [GREATEST, LEAST])
 
 
 def test_float32_is_true_float32():

@@ -9,6 +9,7 @@ from llama_serve.backends.base import DRAW, NO_TOKEN
 from llama_serve.backends.cuda.kernels.sample import sample
 from tests.kernels.cuda.compiler import SHARED_BYTES, check_compiles
 from tests.kernels.cuda.device import DEVICE
+from tests.kernels.sweep import IS_SWEEP
 from tests.support import drive
 
 # Like a GPU, the interpreter computes both sides of a `where`. Unlike one, it remarks on them.
@@ -67,5 +68,6 @@ def launch(dtype):
 
 
 def test_it_compiles_once_for_a_vocabulary():
-    kernels = check_compiles(launch, [(card, "float32") for card in SHARED_BYTES])  # as logits are
-    assert len(kernels) == 2 * 2 * len(SHARED_BYTES)
+    cards = list(SHARED_BYTES) if IS_SWEEP else [86, 120]
+    kernels = check_compiles(launch, [(card, "float32") for card in cards])  # as logits are
+    assert len(kernels) == 2 * 2 * len(cards)
