@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from llama_serve.ipc.messages import Job, PromptImage, Rows
 from llama_serve.parallel.step import NUM_AXES, Ints, Step
 
-STORED_AS = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+STORED_AS = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}  # numpy's names
 
 
 class ImageError(Exception):
@@ -37,7 +37,7 @@ def hold_images(job: Job, kept: Mapping[bytes, Rows], width: int, is_bidirection
         if not (rows := kept.get(image.digest)):
             raise ImageError(f"the engine was not sent the embeddings of image {number}")
         num_rows = sum(stop - start for start, stop in image.spans)
-        num_values = len(rows.data) / STORED_AS[rows.dtype].itemsize
+        num_values = len(rows.data) / np.dtype(STORED_AS[rows.dtype]).itemsize
         if num_values != num_rows * width:
             raise ImageError(
                 f"image {number} has {num_values:.0f} embedding values, but its {num_rows} tokens "
