@@ -17,7 +17,7 @@ _POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src data:",  # the icon
+    "img-src data:",  # the icon and the user's own images. Such a URL fetches nothing.
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -38,6 +38,8 @@ def _describe(model: Model) -> Json:
         "role": model.role,
         "status": describe_state(model),
         "max_seq_len": model.max_seq_len,
+        "sees_images": model.sees_images,
+        "reports_progress": True,
         "can_infill": model.role == "infill"
         or (isinstance(model, ServedModel) and model.text.prompts.can_infill),
         "totals": totals_of(model, model.metrics.live_sums()),
@@ -46,11 +48,13 @@ def _describe(model: Model) -> Json:
         facts["local"] = msgspec.structs.asdict(model.limits)
         totals = facts["totals"]
         # The engine reports only after a step, and a long prompt's first step takes seconds. With
-        # nothing else running, the engine has begun on one of the waiting jobs.
+        # nothing else running, the engine has begun on one of the waiting jobs, with unknown KV.
         if totals["queued"] and not totals["running"]:
-            totals |= {"running": 1, "queued": totals["queued"] - 1}
+            totals |= {"running": 1, "queued": totals["queued"] - 1, "kv_cache_tokens": None}
     elif isinstance(model, RemoteModel):
         upstreams = model.pool.upstreams  # Their addresses are not shown to users.
         facts["upstreams"] = {"all": len(upstreams), "up": len(model.pool.up(tried=()))}
+        # Another kind of server may refuse `return_progress`.
+        facts["reports_progress"] = all(each.reports_counts for each in upstreams)
         facts["totals"] |= {"running": sum(each.num_requests for each in upstreams), "queued": 0}
     return facts

@@ -1,5 +1,6 @@
 """The page in headless Chromium. One file, so that one browser serves all of it."""
 
+import base64
 import contextlib
 import http.server
 import json
@@ -15,14 +16,29 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import tokenizers
 import yaml
+from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
-from llama_serve.ipc.messages import Answer, Close, Load, Locate, Occupancy, Open, Output, Outputs
+from llama_serve.config.limits import MAX_IMAGE_BYTES
+from llama_serve.ipc.messages import (
+    Answer,
+    Close,
+    Load,
+    Loaded,
+    Locate,
+    Occupancy,
+    Open,
+    Output,
+    Outputs,
+    TowerFiles,
+)
 from tests.http.accounts.team import Person
 from tests.http.ui.names import HOST, MARKUP
 from tests.support.scripted_server import END, LIMITS, Server, configured, smollm_tokenizer
 from tests.support.text_folders import smollm_folder
+from tests.support.vision_models import image_file, make_image, write_vision_model
 from tests.support.waiting import PATIENCE_S, wait_until
 
 PHONE = {"width": 340, "height": 700}
@@ -56,7 +72,7 @@ def visit(browser, url, expected_errors="$^", **options):
         page.goto(url)
         yield page
         assert page.title() == "llama_serve"
-        assert page.locator("img").count() == 0
+        assert page.locator("img:not(.images > img, .thumbnail > img)").count() == 0
     base = url.rpartition("/")[0]
     assert [each for each in urls if not each.startswith(f"{base}/") or "?" in each] == []
     assert [error for error in errors if not re.search(expected_errors, error)] == []
@@ -109,6 +125,11 @@ def put(page, name, text):
 def stored_texts(page):
     chats = map(json.loads, stored(page).values())
     return sorted([turn["content"] for turn in chat["turns"]] for chat in chats)
+
+
+def delete(page, row):
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(row, "Delete")
 
 
 def exported(page, place, name):
@@ -240,6 +261,7 @@ def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser,
         page.locator("#send").dblclick()
         job = server.next_job()
         expect(page.locator(".queue .figure")).to_have_text("1 running, 0 waiting")
+        expect(page.locator("#models")).to_contain_text("Requests hold a part of")
         assert server.jobs.empty() and not was_cancelled(server, job)
 
         server.emit(job, [], num_processed=64)
@@ -251,6 +273,19 @@ def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser,
         expect(page.get_by_role("progressbar")).to_be_hidden()
         page.get_by_role("log").press("Escape")
         wait_until(lambda: was_cancelled(server, job))
+
+
+def test_another_llama_serve_shows_its_progress_too(browser, server, shared_server, encode):
+    shared_server.script = None
+    with visit(browser, f"{server.url}/") as page:
+        page.locator("#chat-model").select_option("far")
+        say(page, "Hi")
+        job = shared_server.next_job()
+        shared_server.emit(job, [], num_processed=16)
+        expect(page.locator("footer")).to_contain_text(f"16 of {len(job.prompt)} tokens")
+        shared_server.emit(job, [END], "stop")
+        expect(page.locator("#chat-note")).to_have_text("The model wrote no answer.")
+        expect(page.get_by_label("Message")).to_have_value("Hi")
 
 
 def test_chats_outlive_a_reload_and_are_searched_exported_and_deleted(browser, server, encode):
@@ -278,8 +313,7 @@ def test_chats_outlive_a_reload_and_are_searched_exported_and_deleted(browser, s
         page.once("dialog", lambda dialog: dialog.dismiss())
         press(rows, "Delete")
         assert len(stored(page)) == 2
-        page.once("dialog", lambda dialog: dialog.accept())
-        press(rows, "Delete")
+        delete(page, rows)
         expect(page.locator("#turns article")).to_have_count(0)
         assert stored_texts(page) == [["Second", "Half a reply"]]
 
@@ -345,8 +379,10 @@ def test_two_tabs_share_a_chat_and_neither_overwrites_the_other(browser, server,
         other = page.context.new_page()
         other.goto(page.url)
         press(other, "Q")
+        (exporter := other.get_by_role("button", name="Export", exact=True)).focus()
         converse(page, server, encode, "R", "B")
         expect(other.locator(".user")).to_have_text(["Q", "R"])
+        expect(exporter).to_be_focused()  # although the list has been drawn again
 
         server.script = None
         say(page, "Slow")
@@ -380,26 +416,36 @@ def test_full_storage_is_told_and_the_chat_is_saved_once_there_is_room(browser, 
         press(page, "New chat")
         rows = page.locator("#chat-list li")
         expect(rows.first).to_contain_text("NewNot saved")
-        page.once("dialog", lambda dialog: dialog.accept())
-        press(rows.last, "Delete")
+        delete(page, rows.last)
         expect(page.get_by_role("alert")).to_be_hidden()
         assert stored_texts(page) == [["New", "B"]]
 
 
-def test_settings_and_text_files_reach_the_model_and_pictures_are_refused(browser, server, encode):
-    hand_over = """(box, [type, files]) => {
+def hand_over(place, how, files, texts=()):
+    """Paste or drop files, each with a name, a type and bytes, and text of the types in `texts`."""
+    script = """(place, [how, files, texts]) => {
         const data = new DataTransfer();
         for (const [name, type, bytes] of files)
             data.items.add(new File([new Uint8Array(bytes)], name, {type}));
-        const init = {bubbles: true, clipboardData: data, dataTransfer: data};
-        box.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, init));
+        for (const type of texts) data.setData(type, "text");
+        const init = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
+        return place.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, init));
     }"""
+    files = [[name, kind, [*data]] for name, kind, data in files]
+    is_left_to_the_browser = place.evaluate(script, [how, files, [*texts]])
+    return not is_left_to_the_browser
+
+
+def test_settings_and_text_files_reach_the_model_and_other_files_do_not(browser, server, encode):
     with visit(browser, f"{server.url}/", viewport=PHONE) as page:
         box = page.get_by_label("Message")
-        box.evaluate(hand_over, ["paste", [["a.md", "", [*b"```\n"]], ["b.png", "image/png", [1]]]])
-        expect(page.locator("#refusals")).to_contain_text("b.png is a picture")
+        others = [("b.png", "image/png", [1]), ("b.heic", "image/heic", [1])]
+        hand_over(box, "paste", [("a.md", "", b"```\n"), *others])
+        expect(page.locator("#refusals")).to_have_text(
+            "b.png is damaged. b.heic is not a PNG, JPEG, WebP or GIF image."
+        )
         dropped = [["c.txt", "", [*"é".encode("utf-16")]], ["d.bin", "", [0]], ["e.txt", "", [65]]]
-        box.evaluate(hand_over, ["drop", dropped])
+        hand_over(box, "drop", dropped)
         expect(page.locator("#refusals")).to_contain_text("d.bin is not a text file")
         press(page, "Remove e.txt")
         large = {"name": "f.log", "mimeType": "text/plain", "buffer": b"a" * (2**20 + 1)}
@@ -426,6 +472,210 @@ def test_settings_and_text_files_reach_the_model_and_pictures_are_refused(browse
             "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n"
             "File: a.md\n````\n```\n````\n\nFile: c.txt\n```\né\n```\n\nHi<|im_end|>"
         )
+
+
+@pytest.fixture(scope="module")
+def studio(tmp_path_factory):
+    """A model that sees, with a real tower, beside one that does not."""
+    write_vision_model("qwen3_5", folder := tmp_path_factory.mktemp("qwen"))
+    toml = 'dtype = "float32"\n[models.eyes]\nmodel = "a"\n[models.blind]\nmodel = "b"'
+    server = Server(**configured(tmp_path_factory.mktemp("studio"), toml))
+    try:
+        tower = TowerFiles(str(folder), is_required=True)
+        assert server.load(folder, "eyes", tower=tower) == server.load(folder, "blind") == Loaded()
+        for _ in range(2):
+            server.pipe.send(LIMITS)
+        wait_until(lambda: server.http.get("/health").status_code == 200)
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        server.answer = [*tokenizer.encode("Seen").ids, tokenizer.token_to_id("<|im_end|>")]
+        yield server
+    finally:
+        assert "Traceback" not in server.read_log()
+
+
+@pytest.fixture
+def seeing(studio):
+    return studio.reset(studio.answer)
+
+
+def image(name, width=32, height=16):
+    """A file to hand over. The model's grid for it is an eighth of each side."""
+    kind = name.rpartition(".")[2]
+    return name, f"image/{kind}", image_file(make_image(0, width, height), kind)
+
+
+def url_of(file):
+    return f"data:{file[1]};base64,{base64.b64encode(file[2]).decode()}"
+
+
+def pick(page, how, *files):
+    with page.expect_file_chooser() as chooser:
+        how(page.get_by_role("button", name="Attach"))
+    fields = ("name", "mimeType", "buffer")
+    chooser.value.set_files([dict(zip(fields, file, strict=True)) for file in files])
+
+
+def grids_sent(page, server):
+    """Wait for the scripted answer, and give the rows and columns of its job's images."""
+    return [each.grid for each in answered(page, server, "Seen").images]
+
+
+def expect_drawn(place, *widths):
+    images = place.locator("img")
+    expect(images).to_have_count(len(widths))
+    for index, width in enumerate(widths):
+        expect(images.nth(index)).to_have_js_property("naturalWidth", width)
+
+
+def expect_stored_images(page, number):
+    script = """() => new Promise(resolve => {
+        indexedDB.open("llama_serve").onsuccess = ({target: {result: database}}) =>
+            database.transaction("images").objectStore("images").count().onsuccess =
+                ({target}) => resolve(target.result);
+    })"""
+    wait_until(lambda: page.evaluate(script) == number)
+
+
+def test_images_are_pasted_dropped_picked_sent_kept_and_exported(browser, seeing):
+    files = [image("a[1].png"), image("b.jpeg", 16, 32), image("c.webp", 48), image("d.gif", 16)]
+    grids = [(2, 4), (4, 2), (2, 6), (2, 2)]
+    with visit(browser, f"{seeing.url}/") as page:
+        box, question = page.get_by_label("Message"), page.locator(".question")
+        assert not hand_over(box, "paste", [image("cells.png")], ["text/plain", "text/html"])
+        assert hand_over(page.get_by_role("log"), "paste", files[:1], ["text/html"])
+        hand_over(page.locator("aside"), "drop", [files[1], image("wrong.png")])
+        pick(page, lambda attach: attach.press("Enter"), *files[2:])
+        press(page, "Remove wrong.png")
+        expect(box).to_be_focused()
+        expect_drawn(page.locator(".tray"), 32, 16, 48, 16)
+
+        seeing.script = None
+        say(page, "What?")
+        job = seeing.next_job()
+        assert [each.grid for each in job.images] == grids
+        expect(page.locator("footer")).to_have_text("Waiting for the model to read the images…")
+        expect(page.locator(".tray img")).to_have_count(0)
+        seeing.emit(job, seeing.answer[:-1])
+        expect(page.locator(".body")).to_have_text("Seen")
+        page.reload()  # in mid-reply
+        expect_drawn(question, 32, 16, 48, 16)
+        assert "base64" not in str(stored(page))
+
+        seeing.script = seeing.answer
+        expect(page.locator("#send")).to_be_enabled()
+        press(page, "Ask again")
+        assert answered(page, seeing, "Seen").images == job.images
+
+        rows, search = page.locator("#chat-list li"), page.get_by_label("Search chats")
+        search.fill("image-")  # as in an image's id
+        expect(rows).to_have_text("No chat matches.")
+        search.fill("C.WEBP")
+        document = MarkdownIt().render(exported(page, rows, "Export"))
+        assert re.findall('<img src="(.*?)"', document) == [*map(url_of, files)]
+        (chat,) = json.loads(exported(page, page, "Export all as JSON"))
+        assert [each["url"] for each in chat["turns"][0]["images"]] == [*map(url_of, files)]
+
+        press(question, "Edit")
+        press(page, "Remove b.jpeg")
+        page.get_by_label("Edited text").fill("")
+        page.keyboard.press("Enter")
+        assert grids_sent(page, seeing) == [grids[0], *grids[2:]]
+        expect_stored_images(page, 3)
+
+        say(page, "And?")
+        assert len(grids_sent(page, seeing)) == 3
+        press(page.locator(".assistant").first, "Ask again")  # A second chat shares the images.
+        grids_sent(page, seeing)
+        expect(rows.locator(".title")).to_have_text(["a[1].png"] * 2)
+        delete(page, rows.last)
+        expect_stored_images(page, 3)
+        delete(page, rows)
+        expect_stored_images(page, 0)
+
+
+def test_on_a_phone_a_model_that_cannot_see_says_so_and_the_draft_stays(browser, seeing):
+    with visit(browser, f"{seeing.url}/", viewport=PHONE, is_mobile=True, has_touch=True) as page:
+        box, menu, warning = map(page.locator, ["#message", "#chat-model", "#blind-note"])
+        expect(menu.locator("option")).to_have_text(["eyes · sees images", "blind"])
+        expect(page.locator(".model", has_text="sees images").locator("h3")).to_contain_text("eyes")
+        menu.select_option("blind")
+        pick(page, lambda attach: attach.tap(), image("a.png"))
+        expect(warning).to_have_text("blind cannot see images. Remove them, or choose eyes.")
+        box.fill("What?")
+        box.press("Enter")  # A touch keyboard has no other key for a new line.
+        page.locator("#send").tap()
+        expect(page.locator("#chat-note")).to_contain_text("Not sent")
+        expect(box).to_have_value("What?\n")
+
+        menu.select_option("eyes")
+        expect(warning).to_be_hidden()
+        press(page, "Send")  # A tap this soon after the last would be a double click.
+        assert grids_sent(page, seeing) == [(2, 4)]
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+        menu.select_option("blind")
+        expect(warning).to_contain_text("cannot see this chat's images")
+        box.fill("Go on")
+        press(page, "Send")
+        assert grids_sent(page, seeing) == []
+
+        page.get_by_role("link", name="Set-up").tap()
+        press(page, "opencode")
+        config = json.loads(page.locator("#recipe code").text_content())
+        models = config["provider"]["llama_serve"]["models"]
+        assert "image" in models["eyes"]["modalities"]["input"]
+        assert "modalities" not in models["blind"]
+
+
+def test_a_refused_image_is_named_and_can_be_taken_back(browser, seeing, tmp_path):
+    name, kind, data = image("cut.png", 64, 64)
+    with visit(browser, f"{seeing.url}/", "status of 400") as page:
+        box = page.get_by_label("Message")
+        (big := tmp_path / "big.png").write_bytes(bytes(MAX_IMAGE_BYTES + 1))
+        page.locator("#file-chooser").set_input_files(big)
+        expect(page.locator("#refusals")).to_have_text("big.png is over 32 MiB.")
+
+        held = []
+        page.route("**/chat/completions", lambda route: held.append(route), times=1)
+        hand_over(box, "drop", [image("good.png"), (name, kind, data[: len(data) // 2])])
+        say(page, "What?")
+        expect_stored_images(page, 2)
+        box.fill("Typed meanwhile")
+        held[0].continue_()
+        expect(page.get_by_role("alert")).to_contain_text("cut.png is truncated")
+        expect(box).to_have_value("What?\n\nTyped meanwhile")
+        expect_stored_images(page, 0)
+        press(page, "Remove cut.png")
+        page.keyboard.press("Enter")
+        assert grids_sent(page, seeing) == [(2, 4)]
+        expect(page.locator(".question img")).to_have_attribute("alt", "good.png")
+
+
+def test_images_that_the_browser_has_no_room_for_or_has_lost_are_told(browser, seeing):
+    with visit(browser, f"{seeing.url}/") as page:
+        tools, rows = page.context.new_cdp_session(page), page.locator("#chat-list li")
+        tools.send("Storage.overrideQuotaForOrigin", {"origin": seeing.url, "quotaSize": 1})
+        hand_over(page.get_by_label("Message"), "drop", [image("a.png")])
+        say(page, "What?")
+        assert grids_sent(page, seeing) == [(2, 4)]
+        expect(page.get_by_role("alert")).to_contain_text("storage is full")
+        assert not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+        assert "data:image/png" in exported(page, rows, "Export")
+
+        tools.send("Storage.overrideQuotaForOrigin", {"origin": seeing.url})
+        say(page, "And?")
+        grids_sent(page, seeing)
+        expect_stored_images(page, 1)
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+        tools.send(
+            "Storage.clearDataForOrigin", {"origin": seeing.url, "storageTypes": "indexeddb"}
+        )
+        page.reload()
+        expect(page.locator(".images")).to_have_text("a.png is no longer in this browser")
+        say(page, "Still?")
+        assert grids_sent(page, seeing) == []
+        assert stored_texts(page) == [["What?", "Seen", "And?", "Seen", "Still?", "Seen"]]
 
 
 def test_ranks_and_plots_follow_a_reply_under_way_even_on_a_phone(browser, server):

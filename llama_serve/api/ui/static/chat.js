@@ -1,21 +1,24 @@
 // The open chat: draws its turns, sends its questions, and saves it when a reply has ended.
 
+import { tray } from "./attachments.js";
 import { markCurrent, startList, uncoverChat } from "./chats.js";
 import * as composer from "./composer.js";
-import { button, byId, choicesOf, el } from "./dom.js";
+import { byId, choicesOf } from "./dom.js";
+import { failureNode } from "./failure.js";
 import { followEnd } from "./follow.js";
 import { generate } from "./generate.js";
-import { messagesOf } from "./messages.js";
+import { keepImages } from "./images.js";
+import { imagesOf, messagesOf } from "./messages.js";
 import { questionNode } from "./question.js";
 import { Reply } from "./reply.js";
-import { explain } from "./server.js";
 import * as settings from "./settings.js";
 import * as store from "./store.js";
-import { count, whole } from "./units.js";
+import { dotted } from "./units.js";
 
 const OPEN_ITEM = "llama_serve.open_chat"; // in session storage, so each tab has its own
 
 const [log, modelMenu, note] = ["turns", "chat-model", "chat-note"].map(byId);
+const blindNote = byId("blind-note");
 const setModels = choicesOf(modelMenu);
 const views = new WeakMap(); // by turn
 
@@ -28,12 +31,16 @@ export function update(status) {
   const isFirst = !modelMenu.options.length;
   const ofRole = (role) => status.models.filter((model) => model.role === role);
   models = [...ofRole("chat"), ...ofRole("infill")];
-  setModels(models.map(({ name }) => [name, name]));
+  const labelOf = ({ name, sees_images }) => dotted(name, sees_images && "sees images");
+  setModels(models.map((model) => [labelOf(model), model.name]));
   if (isFirst) chooseModel();
-  showContext();
+  showFit();
 }
 
 const chosenModel = () => models.find(({ name }) => name === modelMenu.value);
+
+// Only a loaded model is known not to see. Any other gets the images, and may refuse them.
+const isBlind = (model) => Boolean(model?.local) && !model.sees_images;
 
 function chooseModel() {
   if (models.some(({ name }) => name === chat.data.model)) modelMenu.value = chat.data.model;
@@ -75,18 +82,18 @@ function draw(turns) {
   const numSame = nodes.filter((node, index) => node === log.children[index]).length;
   while (log.children.length > numSame) log.lastChild.remove();
   log.append(...nodes.slice(numSame));
-  showContext();
+  showFit();
 }
 
 function viewOf(turn) {
   const askAt = (index, question) => ask(shown.slice(0, index), question);
   if (views.has(turn)) return views.get(turn);
   if (turn.role === "user") {
-    const onEdit = (content) => askAt(shown.indexOf(turn), { ...turn, content });
+    const onEdit = (changed) => askAt(shown.indexOf(turn), { ...turn, ...changed });
     return views.set(turn, { node: questionNode(turn, onEdit) }).get(turn);
   }
   const onAgain = () => askAt(shown.indexOf(turn) - 1, shown[shown.indexOf(turn) - 1]);
-  const onEdit = (content) => {
+  const onEdit = ({ content }) => {
     Object.assign(turn, { content, remark: "edited" });
     views.get(turn).draw();
     if (chat.data.turns.includes(turn)) save();
@@ -95,10 +102,21 @@ function viewOf(turn) {
   return views.set(turn, new Reply(turn, { onEdit, onAgain })).get(turn);
 }
 
-function showContext() {
+/** Shows how the chat suits the chosen model: in its length, and in its images. */
+function showFit() {
+  const model = chosenModel();
   const last = shown.findLast((turn) => turn.prompt_tokens);
   const numTokens = last ? last.prompt_tokens + (last.completion_tokens ?? 0) : 0;
-  composer.showContext(numTokens, chosenModel()?.max_seq_len);
+  composer.showContext(numTokens, model?.max_seq_len);
+  const warning = isBlind(model) ? blindWarning(model.name) : "";
+  if (blindNote.textContent !== warning) blindNote.textContent = warning; // or it is read out again
+}
+
+function blindWarning(name) {
+  const seeing = models.find((model) => model.sees_images);
+  const cure = seeing ? `Remove them, or choose ${seeing.name}.` : "Remove them to send the rest.";
+  if (tray.images.length) return `${name} cannot see images. ${cure}`;
+  return imagesOf(shown).length ? `${name} cannot see this chat's images, only its text.` : "";
 }
 
 function setRunning(reply) {
@@ -110,10 +128,21 @@ function setRunning(reply) {
 /** Asks `question` after the turns `before`. Returns false if nothing can be sent now. */
 function ask(before, question) {
   if (!composer.canSend() || !settings.checkSettings()) return false;
+  if (question.images?.length && isBlind(chosenModel())) {
+    note.textContent = "Not sent, since the message has an image.";
+    return false;
+  }
   composer.focusMessage();
   note.textContent = "";
   exchange(before, question);
   return true;
+}
+
+/** What happens before the stream tells of any progress. */
+function awaitedOf(model, { images = [] }) {
+  if (model && model.status.value !== "loaded") return "Waiting for the model to load and begin…";
+  if (!images.length) return "Waiting for the first token…";
+  return `Waiting for the model to read the ${images.length > 1 ? "images" : "image"}…`;
 }
 
 async function exchange(before, question) {
@@ -124,8 +153,7 @@ async function exchange(before, question) {
   const fields = {
     ...settings.requestFields(given),
     model: modelMenu.value,
-    messages: messagesOf(given.system, [...before, question]),
-    ...(!model?.upstreams && { return_progress: true }), // Another server may refuse the field.
+    ...(model?.reports_progress && { return_progress: true }),
   };
   /** Ends the reply because its chat is being left. */
   const keep = () => {
@@ -139,20 +167,21 @@ async function exchange(before, question) {
   followEnd();
   setRunning(own);
   const reply = viewOf(answer);
-  reply.node.ariaBusy = "true"; // A screen reader waits for the whole reply.
+  reply.begin(awaitedOf(model, question));
+  keepImages(imagesOf([question])); // A tab that closes in mid-reply has no time for this.
   let frame, failure;
   try {
+    fields.messages = await messagesOf(given.system, [...before, question]);
     await generate(answer, fields, controller.signal, (progress) => {
       cancelAnimationFrame(frame); // However fast the tokens come, draw once per frame.
-      frame = requestAnimationFrame(() => (reply.draw(progress), showContext()));
+      frame = requestAnimationFrame(() => (reply.draw(progress), showFit()));
     });
   } catch (error) {
     if (controller.signal.aborted) answer.remark = "stopped";
     else failure = error;
   }
   cancelAnimationFrame(frame);
-  reply.draw();
-  reply.node.ariaBusy = null;
+  reply.end();
   if (running !== own) return;
   setRunning(null);
   if (answer.content) {
@@ -163,9 +192,12 @@ async function exchange(before, question) {
     if (isNew) viewOf(question).node.classList.add("unanswered");
     else draw(chat.data.turns);
     shown = chat.data.turns;
+    store.releaseImages(JSON.stringify(question));
+    if (!failure && !controller.signal.aborted) note.textContent = "The model wrote no answer.";
   }
-  if (failure) (reply.node.isConnected ? reply.node : log).append(failureNode(failure));
-  showContext();
+  const place = reply.node.isConnected ? reply.node : log;
+  if (failure) place.append(failureNode(failure, question, startAnew));
+  showFit();
 }
 
 /** Only the last exchange is ever replaced. A change further back goes on as a new chat. */
@@ -177,17 +209,6 @@ function commit(turns, model) {
   }
   Object.assign(chat.data, { turns, model });
   save();
-}
-
-function failureNode(error) {
-  const { type, n_prompt_tokens, n_ctx } = error.details ?? {};
-  const isFull = type === "exceed_context_size_error" && n_ctx;
-  const text = isFull
-    ? `This chat has ${count(n_prompt_tokens, "token")}, which leaves no room for a reply in the ` +
-      `model's context of ${whole(n_ctx)}. Shorten the message, or start a new chat.`
-    : explain(error);
-  const alert = Object.assign(el("p.error", text), { role: "alert" });
-  return el("div.failure", alert, isFull && button("Start a new chat", startAnew));
 }
 
 // A tab that is busy keeps its own version, which becomes a copy when it is saved.
@@ -208,7 +229,12 @@ addEventListener("pagehide", () => {
 });
 
 byId("new-chat").addEventListener("click", startAnew);
-modelMenu.addEventListener("change", showContext);
+for (const node of [modelMenu, tray.node]) {
+  node.addEventListener("change", () => {
+    note.textContent = "";
+    showFit();
+  });
+}
 settings.onSettingsChange(() => chat.data.turns.length && save());
 
 composer.startComposer({

@@ -1,7 +1,7 @@
 // The list of chats beside the conversation, with search, export and deletion.
 
 import { button, byId, el, quietButton, toggles } from "./dom.js";
-import { documentOf, textOf, titleOf } from "./messages.js";
+import { documentOf, searchTextOf, titleOf, withUrls } from "./messages.js";
 import { changes, hasUnsaved, isUnsaved, listChats, remove } from "./store.js";
 
 const DAY_FORMAT = { month: "short", day: "numeric" };
@@ -35,13 +35,15 @@ function draw() {
   const all = listChats();
   const found = words.length ? all.filter((chat) => holds(chat, words)) : all;
   const none = el("li.hint", all.length ? "No chat matches." : "Chats are kept in this browser.");
+  const focused = document.activeElement.dataset.place;
   list.replaceChildren(...(found.length ? found.map(row) : [none]));
+  [...list.querySelectorAll("button")].find(({ dataset }) => dataset.place === focused)?.focus();
   byId("export-all").hidden = !all.length;
   byId("storage-full").hidden = !hasUnsaved();
 }
 
 function holds({ data }, words) {
-  const text = data?.turns.map(textOf).join("\n").toLowerCase() ?? "";
+  const text = data ? searchTextOf(data).toLowerCase() : "";
   return words.every((word) => text.includes(word));
 }
 
@@ -50,15 +52,17 @@ function row(chat) {
   const title = data ? titleOf(data) : problem;
   const opener = button(title, () => handlers.onOpen(chat));
   Object.assign(opener, { className: "title", title, disabled: !data });
-  const exporter = quietButton("Export", () =>
-    data ? download(`${title}.md`, documentOf(data)) : download(`${id}.json`, stored),
+  const exporter = quietButton("Export", async () =>
+    data ? download(`${title}.md`, await documentOf(data)) : download(`${id}.json`, stored),
   );
   const deleter = quietButton("Delete", () => {
     if (!confirm(`Delete “${title}”? This cannot be undone.`)) return;
-    remove(id);
+    remove(chat);
     handlers.onDelete(chat);
     search.focus();
   });
+  // The list is drawn anew at each save, and the focus must find its button again.
+  [opener, exporter, deleter].forEach((each, index) => (each.dataset.place = `${id} ${index}`));
   const day = data && new Date(data.updated_at).toLocaleDateString([], DAY_FORMAT);
   const state = isUnsaved(chat) ? el("span.error", "Not saved") : el("span.hint", day);
   const node = el("li", opener, el("div.actions", state, exporter, deleter));
@@ -72,8 +76,10 @@ function download(name, text) {
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
 
-byId("export-all").addEventListener("click", () => {
-  const chats = listChats().map(({ data, stored }) => data ?? stored);
+byId("export-all").addEventListener("click", async () => {
+  const whole = async ({ data, stored }) =>
+    data ? { ...data, turns: await withUrls(data.turns) } : stored;
+  const chats = await Promise.all(listChats().map(whole));
   download("llama_serve-chats.json", JSON.stringify(chats, null, 2));
 });
 search.addEventListener("input", draw);

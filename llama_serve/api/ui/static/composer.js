@@ -1,20 +1,22 @@
 // The message box, with Send and Stop, and the measure of the context below it.
 
-import { attachedFiles, setFiles } from "./attachments.js";
-import { byId } from "./dom.js";
+import { tray, whenAttached } from "./attachments.js";
+import { byId, submitsOnEnter } from "./dom.js";
 import { count, whole } from "./units.js";
 
 const [input, form, sendButton, stopButton] = ["message", "composer", "send", "stop"].map(byId);
 
 /** `onSend` gets the question, and returns whether it was taken. */
 export function startComposer({ onSend, onStop }) {
-  form.addEventListener("submit", (event) => {
+  form.addEventListener("submit", async (event) => {
     event.preventDefault();
-    const question = { role: "user", content: input.value, files: attachedFiles() };
-    if (!(question.content.trim() || question.files.length) || !onSend(question)) return;
+    await whenAttached();
+    const question = { role: "user", content: input.value, files: tray.files, images: tray.images };
+    if ((!question.content.trim() && tray.isEmpty) || !onSend(question)) return;
     input.value = "";
-    setFiles([]);
+    tray.set({});
   });
+  submitsOnEnter(input);
   // Send and Stop take each other's place, so a double click's second half would undo its first.
   sendButton.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   stopButton.addEventListener("click", (event) => event.detail > 1 || onStop());
@@ -36,11 +38,10 @@ export function setRunning(isRunning) {
   stopButton.hidden = !isRunning;
 }
 
-/** Puts a question back into the box, unless something else has been written there. */
-export function giveBack({ content, files }) {
-  if (input.value || attachedFiles().length) return;
-  input.value = content;
-  setFiles(files);
+/** Puts a question back into the box, before whatever has been written there since. */
+export function giveBack(question) {
+  input.value = [question.content, input.value].filter(Boolean).join("\n\n");
+  tray.add(question);
 }
 
 /** `maxTokens` is null where the context length is unknown. */
@@ -53,10 +54,3 @@ export function showContext(numTokens, maxTokens) {
     ? `Context: ${whole(numTokens)} of ${count(maxTokens, "token")}`
     : `Context: ${count(numTokens, "token")}`;
 }
-
-input.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    form.requestSubmit();
-  }
-});

@@ -67,3 +67,13 @@ export function choicesOf(select) {
     );
   });
 }
+
+/** Enter submits a text box's form. A touch keyboard has no Shift+Enter, so there it does not. */
+export function submitsOnEnter(box) {
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    if (matchMedia("(pointer: coarse)").matches) return;
+    event.preventDefault();
+    box.form.requestSubmit();
+  });
+}

@@ -1,32 +1,31 @@
-// A box that stands in for a turn while its text is edited.
+// A box that stands in for a turn while it is edited.
 
-import { button, el } from "./dom.js";
+import { button, el, submitsOnEnter } from "./dom.js";
+import { Tray } from "./tray.js";
 
-/** `onDone` gets the new text, and returns whether it was taken. */
-export function edit(article, text, label, onDone) {
+/** `onDone` gets the new `content`, `files` and `images`, and returns whether they were taken. */
+export function edit(article, turn, label, onDone) {
   const opener = document.activeElement;
-  const box = Object.assign(el("textarea"), { value: text, required: true });
-  box.ariaLabel = "Edited text";
+  const box = Object.assign(el("textarea"), { value: turn.content, ariaLabel: "Edited text" });
+  const tray = new Tray(box);
+  tray.node.addEventListener("change", () => (box.required = tray.isEmpty));
+  tray.set(turn);
   const close = () => {
     form.remove();
     opener.focus();
   };
   const buttons = el("div.actions", button("Cancel", close), el("button.primary", label));
-  const form = el("form.editor", box, buttons);
+  const form = el("form.editor", tray.node, box, buttons);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (onDone(box.value)) close();
+    if (onDone({ content: box.value, files: tray.files, images: tray.images })) close();
   });
-  box.addEventListener("keydown", (event) => {
-    if (event.isComposing) return;
-    if (event.key === "Escape") {
-      event.stopPropagation(); // It would also stop a reply.
-      close();
-    } else if (event.key === "Enter" && !event.shiftKey) {
-      event.preventDefault();
-      form.requestSubmit();
-    }
+  form.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || event.isComposing) return;
+    event.stopPropagation(); // It would also stop a reply.
+    close();
   });
+  submitsOnEnter(box);
   article.append(form);
   box.focus();
 }

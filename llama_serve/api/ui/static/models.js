@@ -12,12 +12,13 @@ export function update({ models }) {
   draw(models.map(({ totals, ...model }) => ({ ...model, numHeld: totals.kv_cache_tokens })));
 }
 
-function describe({ name, role, status, max_seq_len, local, upstreams, numHeld }) {
+function describe({ name, role, status, sees_images, max_seq_len, local, upstreams, numHeld }) {
   const facts = dotted(
     local?.backend,
     local?.quantization ?? local?.dtype,
     local?.num_stages > 1 && count(local.num_stages, "stage"),
     max_seq_len && `context ${whole(max_seq_len)}`,
+    sees_images && "sees images",
   );
   const heading = el("h3", el("span", name), el("span.tag", role));
   const place = local ? here(local, numHeld) : [upstreams ? elsewhere(upstreams) : away(status)];
@@ -66,6 +67,7 @@ function here({ slices, kv_cache_tokens, num_stages, device }, numHeld) {
       ),
     );
   });
-  const use = `Requests hold ${whole(numHeld)} of the cache's ${count(kv_cache_tokens, "token")}`;
+  const size = `the cache's ${count(kv_cache_tokens, "token")}`;
+  const use = `Requests hold ${numHeld === null ? "a part" : whole(numHeld)} of ${size}`;
   return [el("ul.ranks", ...ranks), el("p.legend", el("span.key.held", use))];
 }

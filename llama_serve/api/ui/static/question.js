@@ -1,15 +1,19 @@
-// One of the user's turns: its files and its text.
+// One of the user's turns: its images, its files and its text.
 
 import { el, quietButton } from "./dom.js";
 import { edit } from "./editor.js";
+import { imageNode } from "./images.js";
 
-/** `onEdit` gets the new text, and returns whether it was taken. */
-export function questionNode({ content, files }, onEdit) {
-  const shown = files.map(({ name, text }) =>
-    el("details.file", el("summary", name), el("pre", text)),
+/** `onEdit` gets the changed fields, and returns whether they were taken. */
+export function questionNode(turn, onEdit) {
+  const { content, files, images = [] } = turn;
+  const editor = quietButton("Edit", () => edit(node, turn, "Send again", onEdit));
+  const node = el(
+    "article.question",
+    images.length && el("div.images", ...images.map(imageNode)),
+    ...files.map(({ name, text }) => el("details.file", el("summary", name), el("pre", text))),
+    content && el("div.user", content),
+    el("div.actions.changes", editor),
   );
-  const editor = quietButton("Edit", () => edit(node, content, "Send again", onEdit));
-  const actions = el("div.actions.changes", editor);
-  const node = el("article.question", ...shown, content && el("div.user", content), actions);
   return node;
 }

@@ -171,8 +171,15 @@ export const RECIPES = {
   },
 };
 
-function opencodeModel({ max_seq_len: context }) {
-  return context ? { limit: { context, output: replyTokens(context) } } : {};
+function opencodeModel({ max_seq_len: context, sees_images }) {
+  return {
+    ...(context && { limit: { context, output: replyTokens(context) } }),
+    // Without these, opencode leaves images out of its requests.
+    ...(sees_images && {
+      attachment: true,
+      modalities: { input: ["text", "image"], output: ["text"] },
+    }),
+  };
 }
 
 function continueModel({ name, role, can_infill, max_seq_len }, address, key) {

@@ -16,18 +16,32 @@ export class Reply {
   #bar = Object.assign(el("progress"), { ariaLabel: "Prompt read" });
   #footer = el("footer");
   #actions;
+  #awaited = "";
 
-  /** `onEdit` gets the new text, and returns whether it was taken. */
+  /** `onEdit` gets the changed fields, and returns whether they were taken. */
   constructor(turn, { onEdit, onAgain }) {
     this.#turn = turn;
     const changes = el(
       "span.changes",
-      quietButton("Edit", () => edit(this.node, turn.content, "Save", onEdit)),
+      quietButton("Edit", () => edit(this.node, turn, "Save", onEdit)),
       quietButton("Ask again", onAgain),
     );
     this.#actions = el("div.actions", copyButton("Copy reply", () => turn.content), changes);
     const end = el("div.end", this.#bar, this.#footer, this.#actions);
     this.node = el("article.assistant", this.#details, this.#body.node, end);
+    this.draw();
+  }
+
+  /** Until `end`, says what is `awaited` whenever there is nothing else to say. */
+  begin(awaited) {
+    this.#awaited = awaited;
+    this.node.ariaBusy = "true"; // A screen reader waits for the whole reply.
+    this.draw();
+  }
+
+  end() {
+    this.#awaited = "";
+    this.node.ariaBusy = null;
     this.draw();
   }
 
@@ -44,7 +58,7 @@ export class Reply {
     if (progress) Object.assign(this.#bar, { max: progress.total, value: progress.processed });
     this.#footer.textContent = progress
       ? `Reading the prompt: ${whole(progress.processed)} of ${count(progress.total, "token")}`
-      : summary(this.#turn);
+      : summary(this.#turn) || this.#awaited;
   }
 }
 

@@ -1,10 +1,13 @@
 // Chats in the browser's local storage, one item each. docs/page.md describes the format, which
 // every later release must open. An item is overwritten only by a tab that has seen it as it is.
 
+import { deleteImages, imageIdsIn, keepImages } from "./images.js";
+import { imagesOf } from "./messages.js";
+
 const PREFIX = "llama_serve.chat.";
 const VERSION = 1;
 
-const unsaved = new Set(); // chats for which the storage had no room
+const unsaved = new Set(); // chats for whose text or images the browser had no room
 
 /** Fires "change" after any write, and "elsewhere", with the chat's id, after another tab's. */
 export const changes = new EventTarget();
@@ -40,8 +43,11 @@ function parse(stored) {
 }
 
 const isFile = ({ name, text }) => typeof name === "string" && typeof text === "string";
-const isTurn = ({ role, content, files }) =>
-  typeof content === "string" && (role === "assistant" || (role === "user" && files.every(isFile)));
+const isImage = ({ id, name }) => typeof id === "string" && typeof name === "string";
+const isTurn = ({ role, content, files, images = [] }) =>
+  typeof content === "string" &&
+  images.every(isImage) &&
+  (role === "assistant" || (role === "user" && files.every(isFile)));
 
 /** All chats, the latest first. */
 export function listChats() {
@@ -69,16 +75,34 @@ function write(chat) {
     const text = JSON.stringify(chat.data);
     localStorage.setItem(PREFIX + chat.id, text);
     chat.stored = text;
-    unsaved.delete(chat);
   } catch {
     unsaved.add(chat);
+    return isCopy;
   }
+  unsaved.delete(chat);
+  releaseImages(found ?? "");
+  keepImages(imagesOf(chat.data.turns)).then((hadRoom) => {
+    if (hadRoom) return;
+    unsaved.add(chat);
+    announce("change");
+  });
   return isCopy;
 }
 
-export function remove(id) {
+/** Deletes the images that some JSON names, unless a chat has them. Chats may share an image. */
+export async function releaseImages(text) {
+  const ids = imageIdsIn(text);
+  if (!ids.length) return;
+  const texts = listChats().map(({ data, stored }) => (data ? JSON.stringify(data) : stored));
+  const used = new Set(texts.flatMap(imageIdsIn));
+  await deleteImages(ids.filter((id) => !used.has(id)));
+}
+
+export async function remove({ id, data, stored }) {
   localStorage.removeItem(PREFIX + id);
   for (const chat of unsaved) if (chat.id === id) unsaved.delete(chat);
+  announce("change");
+  await releaseImages(stored + JSON.stringify(data));
   for (const chat of [...unsaved]) write(chat); // There may be room now.
   announce("change");
 }
