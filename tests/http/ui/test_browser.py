@@ -216,6 +216,35 @@ def test_markdown_is_drawn_whole_and_can_be_copied_while_it_streams(browser, ser
         assert pasted(page) == "".join(pieces)
 
 
+def test_a_reply_grows_as_written_until_the_renderer_answers(browser, server, encode):
+    server.script, held = None, []
+    with visit(browser, f"{server.url}/") as page:
+        page.route("**/page/markdown", lambda route: held.append(route), times=1)
+        say(page, "Hi")
+        job, body = server.next_job(), page.locator(".body")
+        server.emit(job, encode("One"))
+        expect(body).to_have_text("One")
+        server.emit(job, encode(" *two*"))
+        expect(body).to_have_text("One *two*", timeout=5000)  # before the page gives up waiting
+        held[0].continue_()
+        expect(body.locator("em")).to_have_text("two")
+
+
+def test_large_text_leaves_room_to_write_and_cuts_off_nothing(browser, server):
+    with visit(browser, f"{server.url}/") as page:
+        sizes = {"fontSizes": {"standard": 32}}
+        page.context.new_cdp_session(page).send("Page.setFontSizes", sizes)
+        page.reload()
+        expect(page.locator("#send")).to_have_css("font-size", "28px")
+        assert page.locator("#conversation").bounding_box()["width"] > 1000
+        page.set_viewport_size(PHONE)
+        assert page.locator("h1").bounding_box()["height"] < 2 * 32
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert page.locator("#send").evaluate(
+            "send => send.scrollWidth <= send.clientWidth && send.scrollHeight <= send.clientHeight"
+        )
+
+
 def test_a_long_reply_is_followed_unless_the_reader_scrolls_up(browser, server, encode):
     server.script = None
     with visit(browser, f"{server.url}/", viewport={"width": 900, "height": 450}) as page:
@@ -251,13 +280,6 @@ def test_a_long_prompt_is_sent_once_shows_its_progress_and_stops_at_esc(browser,
     with visit(browser, f"{server.url}/", viewport=PHONE) as page:
         expect(page.get_by_label("Message")).to_be_focused()
         page.keyboard.insert_text("word " * 100)
-        page.evaluate("document.documentElement.style.fontSize = '200%'")
-        assert page.locator("#send").evaluate(
-            """send => parseFloat(getComputedStyle(send).fontSize) > 24
-                && send.scrollWidth <= send.clientWidth && send.scrollHeight <= send.clientHeight
-                && send.getBoundingClientRect().right <= innerWidth"""
-        )
-        page.evaluate("document.documentElement.style.fontSize = ''")
         page.locator("#send").dblclick()
         job = server.next_job()
         expect(page.locator(".queue .figure")).to_have_text("1 running, 0 waiting")

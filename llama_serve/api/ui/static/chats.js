@@ -8,7 +8,7 @@ const DAY_FORMAT = { month: "short", day: "numeric" };
 const DOWNLOAD_MS = 60_000; // for the browser to begin on a file, before its memory is freed
 
 const [list, search] = ["chat-list", "chat-search"].map(byId);
-const isWide = matchMedia("(min-width: 1100px)");
+const isWide = matchMedia("(min-width: 69em)");
 const setShown = toggles(byId("show-chats"), byId("chats"));
 
 let handlers;

@@ -6,7 +6,7 @@ import * as chat from "./chat.js";
 import { setOnline } from "./composer.js";
 import { watchServer } from "./connection.js";
 import * as inspector from "./inspector.js";
-import { retryMarkdown } from "./markdown.js";
+import { resumeMarkdown } from "./markdown.js";
 import * as models from "./models.js";
 import * as plots from "./plots.js";
 import * as setup from "./setup.js";
@@ -16,5 +16,5 @@ watchServer((status, state) => {
   for (const part of [admin, plots, setup]) part.update(status, state);
   if (!status) return;
   for (const part of [chat, inspector, models]) part.update(status);
-  retryMarkdown();
+  resumeMarkdown();
 });

@@ -10,11 +10,18 @@ const PATIENCE_MS = 10_000;
 const NUM_OPEN_BLOCKS = 2; // The last block may yet join the one before it, as a list's item does.
 
 const failed = new Set();
-let queue = Promise.resolve(); // One request at a time, even when a long chat is opened.
+let queue; // One request at a time, even when a long chat is opened.
 
-/** Asks again for the texts that failed while the server was away or had no key. */
-export function retryMarkdown() {
+/** Call it whenever the server answers. Texts that failed while it did not are sent again. */
+export function resumeMarkdown() {
+  // The server starts its renderer at the first text, which a reply should not have to wait for.
+  queue ??= parse("").catch(() => {});
   for (const view of [...failed]) view.retry();
+}
+
+async function parse(text) {
+  const [body, signal] = [{ text }, AbortSignal.timeout(PATIENCE_MS)];
+  return (await (await request("page/markdown", { body, signal })).json()).blocks;
 }
 
 export class Markdown {
@@ -22,14 +29,15 @@ export class Markdown {
   #text = "";
   #numSettled = 0; // blocks that further text cannot change, and that are not sent again
   #numSettledLines = 0;
+  #isParsed = false; // Until then, the text grows as written.
   #isBusy = false;
 
   show(text) {
     if (text === this.#text) return;
     const isFirst = !this.#text || !text.startsWith(this.#text);
     this.#text = text;
-    if (isFirst) this.#numSettled = this.#numSettledLines = 0;
-    if (isFirst || failed.has(this)) this.#drawAsWritten();
+    if (isFirst) [this.#numSettled, this.#numSettledLines, this.#isParsed] = [0, 0, false];
+    if (!this.#isParsed) this.#drawAsWritten();
     if (!failed.has(this)) this.#catchUp();
   }
 
@@ -42,7 +50,8 @@ export class Markdown {
     if (this.#isBusy) return;
     this.#isBusy = true;
     for (let sent; sent !== this.#text && !failed.has(this); ) {
-      const tookMs = await (queue = queue.then(() => this.#render((sent = this.#text))));
+      queue = Promise.resolve(queue).then(() => this.#render((sent = this.#text)));
+      const tookMs = await queue;
       await new Promise((wake) => setTimeout(wake, Math.max(PAUSE_FACTOR * tookMs, MIN_PAUSE_MS)));
     }
     this.#isBusy = false;
@@ -52,8 +61,7 @@ export class Markdown {
   async #render(text) {
     const start = performance.now();
     try {
-      const [body, signal] = [{ text: this.#openText() }, AbortSignal.timeout(PATIENCE_MS)];
-      const { blocks } = await (await request("page/markdown", { body, signal })).json();
+      const blocks = await parse(this.#openText());
       if (this.#text.startsWith(text)) this.#draw(blocks);
     } catch (error) {
       if (isPassing(error)) failed.add(this);
@@ -63,6 +71,7 @@ export class Markdown {
   }
 
   #draw(blocks) {
+    this.#isParsed = true;
     drawNodes(this.node, blocks, this.#numSettled);
     if (blocks.length <= NUM_OPEN_BLOCKS) return;
     this.#numSettled += blocks.length - NUM_OPEN_BLOCKS;
@@ -70,6 +79,7 @@ export class Markdown {
   }
 
   #drawAsWritten() {
+    this.#isParsed = false;
     drawNodes(this.node, [{ tag: "p", children: [this.#openText()] }], this.#numSettled);
   }
 
