@@ -27,5 +27,6 @@ export function edit(article, turn, label, onDone) {
   });
   submitsOnEnter(box);
   article.append(form);
+  form.scrollIntoView({ block: "nearest" });
   box.focus();
 }
