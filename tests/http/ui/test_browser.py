@@ -237,6 +237,7 @@ def test_large_text_leaves_room_to_write_and_cuts_off_nothing(browser, server):
         page.reload()
         expect(page.locator("#send")).to_have_css("font-size", "28px")
         assert page.locator("#conversation").bounding_box()["width"] > 1000
+        expect(page.locator("#send")).to_be_in_viewport(ratio=1)
         page.set_viewport_size(PHONE)
         assert page.locator("h1").bounding_box()["height"] < 2 * 32
         assert page.evaluate("document.documentElement.scrollWidth") == 340
