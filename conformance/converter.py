@@ -33,6 +33,8 @@ NUM_TOP_LOGPROBS = 20
 NOT_IN_LLAMA_CPP: tuple[str, ...] = ("ministral", "qwen3-biased")
 # Of Qwen4's classes, it has only the Exp ones.
 NOT_IN_LLAMA_CPP += ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text")
+# It knows SmolVLM's text half by a class name that only the published configs give.
+NOT_IN_LLAMA_CPP += ("idefics3", "smolvlm")
 # The tiny models have a SentencePiece vocabulary, and many of the converter's classes take only a
 # BPE that they know by its hash. Only token ids are sent, so any vocabulary will do.
 CONVERT = """

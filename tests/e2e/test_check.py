@@ -85,7 +85,9 @@ def shifted_table(embed):
 
 
 def no_amplitude(rotation):
-    return lambda ops, batch, frequencies, amplitude: rotation(ops, batch, frequencies, 1.0)
+    return lambda ops, batch, frequencies, amplitude, *axes: rotation(
+        ops, batch, frequencies, 1.0, *axes
+    )
 
 
 def no_epsilon(add_norm):

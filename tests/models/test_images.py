@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from llama_serve.backends.compare import add_images
 from llama_serve.engine import scheduler
 from llama_serve.engine.images import with_images
+from llama_serve.engine.runner import Runner
 from llama_serve.ipc.messages import Job, PromptImage, Rows
+from llama_serve.layers.adapt import adapt
+from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model
+from llama_serve.parallel.step import Step
 from tests.models.test_contract import RUNS_ALL_ON_CUDA
 from tests.models.with_images import (
     ONE_IMAGE,
@@ -21,6 +26,7 @@ from tests.models.with_images import (
 )
 from tests.support import drive, forks, tiny_gguf
 from tests.support import vision_models as vision
+from tests.support.adapters import Trainee
 from tests.support.shapes import VARIANTS
 
 NUM_TOKENS = 6
@@ -128,6 +134,7 @@ def test_chunks_preemption_and_drafts_change_nothing(oracle, name, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # A graph's padding rows may overflow.
 @pytest.mark.parametrize("name", MECHANISMS if RUNS_ALL_ON_CUDA else ["qwen3_5"])
 @torch.inference_mode()
 def test_the_triton_kernels_and_graphs_agree(oracle, name):
@@ -177,3 +184,18 @@ def test_a_gguf_file_states_the_sections_of_its_rope(tmp_path):
     path = tiny_gguf.write("qwen3_5_text", VARIANTS["qwen3_5_text"].gguf, tmp_path, edit=edit)
     (rope,) = open_model(path).whole.ropes
     assert rope.axes().tolist() == [0, 0, 2, 0]
+
+
+@pytest.mark.parametrize("backend", drive.BACKENDS)
+@torch.inference_mode()
+def test_an_adapter_of_the_embedding_leaves_an_images_rows_alone(tmp_path, backend):
+    file = tiny_gguf.write("llama2", VARIANTS["llama2"].gguf, tmp_path)
+    trainee = Trainee(file.with_name("dense")).add_lora(("embed_tokens", "q_proj"))
+    source = adapt(open_model(file), [(trainee.save(tmp_path / "adapter"), 1)])
+    step = Step.of([range(12)], [0], [[0]], range(12))
+    step = add_images(step, torch.randn(12, source.config.hidden_size))
+    (ours,) = Runner(Decoder(source, drive.make_backend(backend)), 1, 12).logits(step)
+    embeddings = trainee.model.get_input_embeddings()(torch.arange(12))
+    embeddings[step.image_tokens] = torch.from_numpy(step.image_rows)
+    expected = trainee.model(inputs_embeds=embeddings[None]).logits[0]
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)

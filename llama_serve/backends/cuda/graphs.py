@@ -41,7 +41,7 @@ class Graphs:
         self._replays: dict[int, Run] = {}
         if not buckets:
             return
-        size = Shape.bucket(buckets[-1]).starts()[-1] + GRAPH_TABLE_WORDS
+        size = Shape.bucket(buckets[-1]).starts[-1] + GRAPH_TABLE_WORDS
         self._words = torch.zeros(size, dtype=torch.int32, device=group.device)
         self._token_ids = self._words.new_zeros(buckets[-1])
         try:

@@ -11,6 +11,7 @@ starts on a 16-byte boundary. The three for images are there only in a step that
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -66,10 +67,11 @@ class Shape:
     max_context: int = field(default=1, compare=False)
     image_sizes: tuple[int, ...] = ()  # of the parts of Images, in words
 
-    @classmethod
-    def bucket(cls, num_rows: int) -> "Shape":
+    @staticmethod
+    @cache
+    def bucket(num_rows: int) -> "Shape":
         """Room for any step of short tiles. Spare rows have NO_SLOT, and spare tiles no tokens."""
-        return cls(num_rows, num_rows, is_bucket=True, max_context=GRAPH_CONTEXT)
+        return Shape(num_rows, num_rows, is_bucket=True, max_context=GRAPH_CONTEXT)
 
     @classmethod
     def of(cls, step: Step, buckets: Sequence[int]) -> "Shape":
@@ -88,6 +90,7 @@ class Shape:
         short, long = -(-lengths[~is_long] // SHORT_TILE), -(-lengths[is_long] // LONG_TILE)
         return cls(num_rows, int(short.sum()), int(long.sum()), False, context, image_sizes)
 
+    @cached_property
     def starts(self) -> list[int]:
         """The offsets of the array's parts."""
         rows = self.num_rows + -self.num_rows % ALIGNMENT
@@ -97,14 +100,14 @@ class Shape:
 
     def padding(self, table_words: int) -> Ints:
         """The array of a step that reads and writes no KV."""
-        *_, slots, tables = self.starts()
+        *_, slots, tables = self.starts
         words = np.zeros(tables + table_words, np.int32)
         words[slots:tables] = NO_SLOT
         return words
 
     def batch(self, token_ids: Tensor, words: Tensor) -> Batch:
         """Views of the array, once it is on the device."""
-        _, long, positions, variants, shifts, *image_starts, slots, tables = self.starts()
+        _, long, positions, variants, shifts, *image_starts, slots, tables = self.starts
         images = None
         if image_starts:
             parts = zip(image_starts, self.image_sizes, strict=True)
@@ -155,7 +158,7 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
     parts = [short.ravel(), long.ravel(), step.positions, step.rope_variants, step.rope_shifts]
     if shape.image_sizes:
         parts += step.image_tokens, step.image_rows.ravel().view(np.int32), step.lookaheads
-    for start, part in zip(shape.starts(), [*parts, slots, tail], strict=True):
+    for start, part in zip(shape.starts, [*parts, slots, tail], strict=True):
         words[start : start + len(part)] = part
     return words
 

@@ -107,7 +107,7 @@ def test_llama_70bs_activations_take_under_half_of_their_estimate(monkeypatch):
     runner, gpu = Runner(model, 8, num_tokens), FakeGpu()
     gpu.total = CARD_BYTES
     with gpu:
-        for step in warmup._costliest_steps(ops.group, memory.Capacity((8,), 4096, batch_size)):
+        for step in warmup._costliest_steps(model, memory.Capacity((8,), 4096, batch_size)):
             rows = [Row(Request(warmup.COSTLIEST_JOB))] * len(step.logit_rows)
             runner.submit(ScheduledStep(step, rows, []))
     gate_and_up = num_tokens * 2 * 28_672 * 2

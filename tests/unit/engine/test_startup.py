@@ -44,7 +44,7 @@ def fault(request, monkeypatch):
         monkeypatch.setattr(CpuBackend, "sample", lambda _, logits, *__: logits.argmax(1).int())
         return "sampled tokens differ"
     rope_table = CpuBackend.rope_table
-    monkeypatch.setattr(CpuBackend, "rope_table", lambda *a: rope_table(*a[:-1], amplitude=1.1))
+    monkeypatch.setattr(CpuBackend, "rope_table", lambda *a: rope_table(*a[:3], amplitude=1.1))
     return "differ from the reference"
 
 
