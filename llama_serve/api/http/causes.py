@@ -10,7 +10,6 @@ to remove could be complete. Instead, only text that the server's own source spe
 All else becomes "...", as in `tool_choice: no tool is named ...`.
 """
 
-import inspect
 import re
 import sys
 import traceback
@@ -46,8 +45,8 @@ class Source(NamedTuple):
 
 def sources_on_stack() -> list[Source]:
     """The caller and the functions nearest to it."""
-    here = inspect.currentframe()
-    return _sources(islice(traceback.walk_stack(here and here.f_back), MAX_STACK_FRAMES))
+    # A frame in one of its own variables is a cycle, which keeps every caller's variables alive.
+    return _sources(islice(traceback.walk_stack(sys._getframe(1)), MAX_STACK_FRAMES))
 
 
 def redact(error: BaseException, written_by: Iterable[Source] = ()) -> str:

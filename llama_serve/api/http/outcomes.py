@@ -42,7 +42,10 @@ class App(flask.Flask):
 
     def handle_user_exception(self, e: Exception) -> HTTPException | ResponseReturnValue:
         flask.g.cause = cause_of(e)
-        return super().handle_user_exception(e)
+        response = super().handle_user_exception(e)
+        # Its frames may hold the error. Such a cycle would keep the body until a collection.
+        e.__traceback__ = None
+        return response
 
 
 def report_outcome(response: flask.Response, listener: Callable[[Outcome], None]) -> None:
@@ -57,10 +60,11 @@ def report_outcome(response: flask.Response, listener: Callable[[Outcome], None]
     model = g.model.name if "model" in g else ""
     meter = g.get("meter") or Meter(g.get("caller") or Caller())
     started_at, cause = g.started_at, g.get("cause", "")
+    is_streamed = response.is_streamed  # With the response itself, `report` would make a cycle.
 
     def report() -> None:
         # A stream can lose its client before the generation begins.
-        left_before_start = response.is_streamed and not meter.timings and client.is_gone()
+        left_before_start = is_streamed and not meter.timings and client.is_gone()
         listener(
             Outcome(
                 id=request_id,

@@ -38,6 +38,7 @@ class JinjaTemplate:
         except InputError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
+            error.__traceback__ = None  # Jinja makes a cycle of it, which would hold the request.
             reason = first_line(error)
             raise InputError(f"the model's chat template refuses the messages: {reason}") from None
 

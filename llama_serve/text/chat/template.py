@@ -170,12 +170,13 @@ def _render_reshaped(
         tried.append(candidate)
         try:
             text = template.render(candidate, context)
-        except InputError as error:
-            refusal = error
+        except InputError:
+            refused = candidate  # A kept error would make a cycle that holds the whole request.
             continue
         if not template.misplaces_system_messages(candidate, context):
             return candidate, text
-    raise refusal  # The last forms have no system message to misplace, so they were refused.
+    # The last forms have no system message to misplace, so they were refused. This raises again.
+    return refused, template.render(refused, context)
 
 
 def _find_turn_gap(
