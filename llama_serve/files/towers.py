@@ -1,4 +1,4 @@
-"""The kinds of vision tower that run here, and what an mmproj file's header says of its own."""
+"""The kinds of vision tower that run here, and what a model's files say of its own."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from llama_serve.errors import FatalError
 from llama_serve.files.gguf_header import Header, StoredTensor, read_header
+from llama_serve.files.gguf_names import pick_own_mmproj
+from llama_serve.files.model_kind import read_model_type
 
 # By llama.cpp's projector type, the model types in config.json that have such a tower.
 MODEL_TYPES = {
@@ -62,3 +64,21 @@ def read_mmproj(path: Path) -> Mmproj:
     if not isinstance(width := metadata.get("clip.vision.projection_dim"), int):
         raise FatalError(f"{path} is damaged: it lacks clip.vision.projection_dim")
     return Mmproj(path, projector, width, header)
+
+
+def has_preprocessor(folder: Path) -> bool:
+    return any(folder.glob("*processor_config.json"))
+
+
+def seems_to_have_tower(model: Path) -> bool:
+    """Judge by a local folder or GGUF file. Only a load shows that the tower suits and fits."""
+    if model.is_dir():
+        model_type = read_model_type(model)
+        return has_preprocessor(model) and any(model_type in each for each in MODEL_TYPES.values())
+    if not (path := pick_own_mmproj([*model.parent.glob("[!.]*.gguf")], model)):
+        return False
+    try:
+        read_mmproj(path)
+    except FatalError:
+        return False
+    return True

@@ -19,6 +19,7 @@ from llama_serve.config.settings import UNNAMED, Role, Settings
 from llama_serve.errors import FatalError, LoadError, needs_more_room
 from llama_serve.files.model_kind import recognise
 from llama_serve.files.on_disk import find_on_disk
+from llama_serve.files.towers import seems_to_have_tower
 from llama_serve.host import available_memory_bytes, total_memory_bytes
 from llama_serve.ipc.messages import Failed, Kind, Load, Locate, Open, Ready, Result
 from llama_serve.text.load import ModelText, read_served_text
@@ -124,16 +125,19 @@ def describe_unloaded(settings: Settings) -> UnloadedModel:
     """Return what can be known of a model without loading or downloading it."""
     given = settings.model or settings.ckpt_dir or ""
     name, role, sizes = given or UNNAMED, settings.role, {}
+    has_tower = bool(settings.mmproj)
     with suppress(FatalError, OSError):  # Its load will report that.
         if given and (place := find_on_disk(given)):
             name, sizes = place.name, measure_files(place.folder)
             role = role or role_of(recognise(place.folder, None))
+            has_tower = has_tower or seems_to_have_tower(place.folder)
     return UnloadedModel(
         name=settings.alias or name,
         role=role or "chat",
         settings=settings,
         is_role_known=bool(role),
         file_sizes=sizes,
+        has_tower=has_tower and not settings.no_mmproj,
     )
 
 

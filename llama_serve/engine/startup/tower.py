@@ -21,7 +21,13 @@ from llama_serve.files.json import read_json
 from llama_serve.files.model_kind import read_model_type
 from llama_serve.files.on_disk import ModelFiles
 from llama_serve.files.peft_config import WEIGHTS_FILES
-from llama_serve.files.towers import MODEL_TYPES, TOWER_TENSOR, Mmproj, read_mmproj
+from llama_serve.files.towers import (
+    MODEL_TYPES,
+    TOWER_TENSOR,
+    Mmproj,
+    has_preprocessor,
+    read_mmproj,
+)
 from llama_serve.ipc.messages import TowerFiles
 from llama_serve.layers.source import ModelSource
 from llama_serve.weights.huggingface import find_weight_files
@@ -109,7 +115,7 @@ def _find_in_folder(folder: Path) -> _Found | None:
     config = read_json(folder / "config.json", dict[str, Any])
     files = find_weight_files(folder, config.get("transformers_weights"))
     num_weights = sum(map(_count_tower_weights, files))
-    if num_weights and not any(folder.glob("*processor_config.json")):
+    if num_weights and not has_preprocessor(folder):
         log.info("%s has no preprocessor_config.json, so it serves text alone", folder)
         return None
     return _Found(folder, num_weights) if num_weights else None

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llama_serve.api.core import model_loader
-from llama_serve.api.core.model_loader import ModelLoader
+from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory, tower_memory
 from llama_serve.engine.startup.discover import find_decoders, locate_and_log
@@ -116,6 +116,17 @@ def test_files_in_the_wrong_place_are_explained(gemma, folder, tmp_path):
     }.items():
         with pytest.raises(FatalError, match=message):
             tower_of(line)
+
+
+def test_a_model_that_is_not_loaded_yet_is_listed_as_its_load_will_find_it(folder, gemma, tmp_path):
+    for name, projector in [("seeing", "gemma3"), ("unsupported", "pixtral")]:
+        (tmp_path / name).mkdir()
+        shutil.copy(gemma, tmp_path / name)
+        write_mmproj(tmp_path / name / "mmproj-F16.gguf", projector)
+    seeing = [folder, tmp_path / "seeing", f"{gemma} -mm {tmp_path}/seeing/mmproj-F16.gguf"]
+    for model in [*seeing, gemma, tmp_path / "unsupported", f"{folder} --no-mmproj"]:
+        listed = describe_unloaded(parse_flags(shlex.split(f"-m {model}")))
+        assert listed.sees_images == bool(tower_of(f"-m {model}")) == (model in seeing)
 
 
 def test_a_local_mmproj_is_found_beside_its_model_or_named(gemma, tmp_path):
