@@ -3,6 +3,7 @@
 import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES
 from llama_serve.config.limits import MAX_IMAGES
 from llama_serve.ipc.messages import KeepRows, TowerFiles
 from tests.support.scripted_server import END, TOWER_PATIENCE_S, Server
@@ -214,21 +216,35 @@ def test_base64_is_read_as_tools_write_it(server):
     assert len({each.rows for each in take_rows(server)}) == 1
 
 
-def test_an_image_on_a_listed_host_is_fetched(server):
-    image, data = new_image()
+@contextmanager
+def hosting(file):
+    """Yield an Anthropic block with the file's URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(image_file(image))
+            self.wfile.write(file)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as host:
-        threading.Thread(target=host.handle_request, daemon=True).start()
+        threading.Thread(target=host.serve_forever, args=[0.01], daemon=True).start()
         source = {"type": "url", "url": f"http://127.0.0.1:{host.server_port}/a.png"}
-        turn = user({"type": "image", "source": source}, block(data))
-        fetched, sent = server.job_for("/v1/messages", messages=[turn]).images
+        yield {"type": "image", "source": source}
+        host.shutdown()
+
+
+def test_an_image_on_a_listed_host_is_fetched(server):
+    image, data = new_image()
+    with hosting(image_file(image)) as hosted:
+        fetched, sent = server.job_for("/v1/messages", messages=[user(hosted, block(data))]).images
     assert fetched.digest == sent.digest
+
+
+def test_a_request_fetches_no_more_than_a_body_may_hold(server):
+    with hosting(image_file(new_image()[0]).ljust(MAX_BODY_BYTES // 8)) as hosted:
+        response = server.post("/v1/messages", messages=[user(*[hosted] * 9)])
+    assert response.status_code == 400
+    assert "image 9 is at a URL" in response.text and "160 MiB" in response.text
 
 
 def test_digests_differ_between_images_and_between_keys(server):

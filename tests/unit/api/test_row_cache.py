@@ -71,7 +71,7 @@ def test_owners_take_turns_and_share_an_image_that_both_wait_for():
         assert not first(0) and not second(0)
         rig.allow(6)
         assert first(PATIENCE_S) and second(0)
-    assert rig.encoded == "abxced"
+    assert rig.encoded == "axbecd"
 
 
 def test_an_abandoned_request_takes_no_more_of_the_tower():

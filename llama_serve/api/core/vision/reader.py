@@ -14,7 +14,10 @@ from llama_serve.api.core.image_fetch import fetch_image
 from llama_serve.api.core.meter import current_meter
 from llama_serve.api.core.vision.rows import as_error
 from llama_serve.api.core.vision.tower import Tower
+from llama_serve.api.http.body import claim_room
+from llama_serve.api.http.large_bodies import MAX_BODY_BYTES
 from llama_serve.api.http.settings import current_settings
+from llama_serve.api.http.waitress import current_client
 from llama_serve.errors import InputError
 from llama_serve.ipc.images import Layout, Refusal
 from llama_serve.text.chat.images import Image
@@ -33,7 +36,7 @@ class ImageReader:
         self._tower = tower
         self._layouts: dict[bytes, Layout | Refusal] = {}  # by digest, least recently used first
         self._lock = threading.Lock()
-        self._measuring = FairSemaphore(2)
+        self._measuring = FairSemaphore(1, num_spare=1)  # No owner gets both tower threads.
 
     def read(self, source: str) -> Image:
         """Raise InputError, with a clause whose subject is the image, if it is of no use."""
@@ -70,14 +73,25 @@ def _open(source: str) -> tuple[bytes, Callable[[], bytes]]:
     if header := _DATA_URL.match(source):
         start = header.end()
     elif _SCHEME.match(source) and source[:5].lower() != "data:":
-        deadline = flask.g.setdefault("fetch_deadline", time.monotonic() + FETCH_S)
-        data = fetch_image(source, current_settings().image_hosts, deadline)
+        data = _fetch(source)
         return base64.b64encode(data), lambda: data
     else:
         start = 0
     if not _BASE64.fullmatch(source, start, start + 4096):
         raise InputError("is not base64, and this server opens no path; send it in base64")
     return source[start:].encode(), partial(_decode, source, start)
+
+
+def _fetch(url: str) -> bytes:
+    """A request keeps the files that it has fetched, so they count as part of its body."""
+    num_held = current_client().claim.num_bytes
+    if num_held >= MAX_BODY_BYTES:
+        limit = f"{MAX_BODY_BYTES // 2**20} MiB"
+        raise InputError(f"is at a URL, and the request's images have reached the limit of {limit}")
+    deadline = flask.g.setdefault("fetch_deadline", time.monotonic() + FETCH_S)
+    data = fetch_image(url, current_settings().image_hosts, deadline)
+    claim_room(num_held + len(data))
+    return data
 
 
 def _decode(source: str, start: int) -> bytes:

@@ -99,20 +99,24 @@ class RowCache:
                 self._send(DropRows(self._model, digest))
 
     def _encode_all(self) -> None:
-        while turn := self._take_turn():
-            entry, image = turn
+        owner = None
+        while turn := self._take_turn(after=owner):
+            owner, entry, image = turn
             with suppress(_UnwantedError):
                 self._keep(entry, image, self._tower.encode(image.read(), entry.check_wanted))
 
-    def _take_turn(self) -> tuple[_Entry, Image] | None:
+    def _take_turn(self, after: str | None) -> tuple[str, _Entry, Image] | None:
+        """The owner `after` has just had a turn, and goes behind all who came meanwhile."""
         with self._changed:
+            if after in self._queues:
+                self._queues[after] = self._queues.pop(after)
             while self._queues:
-                queue = self._queues.pop(owner := next(iter(self._queues)))
+                owner, queue = next(iter(self._queues.items()))
                 entry = queue.popleft()
-                if queue:
-                    self._queues[owner] = queue
+                if not queue:
+                    del self._queues[owner]
                 if entry.image and entry.num_users:
-                    return entry, entry.image
+                    return owner, entry, entry.image
             self._is_encoding = False
             return None
 
