@@ -11,6 +11,8 @@ from llama_serve.text.load import read_model_text
 from tests.fuzz.bodies import USER
 from tests.support.text_folders import smollm_folder
 
+ODD = {"role": "user", "content": [{"type": "odd"}]}
+
 
 @pytest.fixture(autouse=True)
 def _no_collections():
@@ -20,16 +22,15 @@ def _no_collections():
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/api/chat"])
-@pytest.mark.parametrize(("messages", "status"), [([USER], 200), ([], 400), (7, 400)])
+@pytest.mark.parametrize(("messages", "status"), [([USER], 200), ([ODD], 400), (7, 400)])
 def test_nothing_keeps_a_finished_request(rig, route, messages, status):
     holders = []
 
     def note(_):
-        holders.append(weakref.ref(flask.g._get_current_object()))
+        holders.append(weakref.ref(flask.request._get_current_object()))
 
     with flask.request_started.connected_to(note):
-        body = {"messages": messages or [{"role": "user", "content": [{"type": "odd"}]}]}
-        assert rig.send(route, json=body | {"max_tokens": 9}).status_code == status
+        assert rig.send(route, json={"messages": messages, "max_tokens": 9}).status_code == status
     assert holders[0]() is None
 
 
