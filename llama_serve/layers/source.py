@@ -11,7 +11,7 @@ from llama_serve.layers.lora import Lora
 from llama_serve.layers.manifest import Manifest, dry_run
 from llama_serve.layers.rope import Rope
 from llama_serve.layers.rope_override import RopeOverride
-from llama_serve.parallel.sharding import Shard, split_layers
+from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import ALL_FORMATS
 from llama_serve.weights.checkpoint import Checkpoint
 from llama_serve.weights.quantize_on_load import QuantizingCheckpoint
@@ -68,8 +68,7 @@ class ModelSource:
         # The first stage also runs the head. A matmul's time is taken to follow its size.
         layer_weights = self.whole.num_active_weights / config.num_hidden_layers
         head_cost = config.vocab_size * config.hidden_size / layer_weights
-        stages = split_layers(config.num_hidden_layers, shard.num_stages, head_cost)
-        return self._dry_run(shard, stages[shard.stage])
+        return self._dry_run(shard, shard.layers(config.num_hidden_layers, head_cost))
 
     def count_weight_bytes(self, manifest: Manifest, dtype: torch.dtype, input_unit: int) -> int:
         """The memory for a rank's weights, with its adapters'. `input_unit` is the back end's."""

@@ -57,6 +57,7 @@ class Group:
     num_stages: int = 1
     pipeline: PipelineGroup | None = None
     agreements: dist.ProcessGroup | None = None  # all ranks on gloo; None: the world
+    shares: tuple[float, ...] = ()  # of the model, as in Shard
 
     @property
     def world_rank(self) -> int:
@@ -68,7 +69,7 @@ class Group:
 
     @property
     def shard(self) -> Shard:
-        return Shard(self.rank, self.size, self.stage, self.num_stages)
+        return Shard(self.rank, self.size, self.stage, self.num_stages, self.shares)
 
     @classmethod
     def join(

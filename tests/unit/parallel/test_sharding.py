@@ -1,6 +1,8 @@
 """Splitting heads, weights and layers over ranks and stages, and the Step's encoding."""
 
+from dataclasses import replace
 from itertools import combinations
+from random import Random
 
 import numpy as np
 import pytest
@@ -77,6 +79,60 @@ def test_stages_hold_each_weight_once_and_about_as_much_as_each_other(smollm, nu
     whole, *shares = (count_weight_bytes(source, shard) for shard in shards)
     assert sum(shares) == whole
     assert max(shares) < 1.04 * whole / num_stages
+
+
+def list_shards(shares, num_stages=1):
+    size = len(shares) // num_stages
+    return [Shard(i % size, size, i // size, num_stages, shares) for i in range(len(shares))]
+
+
+def describe(shard, layer):
+    heads = shard.heads(layer, 24, 2), shard.heads(layer, 24, 8), shard.key_heads(layer, 16, 2)
+    return *heads, shard.ffn(layer, 1536), shard.vocabularies(701), shard.layers(30, 2.5)
+
+
+@pytest.mark.parametrize(("num_ranks", "num_stages"), [(3, 1), (5, 1), (6, 2)])
+def test_equal_shares_give_the_shards_that_no_shares_give(num_ranks, num_stages):
+    for shard in list_shards((0.7,) * num_ranks, num_stages):
+        for layer in range(7):
+            assert describe(shard, layer) == describe(replace(shard, shares=()), layer)
+
+
+def test_any_shares_leave_no_gap_no_overlap_and_no_rank_empty():
+    random = Random(0)
+    for layer in range(400):
+        shares = tuple(
+            random.choice([1e-6, 1, 1, 2, 3.3, 1e6]) for _ in range(random.randint(2, 6))
+        )
+        shards, count = list_shards(shares), random.choice([6, 7, 150, 768, 1000])
+        num_kv_heads, group = random.choice([(1, 6), (2, 4), (3, 3), (8, 5), (6, 1)])
+        heads = [shard.heads(layer, num_kv_heads * group, num_kv_heads) for shard in shards]
+        for parts, total in [
+            ([each.query for each in heads], num_kv_heads * group),
+            ([shard.ffn(layer, count) for shard in shards], count),
+            ([shard.key_heads(layer, 6, 2) for shard in shards], 6),
+            (shards[0].vocabularies(count), count),
+        ]:
+            assert all(parts), shares
+            assert sorted(i for part in parts for i in part) == list(range(total)), shares
+        assert all({q // group for q in each.query} == {*each.kv} for each in heads)
+
+
+@pytest.mark.parametrize("stride", [1, 4, 6])  # In some models only every nth layer attends.
+def test_over_the_layers_whole_kv_heads_average_to_the_shares(stride):
+    layers = range(stride - 1, 16 * stride, stride)
+    for shard, share in zip(list_shards((3, 3, 1)), (3, 3, 1), strict=True):
+        count = sum(len(shard.heads(layer, 64, 8).kv) for layer in layers)
+        assert count == pytest.approx(16 * 8 * share / 7, abs=2)
+
+
+@pytest.mark.parametrize(("shares", "num_stages"), [((5, 4), 1), ((3, 1), 2), ((4, 3, 2, 2), 2)])
+def test_memory_follows_the_shares(smollm, shares, num_stages):
+    source = open_model(smollm)
+    whole = count_weight_bytes(source, Shard(0, 1))
+    for shard, share in zip(list_shards(shares, num_stages), shares, strict=True):
+        expected = whole * share / sum(shares)
+        assert count_weight_bytes(source, shard) == pytest.approx(expected, rel=0.06)
 
 
 def test_steps_and_commands_survive_encoding():
