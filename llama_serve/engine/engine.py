@@ -74,7 +74,7 @@ class Engine:
         model = min(busy, key=lambda model: model.used_s)
         self._turn_used_s, started_at = model.used_s, self._charged_until
         if scheduled := model.schedule(has_other_models=len(self.models) > 1):
-            model.runner.submit(scheduled)
+            model.submit(scheduled)
             sizes = (len(pending.scheduled.step.token_ids) for pending in self._in_flight)
             submit_s, max_ahead = self._charge(model), max(sizes, default=0)
             self._in_flight.append(PendingStep(model, scheduled, started_at, submit_s, max_ahead))
@@ -95,10 +95,10 @@ class Engine:
         results = model.runner.collect()
         num_tokens, step_s = len(scheduled.step.token_ids), pending.submit_s + self._charge(model)
         if model.runner.group.num_stages == 1:
-            model.budget.observe(num_tokens, step_s)
+            model.observe_time(scheduled, step_s)
         elif num_tokens >= pending.max_tokens_ahead:
             # A step behind a larger one in the pipeline would measure the larger one's time.
-            model.budget.observe(num_tokens, self._charged_until - pending.started_at)
+            model.observe_time(scheduled, self._charged_until - pending.started_at)
         return model.scheduler.update(scheduled, *results)
 
     def _charge(self, model: ModelState) -> float:

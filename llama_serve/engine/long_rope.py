@@ -14,6 +14,7 @@ import numpy as np
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.request import Request
 from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.ipc.messages import Logprobs, Output
 from llama_serve.parallel.step import Step
 
@@ -22,9 +23,14 @@ class LongRopeScheduler(Scheduler):
     """Tells each step which frequencies to use, and recomputes a request that becomes long."""
 
     def __init__(
-        self, cache: CacheManager, max_batch_size: int, device_type: str, short_context: int
+        self,
+        cache: CacheManager,
+        max_batch_size: int,
+        device_type: str,
+        short_context: int,
+        proposer: Proposer | None,
     ) -> None:
-        super().__init__(cache, max_batch_size, device_type)
+        super().__init__(cache, max_batch_size, device_type, proposer=proposer)
         self._short_context = short_context
 
     def _enqueue(self, request: Request) -> None:

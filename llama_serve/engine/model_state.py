@@ -12,12 +12,16 @@ from llama_serve.engine.images import hold_images
 from llama_serve.engine.long_rope import LongRopeScheduler
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep, Scheduler
+from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.ipc.messages import Job, Rows
 from llama_serve.layers.decoder import Decoder
 
 
 def make_scheduler(
-    model: Decoder, num_blocks: int | Sequence[int], max_batch_size: int
+    model: Decoder,
+    num_blocks: int | Sequence[int],
+    max_batch_size: int,
+    proposer: Proposer | None = None,
 ) -> Scheduler:
     """Return the scheduler that suits a model. `num_blocks` is as for its `cache.allocate`."""
     sizes = model.cache.list_pools(num_blocks)
@@ -25,10 +29,11 @@ def make_scheduler(
         cache: CacheManager = StateCacheManager(*sizes)
     else:
         cache = CacheManager(sizes, model.cache.windows)
+    device_type = model.ops.device.type
     if model.short_context is None:
         batch_class = BidirectionalBatch if model.has_bidirectional_images else Batch
-        return Scheduler(cache, max_batch_size, model.ops.device.type, batch_class)
-    return LongRopeScheduler(cache, max_batch_size, model.ops.device.type, model.short_context)
+        return Scheduler(cache, max_batch_size, device_type, batch_class, proposer)
+    return LongRopeScheduler(cache, max_batch_size, device_type, model.short_context, proposer)
 
 
 @dataclass
@@ -47,6 +52,14 @@ class ModelState:
         if is_bidirectional:
             require_room(job, self.scheduler.cache)
         return job
+
+    def submit(self, scheduled: ScheduledStep) -> None:
+        self.runner.submit(scheduled)
+        self.scheduler.speculator.observe(scheduled.step, scheduled.requests, self.runner.hidden)
+
+    def observe_time(self, scheduled: ScheduledStep, elapsed_s: float) -> None:
+        self.budget.observe(len(scheduled.step.token_ids), elapsed_s)
+        scheduled.speculation.observe_time(elapsed_s)
 
     def schedule(self, has_other_models: bool) -> ScheduledStep | None:
         """Choose a token budget and schedule the model's next step.

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from llama_serve.engine.cache.pool import hash_block
 from llama_serve.engine.images import ImageSpans
 from llama_serve.engine.sampling.constraint import Constraint
-from llama_serve.engine.speculative.ngram import Drafter
 from llama_serve.ipc.messages import Job, Logprobs
 from llama_serve.parallel.step import BLOCK_SIZE
 
@@ -59,7 +58,6 @@ class Request:
         self.num_cached_blocks = 0  # leading blocks already found in or added to the prefix cache
         self.may_use_prefix_cache = job.cache_prompt
         self.used_prefix_cache = False
-        self.drafter = Drafter()
         self.started_at: float | None = None
         self.committed_at = 0.0  # when the latest token was committed
         self.set_cache_salt(job.cache_salt)

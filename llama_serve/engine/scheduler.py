@@ -19,7 +19,8 @@ from llama_serve.engine.images import with_images
 from llama_serve.engine.policy import FairPolicy, Policy
 from llama_serve.engine.request import Request, Row, Status
 from llama_serve.engine.sampling.constraint import Constraint
-from llama_serve.engine.speculative.ngram import break_even_acceptance
+from llama_serve.engine.speculative.proposer import Proposer
+from llama_serve.engine.speculative.speculator import NO_SPECULATION, Speculation, Speculator
 from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import Step
 
@@ -33,10 +34,14 @@ class ScheduledStep:
     step: Step
     sampled: list[Row]  # the first logit rows; the rows of one request are adjacent
     scored: list[tuple[Request, int]]  # the other rows, for prompt logprobs: (request, next token)
+    requests: Sequence[Request] = ()  # one for each of the step's sequences
+    speculation: Speculation = NO_SPECULATION
 
     @property
     def may_overlap(self) -> bool:
         """Whether the next step can be scheduled before this step's tokens reach the host."""
+        if self.speculation.awaits_tokens:
+            return False
         return not any(row.draft_tokens or row.request.reads_history for row in self.sampled)
 
 
@@ -47,9 +52,10 @@ class Scheduler:
         max_batch_size: int,
         device_type: str = "cpu",
         batch_class: type[Batch] = Batch,
+        proposer: Proposer | None = None,
     ) -> None:
-        self.device_type = device_type
         self.cache = cache
+        self.speculator = Speculator(cache, device_type, proposer)
         self.requests: dict[int, Request] = {}  # by job id
         self._ids_with_images: set[int] = set()
         self.batch = batch_class(cache, max_batch_size)
@@ -63,6 +69,7 @@ class Scheduler:
         if request := self.requests.pop(job_id, None):
             self._ids_with_images.discard(job_id)
             self.policy.remove(request)
+            self.speculator.forget(request)
             if request.status is Status.RUNNING:
                 self.batch.remove(request)
             request.status = Status.FINISHED
@@ -100,7 +107,6 @@ class Scheduler:
         With `max_decodes`, the step is a pipeline micro-batch: it decodes at most that many
         sequences, and needs no token from a step in flight.
         """
-        min_acceptance = self._min_acceptance()
         self.batch.begin_step(token_budget, max_decodes)
         self.policy.plan_step()
         if not (starts := self.batch.end_step()):
@@ -109,7 +115,7 @@ class Scheduler:
         scored: list[tuple[Request, int]] = []
         token_ids, scored_rows = [], []
         logit_rows: list[int] = []
-        num_tokens, num_spare_tokens = 0, self.batch.num_spare_tokens
+        num_tokens, speculation = 0, self._speculate(starts)
         for request, start in starts.items():
             stop = request.num_computed_tokens
             # A token that is still in flight gets a negative placeholder (see `Step.token_ids`).
@@ -122,9 +128,7 @@ class Scheduler:
                 request.sample_row = len(sampled)
                 sampled.append(Row(request))
                 logit_rows.append(num_tokens - 1)
-                if min_acceptance:
-                    limit = num_spare_tokens // len(starts)
-                    draft = self._propose_draft(request, limit, min_acceptance)
+                if draft := speculation.drafts.get(request):
                     sampled += [Row(request, draft[: count + 1]) for count in range(len(draft))]
                     logit_rows += range(num_tokens, num_tokens + len(draft))
                     token_ids[-1] += draft
@@ -137,7 +141,8 @@ class Scheduler:
         self.cache.commit(requests)
         if self._ids_with_images:
             step = with_images(step, [request.images for request in requests])
-        return ScheduledStep(self._complete_step(step, requests), sampled, scored)
+        step = self._complete_step(step, requests)
+        return ScheduledStep(step, sampled, scored, requests, speculation)
 
     def update(
         self, scheduled: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]
@@ -177,31 +182,13 @@ class Scheduler:
             self._ids_with_images.add(request.job.id)
         self.policy.add(request)
 
-    def _min_acceptance(self) -> float | None:
-        """Return the acceptance probability that a draft token needs, or None not to speculate.
-
-        There is no speculation while the batch is large, or a request is waiting or in prefill.
-        """
-        acceptance = break_even_acceptance(self.device_type, len(self.running))
-        if acceptance is None or self.policy.num_waiting or self.num_decoding < len(self.running):
-            return None
-        return acceptance
-
-    def _propose_draft(self, request: Request, limit: int, min_acceptance: float) -> list[int]:
-        """Return up to `limit` draft tokens for the request, and allocate their KV slots.
-
-        A draft takes only free blocks, and leaves one free for each other running request.
-        """
-        room = self.cache.count_draft_room(request, num_spare_blocks=len(self.running) - 1)
-        room = min(room, request.max_num_tokens - 1 - request.num_tokens)
-        if (limit := min(limit, room, request.job.max_draft_tokens)) <= 0:
-            return []
-        skipped = request.num_in_flight  # The drafter has not seen these tokens yet.
-        draft = request.drafter.propose(request.tokens, skipped + limit, min_acceptance)[skipped:]
-        if request.matcher:
-            draft = request.matcher.trim(draft)
-        self.cache.reserve_draft(request, len(draft))
-        return draft
+    def _speculate(self, starts: Mapping[Request, int]) -> Speculation:
+        """Return a step's drafts. There are none while a request is waiting or in prefill."""
+        if self.policy.num_waiting or self.num_decoding < len(self.running):
+            return NO_SPECULATION
+        if any(start + 1 < request.num_tokens for request, start in starts.items()):
+            return NO_SPECULATION  # A preempted request computes its tokens again.
+        return self.speculator.speculate([*starts], len(self.running), self.batch.num_spare_tokens)
 
     def _retry_without_prefix_cache(self, request: Request) -> bool:
         """Handle a request for which no token could be sampled. Return whether it is retried.

@@ -10,6 +10,7 @@ from llama_serve.engine.loop import worker_loop
 from llama_serve.ipc.messages import Job
 from llama_serve.parallel.step import BLOCK_SIZE, Command
 from tests.support import drive
+from tests.support.drafts import script_drafts
 
 _TOKENS = random.Random(0).choices(range(3, 700), k=120)
 PROMPTS = [_TOKENS[:45], _TOKENS[:32], _TOKENS[:20] + _TOKENS[50:60], _TOKENS[99:100]]
@@ -56,7 +57,7 @@ class HalfRightDrafter:
     def __init__(self, text):
         self.text = text
 
-    def propose(self, tokens, limit, _min_acceptance):
+    def __call__(self, tokens, limit):
         right, *others = self.text[len(tokens) :][:3]
         return [right, *(token ^ 1 if token < 700 else 3 for token in others)][:limit]
 
@@ -78,7 +79,7 @@ def run_situation(model, situation, true_replies):
             job = Job(len(asked), PROMPTS[index], NUM_TOKENS, drive.GREEDY, max_draft_tokens=limit)
             engine.add(job)
             drafter = HalfRightDrafter(PROMPTS[index] + true_replies[index])
-            engine.scheduler.requests[job.id].drafter = drafter
+            script_drafts(engine.scheduler, job, drafter)
             asked.append(index)
         outputs |= drive.drain(engine)
     group.send(Command.STOP)

@@ -8,7 +8,7 @@ import torch
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.loop import worker_loop
-from llama_serve.engine.model_state import ModelState, make_scheduler
+from llama_serve.engine.model_state import make_scheduler
 from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler, Matcher
 from llama_serve.ipc.messages import Job, Sampling
@@ -57,7 +57,7 @@ def make_engine(folder, backend, groups, num_blocks):
         model = Decoder(source, drive.make_backend(backend, torch.float32, group))
         runner = make_runner(model, num_blocks, max_tokens=80)
         scheduler = make_scheduler(model, num_blocks, max_batch_size=8)
-        states.append(ModelState(runner, scheduler, TokenBudget(80)))
+        states.append(drive.UntimedDrafts(runner, scheduler, TokenBudget(80)))
     return Engine(*states)
 
 

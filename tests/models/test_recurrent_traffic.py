@@ -9,6 +9,7 @@ from msgspec import structs
 
 from llama_serve.ipc.messages import Job, Sampling
 from tests.support import drive
+from tests.support.drafts import script_drafts
 
 END = 2  # It ends messages, and Qwen4's n-grams.
 
@@ -17,7 +18,7 @@ class SometimesRightDrafter:
     def __init__(self, text, rng):
         self.text, self.rng = text, rng
 
-    def propose(self, tokens, limit, _min_acceptance):
+    def __call__(self, tokens, limit):
         draft = self.text[len(tokens) :][: min(limit, self.rng.choice([0, 2, 9, 47]))]
         return [token if self.rng.random() < 0.85 else 7 for token in draft]
 
@@ -64,7 +65,7 @@ def test_every_reply_equals_its_cold_run(families, name, backend, tolerance, num
             if coming:
                 job, reply, _ = coming.pop()
                 engine.add(structs.replace(job, max_draft_tokens=47))
-                scheduler.requests[job.id].drafter = SometimesRightDrafter(job.prompt + reply, rng)
+                script_drafts(scheduler, job, SometimesRightDrafter(job.prompt + reply, rng))
         if scheduler.requests and rng.random() < 0.02:
             cancelled.add(victim := rng.choice([*scheduler.requests]))
             engine.remove(victim)

@@ -15,6 +15,7 @@ from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, count_blocks
 from tests.models.on_ranks import HalfRightDrafter
 from tests.support import drive
+from tests.support.drafts import script_drafts
 
 TWO_IMAGES, ONE_IMAGE, OTHER_IMAGE, TEXT = EVERY_PROMPT = range(4)
 
@@ -62,7 +63,7 @@ def serve(model, situation, prompts):
             job = replace(prompt.job, id=len(asked), max_draft_tokens=3 * situation.has_drafts)
             state.image_rows = prompt.rows
             engine.add(state.hold_images(job))
-            scheduler.requests[job.id].drafter = HalfRightDrafter(job.prompt + prompt.reply)
+            script_drafts(scheduler, job, HalfRightDrafter(job.prompt + prompt.reply))
             asked.append(index)
         outputs |= drive.drain(engine)
     runner.group.send(Command.STOP)

@@ -90,9 +90,16 @@ class SpyRunner(Runner):
         return not self.overlap
 
 
+class UntimedDrafts(ModelState):
+    """Its drafts do not depend on how long steps take."""
+
+    def observe_time(self, scheduled, elapsed_s):
+        self.budget.observe(len(scheduled.step.token_ids), elapsed_s)
+
+
 class OneModel(Engine):
     def __init__(self, runner, scheduler, budget):
-        super().__init__(ModelState(runner, scheduler, budget))
+        super().__init__(UntimedDrafts(runner, scheduler, budget))
         self.runner, self.scheduler = runner, scheduler
 
 

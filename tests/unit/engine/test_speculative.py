@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.speculative.ngram import ROW_COSTS, Drafter, break_even_acceptance
+from llama_serve.engine.speculative.speculator import INITIAL_ROW_COSTS
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.text.load import read_model_text
 from tests.support import drive, models
@@ -36,7 +36,7 @@ def joined(outputs, field):
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "num_blocks": 9}], ids=str)
 def test_a_reply_is_the_same_with_and_without_drafts(tiny, backend, sampling, options, monkeypatch):
-    monkeypatch.setitem(ROW_COSTS, "cpu", 0.02)  # for many long drafts, right and wrong
+    monkeypatch.setitem(INITIAL_ROW_COSTS, "cpu", 0.02)  # for many long drafts, right and wrong
     model = drive.load(tiny, backend)
     jobs = [Job(i, [9 + i] * 20, 70, SAMPLINGS[sampling], num_top_logprobs=2) for i in range(2)]
     drafted = run(model, [replace(job, max_draft_tokens=40) for job in jobs], **options)
@@ -61,23 +61,22 @@ def test_a_real_model_copies_text_in_few_steps_and_matches_transformers(smollm):
 
 def simulate(prompt, reply):
     """Return how many steps the reply takes, and how many draft tokens are rejected."""
-    drafter, tokens, whole = Drafter(), list(prompt), prompt + reply
-    min_acceptance = break_even_acceptance("cpu", batch_size=1)
+    scheduler, whole = Scheduler(CacheManager(200), max_batch_size=1), prompt + reply
+    scheduler.add(Job(0, prompt, len(reply), max_draft_tokens=47))
     num_steps = num_rejected = 0
-    while len(tokens) < len(whole):
-        draft = drafter.propose(tokens, min(47, len(whole) - len(tokens) - 1), min_acceptance)
-        while draft and draft[0] == whole[len(tokens)]:
-            tokens.append(draft.pop(0))
-        tokens.append(whole[len(tokens)])
-        num_steps, num_rejected = num_steps + 1, num_rejected + len(draft)
+    while scheduled := scheduler.schedule(2000):
+        positions = scheduled.step.positions[scheduled.step.logit_rows]
+        (output,) = scheduler.update(scheduled, [whole[at + 1] for at in positions], {})
+        num_steps += 1
+        num_rejected += output.num_drafted - output.num_accepted
     return num_steps, num_rejected
 
 
 def test_a_copy_is_picked_up_again_after_a_change():
     file = random.Random(0).choices(range(200_000), k=600)
     num_steps, num_rejected = simulate(file, [*file[:300], 1, 2, 3, *file[305:]])
-    assert num_steps < 35
-    assert num_rejected < 50
+    assert num_steps < 40
+    assert num_rejected < 25
 
 
 def test_drafting_stops_when_drafts_keep_being_rejected():
@@ -105,7 +104,7 @@ def repeat_ones(scheduler):
 
 
 def test_a_reply_that_ends_in_a_draft_is_cached_whole():
-    scheduler = Scheduler(CacheManager(100), max_batch_size=1)
+    scheduler = Scheduler(CacheManager(100), max_batch_size=1, device_type="cuda")  # cheap rows
     scheduler.add(Job(0, [1] * 40, 25, max_draft_tokens=47))
     assert [len(repeat_ones(scheduler)[0].tokens) for _ in range(2)] == [1, 24]
     scheduler.add(Job(1, [1] * 70, 1))

@@ -1,0 +1,71 @@
+"""The drafts for one step, and the rule for their length: the most tokens for the time spent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from llama_serve.engine.request import Request, Row
+from llama_serve.engine.speculative.costs import Costs
+
+
+@dataclass(eq=False)
+class Draft:
+    request: Request
+    limit: int
+    tokens: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that each token is accepted, so falling
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+    @property
+    def row(self) -> Row:
+        return Row(self.request, self.tokens.copy())
+
+
+class Plan:
+    """Times are in plain steps, as in costs.py, and prices and gains in tokens."""
+
+    def __init__(self, batch_size: int, costs: Costs, discount: float = 1.0) -> None:
+        self.costs = costs
+        self.drafts: list[Draft] = []
+        self.proposer_s = 0.0
+        self.proposer_cost = 0.0
+        self.awaits_tokens = False  # whether a model proposer will want this step's on the host
+        self._batch_size = batch_size
+        self._discount = discount  # on the cost of rows
+        self._num_rows = 0
+        self._gain = 0.0
+
+    @property
+    def rate(self) -> float:
+        """The tokens that a unit of time gives, by this plan or by plain steps: time's price."""
+        return max(self._rate(self._num_rows, self._gain), self._batch_size)
+
+    @property
+    def row_price(self) -> float:
+        return self.rate * self._discount * self.costs.per_row(self._num_rows + 1)
+
+    def extend(self, draft: Draft, token: int, acceptance: float) -> bool:
+        """Add a token to a draft if it pays for its row. Return whether another may follow."""
+        if (chance := draft.chance * acceptance) < self.row_price:
+            return False
+        draft.tokens.append(token)
+        draft.chances.append(chance)
+        self._num_rows += 1
+        self._gain += chance
+        return len(draft.tokens) < draft.limit and token not in draft.request.job.stop_ids
+
+    def trim(self) -> None:
+        """Keep the likeliest tokens, as many as give the best rate. Rows do not all cost alike."""
+        ranked = [(chance, draft) for draft in self.drafts for chance in draft.chances]
+        ranked.sort(key=lambda pair: -pair[0])
+        gains: Sequence[float] = [0, *accumulate(chance for chance, _ in ranked)]
+        best = max(range(len(gains)), key=lambda count: self._rate(count, gains[count]))
+        for _, draft in ranked[best:]:
+            del draft.tokens[-1], draft.chances[-1]
+
+    def _rate(self, num_rows: int, gain: float) -> float:
+        rows_cost = self._discount * num_rows * self.costs.per_row(num_rows)
+        return (self._batch_size + gain) / (1 + rows_cost + self.proposer_cost)

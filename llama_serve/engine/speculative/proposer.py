@@ -1,0 +1,50 @@
+"""The seam between the engine and a source of draft tokens: n-grams, a draft model or an MTP head.
+
+A proposer only guesses, one token for each request at a time. The speculator (speculator.py) times
+it, learns how often it is right, decides whether to ask again, and keeps drafts within the grammar
+and the KV cache. A wrong guess costs time, and never changes a reply. Only rank 0 has proposers.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from llama_serve.engine.request import Request, Row
+from llama_serve.parallel.step import Step
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float  # from 0 to 1, such as the token's probability under the proposer
+
+
+class Proposer:
+    def propose(self, rows: Sequence[Row]) -> Sequence[Guess | None]:
+        """Guess the token that follows each row's request and `draft_tokens`. None ends a draft.
+
+        Before a step, the first call has no draft tokens, and each later call has some of the same
+        rows, extended by their guesses. The target has computed all of a request's tokens but the
+        last. Whether earlier guesses were accepted shows in `request.tokens`.
+
+        `Sampler(rows, ...)` draws with the noise, penalties and grammar that the target will use.
+        """
+        raise NotImplementedError
+
+    def count_backlog(self, request: Request) -> int | None:
+        """Return how many tokens before the request's last the proposer has yet to read.
+
+        `propose` may read only a part of them, and guess None. None here means that the proposer
+        cannot draft for the request.
+        """
+        return 0
+
+    def observe(self, step: Step, requests: Sequence[Request], hidden: Tensor | None) -> None:
+        """See each step of the target, prefill included, just after it is submitted.
+
+        `requests` has one entry for each sequence. `hidden` is the decoder's output, [tokens,
+        hidden], which the next step overwrites. A pipeline has none.
+        """
+
+    def forget(self, request: Request) -> None:
+        """Free whatever is held for a request that has ended. It may never have been seen."""

@@ -1,0 +1,109 @@
+"""Chooses the draft tokens of a model's steps, from n-grams and from at most one model proposer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.request import Request
+from llama_serve.engine.speculative.costs import Costs
+from llama_serve.engine.speculative.model_drafts import ModelDrafts
+from llama_serve.engine.speculative.ngram import NgramProposer
+from llama_serve.engine.speculative.plan import Draft, Plan
+from llama_serve.engine.speculative.proposer import Proposer
+from llama_serve.parallel.step import Step
+
+# Until it is measured: the cost of one more row, as a fraction of a one-row step.
+INITIAL_ROW_COSTS = {"cpu": 0.4, "cuda": 0.05}
+# In a larger batch, too few draft tokens pay off to cover the cost of the search.
+MAX_BATCH_SIZES = {"cpu": 4, "cuda": 24}
+# One step in so many takes rows to be cheaper than measured, so that a high estimate is retried.
+TRIAL_INTERVAL, TRIAL_DISCOUNT = 16, 0.5
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """One step's drafts."""
+
+    drafts: dict[Request, list[int]] = field(default_factory=dict)
+    awaits_tokens: bool = False  # The next drafts need this step's tokens on the host.
+    costs: Costs | None = None  # what the step's time is a sample of
+    proposer_s: float = 0.0
+
+    def observe_time(self, elapsed_s: float) -> None:
+        """Record how long the step took, drafting included."""
+        if self.costs and elapsed_s > self.proposer_s:
+            num_rows = sum(map(len, self.drafts.values()))
+            self.costs.observe_step(num_rows, elapsed_s - self.proposer_s)
+
+
+NO_SPECULATION = Speculation()
+
+
+class Speculator:
+    def __init__(self, cache: CacheManager, device_type: str, proposer: Proposer | None) -> None:
+        self._cache = cache
+        self._ngrams = NgramProposer()
+        self._model = ModelDrafts(proposer) if proposer else None
+        row = INITIAL_ROW_COSTS[device_type]
+        sizes = range(1, MAX_BATCH_SIZES[device_type] + 1)
+        self._costs = {size: Costs(row / (1 + row * (size - 1))) for size in sizes}
+        self._num_steps = 0
+
+    def speculate(self, decodes: Sequence[Request], num_running: int, budget: int) -> Speculation:
+        """Draft up to `budget` tokens for a step of `decodes` alone, and give them KV slots.
+
+        A draft takes only free blocks, and leaves one free for each other running request.
+        """
+        if num_running not in self._costs:
+            return NO_SPECULATION
+        self._num_steps += 1
+        discount = 1.0 if self._num_steps % TRIAL_INTERVAL else TRIAL_DISCOUNT
+        plan = Plan(len(decodes), self._costs[len(decodes)], discount)
+        for request in decodes:
+            room = self._cache.count_draft_room(request, num_running - 1)
+            room = min(room, request.max_num_tokens - 1 - request.num_tokens)
+            if (limit := min(room, budget // len(decodes), request.job.max_draft_tokens)) > 0:
+                plan.drafts.append(Draft(request, limit))
+        self._fill(plan)
+        drafts = {d.request: self._reserve(d, num_running - 1) for d in plan.drafts if d.tokens}
+        return Speculation(drafts, plan.awaits_tokens, plan.costs, plan.proposer_s)
+
+    def observe(self, step: Step, requests: Sequence[Request], hidden: Tensor | None) -> None:
+        """See `Proposer.observe`."""
+        if self._model:
+            self._model.proposer.observe(step, requests, hidden)
+
+    def forget(self, request: Request) -> None:
+        self._ngrams.forget(request)
+        if self._model:
+            self._model.forget(request)
+
+    def _fill(self, plan: Plan) -> None:
+        """An n-gram match costs nothing, so it wins if it is as likely as the model's guesses."""
+        if plan.costs.needs_plain_step:
+            plan.awaits_tokens = bool(self._model)
+            return
+        drafts = plan.drafts
+        if model := self._model:
+            matches = self._ngrams.propose([draft.row for draft in drafts])
+            rivals = [model.acceptance(draft.request).mean for draft in drafts]
+            each = zip(drafts, matches, rivals, strict=True)
+            model.fill(
+                plan, [d for d, match, rival in each if not match or match.confidence < rival]
+            )
+            drafts = [draft for draft in drafts if not draft.tokens]
+        while drafts:
+            guesses = self._ngrams.propose([draft.row for draft in drafts])
+            drafts = [d for d, g in zip(drafts, guesses, strict=True) if g and plan.extend(d, *g)]
+        plan.trim()
+
+    def _reserve(self, draft: Draft, num_spare_blocks: int) -> list[int]:
+        """Return what the grammar and the earlier drafts leave of a draft, with its KV slots."""
+        request = draft.request
+        tokens = draft.tokens[: max(self._cache.count_draft_room(request, num_spare_blocks), 0)]
+        if request.matcher:
+            tokens = request.matcher.trim(tokens)
+        self._cache.reserve_draft(request, len(tokens))
+        return tokens
