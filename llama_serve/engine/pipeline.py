@@ -13,16 +13,24 @@ from torch import Tensor
 from llama_serve.backends.transfer import Upload
 from llama_serve.engine.runner import HEAD_ROWS, Chunk, Runner
 from llama_serve.engine.scheduler import ScheduledStep
+from llama_serve.engine.subset import OutsideRunner, RelayRunner
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.layers.decoder import Decoder
+from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import Command, Step
 
 
 def make_runner(model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> Runner:
-    """Return the runner for this rank's pipeline stage."""
-    group = model.ops.group
-    runner_class = Runner if group.num_stages == 1 else LaterStage if group.stage else FirstStage
-    return runner_class(model, num_blocks, max_tokens)
+    """Return the runner for this rank's place among a model's ranks, or outside them."""
+    return _choose_runner(model.ops.group)(model, num_blocks, max_tokens)
+
+
+def _choose_runner(group: Group) -> type[Runner]:
+    if group.num_stages > 1:
+        return LaterStage if group.stage else FirstStage
+    if not group.has_shard:
+        return OutsideRunner
+    return RelayRunner if group.rank == 0 and group.world_rank != 0 else Runner
 
 
 class FirstStage(Runner):

@@ -148,7 +148,7 @@ class RankModels:
         group, settings = self._group, self._settings
         # The cpu back end asks for one: idle torch threads spin, and would take its pool's cores.
         counts = [m.num_threads for m in cold] + [m.num_threads for m in self.models.values()]
-        torch.set_num_threads(min(counts, default=1))
+        torch.set_num_threads(min(filter(None, counts), default=1))
         group.set_timeout(LOADING_TIMEOUT_S)  # A rank may compile kernels for minutes.
         try:
             # A rank that fails within a step leaves its peers in a collective. One alone cannot.
@@ -163,7 +163,8 @@ class RankModels:
         On a host that is the KV blocks that have never been written. On a GPU it is the steps'
         activations, since a load empties torch's memory cache.
         """
-        slices = [model.ready.slices[self._group.world_rank] for model in self.models.values()]
+        every = (each for model in self.models.values() for each in model.ready.slices)
+        slices = [each for each in every if each.rank == self._group.world_rank]
         on_host = [each for each in slices if each.device == "cpu"]
         claimed = sum(each.weight_bytes + each.kv_bytes for each in on_host)
         used = psutil.Process().memory_info().rss - self._bare_bytes

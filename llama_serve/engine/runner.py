@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from llama_serve.backends.base import Replay
 from llama_serve.backends.transfer import Download, Upload
 from llama_serve.engine.sampling.logprobs import LogprobsGatherer
 from llama_serve.engine.sampling.sampler import Sampler
@@ -30,7 +31,7 @@ class Runner:
         self.model = model
         self.group = model.ops.group
         self.hidden: Tensor | None = None  # the latest step's, for a proposer
-        self._forward = model.ops.capture(model.forward, max_tokens)
+        self._forward = self._capture(max_tokens)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.group.device)
         self._last_sample = self._no_tokens
         self._results: deque[tuple[Download, list[LogprobsGatherer]]] = deque()
@@ -71,6 +72,9 @@ class Runner:
             logprobs |= gatherer.unpack(words[: gatherer.num_words])
             words = words[gatherer.num_words :]
         return words.tolist(), logprobs
+
+    def _capture(self, max_tokens: int) -> Replay:
+        return self.model.ops.capture(self.model.forward, max_tokens)
 
     def _run_layers(self, step: Step, upload: Upload) -> tuple[Tensor, Tensor]:
         """Return the hidden states of a step, and the indices of the rows that need logits."""
@@ -113,6 +117,6 @@ class Runner:
 
     def _fill_placeholders(self, ids: Tensor) -> Tensor:
         """Replace each negative id with the token that the previous step sampled for it."""
-        if self.group.rank == 0:
+        if self.group.world_rank == 0:
             ids = torch.where(ids < 0, self._last_sample[(-1 - ids).clamp(min=0)], ids)
         return self.group.broadcast(ids)

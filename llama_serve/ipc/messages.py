@@ -255,10 +255,11 @@ class Ready(IpcMessage, frozen=True):
     quantization: str | None = None  # such as "Q4_K_M"
     num_stages: int = 1
     embedding_size: int = 0
-    slices: list[Slice] = []  # by rank; a transformers worker has none
+    slices: list[Slice] = []  # of its ranks, in order; a transformers worker has none
     device: str = ""  # of a transformers worker
     num_state_slots: int = 0  # of a model with recurrent layers
     kv_dtype: str | None = None  # if it is not `dtype`
+    is_on_all_ranks: bool = True
 
 
 class Locate(IpcMessage, frozen=True):

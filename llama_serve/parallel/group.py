@@ -11,7 +11,7 @@ import io
 import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import numpy as np
@@ -37,9 +37,17 @@ HOST = torch.device("cpu")
 # Downloading and reading weights may take hours. A rank that dies is noticed without this timeout.
 LOADING_TIMEOUT_S = 86_400
 
+# By ranks and torch's back end. A rank outside a process group has None.
+ProcessGroups = dict[tuple[tuple[int, ...], str], dist.ProcessGroup | None]
+
 
 class FailedElsewhereError(Exception):
     """Another rank has called `Group.abandon` in place of the collective that this rank is in."""
+
+
+def are_on_this_node(ranks: Sequence[int], own_rank: int, num_local_ranks: int) -> bool:
+    first = own_rank - int(os.environ.get("LOCAL_RANK", own_rank))
+    return all(0 <= rank - first < num_local_ranks for rank in ranks)  # as torchrun numbers them
 
 
 @dataclass(frozen=True)
@@ -56,12 +64,30 @@ class Group:
     stage: int = 0
     num_stages: int = 1
     pipeline: PipelineGroup | None = None
-    agreements: dist.ProcessGroup | None = None  # all ranks on gloo; None: the world
+    agreements: dist.ProcessGroup | None = None  # `ranks` on gloo; None: the world
     shares: tuple[float, ...] = ()  # of the model, as in Shard
+    # What subsets.py has made. They outlast their models, for the next one on the same ranks.
+    subset_tensors: ProcessGroups = field(default_factory=dict, compare=False)
+    subset_agreements: ProcessGroups = field(default_factory=dict, compare=False)
+
+    @property
+    def world(self) -> "Group":
+        """The group of all ranks, which is this one unless its model takes only some."""
+        return self
+
+    @property
+    def has_shard(self) -> bool:
+        """Whether this rank holds a part of the group's model."""
+        return True
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """The world ranks of all the group's stages."""
+        return range(self.num_stages * self.size)
 
     @property
     def world_rank(self) -> int:
-        return self.stage * self.size + self.rank
+        return self.ranks[self.stage * self.size + self.rank]
 
     @property
     def world_size(self) -> int:
@@ -114,8 +140,7 @@ class Group:
                 pipeline_backend=backend if num_stages > 1 else None,
             )
         stage, rank = divmod(self.rank, size)
-        # torchrun numbers a node's ranks consecutively too.
-        first = int(os.environ.get("LOCAL_RANK", self.rank)) - rank
+        stage_ranks = range(stage * size, (stage + 1) * size)
         group = Group(
             device,
             rank,
@@ -123,7 +148,7 @@ class Group:
             self.num_local_ranks,
             tensors=model_parallel.get_model_parallel_group(),
             commands=dist.new_subgroups(size)[0] if num_stages > 1 else None,
-            is_on_one_node=0 <= first <= self.num_local_ranks - size,
+            is_on_one_node=are_on_this_node(stage_ranks, self.rank, self.num_local_ranks),
             stage=stage,
             num_stages=num_stages,
             agreements=self.agreements,
@@ -162,7 +187,7 @@ class Group:
 
     def set_timeout(self, timeout_s: float) -> None:
         groups = [dist.group.WORLD, self.tensors, self.commands] if self.world_size > 1 else []
-        for group in filter(None, groups):
+        for group in filter(None, [*groups, *self.subset_tensors.values()]):
             group.set_timeout(timedelta(seconds=timeout_s))
         if self.pipeline:
             self.pipeline.set_timeout(timedelta(seconds=timeout_s))
@@ -224,7 +249,7 @@ class Group:
         return decode(data)
 
     def all_gather_int(self, value: int) -> list[int]:
-        """Return every rank's `value`, on every rank of every stage."""
+        """Return the `value` of each of `ranks`, on all of them."""
         *values, num_failures = self._exchange(value, has_failed=False)
         if num_failures:
             raise FailedElsewhereError
@@ -236,25 +261,25 @@ class Group:
 
     @translate_peer_errors()
     def _exchange(self, value: int, has_failed: bool) -> list[int]:
-        values = torch.zeros(self.world_size + 1, dtype=torch.int64)
-        values[self.world_rank], values[-1] = value, has_failed
-        if self.world_size > 1:
+        values = torch.zeros(len(self.ranks) + 1, dtype=torch.int64)
+        values[self.ranks.index(self.world_rank)], values[-1] = value, has_failed
+        if len(self.ranks) > 1:
             dist.all_reduce(values, group=self.agreements)
         return values.tolist()
 
     @translate_peer_errors()
     def share(self, data: bytes) -> bytes:
-        """Return the `data` of the first rank that has any, on every rank of every stage."""
+        """Return the `data` of the first of `ranks` that has any, on all of them."""
         sizes = self.all_gather_int(len(data))
-        if self.world_size == 1 or not any(sizes):
+        if len(sizes) == 1 or not any(sizes):
             return data
-        source = next(rank for rank, size in enumerate(sizes) if size)
-        shared = bytearray(data if source == self.world_rank else sizes[source])
+        source, size = next(pair for pair in zip(self.ranks, sizes, strict=True) if pair[1])
+        shared = bytearray(data if source == self.world_rank else size)
         dist.broadcast(torch.frombuffer(shared, dtype=torch.uint8), source, self.agreements)
         return bytes(shared)
 
     def barrier(self) -> None:
-        """Wait until every rank of every stage has called this."""
+        """Wait until all of `ranks` have called this."""
         self.all_gather_int(0)
 
     def all_gather_int_in_stage(self, value: int) -> list[int]:
@@ -263,8 +288,9 @@ class Group:
 
     @translate_peer_errors()
     def broadcast(self, x: Tensor) -> Tensor:
+        """Copy rank 0's `x` into that of the model's other ranks."""
         if self.size > 1:
-            dist.broadcast(x, 0, self.tensors)
+            dist.broadcast(x, self.ranks[0], self.tensors)
         return x
 
     @translate_peer_errors()
@@ -275,12 +301,12 @@ class Group:
 
     @translate_peer_errors()
     def gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
-        """Concatenate each rank's `columns` on rank 0. The other ranks get their `x` back."""
+        """Concatenate each rank's `columns` on the first rank. The others get their `x` back."""
         if self.size == 1:
             return x
         padded = pad(x, (0, max(map(len, columns)) - x.shape[1]))  # gloo needs equal shapes.
         parts = [torch.empty_like(padded) for _ in columns] if self.rank == 0 else None
-        dist.gather(padded, parts, 0, self.tensors)
+        dist.gather(padded, parts, self.ranks[0], self.tensors)
         if parts is None:
             return x
         return torch.cat([p[:, : len(span)] for p, span in zip(parts, columns, strict=True)], 1)

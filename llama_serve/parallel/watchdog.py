@@ -50,6 +50,16 @@ class Watchdog:
         finally:
             self._deadline = None
 
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Lift the deadline, for a wait on other ranks that have one of their own."""
+        deadline, self._deadline = self._deadline, None
+        try:
+            yield
+        finally:
+            self.renew()
+            self._deadline = deadline
+
     def renew(self) -> None:
         """Restart the deadline's clock, because work is advancing."""
         self._started_at = time.monotonic()

@@ -16,6 +16,7 @@ from llama_serve.layers.adapt import adapt
 from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model
 from llama_serve.parallel.step import Step
+from tests.models.on_subsets import serve_images_on_ranks
 from tests.models.test_contract import RUNS_ALL_ON_CUDA
 from tests.models.with_images import (
     ONE_IMAGE,
@@ -152,6 +153,15 @@ def test_ranks_and_stages_agree(oracle, num_ranks, num_stages):
     tasks = [(oracle.folders[name], backend, oracle.prompts(name)) for name, backend in cases]
     served = forks.on_ranks(num_ranks, serve_on_ranks, num_stages, tasks)
     for (name, _), (results, _) in zip(cases, served, strict=True):
+        oracle.check(name, results)
+
+
+@pytest.mark.slow
+def test_a_model_without_rank_0_gets_its_images_rows(oracle):
+    cases = [("qwen4_moe", "cpu", (1, 2)), ("gemma3", "reference", (2,))]
+    tasks = [(oracle.folders[name], *place, oracle.prompts(name)) for name, *place in cases]
+    served = forks.on_ranks(3, serve_images_on_ranks, tasks)
+    for (name, *_), (results, _) in zip(cases, served, strict=True):
         oracle.check(name, results)
 
 

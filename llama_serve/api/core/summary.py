@@ -38,10 +38,12 @@ def _describe(model: LocalModel) -> str:
             f"context {limits.max_seq_len}{no_int8}"
         )
     stages = f" in {limits.num_stages} stages" if limits.num_stages > 1 else ""
+    ids = ", ".join(str(each.rank) for each in limits.slices)
+    which = "" if limits.is_on_all_ranks else f" ({ids})"
     slots = f", {count(limits.num_state_slots, 'state slot')}" if limits.num_state_slots else ""
     kv_dtype = f"{limits.kv_dtype} " if limits.kv_dtype else ""
     return (
-        f"{count(limits.num_ranks, 'rank')}{stages}, {limits.backend} back end, "
+        f"{count(limits.num_ranks, 'rank')}{which}{stages}, {limits.backend} back end, "
         f"{limits.quantization or limits.dtype}, context {limits.max_seq_len}, "
         f"{count(limits.max_batch_size, 'request')} at once, "
         f"{kv_dtype}KV cache of {limits.kv_cache_tokens} tokens{slots}"

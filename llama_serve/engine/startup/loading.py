@@ -10,8 +10,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
 import torch
 
+from llama_serve.backends.base import AnyBackend
+from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
@@ -21,14 +24,18 @@ from llama_serve.engine.startup.discover import FoundModel, prefix_errors
 from llama_serve.engine.startup.host_experts import count_host_layers
 from llama_serve.engine.startup.memory import Capacity, Neighbours
 from llama_serve.engine.startup.slices import gather_slices
+from llama_serve.engine.subset import AbsentDecoder
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Ready
 from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
 from llama_serve.logs import progress
 from llama_serve.parallel import deadlines
+from llama_serve.parallel.agreement import all_or_none
 from llama_serve.parallel.deadlines import GPU_HINT, STALL_HINT, startup_deadline
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE
+from llama_serve.parallel.subsets import take_ranks
 from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.text.load import read_served_text
 from llama_serve.weights.quantize_on_load import CHOICES
@@ -47,7 +54,7 @@ class ColdModel:
     quantization: str | None
     compiler: GrammarCompiler | None  # on rank 0
     advice: str  # for an error about a lack of memory
-    num_threads: int  # for torch
+    num_threads: int | None  # for torch; None on a rank outside the model
 
 
 @dataclass(frozen=True)
@@ -58,50 +65,89 @@ class LoadedModel:
     limits: Capacity
     ready: Ready
     compiler: GrammarCompiler | None
-    num_threads: int
+    num_threads: int | None
 
 
 def read_weights(
     found: FoundModel,
-    group: Group,
+    world: Group,
     watchdog: Watchdog,
     neighbours: Neighbours,
     least_tokens: int = 0,
 ) -> ColdModel:
-    """Choose a model's back end and load this rank's shard of its weights."""
+    """Choose a model's ranks, and load this rank's shard, if any. Every rank must call this."""
     settings, source, compiler = found.settings, found.source, None
-    group = group if count_gpus(settings) else group.on_host()
-    is_on_gpus, is_rank_0 = group.device.type == "cuda", group.world_rank == 0
+    world = world if count_gpus(settings) else world.on_host()
     if settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize], group.device)
+        source = source.quantized(CHOICES[settings.quantize], world.device)
     with prefix_errors(settings):
-        if count_gpus(settings) and not is_on_gpus:
+        if count_gpus(settings) and world.device.type != "cuda":
             raise FatalError('the ranks started without GPUs; restart them, or set device = "cpu"')
-        if is_rank_0:
+        if world.world_rank == 0:
             log.info("loading %s", found.name)
             text = read_served_text(found.folder, settings, found.adapter_folder)
             compiler = GrammarCompiler(text, source.config.vocab_size)
-        if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
-            deadlines.extend_deadline_on_compile(watchdog)
-            if is_rank_0:
-                log.info("self-testing the GPU's kernels; the first compilation may take minutes")
-        deadline = startup_deadline("self-test the GPU's kernels", settings, watchdog, GPU_HINT)
-        # The watchdog keeps one deadline, which belongs to the steps once they have begun.
-        with deadline if is_on_gpus and not watchdog.is_serving else nullcontext():
-            ops = choose_backend(settings, group, source)
-        torch.cuda.empty_cache()  # Release the self-test's memory before measuring what is free.
-        advice = host_advice.advise(settings, source, ops)
-        show_layers = partial(progress, what="reading weights")
-        with host_advice.advising(advice):
-            least_tokens = min(least_tokens, source.trained_seq_len)
-            weight_bytes = memory.announce_weights(settings, source, ops, neighbours, least_tokens)
-            with memory.must_fit(group, "load its weights"):
-                num_host_layers = count_host_layers(settings, source)
-                model = Decoder(source, ops, show_layers if is_rank_0 else iter, num_host_layers)
-    quantization, num_threads = source.checkpoint.quantization, torch.get_num_threads()
+        ranks = world.ranks
+        group = take_ranks(world, ranks, settings.startup_timeout)
+    with all_or_none(group), prefix_errors(settings):
+        if group.has_shard:
+            ops = _start_backend(settings, group, source, watchdog)
+            model, weight_bytes, advice = _read_shard(
+                settings, source, ops, neighbours, least_tokens
+            )
+        else:
+            model, weight_bytes, advice = _stand_outside(settings, group, source, watchdog), 0, ""
+    world.barrier()  # The next model's ranks must not measure free memory before this one is in.
+    quantization = source.checkpoint.quantization
+    num_threads = torch.get_num_threads() if group.has_shard else None
     return ColdModel(
         found.name, settings, model, weight_bytes, quantization, compiler, advice, num_threads
     )
+
+
+def _start_backend(
+    settings: Settings, group: Group, source: ModelSource, watchdog: Watchdog
+) -> AnyBackend:
+    is_on_gpus = group.device.type == "cuda"
+    if settings.backend == "cuda" or (is_on_gpus and settings.backend == "auto"):
+        deadlines.extend_deadline_on_compile(watchdog)
+        if group.world_rank == 0:
+            log.info("self-testing the GPU's kernels; the first compilation may take minutes")
+    deadline = startup_deadline("self-test the GPU's kernels", settings, watchdog, GPU_HINT)
+    # The watchdog keeps one deadline, which belongs to the steps once they have begun.
+    with deadline if is_on_gpus and not watchdog.is_serving else nullcontext():
+        ops = choose_backend(settings, group, source)
+    torch.cuda.empty_cache()  # Release the self-test's memory before measuring what is free.
+    return ops
+
+
+def _read_shard(
+    settings: Settings,
+    source: ModelSource,
+    ops: AnyBackend,
+    neighbours: Neighbours,
+    least_tokens: int,
+) -> tuple[Decoder, int, str]:
+    """Return this rank's decoder, its weights' bytes, and the advice for a lack of memory."""
+    group, advice = ops.group, host_advice.advise(settings, source, ops)
+    is_first = group.world_rank == group.ranks[0]
+    show_layers = partial(progress, what="reading weights")
+    with host_advice.advising(advice):
+        least_tokens = min(least_tokens, source.trained_seq_len)
+        weight_bytes = memory.announce_weights(settings, source, ops, neighbours, least_tokens)
+        with memory.must_fit(group, "load its weights"):
+            num_host_layers = count_host_layers(settings, source)
+            model = Decoder(source, ops, show_layers if is_first else iter, num_host_layers)
+    return model, weight_bytes, advice
+
+
+def _stand_outside(
+    settings: Settings, group: Group, source: ModelSource, watchdog: Watchdog
+) -> Decoder:
+    """Return the decoder of a rank outside a model. Only rank 0 needs kernels for it, to sample."""
+    if group.world_rank == 0:
+        return AbsentDecoder(source, _start_backend(settings, group, source, watchdog))
+    return AbsentDecoder(source, ReferenceBackend(group, torch.float32))
 
 
 def warm_up(
@@ -112,7 +158,7 @@ def warm_up(
     with startup_deadline("warm up", settings, watchdog, hint):
         with host_advice.advising("; ".join(cold.advice for cold in models if cold.advice)):
             pairs = [(cold.settings, cold.model) for cold in models]
-            warm = warmup.warm_up(pairs, watchdog.renew, neighbours)
+            warm = warmup.warm_up(pairs, watchdog, neighbours)
         return [
             LoadedModel(runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads)
             for cold, (runner, limits) in zip(models, warm, strict=True)
@@ -121,13 +167,19 @@ def warm_up(
 
 def _describe(cold: ColdModel, limits: Capacity) -> Ready:
     """Return a model's Ready message for the API server. Every rank must call this."""
-    model, ops = cold.model, cold.model.ops
-    if limits.max_seq_len > model.trained_seq_len and ops.group.world_rank == 0:
+    model, group = cold.model, cold.model.ops.group
+    if limits.max_seq_len > model.trained_seq_len and group.world_rank == 0:
         log.warning("--max_seq_len is beyond the %d tokens of %s", model.trained_seq_len, cold.name)
+    own = msgspec.msgpack.encode(_describe_shards(cold, limits)) if group.has_shard else b""
+    return msgspec.msgpack.decode(group.world.share(own), type=Ready)
+
+
+def _describe_shards(cold: ColdModel, limits: Capacity) -> Ready:
+    model, ops = cold.model, cold.model.ops
     return Ready(
         backend=ops.name,
         dtype=str(ops.dtype).removeprefix("torch."),
-        num_ranks=ops.group.world_size,
+        num_ranks=len(ops.group.ranks),
         vocab_size=model.config.vocab_size,
         max_seq_len=limits.max_seq_len,
         trained_seq_len=model.trained_seq_len,
@@ -138,4 +190,5 @@ def _describe(cold: ColdModel, limits: Capacity) -> Ready:
         slices=gather_slices(model, cold.weight_bytes, limits.all_pools),
         num_state_slots=limits.num_state_slots,
         kv_dtype="int8" if ops.kv_dtype == torch.int8 else None,
+        is_on_all_ranks=len(ops.group.ranks) == ops.group.world_size,
     )

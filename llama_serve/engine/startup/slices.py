@@ -7,7 +7,7 @@ from llama_serve.layers.decoder import Decoder
 
 
 def gather_slices(model: Decoder, weight_bytes: int, pools: Sizes) -> list[Slice]:
-    """Return a Slice for each rank. Every rank must call this, with its own `weight_bytes`."""
+    """Return a Slice for each of a model's ranks. All must call this, with their `weight_bytes`."""
     group, device, layers = model.ops.group, model.ops.device, model.manifest.layers
     heads = [spec.num_heads for spec in model.manifest.cache_specs] or [0]
     gather = group.all_gather_int
@@ -18,12 +18,12 @@ def gather_slices(model: Decoder, weight_bytes: int, pools: Sizes) -> list[Slice
     return [
         Slice(
             rank=rank,
-            stage=rank // group.size,
-            device=f"cuda:{gpu_indices[rank]}" if device.type == "cuda" else device.type,
-            layers=(layer_starts[rank], layer_stops[rank]),
-            num_heads=(min_heads[rank], max_heads[rank]),
-            weight_bytes=weights[rank],
-            kv_bytes=caches[rank],
+            stage=index // group.size,
+            device=f"cuda:{gpu_indices[index]}" if device.type == "cuda" else device.type,
+            layers=(layer_starts[index], layer_stops[index]),
+            num_heads=(min_heads[index], max_heads[index]),
+            weight_bytes=weights[index],
+            kv_bytes=caches[index],
         )
-        for rank in range(group.world_size)
+        for index, rank in enumerate(group.ranks)
     ]

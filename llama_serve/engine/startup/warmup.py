@@ -6,7 +6,8 @@ caches, torch's allocator keeps the memory that they used, and the real caches g
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -27,6 +28,7 @@ from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.agreement import all_or_none
 from llama_serve.parallel.step import Command, Step, count_blocks
+from llama_serve.parallel.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,7 @@ Models = Sequence[tuple[Settings, Decoder]]
 
 
 def warm_up(
-    models: Models,
-    on_progress: Callable[[], None] = lambda: None,
-    neighbours: Neighbours = NO_NEIGHBOURS,
+    models: Models, watchdog: Watchdog | None = None, neighbours: Neighbours = NO_NEIGHBOURS
 ) -> list[tuple[Runner, Capacity]]:
     """Return a warm runner and the capacity of each model. Every rank must call this.
 
@@ -57,12 +57,12 @@ def warm_up(
     for device in dict.fromkeys(model.ops.device for _, model in models):
         on_device = [(settings, model) for settings, model in models if model.ops.device == device]
         if memory.read_gpu_memory(device):
-            capacities = _profile_and_plan(on_device, on_progress, neighbours)
+            capacities = _profile_and_plan(on_device, watchdog, neighbours)
         else:
             capacities = _plan_capacities(on_device, neighbours)
         # Warm up over the real caches, so that a lack of memory shows now and not under load.
         for runner, limits in zip(
-            _make_warm_runners(on_device, capacities, on_progress), capacities, strict=True
+            _make_warm_runners(on_device, capacities, watchdog), capacities, strict=True
         ):
             warm[runner.model] = runner, limits
     return [warm[model] for _, model in models]
@@ -75,8 +75,11 @@ def release_memory() -> None:
 
 
 def _plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
-    """Divide the memory that is free now among the models' KV caches."""
-    group, requests = models[0][1].ops.group, []
+    """Divide the memory that is free now among the models' KV caches.
+
+    On a rank outside a model, its cache costs nothing. So that rank does not limit its size.
+    """
+    group, requests = models[0][1].ops.group.world, []
     for settings, model in models:
         cost = memory.read_cost(model.cache)
         step_tokens = count_step_tokens(group, settings.max_batch_size or memory.DEFAULT_BATCH_SIZE)
@@ -94,7 +97,7 @@ def _plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
 
 
 def _profile_and_plan(
-    models: Models, on_progress: Callable[[], None], neighbours: Neighbours
+    models: Models, watchdog: Watchdog | None, neighbours: Neighbours
 ) -> list[Capacity]:
     """Do the profile run, and plan the KV caches in the memory that it leaves."""
     release_memory()
@@ -107,7 +110,7 @@ def _profile_and_plan(
         )
         for p in _plan_capacities(models, neighbours)
     ]
-    runners = _make_warm_runners(models, small, on_progress)
+    runners = _make_warm_runners(models, small, watchdog)
     # Measure while the runners' graphs still hold memory.
     capacities = _plan_capacities(models, neighbours)
     runners.clear()
@@ -118,7 +121,7 @@ def _profile_and_plan(
 
 
 def _make_warm_runners(
-    models: Models, capacities: Sequence[Capacity], on_progress: Callable[[], None]
+    models: Models, capacities: Sequence[Capacity], watchdog: Watchdog | None
 ) -> list[Runner]:
     """Make each model's runner, and then run its warm-up steps.
 
@@ -127,20 +130,31 @@ def _make_warm_runners(
     """
     group, runners = models[0][1].ops.group, []
     for (settings, model), limits in zip(models, capacities, strict=True):
-        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+        with _warming(settings, model, watchdog):
             runners.append(_make_runner(settings, model, limits))
-        on_progress()
     is_gpu = memory.read_gpu_memory(group.device)
-    for (settings, _), runner, limits in zip(models, runners, capacities, strict=True):
-        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+    for (settings, model), runner, limits in zip(models, runners, capacities, strict=True):
+        with _warming(settings, model, watchdog):
             _run_steps(
                 runner,
-                _costliest_steps(runner.model, limits)
-                if is_gpu
-                else [_dummy_step(0, [1], context=1)],
+                _costliest_steps(model, limits) if is_gpu else [_dummy_step(0, [1], context=1)],
             )
-        on_progress()
     return runners
+
+
+@contextmanager
+def _warming(settings: Settings, model: Decoder, watchdog: Watchdog | None) -> Iterator[None]:
+    """Wrap a part of one model's warm-up, which all ranks end together.
+
+    Only the model's own ranks keep their deadline, since only they see its kernels being compiled.
+    """
+    group = model.ops.group
+    with watchdog.pause() if watchdog and not group.has_shard else nullcontext():
+        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+            yield
+        group.world.barrier()
+    if watchdog:
+        watchdog.renew()
 
 
 def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner:

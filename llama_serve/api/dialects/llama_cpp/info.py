@@ -55,6 +55,7 @@ def props() -> flask.Response:
             "is_sleeping": False,
             "backend": limits.backend,
             "ranks": limits.num_ranks,
+            "rank_ids": [each.rank for each in limits.slices],
             "stages": limits.num_stages,
             "dtype": limits.dtype,
             "quantization": limits.quantization,
