@@ -19,7 +19,7 @@ from itertools import accumulate, pairwise
 import psutil
 
 from benchmarks import BenchmarkError, client
-from benchmarks.report import header, row
+from benchmarks.report import header, row, verdict
 from benchmarks.servers import Running, serve
 
 STEP_S = 0.008
@@ -31,6 +31,19 @@ PROMPT_WORDS = 32
 ROUTES = ("/completion", "/v1/chat/completions")
 LEAST_SHARES = {1: 0.95, 64: 0.8, MAX_STREAMS: None}  # of the device's rate, by number of streams
 MOST_GAPS_S = {64: 0.05}  # for 99% of the gaps between events
+MIXED_STREAMS, GRAMMAR_STREAMS = 64, 8
+LEAST_MIXED_SHARE = 0.9  # of the rate that as many streams have with no grammar
+RECORD = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 60}, "done": {"type": "boolean"}},
+    "required": ["name", "done"],
+    "additionalProperties": False,
+}
+SCHEMA = {
+    "type": "array",
+    "items": RECORD,
+    "minItems": NUM_TOKENS // 4,
+}  # No reply gets to its end.
 
 
 class StandInServer:
@@ -97,6 +110,23 @@ def ceiling_report() -> Iterator[str]:
             read_streams(running.port, route, MAX_STREAMS, NUM_WARM_UP_TOKENS)
             for num_streams in LEAST_SHARES:
                 yield _measure(running, route, num_streams)
+        yield f"\n{compare_grammars(running.port)}"
+
+
+def compare_grammars(port: int, num_tokens: int = NUM_TOKENS) -> str:
+    """Say how much of their rate chat streams keep when some of them have a JSON schema."""
+    plain, mixed = (
+        StreamStats.of(*read_streams(port, ROUTES[1], MIXED_STREAMS, num_tokens, num_grammars))
+        for num_grammars in (0, GRAMMAR_STREAMS)
+    )
+    if mixed.num_tokens != plain.num_tokens:
+        raise BenchmarkError("a stream with a grammar ended early")
+    share = mixed.tokens_per_s / plain.tokens_per_s
+    return (
+        f"{MIXED_STREAMS} chat streams of which {GRAMMAR_STREAMS} have a JSON schema get "
+        f"{mixed.tokens_per_s:,.0f} tokens/s: {share:.1%} of the {plain.tokens_per_s:,.0f} that "
+        f"they get without. Target {LEAST_MIXED_SHARE:.0%}: {verdict(share >= LEAST_MIXED_SHARE)}."
+    )
 
 
 def _measure(running: Running, route: str, num_streams: int) -> str:
@@ -132,10 +162,12 @@ def _verdict(stats: StreamStats) -> str:
 
 
 def read_streams(
-    port: int, route: str, num_streams: int, num_tokens: int
+    port: int, route: str, num_streams: int, num_tokens: int, num_grammars: int = 0
 ) -> tuple[float, list[Stream]]:
     """Send the requests at once, read them to the end, and return the start time and streams."""
-    requests = [_request(route, seed, num_tokens) for seed in range(num_streams)]
+    requests = [
+        _request(route, seed, num_tokens, seed < num_grammars) for seed in range(num_streams)
+    ]
     streams = [Stream() for _ in requests]
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         started_s = time.perf_counter()
@@ -156,12 +188,13 @@ def read_streams(
     return started_s, streams
 
 
-def _request(route: str, seed: int, num_tokens: int) -> bytes:
+def _request(route: str, seed: int, num_tokens: int, has_grammar: bool) -> bytes:
     text = " ".join(f"w{seed}" for _ in range(PROMPT_WORDS))
     prompt = (
         {"messages": [{"role": "user", "content": text}]} if "chat" in route else {"prompt": text}
     )
     fields = {"max_tokens": num_tokens, "seed": seed, "stream": True, "cache_prompt": False}
-    body = json.dumps(prompt | fields | client.SAMPLING)
+    schema = {"json_schema": SCHEMA} if has_grammar else {}
+    body = json.dumps(prompt | fields | schema | client.SAMPLING)
     head = f"POST {route} HTTP/1.1\r\nHost: {client.HOST}\r\nConnection: close"
     return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

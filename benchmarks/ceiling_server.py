@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,7 @@ from llama_serve.weights.locate import locate
 NUM_BLOCKS = MAX_STREAMS * MAX_SEQ_LEN // BLOCK_SIZE
 BUCKETS = metadata.list_buckets(MAX_STREAMS)
 NUM_CONTROL_TOKENS = 17  # SmolLM2's first ids
+HEAD_S = STEP_S / 8  # the part of a step that the head and the sampler take
 
 
 class DelayedDownload(Download):
@@ -63,8 +65,8 @@ class DelayedDownload(Download):
 class StandIn(ReferenceBackend):
     """A back end that takes STEP_S for each step, in order, and never runs the model.
 
-    It samples tokens uniformly, so the n-gram drafter searches without finding a match, and a step
-    gives each sequence one token.
+    It samples uniformly from the allowed tokens, so the n-gram drafter searches without finding a
+    match, and a step gives each sequence one token.
     """
 
     name = "stand-in"
@@ -82,7 +84,12 @@ class StandIn(ReferenceBackend):
 
     def capture(self, forward: Callable[[Any], Tensor], max_tokens: int) -> Replay:
         hidden = torch.empty(max_tokens, 0)
-        return lambda *_: hidden
+
+        def replay(*_: object) -> Tensor:
+            self._queue(STEP_S - HEAD_S)
+            return hidden
+
+        return replay
 
     def lay_out(self, step: Step) -> Ints:
         return metadata.lay_out(step, BUCKETS)
@@ -93,11 +100,18 @@ class StandIn(ReferenceBackend):
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         tokens = NUM_CONTROL_TOKENS + draws["key"] % (logits.shape[1] - NUM_CONTROL_TOKENS)
+        rows = logits.numpy()
+        for row in np.flatnonzero(rows[:, 0]):  # A grammar bans the control tokens.
+            allowed = np.flatnonzero(rows[row] == 0)
+            tokens[row], rows[row] = allowed[draws["key"][row] % len(allowed)], 0
         return torch.from_numpy(tokens.astype("i4"))
 
     def download(self, words: Tensor) -> DelayedDownload:
-        self._free_at = max(self._free_at, time.perf_counter()) + STEP_S
+        self._queue(HEAD_S)
         return DelayedDownload(words, self._free_at)
+
+    def _queue(self, work_s: float) -> None:
+        self._free_at = max(self._free_at, time.perf_counter()) + work_s
 
 
 @torch.inference_mode()

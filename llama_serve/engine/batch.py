@@ -32,13 +32,14 @@ class Batch:
         """Plan a token for each decoding request. If too many decode, the longest waiting go.
 
         With `max_decodes` the step is a pipeline micro-batch, which cannot read a token in flight.
+        A request with a draft in flight sits any step out, since its next position is not known.
         """
         self.decodes, self.prefills, self.chunks = [], [], {}
         for request in self.running:
             num_tokens = request.num_tokens
             if num_tokens == request.max_num_tokens:
                 continue  # The request's final token is in flight.
-            if request.num_in_flight and max_decodes is not None:
+            if request.num_in_flight and (request.has_draft or max_decodes is not None):
                 continue
             has_one_left = request.num_computed_tokens + 1 == num_tokens
             is_decode = has_one_left and num_tokens > len(request.job.prompt)

@@ -53,9 +53,8 @@ class Engine:
         """Submit at most one step, and return the outputs of the steps that had to be collected."""
         if not self._in_flight:
             self._charged_until = time.perf_counter()
-        if not self._submit():
+        if (outputs := self._submit()) is None:
             return self._collect() if self._in_flight else []
-        outputs = []
         while self._in_flight and self._must_collect():
             outputs += self._collect()
         return outputs + self._progress.report()
@@ -64,21 +63,30 @@ class Engine:
         """Wait for the steps in flight, and return their outputs."""
         return [output for _ in range(len(self._in_flight)) for output in self._collect()]
 
-    def _submit(self) -> bool:
-        """Submit a step of the busy model that has used the least time. Return whether it had one.
+    def _submit(self) -> list[Output] | None:
+        """Submit a step of the busy model that has used the least time.
 
-        If that model must wait for a step in flight, the other models wait too.
+        Return the outputs that were collected meanwhile, or None if the model had no step. If it
+        must wait for a step in flight, the other models wait too.
         """
         if not (busy := [model for model in self.models.values() if model.scheduler.requests]):
-            return False
+            return None
         model = min(busy, key=lambda model: model.used_s)
         self._turn_used_s, started_at = model.used_s, self._charged_until
-        if scheduled := model.schedule(has_other_models=len(self.models) > 1):
+        if not (scheduled := model.schedule(has_other_models=len(self.models) > 1)):
+            return None
+        outputs, submit_s = [], 0.0
+        if self._in_flight and _reads_tokens_in_flight(scheduled):
+            # The device runs this step's layers while the host advances grammars and penalties.
+            sample = model.submit_layers(scheduled)
+            submit_s, outputs = self._charge(model), self.collect_all()
+            sample()
+        else:
             model.submit(scheduled)
-            sizes = (len(pending.scheduled.step.token_ids) for pending in self._in_flight)
-            submit_s, max_ahead = self._charge(model), max(sizes, default=0)
-            self._in_flight.append(PendingStep(model, scheduled, started_at, submit_s, max_ahead))
-        return scheduled is not None
+        submit_s += self._charge(model)
+        max_ahead = max((len(each.scheduled.step.token_ids) for each in self._in_flight), default=0)
+        self._in_flight.append(PendingStep(model, scheduled, started_at, submit_s, max_ahead))
+        return outputs
 
     def _must_collect(self) -> bool:
         """Return whether to collect the oldest step in flight before submitting another."""
@@ -86,8 +94,8 @@ class Engine:
         runner = oldest.model.runner
         if runner.group.num_stages > 1:
             return len(self._in_flight) >= runner.group.num_stages
-        # One step may keep running while the next is scheduled, unless the next needs its tokens.
-        return len(self._in_flight) > 1 or not oldest.scheduled.may_overlap or runner.is_done()
+        # One step may keep running while the next is scheduled.
+        return len(self._in_flight) > 1 or runner.is_done() or not oldest.scheduled.may_overlap
 
     def _collect(self) -> list[Output]:
         pending = self._in_flight.popleft()
@@ -107,3 +115,10 @@ class Engine:
         elapsed_s, self._charged_until = now - self._charged_until, now
         model.used_s += elapsed_s
         return elapsed_s
+
+
+def _reads_tokens_in_flight(scheduled: ScheduledStep) -> bool:
+    """Return whether a grammar or penalty in a newly scheduled step needs an uncollected token."""
+    return any(
+        request.reads_history and request.num_in_flight > 1 for request, _ in scheduled.sampled
+    )

@@ -49,6 +49,7 @@ class Request:
         self.reply_counts: Counter[int] = Counter()  # output tokens; kept only if `reads_history`
         self.num_in_flight = 0  # tokens that submitted steps will sample
         self.sample_row = 0  # the logit row that samples the latest of those tokens
+        self.has_draft = False  # whether draft tokens follow that row
         self.num_computed_tokens = 0  # in the KV cache, once the submitted steps have run
         self.num_cached_tokens = 0  # the prefix cache hit when the request was first admitted
         # The prompt positions that still need a prompt logprob.

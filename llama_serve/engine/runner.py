@@ -5,7 +5,7 @@ step may be submitted first: it reads its input ids from the previous step's sam
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -37,14 +37,16 @@ class Runner:
         self._results: deque[tuple[Download, list[LogprobsGatherer]]] = deque()
 
     def logits(self, step: Step, upload: Upload | None = None) -> Iterator[Tensor]:
-        """Run a step and yield its logits, HEAD_ROWS rows at a time.
+        """Run a step's layers now, and its head as the iterator is read, HEAD_ROWS rows at a time.
 
         Every rank must exhaust the iterator, but only rank 0 gets the whole vocabulary.
         """
         hidden, logit_rows = self._run_layers(step, upload or Upload())
         self.hidden = hidden
-        for start in range(0, len(logit_rows), HEAD_ROWS):
-            yield self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
+        return (
+            self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
+            for start in range(0, len(logit_rows), HEAD_ROWS)
+        )
 
     def execute(self, step: Step) -> None:
         """Run a step on a worker, which takes part in the collectives and samples nothing."""
@@ -58,6 +60,22 @@ class Runner:
         self._sample(
             scheduled, self._prepare(scheduled, upload), self.logits(scheduled.step, upload)
         )
+
+    def submit_layers(self, scheduled: ScheduledStep) -> Callable[[], None]:
+        """Do the first half of `submit`, and return the second: the head and the sampling.
+
+        Only that half reads the requests' histories, so the previous step can be collected in
+        between. Nothing else may be sent to the workers, which are waiting in the head's gather.
+        """
+        self.group.send(scheduled.step)
+        logits = self.logits(scheduled.step)
+
+        def sample() -> None:
+            chunks = self._prepare(scheduled, upload := Upload())
+            upload.send(self.group.device)
+            self._sample(scheduled, chunks, logits)
+
+        return sample
 
     def is_done(self) -> bool:
         """Return whether `collect` would return without waiting."""

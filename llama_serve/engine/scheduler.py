@@ -25,6 +25,8 @@ from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import Step
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
+# If drafting requests have more of a step's rows, their sitting out costs more than overlap saves.
+MAX_IDLED_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ class ScheduledStep:
 
     @property
     def may_overlap(self) -> bool:
-        """Whether the next step can be scheduled before this step's tokens reach the host."""
+        """Whether to schedule the next step, without the requests that draft, while this runs."""
         if self.speculation.awaits_tokens:
             return False
-        return not any(row.draft_tokens or row.request.reads_history for row in self.sampled)
+        num_idled = sum(1 + len(draft) for draft in self.speculation.drafts.values() if draft)
+        return num_idled <= MAX_IDLED_SHARE * len(self.sampled)
 
 
 class Scheduler:
@@ -134,6 +137,7 @@ class Scheduler:
                     token_ids[-1] += draft
                     num_tokens += len(draft)
                 request.num_in_flight += 1
+                request.has_draft = bool(draft)
         requests, first_positions = [*starts], [*starts.values()]
         rows, model = logit_rows + scored_rows, requests[0].job.model
         step = Step.of(token_ids, first_positions, self.cache.tables(requests), rows, model)

@@ -73,14 +73,24 @@ class SpyRunner(Runner):
         self._sampled = iter(())
 
     def submit(self, scheduled):
+        self._record_step(scheduled)
+        super().submit(scheduled)
+
+    def submit_layers(self, scheduled):
+        self._record_step(scheduled)
+        return super().submit_layers(scheduled)
+
+    def _record_step(self, scheduled):
         self._sampled = zip(
             scheduled.sampled, scheduled.step.positions[scheduled.step.logit_rows], strict=False
         )
         self.steps.append(scheduled.step)
-        super().submit(scheduled)
 
     def logits(self, step, upload=None):
-        for chunk in super().logits(step, upload):
+        return self._record_logits(super().logits(step, upload))
+
+    def _record_logits(self, chunks):
+        for chunk in chunks:
             for row, ((request, _), position) in zip(chunk, self._sampled, strict=False):
                 self.seen[request.job.id].append(copy := row.to("cpu", copy=True))
                 self.at_position[request.job.id][position] = copy

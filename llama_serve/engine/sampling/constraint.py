@@ -13,7 +13,10 @@ class Constraint(Protocol):
         """Why no token is allowed any more, or "" while some are."""
 
     def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
-        """Return the bitmask of tokens that may follow `draft_tokens`, which `trim` has allowed."""
+        """Return the bitmask of tokens that may follow `draft_tokens`.
+
+        If those are not allowed themselves, any mask will do, since the draft will be rejected.
+        """
 
     def trim(self, draft: list[int]) -> list[int]:
         """Return the longest prefix of a draft that is allowed."""

@@ -103,7 +103,7 @@ class Speculator:
         """Return what the grammar and the earlier drafts leave of a draft, with its KV slots."""
         request = draft.request
         tokens = draft.tokens[: max(self._cache.count_draft_room(request, num_spare_blocks), 0)]
-        if request.matcher:
+        if request.matcher and not request.num_in_flight:  # Else the matcher is a token behind.
             tokens = request.matcher.trim(tokens)
         self._cache.reserve_draft(request, len(tokens))
         return tokens

@@ -3,11 +3,13 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks import BenchmarkError, ceiling_server
 from benchmarks.ceiling import Stream, StreamStats
+from llama_serve.backends.base import DRAW
 
 
 def test_the_stand_in_runs_steps_in_turn_and_banks_no_idle_time(monkeypatch):
@@ -16,18 +18,34 @@ def test_the_stand_in_runs_steps_in_turn_and_banks_no_idle_time(monkeypatch):
     clock.sleep = lambda seconds: setattr(clock, "now_s", clock.now_s + seconds)
     monkeypatch.setattr(ceiling_server, "time", clock)
     device = ceiling_server.StandIn(vocab_size=32)
+    layers = device.capture(None, max_tokens=1)
 
-    first = device.download(torch.tensor([7]))
+    def submit(token, delay_s=0):
+        layers()
+        clock.sleep(delay_s)
+        return device.download(torch.tensor([token]))
+
+    first = submit(7)
     clock.sleep(0.003)
-    second = device.download(torch.tensor([8]))  # queued behind the first
+    second = submit(8)  # queued behind the first
     assert not first.is_done()
     assert (first.wait().tolist(), clock.now_s) == ([7], pytest.approx(1.008))
     assert (first.is_done(), second.is_done()) == (True, False)
     clock.sleep(0.1)
     assert (second.wait().tolist(), clock.now_s) == ([8], pytest.approx(1.108))
     assert second.done_at == pytest.approx(1.016)
-    device.download(torch.tensor([9])).wait()
+    submit(9, delay_s=0.006).wait()  # The layers hide the delay,
     assert clock.now_s == pytest.approx(1.116)
+    submit(9, delay_s=0.01).wait()  # unless it outlasts them.
+    assert clock.now_s == pytest.approx(1.127)
+
+
+def test_the_stand_in_obeys_a_mask_and_forgets_it():
+    device, draws = ceiling_server.StandIn(vocab_size=32), np.zeros(2, DRAW)
+    logits = device.linear(torch.empty(2, 0), None)
+    logits[1, :30] = -torch.inf
+    assert device.sample(logits, draws, None).tolist() == [17, 30]
+    assert not device.linear(torch.empty(2, 0), None).any()
 
 
 def event(**fields):
