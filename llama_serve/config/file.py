@@ -39,6 +39,7 @@ IDENTITY = (
     "role",
     "upstreams",
     "mmproj",
+    "draft_model",
     *LORA_FLAGS,
 )
 SERVER_WIDE = frozenset(
@@ -56,6 +57,7 @@ FOR_LOADING = frozenset(
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
     threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens reasoning_budget
     kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj mmproj_device image_max_tokens
+    draft_model model_draft
     """.split()  # noqa: SIM905
 ).union(ROPE_FLAGS, LORA_FLAGS)
 TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")
@@ -86,6 +88,10 @@ def read_settings(flags: Mapping[str, object], defaults: Values | None = None) -
             raise FatalError("--mmproj has no effect beside --upstreams; set it on those servers")
         if settings.models_dir and not settings.names_a_model:
             raise FatalError("--mmproj belongs to one model; name that in --model")
+    if settings.draft_model and settings.upstreams:
+        raise FatalError("--draft_model has no effect beside --upstreams; set it on those servers")
+    if settings.draft_model and settings.models_dir and not settings.names_a_model:
+        raise FatalError("--draft_model belongs to one model; name that in --model")
     for name, needed in NEEDS.items():
         if getattr(settings, name) and not getattr(settings, needed):
             raise FatalError(f"--{name} needs --{needed}")
@@ -267,7 +273,8 @@ def _paths_in(folder: Path, values: Values) -> Values:
     """Return the values that are paths, resolved in `folder`."""
     keys = ["tokenizer_path", "chat_template_file", "api_key_file", "models_dir", "mmproj"]
     if not values.get("upstreams"):  # A model is a path only if it starts with . or exists.
-        names = {key: values[key] for key in ("model", "ckpt_dir") if key in values}
+        models = "model", "ckpt_dir", "draft_model", "model_draft"
+        names = {key: values[key] for key in models if key in values}
         keys += [key for key, name in names.items() if name[0] == "." or _exists(folder / name)]
     paths = {key: values[key] for key in keys if key in values}
     paths = {key: path if path[0] == "~" else str(folder / path) for key, path in paths.items()}

@@ -62,6 +62,9 @@ FLAGS = {
     "LLAMA_ARG_THINK_BUDGET": "--reasoning-budget",
     "LLAMA_ARG_DRAFT_MAX": "--draft-max",
     "LLAMA_ARG_SPEC_DRAFT_N_MAX": "--spec-draft-n-max",
+    "LLAMA_ARG_MODEL_DRAFT": "--model-draft",  # the next one's older name
+    "LLAMA_ARG_SPEC_DRAFT_MODEL": "--spec-draft-model",
+    "LLAMA_ARG_SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
     "LLAMA_ARG_SPEC_TYPE": "--spec-type",
     "LLAMA_ARG_TEMPERATURE": "--temp",
     "LLAMA_ARG_TOP_K": "--top-k",

@@ -55,6 +55,9 @@ TOGGLES = {
 MMPROJ_DEVICE = ("-mmdev", "--mmproj-device")
 MMPROJ_OFFLOAD = {"--mmproj-offload": True, "--no-mmproj-offload": False}
 MMPROJ_URL = ("-mmu", "--mmproj-url")
+# Ignored without a printable value, as they were in earlier releases.
+DRAFT_FILE = ("-md", "--model-draft", "--spec-draft-model")
+DRAFT_REPO = ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 N_CPU_MOE = ("-ncmoe", "--n-cpu-moe")  # Ignored without a count, as they were in earlier releases.
 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
@@ -67,10 +70,9 @@ _IGNORED = """
     --cache-reuse --cache-prompt -cram --cache-ram -kvu
     --kv-unified -no-kvu --no-kv-unified -dt --defrag-thold --swa-full -ctxcp --ctx-checkpoints
     --keep --context-shift --no-context-shift -sps --slot-prompt-similarity --warmup --no-warmup
-    -md --model-draft --spec-draft-model -hfd --hf-repo-draft --spec-draft-hf -ngld
     --gpu-layers-draft --spec-draft-ngl --draft-min --draft-n-min --spec-draft-n-min --draft-p-min
     --spec-draft-p-min --spec-ngram-mod-n-min --spec-ngram-mod-n-match --spec-default
-    -hfrd --n-gpu-layers-draft -devd --device-draft --spec-draft-device -td --threads-draft
+    -ngld --n-gpu-layers-draft -devd --device-draft --spec-draft-device -td --threads-draft
     --spec-draft-threads -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft
     --spec-draft-type-v --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
     -kvo --kv-offload --repack --op-offload --no-host -C --cpu-mask -Cr --cpu-range --cpu-strict
@@ -82,7 +84,9 @@ _IGNORED = """
 """
 # These limit the draft tokens. One of them may set --draft_tokens; the rest are ignored.
 DRAFT_LIMITS = "--draft --draft-n --draft-max --spec-draft-n-max --spec-ngram-mod-n-max"
-IGNORED = frozenset([*f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split(), *N_CPU_MOE])
+IGNORED = frozenset(
+    [*f"{_IGNORED} {DRAFT_LIMITS} --spec-type".split(), *N_CPU_MOE, *DRAFT_FILE, *DRAFT_REPO]
+)
 _DEVICE = r"(?:[A-Za-z]+\d+|Metal|BLAS)"  # as llama.cpp names them; none of ours looks like this
 _NAMES_MMPROJ = re.compile(r"(-mm|--mmproj)(=|$)")
 _NEGATIVE = r"-\d+(\.\d*)?"
@@ -127,6 +131,7 @@ def translate(arguments: Sequence[str]) -> Translation:
     last: dict[str, object] = {}  # the settings for which the last flag wins
     breakers: list[str] = []
     adapters: dict[str, list[str]] = {}
+    draft: dict[bool, str] = {}  # by whether it is a repository
     hub_file, roles = None, set()
     rest = list(arguments)
     while rest:
@@ -153,6 +158,8 @@ def translate(arguments: Sequence[str]) -> Translation:
             last[setting] = turns_on != (value.lower() in FALSE)
         elif flag in N_CPU_MOE and re.fullmatch(r"[0-9]{1,9}", value):
             last["n_cpu_moe"] = int(value)
+        elif flag in DRAFT_FILE + DRAFT_REPO and value and value.isprintable():
+            draft[flag in DRAFT_REPO] = value
         elif flag in cache_types.PARTS:
             (cache_flags if value else ignored).append((flag, value))
         elif flag == BREAKER:
@@ -182,6 +189,8 @@ def translate(arguments: Sequence[str]) -> Translation:
         last["kv_dtype"] = cache.kv_dtype
     else:
         ignored += cache_flags
+    if draft:
+        last["model_draft"] = _name_draft(draft.get(True), draft.get(False))
     words += [f"--{setting}={value}" for setting, value in last.items()]
     words += [f"{flag}={','.join(values)}" for flag, values in adapters.items()]
     if breakers:
@@ -231,6 +240,11 @@ def _name_file(words: Sequence[str], file: str) -> list[str]:
         raise FatalError("--hf-file needs the name of a .gguf file, and a repository in --hf-repo")
     named = f"{model.partition(':')[0]}:{file.rpartition('/')[2]}"
     return [named if word == model else word for word in words]
+
+
+def _name_draft(repo: str | None, file: str | None) -> str | None:
+    """Beside a repository, a file's name chooses one of its files, as in llama-server."""
+    return f"{repo.partition(':')[0]}:{file.rpartition('/')[2]}" if repo and file else repo or file
 
 
 def _draft_limit(flags: Sequence[tuple[str, str]]) -> tuple[str | None, int]:

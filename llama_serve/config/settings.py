@@ -277,9 +277,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)],
         _help(
             f"The most draft tokens per request and step, up to {MAX_DRAFT_TOKENS}, for "
-            "speculative decoding from n-grams of the request's own text. 0 turns speculation off."
+            "speculative decoding. 0 turns speculation off."
         ),
     ] = 47
+    draft_model: Annotated[
+        Text | None,
+        _help(
+            "A small model with the same vocabulary, which drafts tokens for speculative decoding. "
+            "It is named as in --model."
+        ),
+    ] = None
+    model_draft: Annotated[
+        Text | None,
+        _help("As --draft_model, but a model that cannot be used is dropped with a warning."),
+    ] = None
 
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2, lt=2**31)] | None,

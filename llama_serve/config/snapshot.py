@@ -40,6 +40,7 @@ def take(settings: Settings) -> bytes:
     places = {place for model in models if (place := model.model or model.ckpt_dir)}
     places |= {name for m in models for name, _ in list_adapters(m.lora, m.lora_scaled)}
     places |= {model.mmproj for model in models if model.mmproj}
+    places |= {model.draft_model for model in models if model.draft_model}
     files = {path: _read(path) for path in paths}
     stamps = {place: stamp for place in places if (stamp := _stamp(place))}
     try:

@@ -84,7 +84,9 @@ class ModelDriver:
     def _serve(self, model_id: int) -> None:
         loaded = self._rank.models[model_id]
         runner, limits = loaded.runner, loaded.limits
-        scheduler = make_scheduler(runner.model, limits.all_pools, limits.max_batch_size)
+        scheduler = make_scheduler(
+            runner.model, limits.all_pools, limits.max_batch_size, loaded.proposer
+        )
         budget = TokenBudget(count_step_tokens(runner.group, limits.max_batch_size))
         assert loaded.compiler
         self.engine.models[model_id] = ModelState(runner, scheduler, budget)

@@ -103,3 +103,9 @@ class Row(NamedTuple):
 
     request: Request
     draft_tokens: Sequence[int] = ()  # those between the request's last token and this row's
+
+    @property
+    def num_tokens(self) -> int:
+        """The sequence's length with this row's token, before its step is scheduled and after."""
+        request = self.request
+        return len(request.tokens) + max(request.num_in_flight, 1) + len(self.draft_tokens)

@@ -48,7 +48,10 @@ class Sampler:
 
         `logits` is modified in place.
         """
-        logits = logits[: len(self._draws)]
+        return self.draw(ops, self.adjust(logits[: len(self._draws)]))
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """Apply the biases, penalties and masks in place, and return the logits."""
         flat = logits.view(-1)
         if self._biases:
             flat.index_add_(0, *self._unpack(*self._biases))
@@ -64,6 +67,10 @@ class Sampler:
             logits[row].masked_fill_(allowed == 0, -torch.inf)
         for row, (sampling, chance) in self._truncated.items():
             truncate(logits[row], sampling, chance)
+        return logits
+
+    def draw(self, ops: AnyBackend, logits: Tensor) -> Tensor:
+        """Return a token for each row of adjusted logits, which may be overwritten."""
         return ops.sample(logits, self._draws, self._upload[self._draws_key].view(len(logits), -1))
 
     def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
@@ -96,15 +103,14 @@ def _random_word(row: Row, purpose: bytes = b"") -> int:
     They depend only on the seed and the position, so batching, speculative decoding and
     preemption cannot change a seeded reply.
     """
-    request, draft_tokens = row
-    counter = struct.pack("<QQ", request.seed, request.num_tokens + len(draft_tokens))
+    counter = struct.pack("<QQ", row.request.seed, row.num_tokens)
     return int.from_bytes(hashlib.blake2s(counter + purpose, digest_size=4).digest(), "little")
 
 
 def _ban_early_stops(row: Row) -> TokenValues:
     """Return the stop tokens, each with a bias of -inf, while the reply is below `min_tokens`."""
     job = row.request.job
-    num_generated = row.request.num_tokens + len(row.draft_tokens) - len(job.prompt)
+    num_generated = row.num_tokens - 1 - len(job.prompt)
     if num_generated >= job.min_tokens:
         return NO_VALUES
     return token_values(dict.fromkeys(job.stop_ids, -np.inf))

@@ -11,8 +11,8 @@ from statistics import median_low
 
 NUM_SAMPLES = 10
 MAX_AGE = 16  # in steps; an older plain step is not compared with
-# While every step has a draft, one in so many goes without, as a yardstick. The interval doubles.
-FIRST_INTERVAL, LAST_INTERVAL = 8, 64
+# While every step has a draft, one in so many goes without, as a yardstick. The interval grows.
+FIRST_INTERVAL, LAST_INTERVAL, INTERVAL_GROWTH = 1.0, 64, 1.3
 # Up to this many draft rows, each count is measured apart, as kernels work in tiles of rows.
 EXACT_ROWS = 8
 NUM_BUCKETS = 18
@@ -48,7 +48,7 @@ class Costs:
         """Record a step of the target, with `num_rows` draft rows."""
         if not num_rows:
             if self.needs_plain_step:
-                self._interval = min(2 * self._interval, LAST_INTERVAL)
+                self._interval = min(INTERVAL_GROWTH * self._interval, LAST_INTERVAL)
             self.plain_s, self._age = elapsed_s, 0
             self._sampled.clear()
             return

@@ -14,6 +14,7 @@ from llama_serve.engine.speculative.plan import Draft, Plan
 from llama_serve.engine.speculative.proposer import Guess, Proposer
 
 PROBE_SHARE = 0.015  # of the time of the steps for which the proposer does not pay
+MAX_DEBT = 4  # in plain steps, so that one stall does not put the probes off for long
 EXPECTED_TOKENS = 200  # A reply is taken to go on for this long, or for as long as it has so far.
 
 
@@ -58,7 +59,8 @@ class ModelDrafts:
         counts = ((draft, self.proposer.count_backlog(draft.request)) for draft in drafts)
         if not (backlogs := {draft: count for draft, count in counts if count is not None}):
             return
-        surplus = self._expect_surplus(plan, [*backlogs]) / len(backlogs)
+        row_price = plan.rate * plan.costs.per_row(1)  # A trial is no reason to begin.
+        surplus = self._expect_surplus(plan, [*backlogs], row_price) / len(backlogs)
         read_price = plan.rate * plan.costs.per_read
         chosen = [
             d for d, n in backlogs.items() if surplus * _count_left(d.request) > n * read_price
@@ -69,23 +71,28 @@ class ModelDrafts:
         plan.awaits_tokens = True
         chosen = [draft for draft in chosen if not draft.request.num_in_flight]
         while chosen and (chosen := self._run_pass(plan, chosen)):
-            if self._expect_surplus(plan, chosen) <= 0:
+            if self._expect_surplus(plan, chosen, plan.row_price) <= 0:
                 break
 
-    def _expect_surplus(self, plan: Plan, drafts: Sequence[Draft]) -> float:
+    def _expect_surplus(self, plan: Plan, drafts: Sequence[Draft], row_price: float) -> float:
         records = ((self._histories[draft.request].acceptance, draft.chance) for draft in drafts)
-        gain = sum(record.expect_gain(chance, plan.row_price) for record, chance in records)
+        gain = sum(record.expect_gain(chance, row_price) for record, chance in records)
         return gain - plan.rate * plan.costs.per_pass
 
     def _probe(self, plan: Plan, draft: Draft, backlog: int) -> None:
-        """Save up for one pass, its backlog included, and run it."""
+        """Save up for one pass, its backlog included, and run it. A likely guess is verified."""
         if self._probe_credit < plan.costs.per_pass + backlog * plan.costs.per_read:
             self._probe_credit += PROBE_SHARE
         elif draft.request.num_in_flight:
             plan.awaits_tokens = True
         else:
+            plan.is_trial = True
             self._run_pass(plan, [draft])
-            self._probe_credit = max(self._probe_credit - plan.proposer_s / plan.costs.plain_s, -1)
+            loss = sum(
+                max(plan.costs.per_row(1) - chance / plan.rate, 0) for chance in draft.chances
+            )
+            self._probe_credit -= plan.proposer_s / plan.costs.plain_s + loss
+            self._probe_credit = max(self._probe_credit, -MAX_DEBT)
 
     def _run_pass(self, plan: Plan, drafts: Sequence[Draft]) -> list[Draft]:
         """Ask for one more token of each draft. Return the drafts that may go on."""

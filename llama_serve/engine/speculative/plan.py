@@ -27,14 +27,15 @@ class Draft:
 class Plan:
     """Times are in plain steps, as in costs.py, and prices and gains in tokens."""
 
-    def __init__(self, batch_size: int, costs: Costs, discount: float = 1.0) -> None:
+    def __init__(self, batch_size: int, costs: Costs, is_trial: bool) -> None:
         self.costs = costs
+        # In a trial rows count as cheaper than measured, so that a high estimate is tried again.
+        self.is_trial = is_trial
         self.drafts: list[Draft] = []
         self.proposer_s = 0.0
         self.proposer_cost = 0.0
         self.awaits_tokens = False  # whether a model proposer will want this step's on the host
         self._batch_size = batch_size
-        self._discount = discount  # on the cost of rows
         self._num_rows = 0
         self._gain = 0.0
 
@@ -45,7 +46,7 @@ class Plan:
 
     @property
     def row_price(self) -> float:
-        return self.rate * self._discount * self.costs.per_row(self._num_rows + 1)
+        return self.rate * self._per_row(self._num_rows + 1)
 
     def extend(self, draft: Draft, token: int, acceptance: float) -> bool:
         """Add a token to a draft if it pays for its row. Return whether another may follow."""
@@ -67,5 +68,9 @@ class Plan:
             del draft.tokens[-1], draft.chances[-1]
 
     def _rate(self, num_rows: int, gain: float) -> float:
-        rows_cost = self._discount * num_rows * self.costs.per_row(num_rows)
-        return (self._batch_size + gain) / (1 + rows_cost + self.proposer_cost)
+        cost = 1 + num_rows * self._per_row(num_rows) + self.proposer_cost
+        return (self._batch_size + gain) / cost
+
+    def _per_row(self, num_rows: int) -> float:
+        cost = self.costs.per_row(num_rows)
+        return min(cost, 1 / self._batch_size) / 2 if self.is_trial else cost

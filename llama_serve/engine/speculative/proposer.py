@@ -28,6 +28,7 @@ class Proposer:
         last. Whether earlier guesses were accepted shows in `request.tokens`.
 
         `Sampler(rows, ...)` draws with the noise, penalties and grammar that the target will use.
+        A confidence should be of the logits after its `adjust`, so that a forced token is sure.
         """
         raise NotImplementedError
 

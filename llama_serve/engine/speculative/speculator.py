@@ -18,8 +18,7 @@ from llama_serve.parallel.step import Step
 INITIAL_ROW_COSTS = {"cpu": 0.4, "cuda": 0.05}
 # In a larger batch, too few draft tokens pay off to cover the cost of the search.
 MAX_BATCH_SIZES = {"cpu": 4, "cuda": 24}
-# One step in so many takes rows to be cheaper than measured, so that a high estimate is retried.
-TRIAL_INTERVAL, TRIAL_DISCOUNT = 16, 0.5
+TRIAL_INTERVAL = 16  # in steps; see `Plan.is_trial`
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Speculator:
         if num_running not in self._costs:
             return NO_SPECULATION
         self._num_steps += 1
-        discount = 1.0 if self._num_steps % TRIAL_INTERVAL else TRIAL_DISCOUNT
-        plan = Plan(len(decodes), self._costs[len(decodes)], discount)
+        is_trial = self._num_steps % TRIAL_INTERVAL == 0
+        plan = Plan(len(decodes), self._costs[len(decodes)], is_trial)
         for request in decodes:
             room = self._cache.count_draft_room(request, num_running - 1)
             room = min(room, request.max_num_tokens - 1 - request.num_tokens)

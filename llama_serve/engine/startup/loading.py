@@ -18,9 +18,11 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
+from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.engine.startup import host_advice, memory, warmup
 from llama_serve.engine.startup.backend import choose_backend, count_gpus
 from llama_serve.engine.startup.discover import FoundModel, prefix_errors
+from llama_serve.engine.startup.draft import ColdDraft, find_draft, read_draft
 from llama_serve.engine.startup.host_experts import count_host_layers
 from llama_serve.engine.startup.memory import Capacity, Neighbours
 from llama_serve.engine.startup.slices import gather_slices
@@ -55,6 +57,7 @@ class ColdModel:
     compiler: GrammarCompiler | None  # on rank 0
     advice: str  # for an error about a lack of memory
     num_threads: int | None  # for torch; None on a rank outside the model
+    draft: ColdDraft | None = None  # on rank 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class LoadedModel:
     ready: Ready
     compiler: GrammarCompiler | None
     num_threads: int | None
+    proposer: Proposer | None = None  # on rank 0
 
 
 def read_weights(
@@ -76,7 +80,7 @@ def read_weights(
     least_tokens: int = 0,
 ) -> ColdModel:
     """Choose a model's ranks, and load this rank's shard, if any. Every rank must call this."""
-    settings, source, compiler = found.settings, found.source, None
+    settings, source, compiler, draft_source = found.settings, found.source, None, None
     world = world if count_gpus(settings) else world.on_host()
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize], world.device)
@@ -87,6 +91,7 @@ def read_weights(
             log.info("loading %s", found.name)
             text = read_served_text(found.folder, settings, found.adapter_folder)
             compiler = GrammarCompiler(text, source.config.vocab_size)
+            draft_source = find_draft(settings, text.tokenizer)
         ranks = world.ranks
         group = take_ranks(world, ranks, settings.startup_timeout)
     with all_or_none(group), prefix_errors(settings):
@@ -97,11 +102,22 @@ def read_weights(
             )
         else:
             model, weight_bytes, advice = _stand_outside(settings, group, source, watchdog), 0, ""
-    world.barrier()  # The next model's ranks must not measure free memory before this one is in.
+    world.barrier()  # No rank may measure free memory for a model before the previous one is in.
+    with prefix_errors(settings):
+        draft = draft_source and read_draft(settings, draft_source, source, model.ops, neighbours)
+    world.barrier()
     quantization = source.checkpoint.quantization
     num_threads = torch.get_num_threads() if group.has_shard else None
     return ColdModel(
-        found.name, settings, model, weight_bytes, quantization, compiler, advice, num_threads
+        found.name,
+        settings,
+        model,
+        weight_bytes,
+        quantization,
+        compiler,
+        advice,
+        num_threads,
+        draft,
     )
 
 
@@ -156,12 +172,15 @@ def warm_up(
     """Give the models their KV caches, and run their first steps. Every rank must call this."""
     hint = GPU_HINT if any(cold.model.ops.name == "cuda" for cold in models) else STALL_HINT
     with startup_deadline("warm up", settings, watchdog, hint):
+        proposers = [cold.draft and cold.draft.warm_up() for cold in models]
         with host_advice.advising("; ".join(cold.advice for cold in models if cold.advice)):
             pairs = [(cold.settings, cold.model) for cold in models]
             warm = warmup.warm_up(pairs, watchdog, neighbours)
         return [
-            LoadedModel(runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads)
-            for cold, (runner, limits) in zip(models, warm, strict=True)
+            LoadedModel(
+                runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads, proposer
+            )
+            for cold, (runner, limits), proposer in zip(models, warm, proposers, strict=True)
         ]
 
 

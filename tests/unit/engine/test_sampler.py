@@ -70,7 +70,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(ops, settings, varied)
     count = 6000
     requests = [request_with(seed=i * (varied == "seed"), **settings) for i in range(count)]
     for i, request in enumerate(requests):
-        request.num_in_flight = i * (varied == "position")
+        request.num_in_flight = 1 + i * (varied == "position")
     tokens = sample(ops, LOGITS.repeat(count, 1), requests)
     expected = transformers_probabilities(**settings) * count
     deviation = (tokens.bincount(minlength=len(LOGITS)) - expected).abs()

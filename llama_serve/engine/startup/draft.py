@@ -1,0 +1,162 @@
+"""Finds, checks and loads a model's draft model, which only rank 0 holds.
+
+It is checked before the target's weights are read, and read after them, into the memory that the
+target's flags do not need. Its KV cache is allocated before the target's is sized.
+
+An unusable --draft_model is an error. An unusable --model_draft (llama-server's -md) is dropped
+with a warning, since earlier releases ignored that flag, and their command lines must still start.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from llama_serve.backends.base import AnyBackend
+from llama_serve.config.settings import Settings
+from llama_serve.engine.request import Request, Row
+from llama_serve.engine.speculative.draft_model import DraftModel
+from llama_serve.engine.speculative.speculator import MAX_BATCH_SIZES
+from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.backend import choose_backend
+from llama_serve.engine.startup.memory import Neighbours
+from llama_serve.errors import FatalError, NoRoomError, first_line
+from llama_serve.ipc.messages import Job
+from llama_serve.layers.decoder import Decoder
+from llama_serve.layers.source import ModelSource
+from llama_serve.models.registry import open_model
+from llama_serve.parallel.group import Group
+from llama_serve.parallel.step import BLOCK_SIZE, count_blocks
+from llama_serve.text.load import read_model_text
+from llama_serve.text.tokenizers.base import Tokenizer
+from llama_serve.weights.locate import locate
+from llama_serve.weights.quantize_on_load import CHOICES
+
+log = logging.getLogger(__name__)
+
+SHARED_VOCABULARY = 0.98  # Releases of one family differ in a few control and padding tokens.
+DEFAULT_TOKENS = 32768  # of KV cache, if no flag gives the context
+LEAST_TOKENS = 2048
+CACHE_SHARE = 1 / 8  # of the memory that the weights and the target's least context leave
+SAME_FAMILY = "name a smaller model with the same tokenizer, such as one of the same family"
+LESS_MEMORY = "name a smaller or quantized draft model, or lower --max_seq_len"
+
+
+@dataclass(frozen=True)
+class ColdDraft:
+    """A draft model whose weights are in memory."""
+
+    settings: Settings  # the target's
+    model: Decoder
+    num_blocks: int
+    target_vocab_size: int
+
+    def warm_up(self) -> DraftModel | None:
+        """Allocate the KV cache, capture graphs and run a first pass, on the main thread."""
+        try:
+            with memory.must_fit(self.model.ops.group, "warm up", LESS_MEMORY):
+                proposer = DraftModel(self.model, self.num_blocks, self.target_vocab_size)
+                for tensor in self.model.cache.tensors():
+                    tensor.zero_()  # A host counts its memory as free until it is written.
+                request = Request(Job(id=0, prompt=[0], max_tokens=1))
+                proposer.propose([Row(request)])
+                proposer.forget(request)
+        except FatalError as error:  # The other ranks are warming up, and cannot be told.
+            _warn(self.settings, str(error))
+            self.model.cache.allocate(0)
+            return None
+        return proposer
+
+
+def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
+    """Locate or download the draft model, if any, and check that it can draft for the target."""
+    if not (name := settings.draft_model or settings.model_draft):
+        return None
+    if not settings.draft_tokens:
+        _warn(settings, "speculation is off; raise --draft_tokens")
+        return None
+    with _dropping(settings):
+        folder = locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder
+        source = open_model(folder)
+        _require_same_vocabulary(read_model_text(folder).tokenizer, tokenizer)
+        if source.whole.state_specs:
+            raise FatalError(
+                "its recurrent layers cannot take back a rejected token; name a model that has "
+                "only attention layers, or none, to let the target's own MTP head draft"
+            )
+        return source
+    return None
+
+
+def read_draft(
+    settings: Settings,
+    source: ModelSource,
+    target: ModelSource,
+    target_ops: AnyBackend,
+    neighbours: Neighbours,
+) -> ColdDraft | None:
+    """Load a draft model whole on this rank's device, once the target's weights are in memory."""
+    group = Group(target_ops.device, num_local_ranks=target_ops.group.num_local_ranks)
+    # A pass has up to two rows for each request: the last accepted guess, and the target's token.
+    own = replace(settings, max_batch_size=2 * MAX_BATCH_SIZES[group.device.type], draft_tokens=0)
+    with _dropping(settings):
+        if settings.quantize:
+            source = source.quantized(CHOICES[settings.quantize], group.device)
+        ops = choose_backend(own, group, source)
+        weights = source.count_weight_bytes(source.whole, ops.dtype, ops.quantized_input_unit)
+        room = memory.spare_bytes(settings, group, 1, neighbours) - weights
+        room -= _count_target_bytes(settings, target, target_ops)
+        if room < 0:
+            raise NoRoomError(f"{group.device} is {-room / 2**30:.2f} GiB short; {LESS_MEMORY}")
+        with memory.must_fit(group, "load its weights", LESS_MEMORY):
+            model = Decoder(source, ops)
+        wanted = count_blocks(min(settings.max_seq_len or DEFAULT_TOKENS, source.trained_seq_len))
+        num_blocks = min(wanted, int(CACHE_SHARE * room) // sum(model.cache.block_bytes()))
+        if num_blocks < min(wanted, count_blocks(LEAST_TOKENS)):
+            raise NoRoomError(f"{group.device} has no room for its KV cache; {LESS_MEMORY}")
+        name = settings.draft_model or settings.model_draft
+        log.info("%s drafts, with a KV cache of %d tokens", name, num_blocks * BLOCK_SIZE)
+        return ColdDraft(settings, model, num_blocks, target.config.vocab_size)
+    return None
+
+
+def _count_target_bytes(settings: Settings, target: ModelSource, ops: AnyBackend) -> int:
+    """Return the least that the target has yet to take on this rank."""
+    activations = memory.GPU_ACTIVATION_BYTES if ops.device.type == "cuda" else 0
+    if not ops.group.has_shard:
+        return activations
+    num_tokens = settings.kv_cache_tokens or settings.max_seq_len or LEAST_TOKENS
+    manifest = target.manifest(ops.group.shard)
+    context = memory.count_context_bytes(settings, target, manifest, ops.dtype, num_tokens)
+    return activations + sum(context)
+
+
+def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:
+    num_shared = sum(draft.piece(token) == target.piece(token) for token in range(target.size))
+    if num_shared < SHARED_VOCABULARY * target.size:
+        raise FatalError(
+            f"it has another vocabulary, with only {num_shared} of the model's {target.size} "
+            f"tokens at the same ids; {SAME_FAMILY}"
+        )
+
+
+@contextmanager
+def _dropping(settings: Settings) -> Iterator[None]:
+    """Name --draft_model in an error. For --model_draft, log any error instead, and go on."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error) if isinstance(error, FatalError) else first_line(error)
+        if not settings.draft_model:
+            _warn(settings, reason)
+        elif isinstance(error, NoRoomError):
+            raise NoRoomError(f"--draft_model {settings.draft_model}: {reason}") from None
+        else:
+            raise FatalError(f"--draft_model {settings.draft_model}: {reason}") from None
+
+
+def _warn(settings: Settings, reason: str) -> None:
+    name = settings.draft_model or settings.model_draft
+    log.warning("WARNING: ignoring the draft model %s: %s", name, reason)

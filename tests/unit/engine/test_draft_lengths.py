@@ -1,0 +1,109 @@
+"""Drafts against a simulated clock: they speed up what can be guessed, and else cost little."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.speculative import model_drafts
+from llama_serve.engine.speculative.proposer import Guess, Proposer
+from llama_serve.ipc.messages import Job
+
+PROMPT_TOKENS = 200
+
+
+class Server(Proposer):
+    """A target, whose plain step takes 1, and a proposer that is right at the rate `accuracy`."""
+
+    def __init__(self, monkeypatch, accuracy, row=0.1, per_pass=0.1, is_noisy=False):
+        self.accuracy, self.row, self.per_pass, self.is_noisy = accuracy, row, per_pass, is_noisy
+        self.rng, self.now, self.speed, self.num_read = random.Random(0), 0.0, 1.0, {}
+        self.num_passes = self.num_drafted = self.num_steps = 0
+        self.work = 0.0  # the time without the noise
+        monkeypatch.setattr(model_drafts, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        self.scheduler = Scheduler(CacheManager(400), max_batch_size=8, proposer=self)
+
+    def spend(self, work):
+        """With noise, the machine's speed wanders, and one time in ten is up to five times long."""
+        self.work += work
+        if self.is_noisy:
+            self.speed = min(max(self.speed * self.rng.uniform(0.97, 1.03), 0.5), 2)
+            stall = self.rng.uniform(1, 5) if self.rng.random() < 0.1 else 1
+            work *= stall * self.rng.uniform(0.95, 1.05) / self.speed
+        self.now += work
+
+    def count_backlog(self, request):
+        return max(len(request.tokens) - 1 - self.num_read.get(request, 0), 0)
+
+    def propose(self, rows):
+        ((request, draft),) = rows
+        self.spend(self.per_pass * (1 + self.count_backlog(request) / 15))
+        self.num_read[request] = position = len(request.tokens) + len(draft)
+        self.num_passes += 1
+        is_right = self.rng.random() < self.accuracy
+        return [Guess(self.text[position] if is_right else 0, 0.99)]  # It is always sure.
+
+    def serve(self, num_tokens, text=None):
+        """Return a reply's time, as a share of plain decoding's."""
+        self.text = text or self.rng.choices(range(1, 10**6), k=PROMPT_TOKENS + num_tokens)
+        self.scheduler.add(Job(0, self.text[:PROMPT_TOKENS], num_tokens, max_draft_tokens=47))
+        work, reply = self.work, []
+        while True:
+            started_at = self.now
+            if not (scheduled := self.scheduler.schedule(2000)):
+                break
+            self.spend(1 + self.row * (len(scheduled.sampled) - 1))
+            scheduled.speculation.observe_time(self.now - started_at)
+            positions = scheduled.step.positions[scheduled.step.logit_rows]
+            (output,) = self.scheduler.update(scheduled, [self.text[p + 1] for p in positions], {})
+            reply += output.tokens
+            self.num_drafted += output.num_drafted
+            self.num_steps += 1
+        assert reply == self.text[PROMPT_TOKENS:]
+        return (self.work - work) / num_tokens
+
+
+def best_time(accuracy, row, per_pass):
+    """Leviathan et al.'s formula, at the best fixed length of a draft."""
+    return min(
+        (1 + length * (row + per_pass)) * (1 - accuracy) / (1 - accuracy ** (length + 1))
+        for length in range(48)
+    )
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+@pytest.mark.parametrize(
+    "case", [(0.9, 0.02, 0.03), (0.8, 0.1, 0.1), (0.6, 0.1, 0.1), (0.9, 0.5, 0.1), (0.9, 0.1, 0.5)]
+)
+def test_drafts_come_near_the_best_fixed_length(monkeypatch, case, is_noisy):
+    server = Server(monkeypatch, *case, is_noisy=is_noisy)
+    server.serve(500)
+    assert server.serve(3000) < 1.08 * best_time(*case)
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+@pytest.mark.parametrize(
+    "case", [(0, 0.1, 0.1), (0, 0.02, 0.03), (0.15, 0.3, 0.15), (0.9, 0.9, 0.3), (0.9, 0.1, 1.2)]
+)
+def test_drafts_that_do_not_pay_cost_under_three_percent(monkeypatch, case, is_noisy):
+    server = Server(monkeypatch, *case, is_noisy=is_noisy)
+    assert sum(server.serve(200) for _ in range(15)) / 15 < 1.03
+
+
+@pytest.mark.parametrize("bad", [{"accuracy": 0}, {"row": 2}, {"per_pass": 1.5}], ids=str)
+def test_drafting_resumes_once_it_pays_again(monkeypatch, bad):
+    good = {"accuracy": 0.85, "row": 0.1, "per_pass": 0.1}
+    server = Server(monkeypatch, **good | bad)
+    assert min(server.serve(300) for _ in range(5)) > 0.99
+    vars(server).update(good)
+    times = [server.serve(300) for _ in range(8)]
+    assert times[-1] < 0.6, times
+
+
+def test_a_long_match_wins_over_the_model(monkeypatch):
+    server = Server(monkeypatch, accuracy=0.7)
+    file = server.rng.choices(range(1, 10**6), k=150)
+    assert server.serve(700, file * 6) < 0.2
+    assert server.num_passes == 0

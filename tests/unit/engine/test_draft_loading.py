@@ -1,0 +1,54 @@
+"""A draft model that cannot be used is one line: an error, or for -md a warning."""
+
+import pytest
+import torch
+
+from llama_serve.command_line import parse_flags
+from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.draft import find_draft, read_draft
+from llama_serve.errors import FatalError
+from llama_serve.models.registry import open_model
+from llama_serve.text.load import read_model_text
+from tests.support import drive
+
+
+@torch.inference_mode()
+def load(target, *flags):
+    settings = parse_flags(["--backend", "reference", *map(str, flags)])
+    source = find_draft(settings, read_model_text(target).tokenizer)
+    ops = drive.make_backend("reference")
+    return source and read_draft(settings, source, open_model(target), ops, memory.NO_NEIGHBOURS)
+
+
+@pytest.mark.parametrize(
+    ("name", "spare_bytes", "reason"),
+    [
+        ("missing.gguf", 2**30, "missing.gguf is missing"),
+        ("~nobody-here/draft", 2**30, "home directory"),
+        ("smollm", 2**30, "another vocabulary, .* the same tokenizer"),
+        ("qwen3_5_text", 2**30, "recurrent layers .* only attention layers"),
+        ("llama2", 2**18, "GiB short; name a smaller or quantized draft model"),
+    ],
+)
+def test_an_unusable_draft_model(families, smollm, monkeypatch, caplog, name, spare_bytes, reason):
+    monkeypatch.setattr(memory, "spare_bytes", lambda *_: spare_bytes)
+    place = smollm if name == "smollm" else name if set(name) & {".", "~"} else families[name]
+    with pytest.raises(FatalError, match=f"^--draft_model {place}: .*{reason}.*$") as error:
+        load(families["llama2"], "--draft_model", place)
+    assert load(families["llama2"], "-md", place) is None
+    assert f"ignoring the draft model {str(error.value).partition(' ')[2]}" in caplog.text
+
+
+def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, monkeypatch):
+    assert load(tiny, "-md", tiny, "--max_seq_len", 100).num_blocks == 7
+    monkeypatch.setattr("llama_serve.engine.startup.draft.LEAST_TOKENS", 16)
+    monkeypatch.setattr(memory, "spare_bytes", lambda *_: 2**22)
+    draft = load(tiny, "-md", tiny)
+    assert 0 < draft.num_blocks * sum(draft.model.cache.block_bytes()) <= 2**22 / 8
+
+
+def test_a_gateway_refuses_only_the_strict_flag():
+    gateway = ["--upstreams", "http://127.0.0.1:1"]
+    assert parse_flags([*gateway, "-md", "d.gguf"]).upstreams
+    with pytest.raises(FatalError, match="--draft_model has no effect beside --upstreams"):
+        parse_flags([*gateway, "--draft_model", "d.gguf"])
