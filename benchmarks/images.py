@@ -1,7 +1,7 @@
 """Races llama-server to the first token about an image, and to that of a second turn about it.
 
 Both servers get the same two GGUF files, such as SmolVLM-256M's from llama.cpp's converter. They
-take turns, each round with a new image. llama-server runs with and without flash attention.
+take turns, each round with a new image. llama-server runs with flash attention, as that is faster.
 """
 
 import argparse
@@ -74,10 +74,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     args = parser.parse_args()
     tower = f"--mmproj {args.mmproj}"
-    servers: dict[str, Server] = {"llama_serve": Ours(args.model, 1, args.threads, tower, "auto")}
-    for flash in ("on", "off"):
-        flags = f"{tower} -np 1 -fa {flash}"
-        servers[f"llama-server -fa {flash}"] = Peer(args.model, args.threads, CONTEXT_TOKENS, flags)
+    servers: dict[str, Server] = {
+        "llama_serve": Ours(args.model, 1, args.threads, tower, "auto"),
+        "llama-server": Peer(args.model, args.threads, CONTEXT_TOKENS, f"{tower} -np 1 -fa on"),
+    }
 
     results = defaultdict(list)
     with Pool() as pool:
