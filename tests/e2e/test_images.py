@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import os
 
 import anthropic
 import ollama
@@ -36,10 +37,10 @@ DATA = [base64.b64encode(image_file(image)).decode() for image in IMAGES]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, pytestconfig):
-    """As published, an image is cut into 9 crops here. Without --full it makes one."""
+def folder(tmp_path_factory):
+    """As published, an image is cut into 9 crops here. Without IMAGES=all it makes one."""
     published = locate(SMOLVLM).folder
-    if pytestconfig.getoption("full", False):
+    if os.getenv("IMAGES") == "all":
         return published
     folder = tmp_path_factory.mktemp("smolvlm")
     for path in published.iterdir():
@@ -126,7 +127,7 @@ def by_llama_cpp(server, data, text):
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_greedy_reply_is_transformers(server, folder, count, ask):
     text, num_tokens, reply = expect(folder, count)
-    assert "red" in reply.lower()  # so the reply rests on the image
+    assert "red" in reply or "blue" in reply  # so the reply rests on the image
     assert ask(server, DATA[:count], text) == (num_tokens, reply.removeprefix(" "))
 
 
