@@ -103,8 +103,10 @@ def read_weights(
         else:
             model, weight_bytes, advice = _stand_outside(settings, group, source, watchdog), 0, ""
     world.barrier()  # No rank may measure free memory for a model before the previous one is in.
-    with prefix_errors(settings):
-        draft = draft_source and read_draft(settings, draft_source, source, model.ops, neighbours)
+    draft = None
+    if draft_source:
+        with prefix_errors(settings):
+            draft = read_draft(settings, draft_source, source, model.ops, neighbours)
     world.barrier()
     quantization = source.checkpoint.quantization
     num_threads = torch.get_num_threads() if group.has_shard else None
@@ -172,7 +174,7 @@ def warm_up(
     """Give the models their KV caches, and run their first steps. Every rank must call this."""
     hint = GPU_HINT if any(cold.model.ops.name == "cuda" for cold in models) else STALL_HINT
     with startup_deadline("warm up", settings, watchdog, hint):
-        proposers = [cold.draft and cold.draft.warm_up() for cold in models]
+        proposers = [cold.draft.warm_up() if cold.draft else None for cold in models]
         with host_advice.advising("; ".join(cold.advice for cold in models if cold.advice)):
             pairs = [(cold.settings, cold.model) for cold in models]
             warm = warmup.warm_up(pairs, watchdog, neighbours)
