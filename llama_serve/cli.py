@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import asdict, replace
 
-from llama_serve import __version__, logs, manage
+from llama_serve import __version__, logs, manage, plan
 from llama_serve.command_line import parse_flags
 from llama_serve.config import llama_cpp_flags
 from llama_serve.config.settings import TOPICS, Settings, describe_flags
@@ -24,7 +24,7 @@ ACCOUNT_COMMANDS = ("keys", "usage", "dialogs")
 def main() -> None:
     arguments = sys.argv[1:]
     command = next(iter(arguments), "")
-    has_own_help = command in ("check", *ACCOUNT_COMMANDS, *manage.COMMANDS)
+    has_own_help = command in ("check", "plan", *ACCOUNT_COMMANDS, *manage.COMMANDS)
     if {"-h", "--help"} & set(arguments) and not has_own_help:
         print(usage())
         return
@@ -37,6 +37,8 @@ def main() -> None:
             from llama_serve import check  # Imports torch.
 
             sys.exit(check.main(arguments[1:]))
+        if command == "plan":
+            sys.exit(plan.main(arguments[1:]))
         if command in ACCOUNT_COMMANDS:
             from llama_serve.accounts import command as accounts  # Imports SQLAlchemy.
 
@@ -68,6 +70,7 @@ def usage() -> str:
     lines = [
         "usage: llama-serve [--flag value ...]    serve a model, or those in --config",
         "       llama-serve check [--help]        test and time this machine's back end",
+        "       llama-serve plan [--help]         show what each rank would hold, and what fits",
         "       llama-serve keys [--help]         add, list, change and revoke personal keys",
         "       llama-serve usage [--help]        show the tokens that each key has used",
         "       llama-serve dialogs [--help]      export the dialog log as JSON Lines",

@@ -57,7 +57,7 @@ FOR_LOADING = frozenset(
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
     threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens reasoning_budget
     kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj mmproj_device image_max_tokens
-    draft_model model_draft
+    draft_model model_draft tensor_split
     """.split()  # noqa: SIM905
 ).union(ROPE_FLAGS, LORA_FLAGS)
 TOP_KEYS = (*(name for name in FLAGS if name != "config"), "models")
@@ -231,6 +231,8 @@ def read_layer(given: Mapping[str, object], prefix: str, folder: Path | None) ->
         for key, value in given.items()
     }
     values |= {key: split_adapters(v) for key in LORA_FLAGS if isinstance(v := given.get(key), str)}
+    if isinstance(shares := given.get("tensor_split"), list):
+        values["tensor_split"] = ",".join(map(str, shares))
     make_settings(values, prefix)
     if _is_path(values.get("chat_template", ""), folder or Path()):
         values["chat_template_file"] = values.pop("chat_template")

@@ -53,6 +53,7 @@ FLAGS = {
     "LLAMA_ARG_YARN_BETA_FAST": "--yarn-beta-fast",
     "LLAMA_ARG_YARN_BETA_SLOW": "--yarn-beta-slow",
     "LLAMA_ARG_THREADS": "-t",
+    "LLAMA_ARG_TENSOR_SPLIT": "--tensor-split",
     "LLAMA_ARG_CPU_MOE": "--cpu-moe",
     "LLAMA_ARG_N_CPU_MOE": "--n-cpu-moe",
     **CACHE_TYPES,

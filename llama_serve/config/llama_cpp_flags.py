@@ -29,6 +29,7 @@ RENAMED = {
     "hf_token": "-hft",
     "tensor_parallel_size": "-tp",
     "pipeline": "-pp --pipeline-parallel-size",
+    "tensor_split": "-ts",
     "typical_p": "--typical",
     "top_n_sigma": "--top-nsigma",
 }
@@ -58,11 +59,12 @@ MMPROJ_URL = ("-mmu", "--mmproj-url")
 # Ignored without a printable value, as they were in earlier releases.
 DRAFT_FILE = ("-md", "--model-draft", "--spec-draft-model")
 DRAFT_REPO = ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+TENSOR_SPLIT = ("-ts", "--tensor-split")  # The ranks judge its value, and may ignore it.
 N_CPU_MOE = ("-ncmoe", "--n-cpu-moe")  # Ignored without a count, as they were in earlier releases.
 
 # These steer llama.cpp's own placement, batching, caching, speculation and logs.
 _IGNORED = """
-    -ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -mg --main-gpu -dev
+    -ngl --gpu-layers --n-gpu-layers -sm --split-mode -mg --main-gpu -dev
     -ot --override-tensor -fit --fit -fitt --fit-target
     -fitc --fit-ctx --numa --mlock --mmap --no-mmap -lm --load-mode -nkvo --no-kv-offload -nr
     --no-repack --no-op-offload --prio --poll -tb --threads-batch --threads-http
@@ -160,6 +162,8 @@ def translate(arguments: Sequence[str]) -> Translation:
             last["n_cpu_moe"] = int(value)
         elif flag in DRAFT_FILE + DRAFT_REPO and value and value.isprintable():
             draft[flag in DRAFT_REPO] = value
+        elif flag in TENSOR_SPLIT:
+            last["tensor_split"] = value.encode(errors="replace").decode()
         elif flag in cache_types.PARTS:
             (cache_flags if value else ignored).append((flag, value))
         elif flag == BREAKER:

@@ -236,6 +236,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Count,
         _help("The number of pipeline stages to divide the ranks into. Each runs some layers."),
     ] = 1
+    tensor_split: Annotated[
+        str | None,
+        _help(
+            "Each rank's share of the model, such as 3,3,1. A rank with a share of 0 is left out. "
+            "Default: by the GPUs' free memory; equal on a CPU."
+        ),
+    ] = None
     device: Annotated[
         Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")],
         _help(

@@ -100,6 +100,15 @@ def download(
         raise
 
 
+def show_headers(repo: Repo, quant: str | None, preview: Preview) -> None:
+    """Call `preview` if `download` would, and fetch no weights."""
+    at_top = [name for name in _list_files(repo) if "/" not in name]
+    if quant or not _matching(at_top, ["*.safetensors", PICKLED_WEIGHTS, METAS_WEIGHTS]):
+        _preview_gguf(repo, _pick_gguf(repo, quant), preview)
+    else:
+        _preview_folder(repo, preview)
+
+
 def download_adapter(repo: Repo, quant: str | None, preview: Preview) -> Path:
     """Return a LoRA adapter's local folder, or its GGUF file, which `preview` is shown first."""
     with suppress(FatalError):
@@ -368,9 +377,7 @@ def _cache_name(repo: Repo) -> str:
     return f"models--{repo.id.replace('/', '--')}"
 
 
-def _download_gguf(repo: Repo, quant: str | None, preview: Preview | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def _pick_gguf(repo: Repo, quant: str | None) -> Path:
     models = models_among(map(Path, _list_files(repo)))
     if not models:
         wanted = (
@@ -382,6 +389,13 @@ def _download_gguf(repo: Repo, quant: str | None, preview: Preview | None) -> Pa
     if not (model := pick(models, quant)):
         offered = ", ".join(sorted({quant_of(model) for model in models}))
         raise FatalError(f"{repo} has no {quant} file; it has {offered}")
+    return model
+
+
+def _download_gguf(repo: Repo, quant: str | None, preview: Preview | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    model = _pick_gguf(repo, quant)
     if preview and not _cached_gguf(repo, model.as_posix()):
         _preview_gguf(repo, model, preview)
     log.info("fetching %s from Hugging Face", f"{repo}:{model.name}")

@@ -184,9 +184,9 @@ class Shard:
         return self._split(num_heads, unit, layer)[self.rank]
 
     def ffn(self, layer: int, ffn_size: int) -> range:
-        is_wide = ffn_size >= PADDED_WIDTH * self.num_ranks and ffn_size % PADDED_WIDTH == 0
-        is_weighted = _are_unequal(self._shares_in(self.stage))
-        unit = PADDED_WIDTH if is_wide and is_weighted else ALIGNMENT
+        unit, shares = ALIGNMENT, self._shares_in(self.stage)
+        if _are_unequal(shares) and ffn_size * min(shares) >= PADDED_WIDTH * sum(shares):
+            unit = PADDED_WIDTH if ffn_size % PADDED_WIDTH == 0 else ALIGNMENT
         return self._split(ffn_size, unit, layer)[self.rank]
 
     def vocabularies(self, vocab_size: int) -> list[range]:

@@ -59,6 +59,14 @@ class CacheCost:
     block_bytes: tuple[int, ...]
     states: StateCost | None = None
 
+    @classmethod
+    def add_up(cls, costs: Sequence["CacheCost"]) -> "CacheCost":
+        """Return what one model's blocks and slots take on several ranks together."""
+        block_bytes = tuple(map(sum, zip(*(cost.block_bytes for cost in costs), strict=True)))
+        states = [cost.states for cost in costs if cost.states]
+        total = StateCost(sum(s.slot_bytes for s in states), sum(s.log_bytes for s in states))
+        return cls(costs[0].windows, block_bytes, total if states else None)
+
     def count_bytes(self, sizes: Sizes) -> int:
         """Return the memory of the KV pools, and of the state pool if `sizes` goes on to that."""
         total = sum(size * each for size, each in zip(sizes, self.block_bytes, strict=False))

@@ -12,7 +12,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.cache.sizing import CacheCost, Sizes, count_useful_blocks, find_largest
 from llama_serve.engine.cache.snapshots import SLOTS_PER_AGENT
 from llama_serve.engine.startup import memory
-from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours
+from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours, Room
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import count_blocks
 
@@ -32,6 +32,22 @@ class CacheRequest:
     trained_seq_len: int
     cost: CacheCost
     step_tokens: int  # the largest token budget
+
+    @classmethod
+    def of(
+        cls, settings: Settings, trained_seq_len: int, cost: CacheCost, group: Group
+    ) -> "CacheRequest":
+        batch_size = settings.max_batch_size or memory.DEFAULT_BATCH_SIZE
+        return cls(settings, trained_seq_len, cost, memory.count_step_tokens(group, batch_size))
+
+    @property
+    def useful_bytes(self) -> int:
+        """As `min_bytes`, but with a useful context if no flag gives one."""
+        if self.settings.kv_cache_tokens or self.settings.max_seq_len:
+            return self.min_bytes
+        num_tokens = min(memory.USEFUL_CONTEXT_TOKENS, self.trained_seq_len)
+        kv_bytes = self.cost.count_least_bytes(num_tokens, is_one_request=True)
+        return kv_bytes + self.min_bytes - self._min_kv_bytes
 
     @property
     def min_bytes(self) -> int:
@@ -119,7 +135,9 @@ def count_affordable_blocks(
 ) -> list[Sizes]:
     """Return the pools that each model can have, each sized by the rank with the least room."""
     group.barrier()  # All ranks on a machine must have loaded before any measures free memory.
-    shares = divide(_count_cache_bytes(requests, group, neighbours), requests)
+    needs = [request.max_bytes for request in requests]
+    room = memory.read_room(requests[0].settings, group, neighbours, needs)
+    shares = divide(count_cache_bytes(requests, room, neighbours.may_come), requests)
     return [
         tuple(min(group.all_gather_int(size)) for size in request.fit(share))
         for share, request in zip(shares, requests, strict=True)
@@ -142,16 +160,19 @@ def divide(total: int, requests: Sequence[CacheRequest]) -> list[int]:
     return shares
 
 
-def _count_cache_bytes(
-    requests: Sequence[CacheRequest], group: Group, neighbours: Neighbours
-) -> int:
-    """Return the bytes that all KV caches together may take on this rank."""
-    settings = requests[0].settings  # --memory_fraction is the same for every model.
-    spare = memory.spare_bytes(settings, group, settings.memory_fraction or 1, neighbours)
-    if neighbours.may_come:
+def count_cache_bytes(requests: Sequence[CacheRequest], room: Room, may_come: bool = False) -> int:
+    """Return the bytes that all KV caches together may take of a rank's `room`.
+
+    `may_come` is as in Neighbours.
+    """
+    fraction = requests[0].settings.memory_fraction  # It is the same for every model.
+    spare = max(room.usual, min(sum(request.useful_bytes for request in requests), room.most), 0)
+    if not room.is_gpu:
+        spare = int(spare * (fraction or 1))
+    if may_come:
         given = min(sum(request.min_bytes for request in requests), spare)
         return given + int((spare - given) * SHARE_BESIDE_ON_DEMAND)
-    if settings.memory_fraction or memory.read_gpu_memory(group.device):
+    if fraction or room.is_gpu:
         return spare
     # In host memory, caches sized by a flag get their size, and the others share
     # HOST_MEMORY_FRACTION of the rest.

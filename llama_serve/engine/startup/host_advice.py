@@ -15,10 +15,7 @@ from llama_serve.engine.startup.host_experts import ExpertSizes, count_host_laye
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
 from llama_serve.parallel.sharding import Shard
-from llama_serve.weights.checkpoint import FLOAT_DTYPES
 from llama_serve.weights.quantize_on_load import CHOICES
-
-USEFUL_CONTEXT_TOKENS = 4096  # to leave room for, unless a flag gives the context
 
 
 def advise(settings: Settings, source: ModelSource, ops: AnyBackend) -> str:
@@ -26,7 +23,7 @@ def advise(settings: Settings, source: ModelSource, ops: AnyBackend) -> str:
     group = ops.group
     if not (source.whole.expert_stacks and memory.read_gpu_memory(group.device)):
         return ""
-    spare = memory.spare_bytes(settings, group, host_fraction=1)
+    spare = memory.read_room(settings, group).usual
     own = _find_host_layers(settings, source, group.shard, ops.dtype, spare, group.num_local_ranks)
     starts, stops = group.all_gather_int(own.start), group.all_gather_int(own.stop)
     return _phrase(range(max(starts), min(stops)), settings, source)
@@ -38,7 +35,7 @@ def advise_early(
     """As `advise`, before any GPU is in use. `shard` is the first, and stands for its stage."""
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize])
-    dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
+    dtype = memory.estimate_dtype(settings, source)
     spare = memory.estimate_gpu_bytes(settings) - memory.GPU_MARGIN_BYTES
     stages = (replace(shard, stage=stage) for stage in range(shard.num_stages))
     each = [_find_host_layers(settings, source, s, dtype, spare, num_local_ranks) for s in stages]
@@ -57,7 +54,7 @@ def _find_host_layers(
     manifest = source.manifest(shard)
     experts = ExpertSizes.of(source, manifest, dtype, BLOCK)
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
-    num_tokens = num_tokens or min(USEFUL_CONTEXT_TOKENS, source.trained_seq_len)
+    num_tokens = num_tokens or min(memory.USEFUL_CONTEXT_TOKENS, source.trained_seq_len)
     needed = source.count_weight_bytes(manifest, dtype, BLOCK)
     needed += sum(memory.count_context_bytes(settings, source, manifest, dtype, num_tokens))
     needed += memory.GPU_ACTIVATION_BYTES

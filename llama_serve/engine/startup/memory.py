@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
@@ -45,7 +46,9 @@ STEP_TOKENS = {"cpu": 576, "cuda": 2048}  # the largest token budget, by device 
 # Smaller in a pipeline, where the later stages are idle while the first chunk of a prefill runs.
 PIPELINE_STEP_TOKENS = {"cpu": 128, "cuda": 1024}
 HOST_MEMORY_FRACTION = 0.5  # of free memory, unless a flag asks for more
-GPU_MEMORY_FRACTION = 0.9  # of the GPU's total memory
+GPU_MEMORY_FRACTION = 0.9  # of the GPU's total memory, unless a model cannot do without the rest
+USEFUL_CONTEXT_TOKENS = 4096  # what a model cannot do without, unless a flag gives the context
+CUDA_CONTEXT_BYTES = 640 * 2**20  # with cuBLAS's workspace
 GPU_MARGIN_BYTES = 512 * 2**20  # for CUDA's allocations outside torch, and for fragmentation
 # For activations and CUDA graphs, until the profile run measures them. It is over twice the peak of
 # Llama-70B's tensors in the costliest step, since torch's allocator holds more than is in use.
@@ -85,6 +88,11 @@ class GpuMemory:
     free: int
     held: int  # reserved by torch in this process: tensors and the allocator's cache
 
+    @classmethod
+    def when_idle(cls, total: int) -> "GpuMemory":
+        """What a rank would find on a GPU that nothing else uses."""
+        return cls(total, total - CUDA_CONTEXT_BYTES, 0)
+
 
 @dataclass(frozen=True)
 class Neighbours:
@@ -97,6 +105,67 @@ class Neighbours:
 
 
 NO_NEIGHBOURS = Neighbours()
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that a rank may still allocate.
+
+    The default --memory_fraction leaves a part of a GPU to other programs. That is a courtesy, and
+    no margin of the ranks' own, so it is given up for the weights and a useful context.
+    """
+
+    most: int
+    usual: int  # without that part
+    is_gpu: bool = False
+
+    @classmethod
+    def on_gpu(cls, settings: Settings, gpu: GpuMemory, neighbours: Neighbours) -> "Room":
+        def count_bytes(default_fraction: float) -> int:
+            allowed = int(gpu.total * (settings.memory_fraction or default_fraction))
+            free = min(allowed - gpu.held, gpu.free) - neighbours.promised_gpu_bytes
+            return max(free - GPU_MARGIN_BYTES, 0)
+
+        return cls(count_bytes(1), count_bytes(GPU_MEMORY_FRACTION), is_gpu=True)
+
+    def after(self, num_bytes: int) -> "Room":
+        """What is left beside `num_bytes`, which may be less than nothing."""
+        return Room(self.most - num_bytes, self.usual - num_bytes, self.is_gpu)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one rank will hold of a model, in bytes."""
+
+    manifest: Manifest
+    cost: CacheCost  # apart from any padding by the back end
+    weights: int  # on its device
+    host_experts: int = 0
+    copy: int = 0  # of one stack of those experts, which a prefill makes on the GPU
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        source: ModelSource,
+        shard: Shard,
+        dtype: torch.dtype,
+        input_unit: int,  # as Backend.quantized_input_unit
+        is_gpu: bool,
+    ) -> "Footprint":
+        manifest = source.manifest(shard)
+        cost = _estimate_cost(settings, source, manifest, dtype)
+        weights = source.count_weight_bytes(manifest, dtype, input_unit)
+        if not (is_gpu and (num_layers := count_host_layers(settings, source))):
+            return cls(manifest, cost, weights)
+        experts = ExpertSizes.of(source, manifest, dtype, input_unit)
+        on_host, copy = experts.count_host_bytes(num_layers), experts.count_copy_bytes(num_layers)
+        return cls(manifest, cost, weights - on_host, on_host, copy)
+
+    @property
+    def fixed(self) -> int:
+        """The device's memory that does not depend on the size of the cache."""
+        return self.weights + self.copy
 
 
 def read_gpu_memory(device: torch.device) -> GpuMemory | None:
@@ -121,34 +190,32 @@ def announce_weights(
     """
     group = ops.group
     shard, rank = group.shard, group.world_rank
-    manifest = source.manifest(shard)
-    weights = source.count_weight_bytes(manifest, ops.dtype, ops.quantized_input_unit)
+    is_gpu = bool(read_gpu_memory(group.device))
+    own = Footprint.of(settings, source, shard, ops.dtype, ops.quantized_input_unit, is_gpu)
+    manifest, weights, on_host, copy = own.manifest, own.weights, own.host_experts, own.copy
     asked_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
     num_tokens = asked_tokens or least_tokens
     cache, states = count_context_bytes(settings, source, manifest, ops.dtype, num_tokens)
-    on_host = copy = 0
-    if (num_layers := count_host_layers(settings, source)) and read_gpu_memory(group.device):
-        experts = ExpertSizes.of(source, manifest, ops.dtype, ops.quantized_input_unit)
-        on_host, copy = experts.count_host_bytes(num_layers), experts.count_copy_bytes(num_layers)
-        weights -= on_host
-    spare_on_host = count_spare_host_bytes(group.num_local_ranks)
-    spare = spare_bytes(settings, group, 1, neighbours)
+    spare_on_host = int(count_spare_host_bytes(group.num_local_ranks) * _weigh(group, [on_host]))
+    spare = read_room(settings, group, neighbours, [weights + cache + states]).most
     if rank == 0:
         _warn_of_conversions(source, ops.dtype)
     layers = manifest.layers
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.pipeline else ""
     whose = f"the weights of {settings.alias}" if settings.alias else "its weights"
-    part += f", and {_size(on_host)} for experts in host memory" if on_host else ""
-    log.info("rank %d needs %s for %s on %s%s", rank, _size(weights), whose, group.device, part)
+    part += f", and {spell_size(on_host)} for experts in host memory" if on_host else ""
+    log.info(
+        "rank %d needs %s for %s on %s%s", rank, spell_size(weights), whose, group.device, part
+    )
     group.barrier()  # No rank loads weights until every rank has measured free memory.
     _require_host_memory(on_host, spare_on_host, rank)
     if weights + cache + states + copy > spare:
-        context = f" and {_size(cache)} for {num_tokens} tokens of context" if cache else ""
-        context += f" and {_size(states)} for recurrent state" if states else ""
-        context += f" and {_size(copy)} for a prefill's copy of experts" if copy else ""
+        context = f" and {spell_size(cache)} for {num_tokens} tokens of context" if cache else ""
+        context += f" and {spell_size(states)} for recurrent state" if states else ""
+        context += f" and {spell_size(copy)} for a prefill's copy of experts" if copy else ""
         raise NoRoomError(
-            f"rank {rank} needs {_size(weights)} for its weights{context} but has "
-            f"{_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}",
+            f"rank {rank} needs {spell_size(weights)} for its weights{context} but has "
+            f"{spell_size(spare)}{_describe_gpu(settings, group)}; {OOM_HINT}",
             is_hopeless=weights + states + (cache if asked_tokens else 0) > _count_all_bytes(group),
         )
     return weights
@@ -166,8 +233,8 @@ def count_context_bytes(
 def _require_host_memory(needed: int, spare: int, rank: int) -> None:
     if needed > spare:
         raise NoRoomError(
-            f"rank {rank} needs {_size(needed)} of host memory for experts but has {_size(spare)}; "
-            "keep fewer layers there (--n_cpu_moe), or use smaller weights"
+            f"rank {rank} needs {spell_size(needed)} of host memory for experts but has "
+            f"{spell_size(spare)}; keep fewer layers there (--n_cpu_moe), or use smaller weights"
         )
 
 
@@ -207,24 +274,23 @@ def estimate_context_tokens(
     """
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize])
-    dtype = FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
-    manifest = source.manifest(shard)
-    weights = source.count_weight_bytes(manifest, dtype, 1 if host_ranks else BLOCK)
+    dtype, input_unit = estimate_dtype(settings, source), 1 if host_ranks else BLOCK
+    own = Footprint.of(settings, source, shard, dtype, input_unit, is_gpu=not host_ranks)
     if host_ranks:
         default_fraction = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
-        free = available_memory_bytes() / host_ranks - weights
+        free = available_memory_bytes() / host_ranks - own.fixed
         room = free * (settings.memory_fraction or default_fraction)
     else:
-        if num_layers := count_host_layers(settings, source):
-            experts = ExpertSizes.of(source, manifest, dtype, BLOCK)
-            spare_on_host = count_spare_host_bytes(num_local_gpus)
-            _require_host_memory(experts.count_host_bytes(num_layers), spare_on_host, rank=0)
-            weights -= experts.count_saved_bytes(num_layers)
-        room = estimate_gpu_bytes(settings) - weights - GPU_STEP_BYTES
-    cost = _estimate_cost(settings, source, manifest, dtype)
-    is_one_request = not settings.kv_cache_tokens
+        _require_host_memory(own.host_experts, count_spare_host_bytes(num_local_gpus), rank=0)
+        room = estimate_gpu_bytes(settings) - own.fixed - GPU_STEP_BYTES
+    cost, is_one_request = own.cost, not settings.kv_cache_tokens
     room -= count_least_state_bytes(settings, cost)
     return find_largest(MAX_POSITIONS, lambda n: cost.count_least_bytes(n, is_one_request) <= room)
+
+
+def estimate_dtype(settings: Settings, source: ModelSource) -> torch.dtype:
+    """Return the dtype that a back end will take, or another of its size."""
+    return FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
 
 
 def estimate_gpu_bytes(settings: Settings) -> int:
@@ -303,16 +369,35 @@ def count_step_tokens(group: Group, max_batch_size: int) -> int:
     return max(sizes[group.device.type], 2 * max_batch_size)
 
 
-def spare_bytes(
-    settings: Settings, group: Group, host_fraction: float, neighbours: Neighbours = NO_NEIGHBOURS
-) -> int:
-    """Return how many more bytes this rank may allocate. `host_fraction` applies only on a CPU."""
-    if not (gpu := read_gpu_memory(group.device)):
-        free = available_memory_bytes() // group.num_local_ranks - neighbours.promised_host_bytes
-        return max(int(free * host_fraction), 0)
-    allowed = int(gpu.total * (settings.memory_fraction or GPU_MEMORY_FRACTION))
-    free = min(allowed - gpu.held, gpu.free) - neighbours.promised_gpu_bytes
-    return max(free - GPU_MARGIN_BYTES, 0)
+def read_room(
+    settings: Settings,
+    group: Group,
+    neighbours: Neighbours = NO_NEIGHBOURS,
+    needs: Sequence[int] = (),
+) -> Room:
+    """Return what this rank may allocate now. If there are `needs`, every rank must call this.
+
+    Those are this rank's bytes for each of some models, by which ranks divide a host's memory.
+    """
+    if gpu := read_gpu_memory(group.device):
+        return Room.on_gpu(settings, gpu, neighbours)
+    part = _weigh(group, needs) * available_memory_bytes() // group.num_local_ranks
+    free = max(int(part) - neighbours.promised_host_bytes, 0)
+    return Room(free, free)
+
+
+def _weigh(group: Group, needs: Sequence[int]) -> float:
+    """Return this rank's part of its machine's memory, as a multiple of an equal part."""
+    if group.num_local_ranks != group.world_size:  # The ranks are on several machines.
+        return 1
+    totals = [sum(group.all_gather_int(need)) for need in needs]
+    return group.num_local_ranks * find_host_fraction(needs, totals) or 1
+
+
+def find_host_fraction(needs: Sequence[int], totals: Sequence[int]) -> float:
+    """Return the mean of a rank's parts of what all ranks need for each model."""
+    parts = [need / total for need, total in zip(needs, totals, strict=True) if total]
+    return fmean(parts) if parts else 0
 
 
 def _count_all_bytes(group: Group) -> int:
@@ -346,8 +431,8 @@ def read_cost(cache: ModelCache) -> CacheCost:
 def _describe_gpu(settings: Settings, group: Group) -> str:
     if not (gpu := read_gpu_memory(group.device)):
         return ""
-    fraction = settings.memory_fraction or GPU_MEMORY_FRACTION
-    return f" ({_size(gpu.free)} of {_size(gpu.total)} is free; --memory_fraction is {fraction})"
+    limit = f"; --memory_fraction is {settings.memory_fraction}" if settings.memory_fraction else ""
+    return f" ({spell_size(gpu.free)} of {spell_size(gpu.total)} is free{limit})"
 
 
 def _warn_of_conversions(source: ModelSource, dtype: torch.dtype) -> None:
@@ -372,5 +457,5 @@ def _warn_of_conversions(source: ModelSource, dtype: torch.dtype) -> None:
         )
 
 
-def _size(num_bytes: int) -> str:
+def spell_size(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

@@ -22,10 +22,13 @@ from llama_serve.engine.startup.backend import choose_device, count_gpus
 from llama_serve.engine.startup.host_advice import advise_early
 from llama_serve.engine.startup.memory import (
     OOM_HINT,
+    GpuMemory,
+    Room,
     estimate_context_tokens,
     require_room_for_context,
 )
 from llama_serve.engine.startup.rope_flags import override_rope, refuse_rope_flags
+from llama_serve.engine.startup.shares import BEFORE_WARM_UP, choose_shares, fits
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import find_tokenizer
@@ -37,7 +40,9 @@ from llama_serve.models.registry import BY_MODEL_TYPE, RANKS_ONLY, WRAPPERS, fin
 from llama_serve.parallel.sharding import Shard, count_stage_ranks
 from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.quant.codecs.base import MissingScaleError
+from llama_serve.weights.checkpoint import FLOAT_DTYPES
 from llama_serve.weights.locate import open_folder
+from llama_serve.weights.quantize_on_load import CHOICES
 from llama_serve.weights.schemes import find_quantization_config, read_scheme
 
 OTHER_TOKENIZER_FILES = ("vocab.json", "tekken.json")  # Only transformers builds one from these.
@@ -89,7 +94,7 @@ def _choose(folder: Path, settings: Settings, ranks: Ranks, has_weights: bool) -
     is_of_a_family = model_type in BY_MODEL_TYPE or model_type in WRAPPERS
     if kind != "decoder" and not (kind == "causal" and is_of_a_family):
         return Placement(kind)
-    if kind == "decoder" and model_type and _is_quantized(folder):
+    if kind == "decoder" and model_type and is_quantized(folder):
         kind = "causal"
         if has_weights:
             open_folder(folder)  # A damaged file is still an error.
@@ -108,7 +113,7 @@ def _choose(folder: Path, settings: Settings, ranks: Ranks, has_weights: bool) -
     return Placement("decoder", source)
 
 
-def _is_quantized(folder: Path) -> bool:
+def is_quantized(folder: Path) -> bool:
     config = read_json(folder / "config.json", dict[str, Any])
     return bool(find_quantization_config(folder, config))
 
@@ -131,7 +136,9 @@ def _open_config(folder: Path) -> ModelSource:
         config = read_json(folder / "config.json", dict[str, Any])
         family, values = find_family(config)
         read_scheme(folder, config)
-        return ModelSource.random(family, msgspec.convert(values, family.config), torch.bfloat16)
+        stated = str(config.get("dtype") or config.get("torch_dtype"))
+        dtype = FLOAT_DTYPES.get(stated, torch.bfloat16)
+        return ModelSource.random(family, msgspec.convert(values, family.config), dtype)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{folder}: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
@@ -153,6 +160,8 @@ def _require_memory(source: ModelSource, settings: Settings, ranks: Ranks) -> No
     """
     shard, num_local_ranks = first_shard(settings, ranks)
     host_ranks = None if count_gpus(settings) else num_local_ranks
+    if not host_ranks and _fits_by_shares(source, settings, ranks):
+        return
     room = estimate_context_tokens(settings, source, shard, host_ranks, num_local_ranks)
     if room < BLOCK_SIZE:
         problem = f"the ranks have too little memory; raise --memory_fraction, or {OOM_HINT}"
@@ -163,6 +172,23 @@ def _require_memory(source: ModelSource, settings: Settings, ranks: Ranks) -> No
         return
     advice = "" if host_ranks else advise_early(settings, source, shard, num_local_ranks)
     raise FatalError(f"{problem}. {advice}" if advice else problem)
+
+
+def _fits_by_shares(source: ModelSource, settings: Settings, ranks: Ranks) -> bool:
+    """Whether a machine's several GPUs hold the model, each with the share that it would get."""
+    num_ranks = first_shard(settings, ranks)[1]
+    if (
+        num_ranks == 1
+        or ranks.total != ranks.on_this_node
+        or settings.cpu_moe
+        or settings.n_cpu_moe
+    ):
+        return False
+    if settings.quantize:
+        source = source.quantized(CHOICES[settings.quantize])
+    totals = (torch.cuda.get_device_properties(rank).total_memory for rank in range(num_ranks))
+    rooms = [Room.on_gpu(settings, GpuMemory.when_idle(size), BEFORE_WARM_UP) for size in totals]
+    return fits(settings, source, rooms, choose_shares(settings, source, rooms).shares)
 
 
 def _require_our_tokenizer(folder: Path, settings: Settings) -> None:

@@ -18,15 +18,14 @@ from llama_serve.engine.startup.host_experts import (
     ExpertSizes,
     count_host_layers,
 )
+from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, estimate_dtype
 from llama_serve.engine.startup.placement import Ranks, first_shard
 from llama_serve.errors import NoRoomError
 from llama_serve.host import available_memory_bytes, total_memory_bytes
 from llama_serve.layers.source import ModelSource
-from llama_serve.weights.checkpoint import FLOAT_DTYPES
 from llama_serve.weights.quantize_on_load import CHOICES
 
 PROCESS_BYTES = 768 * 2**20  # of host memory, for a worker with torch and transformers imported
-CUDA_CONTEXT_BYTES = 640 * 2**20  # with cuBLAS's workspace
 WORKING_BYTES = 2**30  # for the activations of the largest image
 LEAST_TOKENS = 8192  # of context, if no flag gives it: the largest image, and as much text
 FIRST_GPU = torch.device("cuda", 0)  # Rank 0 and the workers share it.
@@ -75,7 +74,7 @@ def estimate_decoder(settings: Settings, source: ModelSource, ranks: Ranks) -> N
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize])
     shard, num_local_ranks = first_shard(settings, ranks)
-    manifest, dtype = source.manifest(shard), _dtype_of(settings, source)
+    manifest, dtype = source.manifest(shard), estimate_dtype(settings, source)
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len
     num_tokens = num_tokens or min(LEAST_TOKENS, source.trained_seq_len)
     cache = sum(memory.count_context_bytes(settings, source, manifest, dtype, num_tokens))
@@ -107,11 +106,9 @@ def _estimate_worker(weight_bytes: int, is_on_gpu: bool) -> Need:
 def _bytes_per_weight(settings: Settings, source: ModelSource) -> int:
     """Under --dtype auto, a tower may take float32 where there is no fast bfloat16."""
     has_bfloat16 = count_gpus(settings) and torch.cuda.get_device_properties(FIRST_GPU).major >= 8
-    return _dtype_of(settings, source).itemsize if has_bfloat16 or settings.dtype != "auto" else 4
-
-
-def _dtype_of(settings: Settings, source: ModelSource) -> torch.dtype:
-    return FLOAT_DTYPES.get(settings.dtype, source.checkpoint.dtype)
+    return (
+        estimate_dtype(settings, source).itemsize if has_bfloat16 or settings.dtype != "auto" else 4
+    )
 
 
 def _measure_free(has_gpu: bool) -> Need:

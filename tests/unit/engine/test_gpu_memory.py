@@ -130,7 +130,7 @@ def test_the_context_counts_before_loading(gpu, smollm, flag):
     memory.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
     # 30 layers * 3 KV heads * 64 dimensions * 2 bytes, for keys and for values
     need = r"needs 256\.5 MiB for its weights and 180\.0 MiB for 8192 tokens"
-    hint = r"--memory_fraction is 0\.9.*--ranks.*--quantize.*--max_seq_len"
+    hint = r"of 400\.0 MiB is free.*--ranks.*--quantize.*--max_seq_len"
     with pytest.raises(FatalError, match=f"{need}.*{hint}"):
         memory.announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
 

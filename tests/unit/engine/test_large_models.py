@@ -1,10 +1,8 @@
 """What fits on 24 GB cards, by the sizing functions. The models have real shapes and no values."""
 
-import math
 import re
 from types import SimpleNamespace
 
-import gguf
 import pytest
 import torch
 
@@ -22,47 +20,14 @@ from llama_serve.models import llama, qwen3_moe
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import FORMATS
-from llama_serve.weights.checkpoint import HEAD, Checkpoint
 from tests.kernels.cuda.shapes import hollow
 from tests.support import drive
+from tests.support.real_shapes import Typed, llama_70b
 from tests.unit.engine.test_gpu_memory import FakeGpu
 
 GIB = 2**30
 CARD_BYTES = 24_080 * 2**20  # A little less than CUDA finds on an RTX 3090 or 4090.
 CONTEXT_BYTES = GIB // 2  # CUDA's own, which is not free when the ranks measure
-
-
-class Typed(Checkpoint):
-    """Knows only each matrix's GGUF type."""
-
-    dtype = torch.bfloat16
-
-    def __init__(self, type_of):
-        self.type_of = type_of
-
-    def format_of(self, name):
-        return FORMATS[self.type_of(name)]
-
-    def read(self, name, rows=None, columns=None):
-        raise AssertionError("sizing reads no weights")
-
-    def unmap(self):
-        pass
-
-
-def llama_70b(num_layers):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28_672, "vocab_size": 128_256}
-    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
-    return llama.Config(**sizes, **heads, num_hidden_layers=num_layers)
-
-
-def type_in_q4_k_m(name):
-    """llama.cpp's choice for a model of 80 layers."""
-    layer = int(match[0]) if (match := re.search(r"\d+", name)) else 0
-    has_more_bits = layer < 10 or layer >= 70 or (layer - 10) % 3 == 2
-    if name == HEAD or (has_more_bits and name.endswith(("v_proj.weight", "down_proj.weight"))):
-        return "Q6_K"
-    return "Q5_K" if "v_proj" in name else "Q4_K"
 
 
 @pytest.fixture
@@ -76,21 +41,6 @@ def card(monkeypatch):
     monkeypatch.setattr(memory, "read_gpu_memory", read)
     monkeypatch.setattr(host_experts, "available_memory_bytes", lambda: card.host_bytes)
     return card
-
-
-def test_llama_70b_in_q4_k_m_holds_4096_tokens_on_two_cards(card):
-    source, file_bytes = ModelSource(llama.FAMILY, llama_70b(80), Typed(type_in_q4_k_m)), 0
-    for name, shape in source.whole.matrix_shapes.items():
-        size, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_in_q4_k_m(name)]]
-        file_bytes += math.prod(shape) // size * num_bytes
-    assert round(file_bytes / GIB, 1) == 39.6
-
-    def count_tokens(rank, fraction):
-        settings = Settings(memory_fraction=fraction, max_seq_len=4096)
-        return memory.estimate_context_tokens(settings, source, Shard(rank, 2), host_ranks=None)
-
-    assert min(count_tokens(rank, 0.97) for rank in (0, 1)) >= 4096
-    assert count_tokens(0, 0.9) == 0
 
 
 @torch.inference_mode()
