@@ -7,7 +7,7 @@ second runs steps. At the start, all models go through each half together, and s
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -25,6 +25,7 @@ from llama_serve.engine.startup.discover import FoundModel, prefix_errors
 from llama_serve.engine.startup.draft import ColdDraft, find_draft, read_draft
 from llama_serve.engine.startup.host_experts import count_host_layers
 from llama_serve.engine.startup.memory import Capacity, Neighbours
+from llama_serve.engine.startup.shares import agree_on_shares
 from llama_serve.engine.startup.slices import gather_slices
 from llama_serve.engine.subset import AbsentDecoder
 from llama_serve.errors import FatalError
@@ -92,8 +93,10 @@ def read_weights(
             text = read_served_text(found.folder, settings, found.adapter_folder)
             compiler = GrammarCompiler(text, source.config.vocab_size)
             draft_source = find_draft(settings, text.tokenizer)
-        ranks = world.ranks
+        shares = agree_on_shares(found.name, settings, source, world)
+        ranks = [rank for rank, share in enumerate(shares) if share]
         group = take_ranks(world, ranks, settings.startup_timeout)
+        group = replace(group, shares=tuple(filter(None, shares)))
     with all_or_none(group), prefix_errors(settings):
         if group.has_shard:
             ops = _start_backend(settings, group, source, watchdog)

@@ -82,8 +82,7 @@ def _plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
     group, requests = models[0][1].ops.group.world, []
     for settings, model in models:
         cost = memory.read_cost(model.cache)
-        step_tokens = count_step_tokens(group, settings.max_batch_size or memory.DEFAULT_BATCH_SIZE)
-        requests.append(CacheRequest(settings, model.trained_seq_len, cost, step_tokens))
+        requests.append(CacheRequest.of(settings, model.trained_seq_len, cost, group))
     capacities = []
     with all_or_none(group):
         affordable = count_affordable_blocks(requests, group, neighbours)
