@@ -1,15 +1,10 @@
 """Ranks with unequal shares compute what one rank does, on every kind of layer."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from llama_serve.layers.adapt import adapt
-from llama_serve.layers.decoder import Decoder
-from llama_serve.models.registry import open_model
-from tests.models.on_ranks import PROMPTS, SITUATIONS, run_situation
-from tests.support import drive, forks, models, tiny_gguf
+from tests.models.on_shares import generate
+from tests.support import forks, models, tiny_gguf
 from tests.support.adapters import Trainee
 
 pytestmark = pytest.mark.slow
@@ -51,26 +46,10 @@ def write_models(root):
     return written
 
 
-@torch.inference_mode()
-def generate(written, shares=()):
-    """Return each case's replies, and the weights that each rank held. Every rank must call it."""
-    results = {}
-    with drive.join_group("cpu") as group:
-        for name, backend in CASES:
-            path, adapters = written[name]
-            ops = drive.make_backend(backend, torch.float32, replace(group, shares=shares))
-            model = Decoder(adapt(open_model(path), adapters), ops)
-            situation = replace(SITUATIONS["chunked and overlapped"], num_rounds=1, prompts=(0, 2))
-            outcome = run_situation(model, situation, [[]] * len(PROMPTS))
-            held = group.all_gather_int(model.manifest.num_layer_weights)
-            results[name, backend] = outcome and outcome.replies, held
-    return results
-
-
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     written = write_models(tmp_path_factory.mktemp("shares"))
-    return generate(written), forks.on_ranks(len(SHARES), generate, written, SHARES)
+    return generate(written, CASES), forks.on_ranks(len(SHARES), generate, written, CASES, SHARES)
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)

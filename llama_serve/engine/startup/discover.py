@@ -94,6 +94,8 @@ def locate_and_log(
         log_adapters(name, placement.source)
     elif model.cpu_moe or model.n_cpu_moe:
         log.warning("ignoring --cpu_moe and --n_cpu_moe: %s is not on the ranks", name)
+    if not placement.source and model.tensor_split:
+        log.warning("ignoring --tensor_split: %s is not on the ranks", name)
     if not placement.source and (model.draft_model or model.model_draft):
         log.warning("ignoring the draft model: %s is not on the ranks", name)
     tower = find_tower(files, model, placement, ranks, others)

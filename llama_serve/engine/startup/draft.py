@@ -106,7 +106,7 @@ def read_draft(
             source = source.quantized(CHOICES[settings.quantize], group.device)
         ops = choose_backend(own, group, source)
         weights = source.count_weight_bytes(source.whole, ops.dtype, ops.quantized_input_unit)
-        room = memory.spare_bytes(settings, group, 1, neighbours) - weights
+        room = memory.read_room(settings, group, neighbours).usual - weights
         room -= _count_target_bytes(settings, target, target_ops)
         if room < 0:
             raise NoRoomError(f"{group.device} is {-room / 2**30:.2f} GiB short; {LESS_MEMORY}")

@@ -80,6 +80,7 @@ AS_FLAGS = [  # the variable's name after LLAMA_ARG_, its value, and our own fla
     ("UI", "enabled", ""),
     ("CACHE_TYPE_K", "q8_0", "--kv_dtype int8"),
     ("CACHE_TYPE_V", "q8_0", "--kv_dtype int8"),
+    ("TENSOR_SPLIT", "3/1", "--tensor_split 3/1"),
     ("CPU_MOE", "1", "--cpu_moe"),
     ("N_CPU_MOE", "3", "--n_cpu_moe 3"),
     ("MMPROJ_AUTO", "0", "--no_mmproj"),

@@ -13,6 +13,7 @@ from llama_serve.engine.startup import memory, placement, shares
 from llama_serve.engine.startup.memory import GpuMemory, Room
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
+from tests.models.on_shares import agree_on_shares
 from tests.support import drive, forks, real_shapes
 from tests.unit.engine.test_preview import hub, publish_folder, publish_gguf  # noqa: F401
 
@@ -199,16 +200,10 @@ def test_a_small_first_card_does_not_send_a_model_to_transformers(qwen3_32b, mon
         placement._require_memory(source, Settings(max_seq_len=99_999), ranks)
 
 
-def agree_on_fake_gpus(path):
-    with drive.join_group("cpu") as world:
-        size = (RTX_3090, RTX_3060, RTX_3090)[world.rank]
-        memory.read_gpu_memory = lambda _: GpuMemory.when_idle(size)
-        own = shares.agree_on_shares("32b", Settings(), open_model(path), world)
-        return [world.all_gather_int(round(10 * share)) for share in own]
-
-
 @pytest.mark.slow
 def test_ranks_that_each_see_one_card_agree_on_the_shares(qwen3_32b):
-    first, small, last = forks.on_ranks(3, agree_on_fake_gpus, qwen3_32b)
+    first, small, last = forks.on_ranks(
+        3, agree_on_shares, qwen3_32b, (RTX_3090, RTX_3060, RTX_3090)
+    )
     assert {len(set(views)) for views in (first, small, last)} == {1}
     assert 2 * small[0] < first[0] == pytest.approx(last[0], rel=0.03)
