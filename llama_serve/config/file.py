@@ -55,7 +55,7 @@ SERVER_WIDE = frozenset(
 FOR_LOADING = frozenset(
     """
     ckpt_dir tokenizer_path chat_template chat_template_file device dtype quantize backend eager
-    threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens reasoning_budget
+    threads max_batch_size kv_cache_tokens state_cache_mib draft_tokens no_mtp reasoning_budget
     kv_dtype cpu_moe n_cpu_moe mmproj no_mmproj mmproj_device image_max_tokens
     draft_model model_draft tensor_split
     """.split()  # noqa: SIM905

@@ -298,6 +298,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None,
         _help("As --draft_model, but a model that cannot be used is dropped with a warning."),
     ] = None
+    no_mtp: Annotated[
+        bool,
+        _help("Do not load the model's head for multi-token prediction (MTP), nor draft with it."),
+    ] = False
 
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2, lt=2**31)] | None,

@@ -13,6 +13,7 @@ from torch import Tensor
 from llama_serve.backends.transfer import Upload
 from llama_serve.engine.runner import HEAD_ROWS, Chunk, Runner
 from llama_serve.engine.scheduler import ScheduledStep
+from llama_serve.engine.speculative.mtp import MtpRunner
 from llama_serve.engine.subset import OutsideRunner, RelayRunner
 from llama_serve.ipc.messages import Logprobs
 from llama_serve.layers.decoder import Decoder
@@ -22,7 +23,8 @@ from llama_serve.parallel.step import Command, Step
 
 def make_runner(model: Decoder, num_blocks: int | Sequence[int], max_tokens: int) -> Runner:
     """Return the runner for this rank's place among a model's ranks, or outside them."""
-    return _choose_runner(model.ops.group)(model, num_blocks, max_tokens)
+    runner_class = MtpRunner if model.mtp else _choose_runner(model.ops.group)
+    return runner_class(model, num_blocks, max_tokens)
 
 
 def _choose_runner(group: Group) -> type[Runner]:

@@ -18,6 +18,7 @@ from llama_serve.engine.startup import loading, memory
 from llama_serve.engine.startup.discover import FoundModel, open_decoder, share_models
 from llama_serve.engine.startup.loading import ColdModel, LoadedModel
 from llama_serve.engine.startup.memory import Neighbours
+from llama_serve.engine.startup.mtp import add_mtp_heads
 from llama_serve.engine.startup.warmup import release_memory
 from llama_serve.errors import LoadError
 from llama_serve.host import return_freed_memory
@@ -58,6 +59,7 @@ class RankModels:
         neighbours = Neighbours(may_come=self._settings.has_later_models)
         with all_or_none(self._group):
             cold = [loading.read_weights(f, self._group, self._watchdog, neighbours) for f in found]
+        cold = add_mtp_heads(found, cold, neighbours)
         if cold and self._group.world_rank == 0:
             log.info("warming up")
         self.models |= enumerate(self._warm_up(cold, neighbours))
@@ -132,6 +134,7 @@ class RankModels:
             # A lack of memory within a warm-up step would be fatal, so leave room for one now.
             wary = replace(neighbours, promised_gpu_bytes=memory.GPU_ACTIVATION_BYTES)
             cold = loading.read_weights(found, group, self._watchdog, wary, least_tokens)
+        (cold,) = add_mtp_heads([found], [cold], neighbours)
         return model_id, cold, neighbours
 
     def _finish_load(self) -> int:

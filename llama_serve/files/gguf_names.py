@@ -1,4 +1,4 @@
-"""Picks a model and its mmproj file from among GGUF files by their names, as llama.cpp does."""
+"""Picks a model, its mmproj file and its MTP head from among GGUF files, by their names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -43,18 +43,33 @@ def pick_mmproj(files: Iterable[Path], model: Path) -> Path | None:
 
 
 def pick_own_mmproj(files: Sequence[Path], model: Path) -> Path | None:
-    """Choose from a local folder's files, unless the names allow that it is another model's."""
+    """Choose from a local folder's files."""
+    return pick_mmproj(_keep_own(files, model), model)
+
+
+def is_mtp_name(file: Path) -> bool:
+    return file.suffix == ".gguf" and file.name.startswith("mtp-")
+
+
+def pick_own_mtp(files: Sequence[Path], model: Path) -> Path | None:
+    """Choose a model's MTP head from a local folder's files: the nearest in bits."""
+    heads = sorted(filter(is_mtp_name, _keep_own(files, model)))
+    return min(heads, key=lambda file: abs(_count_bits(file) - _count_bits(model)), default=None)
+
+
+def _keep_own(files: Sequence[Path], model: Path) -> list[Path]:
+    """Leave out the files whose names allow that they are another model's."""
     own = _words_of(model)
     others = [words for words in map(_words_of, models_among(files)) if words != own]
 
     def is_own(words: set[str]) -> bool:
         return words == own or (words < own and not any(words <= other for other in others))
 
-    return pick_mmproj((file for file in files if is_own(_words_of(file))), model)
+    return [file for file in files if is_own(_words_of(file))]
 
 
 def _words_of(file: Path) -> set[str]:
-    words = re.split("[-.]", name_of(file).lower())
+    words = re.split("[-.]", name_of(file).lower().removeprefix("mtp-"))
     return {word for word in words if not _FORM.fullmatch(word)}
 
 

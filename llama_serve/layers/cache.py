@@ -34,6 +34,7 @@ class ModelCache:
         state_specs: Sequence[StateSpec],
         windows: tuple[int | None, ...],
         is_recurrent: bool,
+        hidden_width: int = 0,  # of the hidden state that an MTP head keeps for each block
     ) -> None:
         """The specs are this rank's. `windows` and `is_recurrent` are true of the whole model."""
         self.windows = windows
@@ -43,10 +44,19 @@ class ModelCache:
         self.states: dict[StateSpec, LayerState] = {}
         self._ops = ops
         self._specs = specs
+        self._hidden_width = hidden_width
+
+    def with_mtp(
+        self, specs: Mapping[int, AttentionSpec], state_specs: Sequence[StateSpec], width: int
+    ) -> "ModelCache":
+        """The same cache with an MTP head's layer, and with its hidden states of this `width`."""
+        specs, state_specs = {**self._specs, **specs}, [*self.state_specs, *state_specs]
+        return ModelCache(self._ops, specs, state_specs, self.windows, self.is_recurrent, width)
 
     def block_bytes(self) -> tuple[int, ...]:
         """The memory that one block of each group takes on this rank."""
         ops, sizes = self._ops, dict.fromkeys(self.windows, 0)
+        sizes[self.windows[0]] += self._hidden_width * ops.dtype.itemsize
         for spec in self._specs.values():
             num_values = math.prod(ops.cache_shape(spec, 1))
             sizes[spec.window] += spec.count_block_bytes(ops.dtype, ops.kv_dtype, num_values)

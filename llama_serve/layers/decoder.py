@@ -6,6 +6,7 @@ the first stage the embedding and head.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -17,12 +18,14 @@ from llama_serve.layers.block import Carried, Connection, ForwardPass
 from llama_serve.layers.cache import ModelCache, list_windows
 from llama_serve.layers.loader import CheckpointStore, Loader, TensorSlice
 from llama_serve.layers.lora import LoraOps, LoraStore
-from llama_serve.layers.source import ModelSource
+from llama_serve.layers.mtp import AnyMtpHead
+from llama_serve.layers.source import ModelSource, MtpSource
 from llama_serve.weights.checkpoint import HEAD
 
 
 class Decoder:
     stage_input: Tensor  # where a later pipeline stage finds the hidden states that it starts from
+    mtp: AnyMtpHead | None = None
 
     def __init__(
         self,
@@ -64,34 +67,78 @@ class Decoder:
             list_windows(source.whole.cache_specs),
             bool(source.whole.state_specs),
         )
-        self.cache = ModelCache(ops, specs, store.state_specs, windows, is_recurrent)
+        self.cache = self._own_cache = ModelCache(
+            ops, specs, store.state_specs, windows, is_recurrent
+        )
+
+    def load_mtp(self, source: MtpSource) -> None:
+        """Add an MTP head, before the cache is allocated. The model must have one stage."""
+        store = CheckpointStore(source.checkpoint, self.ops)
+        self.mtp = head = source.build(store, self.ops.group.shard)
+        source.checkpoint.unmap()
+        (spec,) = filter(None, (residual.layer.cache_spec for residual in head.block))
+        layer = self.config.num_hidden_layers
+        self.cache = self._own_cache.with_mtp({layer: spec}, store.state_specs, head.width)
+
+    def drop_mtp(self) -> None:
+        """Undo `load_mtp`."""
+        self.mtp, self.cache = None, self._own_cache
 
     def allocate_stage_input(self, max_tokens: int) -> None:
         self.stage_input = self.ops.stage_input(max_tokens, self.ends.hidden_width)
 
     def forward(self, batch: object) -> Tensor:
         """A batch's hidden states: [tokens, hidden]. A pipeline's still need `normalize`."""
-        ops, ends = self._layer_ops, self.ends
-
-        def embed() -> Tensor:
-            x = ops.embed(batch, ends.embedding, ends.vocabulary.start)
-            # An image's rows must not get the embedding's scale, so it is divided out first.
-            return ops.all_reduce(ops.embed_images(batch, x, 1 / ends.embedding_join.scale))
-
-        step = ForwardPass(ops, batch, self.cache.layers, self.cache.states, embed)
+        ops, ends, step = self._layer_ops, self.ends, self._begin_pass(batch)
         if ops.group.stage == 0:
-            carried = Carried(None, embed(), ends.embedding_join)
+            carried = Carried(None, step.embed(), ends.embedding_join)
         else:
             carried = Carried(None, ops.read_stage_input(batch, self.stage_input))
         for residual in self.residuals:
             carried = residual(carried, step)
-        return ends.finish(ops, carried) if ops.group.num_stages == 1 else ends.settle(ops, carried)
+        is_finished = ops.group.num_stages == 1 and not self._gives_streams
+        return ends.finish(ops, carried) if is_finished else ends.settle(ops, carried)
+
+    def forward_mtp(self, batch: object, previous: Tensor, fills_only: bool = False) -> Tensor:
+        """The MTP head's hidden states. For each token, `previous` has the state before it.
+
+        With `fills_only`, the pass ends once the head's KV is written, and its result is of no use.
+        """
+        ops, head, step = self._layer_ops, self.mtp, self._begin_pass(batch)
+        assert head
+        carried = head.join(ops, step.embed(), ops.read_stage_input(batch, previous))
+        for residual in head.block[:1] if fills_only else head.block:
+            carried = residual(carried, step)
+        return carried.update if fills_only else head.finish(ops, carried)
 
     def normalize(self, states: Tensor) -> Tensor:
         return self.ends.finish(self._layer_ops, Carried(None, states))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, on rank 0. Every rank must call it."""
+        return self._run_lm_head(self.normalize(hidden) if self._gives_streams else hidden)
+
+    def mtp_logits(self, hidden: Tensor) -> Tensor:
+        """As `logits`, for rows of `forward_mtp`."""
+        assert self.mtp
+        return self._run_lm_head(self.mtp.normalize(self._layer_ops, hidden))
+
+    @property
+    def _gives_streams(self) -> bool:
+        """Whether `forward` leaves the residual streams unmixed, for the MTP head to read."""
+        return self.mtp is not None and self.mtp.reads_streams
+
+    def _begin_pass(self, batch: object) -> ForwardPass:
+        embed = partial(self._embed, batch)
+        return ForwardPass(self._layer_ops, batch, self.cache.layers, self.cache.states, embed)
+
+    def _embed(self, batch: object) -> Tensor:
+        ops, ends = self._layer_ops, self.ends
+        x = ops.embed(batch, ends.embedding, ends.vocabulary.start)
+        # An image's rows must not get the embedding's scale, so it is divided out first.
+        return ops.all_reduce(ops.embed_images(batch, x, 1 / ends.embedding_join.scale))
+
+    def _run_lm_head(self, hidden: Tensor) -> Tensor:
         ours = self._layer_ops.linear(hidden, self.ends.head)
         logits = self.ops.gather(ours, self.ends.vocabularies).float()
         if softcap := self.ends.logit_softcap:

@@ -9,6 +9,7 @@ import msgspec
 from llama_serve.layers.block import Block, Ends
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.mtp import AnyMtpHead
 from llama_serve.weights.checkpoint import ConfigValues
 from llama_serve.weights.gguf_config import GgufMapping
 from llama_serve.weights.views import View
@@ -35,6 +36,9 @@ class Family(Generic[Config]):
     # Builds one hidden layer. The Loader is that of `model.layers.N`, and the integer is N.
     block: Callable[[Config, Loader, int], Block]
     ends: Callable[[Config, Loader], Ends] = Ends
+    # Builds the head for multi-token prediction, if the family's models may come with one. The
+    # Loader has no prefix, and its `layer` is the number after the last hidden layer's.
+    mtp: Callable[[Config, Loader], AnyMtpHead] | None = None
     # Other names that config.json may have for a field, as in transformers' `attribute_map`.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # By model type, the defaults that differ from those of `config`.

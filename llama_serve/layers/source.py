@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
+from llama_serve.layers.loader import Loader, Store
 from llama_serve.layers.lora import Lora
 from llama_serve.layers.manifest import Manifest, dry_run
+from llama_serve.layers.mtp import AnyMtpHead
 from llama_serve.layers.rope import Rope
 from llama_serve.layers.rope_override import RopeOverride
+from llama_serve.layers.tracing import require_only_ops
 from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import ALL_FORMATS
 from llama_serve.weights.checkpoint import Checkpoint
@@ -40,9 +44,7 @@ class ModelSource:
         checkpoint = RandomCheckpoint(whole.shapes, dtype, device, whole.zero_centred)
         return cls(family, config, checkpoint)
 
-    def quantized(
-        self, formats: tuple[str, str], device: torch.device | None = None
-    ) -> "ModelSource":
+    def quantized(self, formats: tuple[str, str], device: torch.device | None = None) -> Self:
         """The same model, rounded as it loads. `formats` is as in quantize_on_load.CHOICES."""
         whole = self.whole
         shapes = {n: shape for n, shape in whole.matrix_shapes.items() if n not in whole.unrounded}
@@ -84,3 +86,19 @@ class ModelSource:
     def _dry_run(self, shard: Shard, layers: range) -> Manifest:
         has_bias = self.checkpoint.has_bias
         return dry_run(self.family, self.config, shard, layers, has_bias, self.adjust_rope)
+
+
+class MtpSource(ModelSource):
+    """A model's MTP head before it is loaded. Its manifests have the head's tensors alone."""
+
+    def build(self, store: Store, shard: Shard) -> AnyMtpHead:
+        config, has_bias = self.config, self.checkpoint.has_bias
+        load = Loader(store, shard, config.rms_norm_eps, has_bias, self.adjust_rope)
+        assert self.family.mtp
+        return self.family.mtp(config, replace(load, layer=config.num_hidden_layers))
+
+    def _dry_run(self, shard: Shard, layers: range) -> Manifest:
+        manifest = Manifest(range(layers.stop, layers.stop + 1))
+        for residual in self.build(manifest, shard).block:
+            require_only_ops(residual.layer)
+        return manifest

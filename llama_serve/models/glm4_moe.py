@@ -12,8 +12,11 @@ from llama_serve.layers.family import Family
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
 from llama_serve.layers.moe import MoE
+from llama_serve.layers.mtp import MtpHead, MtpNames
 from llama_serve.weights.checkpoint import Positive, Size
 from llama_serve.weights.gguf_config import GgufMapping
+
+MTP_NAMES = MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm")
 
 
 class Config(PartialRopeConfig, frozen=True, kw_only=True):
@@ -76,6 +79,12 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     return pre_norm_block(load, config, attention, feed_forward(config, load / "mlp", layer))
 
 
+def mtp(config: Config, load: Loader) -> MtpHead:
+    """The head is stored as one more hidden layer."""
+    load = load.for_layer(load.layer)
+    return MtpHead(load, MTP_NAMES, config.hidden_size, block(config, load, load.layer))
+
+
 GGUF = GgufMapping(
     "glm4moe",
     keys={
@@ -91,6 +100,10 @@ GGUF = GgufMapping(
         "topk_group": "expert_group_used_count",
     },
     defaults={"first_k_dense_replace": 0, "n_shared_experts": 0, "norm_topk_prob": False},
+    names={
+        **{name: f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+        "shared_head.norm": "nextn.shared_head_norm",
+    },
     switches={"use_qk_norm": "self_attn.q_norm.weight"},
     requires={"expert_gating_func": 2},  # sigmoid
 )
@@ -102,6 +115,7 @@ FAMILY = Family(
     model_types=("glm4_moe",),
     config=Config,
     block=block,
+    mtp=mtp,
     aliases={"num_local_experts": "n_routed_experts"},
     gguf=GGUF,
     tiny={

@@ -12,6 +12,7 @@ from llama_serve.layers.config import NumExperts, NumLayers, layer_entry
 from llama_serve.layers.family import Family
 from llama_serve.layers.latent_attention import LatentAttention, LatentHeads
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.mtp import MtpHead
 from llama_serve.layers.rope import Rope
 from llama_serve.models import glm4_moe
 from llama_serve.weights.checkpoint import ConfigValues, Size
@@ -70,6 +71,11 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     return pre_norm_block(load, config, attention, mlp)
 
 
+def mtp(config: Config, load: Loader) -> MtpHead:
+    load, sparse = load.for_layer(load.layer), structs.replace(config, mlp_layer_types=None)
+    return MtpHead(load, glm4_moe.MTP_NAMES, config.hidden_size, block(sparse, load, load.layer))
+
+
 class _Keys(msgspec.Struct):
     query_dim: Size = msgspec.field(name="attention.key_length_mla")
     rope_dim: Size = msgspec.field(name="rope.dimension_count")
@@ -93,6 +99,7 @@ FAMILY = Family(
     model_types=("glm4_moe_lite",),
     config=Config,
     block=block,
+    mtp=mtp,
     aliases={"num_local_experts": "n_routed_experts"},
     find_view=lambda config, name: config.latent_heads.find_view(name),
     gguf=replace(

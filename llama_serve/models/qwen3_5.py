@@ -4,6 +4,8 @@ They are published in a wrapper with a vision tower. Their RoPE (M-RoPE) has sec
 height and width, which differ only within an image.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Self
 
 import msgspec
@@ -18,11 +20,14 @@ from llama_serve.layers.gated_delta import DeltaHeads, DeltaLayout, GatedDeltaNe
 from llama_serve.layers.indexer import Indexer
 from llama_serve.layers.loader import Loader
 from llama_serve.layers.mlp import MLP
+from llama_serve.layers.mtp import MtpHead, MtpNames
 from llama_serve.layers.rope import Rope
 from llama_serve.weights.checkpoint import ConfigValues, Positive, Size
 from llama_serve.weights.gguf_config import GgufMapping, GgufValues
 
 LINEAR = "linear_attention"
+MTP_LAYER = "model.mtp.layers.0"
+MTP_NAMES = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 NumHeads = Annotated[int, Meta(ge=1, le=MAX_HEADS)]
 NumTaps = Annotated[int, Meta(ge=1, le=8)]
 
@@ -125,6 +130,12 @@ def ends(config: Config, load: Loader) -> Ends:
     return Ends(config, load.zero_centred)
 
 
+def mtp(config: Config, load: Loader, feed_forward: Callable[[Loader], Layer]) -> MtpHead:
+    layer = load.zero_centred / MTP_LAYER
+    block = pre_norm_block(layer, config, attention(config, layer), feed_forward(layer))
+    return MtpHead(load.zero_centred / "model.mtp", MTP_NAMES, config.hidden_size, block)
+
+
 class _Keys(msgspec.Struct):
     value_size: Size = msgspec.field(name="ssm.inner_size")
     num_value_heads: Size = msgspec.field(name="ssm.time_step_rank")
@@ -170,8 +181,15 @@ GGUF = GgufMapping(
         "linear_attn.dt_bias": "ssm_dt.bias",
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
+        "mtp.pre_fc_norm_embedding": "nextn.enorm",
+        "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+        "mtp.fc": "nextn.eh_proj",
+        "mtp.norm": "nextn.shared_head_norm",
     },
-    shifted_norms=("layernorm.weight", "_norm.weight", "model.norm.weight"),
+    shifted_norms=(
+        *("layernorm.weight", "_norm.weight", "model.norm.weight"),
+        *("mtp.norm.weight", "norm_embedding.weight", "norm_hidden.weight"),
+    ),
     decoders={"A_log": lambda stored: stored.neg().log()},
     derive=from_gguf,
 )
@@ -185,6 +203,7 @@ FAMILY = Family(
     config=Config,
     block=lambda config, load, layer: hybrid_block(config, load, layer, mlp(config, load)),
     ends=ends,
+    mtp=lambda config, load: mtp(config, load, partial(mlp, config)),
     wrappers={"qwen3_5": text_half("qwen3_5_text", is_tied=False)},
     gguf=GGUF,
     tiny={

@@ -1,6 +1,7 @@
 """Qwen3.5-35B-A3B, Qwen3.6-35B-A3B and their kin: Qwen3.5 with experts, one of them shared."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from msgspec import structs
@@ -70,6 +71,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=qwen3_5.ends,
+    mtp=lambda config, load: qwen3_5.mtp(config, load, partial(moe, config)),
     wrappers={"qwen3_5_moe": text_half("qwen3_5_moe_text", is_tied=False)},
     gguf=GGUF,
     tiny={"qwen3_5_moe_text": TINY},

@@ -1,12 +1,14 @@
 """Qwen3-Next and Qwen3-Coder-Next: the maths of Qwen3.5's mixtures, with other fused modules."""
 
 from dataclasses import replace
+from functools import partial
 
 from llama_serve.layers.block import Block
 from llama_serve.layers.config import NumExperts, NumLayers
 from llama_serve.layers.family import Family
 from llama_serve.layers.gated_delta import DeltaLayout
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.mtp import MtpHead
 from llama_serve.layers.rope import Rope
 from llama_serve.models import qwen3_5, qwen3_5_moe
 from llama_serve.weights.checkpoint import ConfigValues, Size
@@ -40,6 +42,11 @@ def block(config: Config, load: Loader, layer: int) -> Block:
     return qwen3_5.hybrid_block(config, load, layer, moe)
 
 
+def mtp(config: Config, load: Loader) -> MtpHead:
+    moe = partial(qwen3_5_moe.moe, config, renormalizes=config.norm_topk_prob)
+    return qwen3_5.mtp(config, load, moe)
+
+
 def from_gguf(file: GgufValues) -> ConfigValues:
     """The first converters kept in_proj_qkvz as it is. None reorders the value heads."""
     qkvz = "by_head" if file.has_in_a_layer("ssm_in.weight") else "apart"
@@ -51,6 +58,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=qwen3_5.ends,
+    mtp=mtp,
     gguf=replace(
         qwen3_5_moe.GGUF,
         architecture="qwen3next",

@@ -3,6 +3,8 @@
 It is published in a wrapper with a vision tower. Its indexer shares the layer's M-RoPE.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from msgspec import Meta, structs
@@ -13,6 +15,7 @@ from llama_serve.layers.config import FULL, MAX_HEAD_SIZE
 from llama_serve.layers.family import Family, text_half
 from llama_serve.layers.indexer import Indexer, IndexerShape
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.mtp import StreamMtpHead
 from llama_serve.layers.streams import StreamEnds, StreamMixer, StreamResidual, Streams
 from llama_serve.models import qwen3_5, qwen3_5_moe
 from llama_serve.weights.checkpoint import Positive, Size
@@ -58,9 +61,9 @@ def indexer(config: Config, load: Loader) -> Indexer | None:
     return Indexer(load / "self_attn.indexer", config.hidden_size, shape, config.rotary_dim)
 
 
-def streams_block(config: Config, load: Loader, layer: int, feed_forward: Layer) -> Block:
+def streams_block(config: Config, load: Loader, is_recurrent: bool, feed_forward: Layer) -> Block:
     load, streams = load.zero_centred, config.streams
-    if config.is_recurrent(layer):
+    if is_recurrent:
         mixer: Layer = qwen3_5.delta_net(config, load, config.output_gate_type == "sigmoid")
     else:
         mixer = qwen3_5.attention(config, load, indexer(config, load))
@@ -71,11 +74,20 @@ def streams_block(config: Config, load: Loader, layer: int, feed_forward: Layer)
 
 
 def block(config: Config, load: Loader, layer: int) -> Block:
-    return streams_block(config, load, layer, qwen3_5.mlp(config, load))
+    return streams_block(config, load, config.is_recurrent(layer), qwen3_5.mlp(config, load))
 
 
 def ends(config: Config, load: Loader) -> StreamEnds:
     return StreamEnds(config, load.zero_centred, config.streams)
+
+
+def mtp(config: Config, load: Loader, feed_forward: Callable[[Loader], Layer]) -> StreamMtpHead:
+    names = qwen3_5.MTP_NAMES._replace(output="hyper_connection_mixer")
+    if not config.gguf_layout:  # The converter joins them.
+        names = names._replace(projection=("fc_embedding", "fc_hidden"))
+    layer = load / qwen3_5.MTP_LAYER
+    block = streams_block(config, layer, False, feed_forward(layer))
+    return StreamMtpHead(load.zero_centred / "model.mtp", names, config.streams, block)
 
 
 # With few heads many scores are exactly 0, and the choice among those is anybody's.
@@ -88,6 +100,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=ends,
+    mtp=lambda config, load: mtp(config, load, partial(qwen3_5.mlp, config)),
     wrappers={"qwen4": text_half("qwen4_text", is_tied=False)},
     tiny={"qwen4_text": TINY | {"hc_count": 3, "indexer_compress_ratio": 2}},
 )

@@ -1,6 +1,7 @@
 """Qwen4-35B-A3B and Qwen3.8-Flash-Next (`qwen4_exp`): Qwen4 with experts and an n-gram table."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Self
 
 import msgspec
@@ -10,6 +11,7 @@ from llama_serve.layers.block import Block
 from llama_serve.layers.config import NumExperts
 from llama_serve.layers.family import Family, text_half
 from llama_serve.layers.loader import Loader
+from llama_serve.layers.mtp import StreamMtpHead
 from llama_serve.layers.ngram_embedding import NgramEmbedding
 from llama_serve.layers.streams import DOWN, FUSED, INJECT, WideResidual
 from llama_serve.models import qwen3_5, qwen3_5_moe, qwen4
@@ -57,10 +59,15 @@ def ngram_embedding(config: Config, load: Loader) -> WideResidual:
 
 def block(config: Config, load: Loader, layer: int) -> Block:
     moe = qwen3_5_moe.moe(config, load, config.norm_topk_prob)
-    residuals = qwen4.streams_block(config, load, layer, moe)
+    residuals = qwen4.streams_block(config, load, config.is_recurrent(layer), moe)
     if layer + 1 in (config.ple_layer_ids or ()):
         return ngram_embedding(config, load.zero_centred / "ple"), *residuals
     return residuals
+
+
+def mtp(config: Config, load: Loader) -> StreamMtpHead:
+    moe = partial(qwen3_5_moe.moe, config, renormalizes=config.norm_topk_prob)
+    return qwen4.mtp(config, load, moe)
 
 
 class _Keys(msgspec.Struct):
@@ -93,6 +100,7 @@ def from_gguf(file: GgufValues) -> ConfigValues:
 
 _MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
 _MIXERS["model.hyper_connection_mixer"] = "output_hc"
+_MIXERS["mtp.hyper_connection_mixer"] = "nextn.hc_head"
 _MIXER_PARTS = {"hc_norm": "norm", DOWN: "down", INJECT: "inject", FUSED: "down_inject"}
 _MIXER_PARTS["input_mix_weight_up"] = "up"
 _NGRAM_NORMS = "norm_key", "norm_query", "norm_conv"
@@ -135,6 +143,7 @@ FAMILY = Family(
     config=Config,
     block=block,
     ends=qwen4.ends,
+    mtp=mtp,
     defaults={
         "qwen4_exp_text": {
             f"indexer_{name}": None

@@ -5,6 +5,7 @@ Every other module in this folder defines a FAMILY. Adding the file is all the r
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from llama_serve.files.gguf_header import read_header
 from llama_serve.files.towers import is_mmproj
 from llama_serve.layers.config import DecoderConfig
 from llama_serve.layers.family import AnyFamily
-from llama_serve.layers.source import ModelSource
+from llama_serve.layers.source import ModelSource, MtpSource
 from llama_serve.weights.checkpoint import ConfigValues, StoredCheckpoint
 from llama_serve.weights.gguf import GgufCheckpoint
 from llama_serve.weights.locate import open_folder
@@ -60,6 +61,21 @@ def open_model(path: Path) -> ModelSource:
     return source
 
 
+def open_mtp(path: Path, model: ModelSource, head_file: Path | None = None) -> MtpSource | None:
+    """Open the MTP head of the model at `path`, or return None if its files have none.
+
+    `head_file` is a GGUF file that has only a GGUF model's head. Raises FatalError.
+    """
+    _, _, checkpoint = _open_folder(path) if path.is_dir() else _open_gguf(path, head_file)
+    checkpoint.find_view = partial(model.family.find_view, model.config)
+    checkpoint.dtype = model.checkpoint.dtype
+    head = MtpSource(model.family, model.config, checkpoint, model.rope_override)
+    if not any(map(checkpoint.shape_of, head.whole.shapes)):
+        return None
+    checkpoint.require(head.whole.shapes)
+    return head
+
+
 def find_family(values: ConfigValues) -> tuple[AnyFamily, ConfigValues]:
     """The family that config.json's values name, and those values that are its decoder's."""
     outer = values
@@ -91,8 +107,12 @@ def _open_folder(folder: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoin
     return family, values, checkpoint
 
 
-def _open_gguf(path: Path) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
+def _open_gguf(
+    path: Path, head_file: Path | None = None
+) -> tuple[AnyFamily, ConfigValues, StoredCheckpoint]:
     header = read_header(path)
+    if head_file:
+        header = replace(header, tensors=header.tensors | read_header(head_file).tensors)
     if is_mmproj(header):
         raise FatalError(f"{path} is an mmproj file; name it in --mmproj, and its model in --model")
     if (kind := header.metadata.get("general.type", "model")) != "model":

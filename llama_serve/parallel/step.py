@@ -61,6 +61,8 @@ class Step:
     image_tokens: Ints = field(default_factory=lambda: _NO_INTS)
     # For recurrent layers, as state_plan.py describes it.
     state_plan: Ints = field(default_factory=lambda: _NO_INTS)
+    # For a model with an MTP head, as engine/speculative/mtp_rows.py describes it.
+    mtp_plan: Ints = field(default_factory=lambda: _NO_INTS)
     states: Ints = field(default_factory=lambda: _NO_INTS)  # fp32, between stages
     model: int = 0  # the decoder's id
     # [image tokens, hidden]. It is not encoded: the embedding's all-reduce takes it to the others.

@@ -133,6 +133,10 @@ class StoredCheckpoint(Checkpoint):
         A reader may refuse other tensors too, since they mean maths that the family lacks. It lets
         pass vision towers, layers for multi-token prediction (MTP), and the `skipped` prefixes.
         """
+        self.require(shapes)
+
+    def require(self, shapes: Mapping[str, Shape]) -> None:
+        """As `check`, for a part of a model: other tensors are no fault. Only these may be read."""
         for name, shape in shapes.items():
             if (found := self.shape_of(name)) is None:
                 raise FatalError(f"{self.path} lacks the tensor {name}; is a weights file missing?")

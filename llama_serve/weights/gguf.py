@@ -37,6 +37,8 @@ from llama_serve.weights.gguf_config import ROPE_TENSORS, GgufMapping, read_conf
 from llama_serve.weights.views import list_stacks, parse_expert
 
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+# Qwen's MTP head is stored as the layer after the last. Its other modules keep the prefix `mtp.`.
+MTP = re.compile(r"model\.(mtp\.layers\.0\.|(?=mtp\.))")
 # The converter can fuse these in any mixture of experts. The gguf package knows that only of some.
 FUSED = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
 NGRAM_TABLE = "per_layer_token_embd.weight"
@@ -181,6 +183,7 @@ class GgufCheckpoint(StoredCheckpoint):
         """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
         known, own = _module_names(self._mapping.architecture), {**FUSED, **self._mapping.names}
         name = name.replace("correction_bias", "correction.bias")
+        name = MTP.sub(f"model.layers.{self.config_values['num_hidden_layers']}.", name)
         if not (match := LAYER.fullmatch(name)):
             module, _, suffix = name.rpartition(".")
             return f"{own.get(module) or known.get(module, module)}.{suffix}"

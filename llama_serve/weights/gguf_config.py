@@ -82,7 +82,7 @@ class _CommonKeys(msgspec.Struct, kw_only=True):
     context_length: Size
     embedding_length: Size
     feed_forward_length: Size | None = None  # if any layer has a dense MLP
-    block_count: Size  # with the layers for multi-token prediction (MTP), which are not loaded
+    block_count: Size  # with the layers for multi-token prediction (MTP)
     nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
     num_heads: Size = _key("attention.head_count")
     num_kv_heads: Size | None = _key("attention.head_count_kv", None)

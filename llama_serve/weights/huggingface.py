@@ -37,6 +37,7 @@ PREFIXES = re.compile(r"^((model|language_model|text_model)\.)*")
 NEVER_USED = re.compile(r".*\.rotary_emb\.(original_)?inv_freq|lm_head\.weight|model\.mtp\..*")
 WRAPPED = re.compile(r"(language|text)_model\.")
 TEXT_HALF = re.compile(rf"{WRAPPED.pattern}|lm_head\.")
+MTP = re.compile(r"(model\.)?mtp\.")
 STACK = re.compile(r"\.experts\.(gate|up|gate_up|down)_proj$")  # It may lack the suffix .weight.
 # How a quantized model would round its activations and its KV cache. Ours keep their precision.
 ACTIVATION_SCALES = re.compile(
@@ -56,7 +57,9 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         files = find_weight_files(folder, self.config_values.get("transformers_weights"))
         places = [(file, key) for file in files for key in self._open(file)]
         if any(WRAPPED.search(key) for _, key in places):  # The rest is towers and adapters.
-            places = [(file, key) for file, key in places if TEXT_HALF.search(key)]
+            places = [
+                (file, key) for file, key in places if TEXT_HALF.search(key) or MTP.match(key)
+            ]
         self._places = {_our_name(key): (file, key) for file, key in places}
         self._codecs: dict[tuple[str, bool], Codec | None] = {}
         self._quantized = QuantizedMatrices({})  # until `check`
@@ -96,7 +99,16 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
         return all(torch.equal(head.data[at].float(), embedding.data[at].float()) for at in chunks)
 
     def check(self, shapes: Mapping[str, Shape], skipped: Sequence[str] = ()) -> None:
-        super().check(shapes)
+        found = self._require(shapes)
+        type = "BF16" if EMBEDDING in self._quantized else self._tensor(EMBEDDING).type
+        self.dtype, self.quantization = STORED_DTYPES[type], self._quantized.label
+        self._refuse_unused({name for each in found.values() for name in each.stored}, skipped)
+
+    def require(self, shapes: Mapping[str, Shape]) -> None:
+        self._require(shapes)
+
+    def _require(self, shapes: Mapping[str, Shape]) -> dict[str, Found]:
+        super().require(shapes)
         found = {name: each for name in shapes if (each := self._find(name))}
         for stored in dict.fromkeys(each.view.stored for each in found.values() if not each.codec):
             if (type := self._tensor(stored).type) not in STORED_DTYPES:
@@ -105,9 +117,7 @@ class HuggingFaceCheckpoint(StoredCheckpoint):
                     "quantization_config describes"
                 )
         self._quantized = QuantizedMatrices(found)
-        type = "BF16" if EMBEDDING in self._quantized else self._tensor(EMBEDDING).type
-        self.dtype, self.quantization = STORED_DTYPES[type], self._quantized.label
-        self._refuse_unused({name for each in found.values() for name in each.stored}, skipped)
+        return found
 
     def _refuse_unused(self, used: set[str], skipped: Sequence[str]) -> None:
         has_mtp = self.config_values.get("num_nextn_predict_layers")

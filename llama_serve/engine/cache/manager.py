@@ -139,6 +139,10 @@ class CacheManager:
         """Add what a step needs of the cache besides block tables. `waiting` is the queue."""
         return step
 
+    def complete_read_only(self, step: Step, requests: Sequence[Request]) -> Step:
+        """As `complete`, for a pass ahead of the requests' next step that saves no state."""
+        return step
+
     def commit(self, requests: Sequence[Request]) -> None:
         """Free the blocks that the requests' later steps will not read.
 

@@ -158,6 +158,12 @@ class StateCacheManager(CacheManager):
             state.logged, state.reserved = state.reserved, []
         return with_state_plans(step, plans)
 
+    def complete_read_only(self, step: Step, requests: Sequence[Request]) -> Step:
+        states = map(self._states.__getitem__, requests)
+        pairs = zip(states, step.positions[step.token_starts[:-1]].tolist(), strict=True)
+        plans = [StatePlan(s.source, (), s.logged[: first - s.position]) for s, first in pairs]
+        return with_state_plans(step, plans)
+
     def _take_snapshots(
         self, request: Request, state: SequenceState, queue: Sequence[Request]
     ) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ from llama_serve.engine.cache.pool import BlockPool
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.sampler import Sampler
-from llama_serve.engine.speculative.proposer import Guess, Proposer
+from llama_serve.engine.speculative.proposer import Guess, Proposer, draw_guesses
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
 
@@ -117,12 +117,9 @@ class DraftModel(Proposer):
             self._runner.group.synchronize()  # so that the pass's time is known
             return {}
         padding = 0, self._vocab_size - model.config.vocab_size
-        logits = sampler.adjust(pad(torch.cat(chunks), padding, value=-torch.inf))
-        probabilities = logits.softmax(dim=1)
-        tokens = sampler.draw(model.ops, logits)
-        confidences = probabilities.gather(1, tokens.clamp(min=0).long()[:, None]).flatten()
-        guesses = zip(rows, map(Guess, tokens.tolist(), confidences.tolist()), strict=True)
-        return {row.request: guess for row, guess in guesses if guess.token >= 0}
+        logits = pad(torch.cat(chunks), padding, value=-torch.inf)
+        guesses = zip(rows, draw_guesses(sampler, model.ops, logits), strict=True)
+        return {row.request: guess for row, guess in guesses if guess}
 
 
 def _length(row: Row) -> int:

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from llama_serve.backends.base import AnyBackend
+from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.request import Request, Row
+from llama_serve.engine.sampling.sampler import Sampler
 from llama_serve.parallel.step import Step
 
 
@@ -19,7 +22,20 @@ class Guess(NamedTuple):
     confidence: float  # from 0 to 1, such as the token's probability under the proposer
 
 
+def draw_guesses(sampler: Sampler, ops: AnyBackend, logits: Tensor) -> list[Guess | None]:
+    """Sample each row of a proposer's logits, which this overwrites."""
+    logits = sampler.adjust(logits)
+    probabilities = logits.softmax(dim=1)
+    tokens = sampler.draw(ops, logits)
+    confidences = probabilities.gather(1, tokens.clamp(min=0).long()[:, None]).flatten()
+    guesses = map(Guess, tokens.tolist(), confidences.tolist())
+    return [guess if guess.token >= 0 else None for guess in guesses]
+
+
 class Proposer:
+    def bind(self, cache: CacheManager) -> None:
+        """Be told of the target's cache, once and before any other call."""
+
     def propose(self, rows: Sequence[Row]) -> Sequence[Guess | None]:
         """Guess the token that follows each row's request and `draft_tokens`. None ends a draft.
 

@@ -45,6 +45,8 @@ class Speculator:
         self._cache = cache
         self._ngrams = NgramProposer()
         self._model = ModelDrafts(proposer) if proposer else None
+        if proposer:
+            proposer.bind(cache)
         row = INITIAL_ROW_COSTS[device_type]
         sizes = range(1, MAX_BATCH_SIZES[device_type] + 1)
         self._costs = {size: Costs(row / (1 + row * (size - 1))) for size in sizes}

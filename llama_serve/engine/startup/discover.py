@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 # Ranks that differed in one of these flags would deadlock or compute wrong results.
 SHARED_FLAGS = (
-    *("dtype", "quantize", "backend", "eager", "draft_tokens"),
+    *("dtype", "quantize", "backend", "eager", "draft_tokens", "no_mtp"),
     *("max_seq_len", "max_batch_size", "kv_cache_tokens", "kv_dtype", "cpu_moe", "n_cpu_moe"),
 )
 

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -23,6 +24,7 @@ from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.memory import Neighbours
 from llama_serve.errors import FatalError, NoRoomError, first_line
+from llama_serve.files.gguf_names import is_mtp_name
 from llama_serve.ipc.messages import Job
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
@@ -53,6 +55,10 @@ class ColdDraft:
     num_blocks: int
     target_vocab_size: int
 
+    @property
+    def cache_bytes(self) -> int:
+        return self.num_blocks * sum(self.model.cache.block_bytes())
+
     def warm_up(self) -> DraftModel | None:
         """Allocate the KV cache, capture graphs and run a first pass, on the main thread."""
         try:
@@ -76,6 +82,8 @@ def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
         return None
     if not settings.draft_tokens:
         _warn(settings, "speculation is off; raise --draft_tokens")
+        return None
+    if is_mtp_name(Path(name)):  # mtp.py loads that.
         return None
     with _dropping(settings):
         folder = locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder

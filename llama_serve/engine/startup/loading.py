@@ -18,6 +18,7 @@ from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
+from llama_serve.engine.speculative.mtp import MtpProposer, MtpRunner
 from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.engine.startup import host_advice, memory, warmup
 from llama_serve.engine.startup.backend import choose_backend, count_gpus
@@ -177,10 +178,14 @@ def warm_up(
     """Give the models their KV caches, and run their first steps. Every rank must call this."""
     hint = GPU_HINT if any(cold.model.ops.name == "cuda" for cold in models) else STALL_HINT
     with startup_deadline("warm up", settings, watchdog, hint):
-        proposers = [cold.draft.warm_up() if cold.draft else None for cold in models]
+        drafts = [cold.draft.warm_up() if cold.draft else None for cold in models]
         with host_advice.advising("; ".join(cold.advice for cold in models if cold.advice)):
             pairs = [(cold.settings, cold.model) for cold in models]
             warm = warmup.warm_up(pairs, watchdog, neighbours)
+        proposers = [
+            MtpProposer(runner) if isinstance(runner, MtpRunner) else draft
+            for (runner, _), draft in zip(warm, drafts, strict=True)
+        ]
         return [
             LoadedModel(
                 runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads, proposer

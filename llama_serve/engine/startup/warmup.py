@@ -59,7 +59,7 @@ def warm_up(
         if memory.read_gpu_memory(device):
             capacities = _profile_and_plan(on_device, watchdog, neighbours)
         else:
-            capacities = _plan_capacities(on_device, neighbours)
+            capacities = plan_capacities(on_device, neighbours)
         # Warm up over the real caches, so that a lack of memory shows now and not under load.
         for runner, limits in zip(
             _make_warm_runners(on_device, capacities, watchdog), capacities, strict=True
@@ -74,7 +74,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
+def plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
     """Divide the memory that is free now among the models' KV caches.
 
     On a rank outside a model, its cache costs nothing. So that rank does not limit its size.
@@ -107,11 +107,11 @@ def _profile_and_plan(
             pools=tuple(min(size, PROFILE_BLOCKS) for size in p.pools),
             num_state_slots=min(p.num_state_slots, 1),
         )
-        for p in _plan_capacities(models, neighbours)
+        for p in plan_capacities(models, neighbours)
     ]
     runners = _make_warm_runners(models, small, watchdog)
     # Measure while the runners' graphs still hold memory.
-    capacities = _plan_capacities(models, neighbours)
+    capacities = plan_capacities(models, neighbours)
     runners.clear()
     for _, model in models:
         model.cache.allocate(0)
