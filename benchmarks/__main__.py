@@ -26,6 +26,7 @@ from benchmarks.assets import (
 )
 from benchmarks.ceiling import ceiling_report
 from benchmarks.chart import draw_chart
+from benchmarks.draft_model import draft_misses_report, draft_model_report
 from benchmarks.drafts import drafts_report
 from benchmarks.gateway import gateway_report
 from benchmarks.kv_cache import kv_cache_report
@@ -44,6 +45,8 @@ from benchmarks.workloads import WORKLOADS
 # The cells that do not compare two servers. Each yields lines of Markdown for the chosen files.
 SECTIONS: dict[str, Callable[[list[File], Rules], Iterator[str]]] = {
     "drafts": lambda files, rules: drafts_report([f for f in files if f != LARGE_FILE], rules),
+    "draft_model": draft_model_report,
+    "draft_misses": draft_misses_report,
     "perplexity": lambda files, rules: perplexity_report(files, rules.num_threads),
     "moe_perplexity": lambda files, rules: perplexity_report(
         [f for f in MIXTURE_FILES if f.type in {each.type for each in files}], rules.num_threads

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -53,19 +53,25 @@ def drafts_report(files: Sequence[File], rules: Rules) -> Iterator[str]:
     for file in files:
         with serve(Ours(str(make_gguf(file)), 1, rules.num_threads)) as running:
             for name, make_request in TEXTS.items():
-                client.complete_all(running.port, [make_request(num_pairs)])
-                pairs = [_pair(running.port, make_request(seed)) for seed in range(num_pairs)]
-                costs = [off.decode_rate / on.decode_rate - 1 for on, off in pairs]
-                low, high = median_interval(costs)
-                yield row(
-                    file,
-                    name,
-                    sum(on.num_tokens for on, _ in pairs),
-                    sum(on.num_drafted for on, _ in pairs),
-                    sum(on.num_accepted for on, _ in pairs),
-                    f"{median(costs):+.1%} ({low:+.1%} to {high:+.1%})",
-                    verdict(median(costs) < MAX_COST),
-                )
+                yield cost_row(running.port, file, name, make_request, num_pairs)
+
+
+def cost_row(
+    port: int, file: File, name: str, make_request: Callable[[int], Request], num_pairs: int
+) -> str:
+    client.complete_all(port, [make_request(num_pairs)])
+    pairs = [_pair(port, make_request(seed)) for seed in range(num_pairs)]
+    costs = [off.decode_rate / on.decode_rate - 1 for on, off in pairs]
+    low, high = median_interval(costs)
+    return row(
+        file,
+        name,
+        sum(on.num_tokens for on, _ in pairs),
+        sum(on.num_drafted for on, _ in pairs),
+        sum(on.num_accepted for on, _ in pairs),
+        f"{median(costs):+.1%} ({low:+.1%} to {high:+.1%})",
+        verdict(median(costs) < MAX_COST),
+    )
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -137,7 +137,7 @@ class Edit(Workload):
 
     def requests(self, model: Model, seed: str) -> list[Request]:
         fields = {"temperature": 0, "cache_prompt": False}
-        return [Request(_tokenize(self.PROMPT), self.num_reply_tokens, 0, fields=fields)]
+        return [Request(tokenize(self.PROMPT), self.num_reply_tokens, 0, fields=fields)]
 
     def check(self, replies: Sequence[Reply]) -> None:
         super().check(replies)
@@ -155,7 +155,7 @@ def span_s(replies: Sequence[Reply]) -> float:
 
 
 @functools.cache
-def _tokenize(text: str) -> list[int]:
+def tokenize(text: str) -> list[int]:
     return list(Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json")).encode(text).ids)
 
 
