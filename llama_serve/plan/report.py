@@ -43,6 +43,8 @@ def print_plan(settings: Settings, cards: Sequence[float]) -> bool:
         if placement.source:
             key = _is_on_gpus(model, cards), 0 if model.loads_with_ranks else number
             batches[key].append((name, model, placement.source))
+            if draft := model.draft_model or model.model_draft:
+                print(escape(f"rank 0 also holds {draft}, which is not counted"), end="\n\n")
         else:
             why = f" ({placement.reason})" if placement.reason else ""
             print(escape(f"{name} runs through transformers{why}, and is not counted"), end="\n\n")

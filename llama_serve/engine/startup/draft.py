@@ -114,7 +114,7 @@ def read_draft(
             source = source.quantized(CHOICES[settings.quantize], group.device)
         ops = choose_backend(own, group, source)
         weights = source.count_weight_bytes(source.whole, ops.dtype, ops.quantized_input_unit)
-        room = memory.read_room(settings, group, neighbours).usual - weights
+        room = memory.read_room(settings, group, neighbours).most - weights
         room -= _count_target_bytes(settings, target, target_ops)
         if room < 0:
             raise NoRoomError(f"{group.device} is {-room / 2**30:.2f} GiB short; {LESS_MEMORY}")
@@ -131,14 +131,16 @@ def read_draft(
 
 
 def _count_target_bytes(settings: Settings, target: ModelSource, ops: AnyBackend) -> int:
-    """Return the least that the target has yet to take on this rank."""
+    """Return the least memory that must stay free on this rank for the target to start."""
     activations = memory.GPU_ACTIVATION_BYTES if ops.device.type == "cuda" else 0
     if not ops.group.has_shard:
         return activations
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len or LEAST_TOKENS
     manifest = target.manifest(ops.group.shard)
     context = memory.count_context_bytes(settings, target, manifest, ops.dtype, num_tokens)
-    return activations + sum(context)
+    if activations:
+        return activations + sum(context)
+    return int(sum(context) / (settings.memory_fraction or memory.HOST_MEMORY_FRACTION))
 
 
 def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:

@@ -31,7 +31,7 @@ def load(target, *flags):
     ],
 )
 def test_an_unusable_draft_model(families, smollm, monkeypatch, caplog, name, spare_bytes, reason):
-    monkeypatch.setattr(memory, "spare_bytes", lambda *_: spare_bytes)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda *_: spare_bytes)
     place = smollm if name == "smollm" else name if set(name) & {".", "~"} else families[name]
     with pytest.raises(FatalError, match=f"^--draft_model {place}: .*{reason}.*$") as error:
         load(families["llama2"], "--draft_model", place)
@@ -42,7 +42,7 @@ def test_an_unusable_draft_model(families, smollm, monkeypatch, caplog, name, sp
 def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, monkeypatch):
     assert load(tiny, "-md", tiny, "--max_seq_len", 100).num_blocks == 7
     monkeypatch.setattr("llama_serve.engine.startup.draft.LEAST_TOKENS", 16)
-    monkeypatch.setattr(memory, "spare_bytes", lambda *_: 2**22)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda *_: 2**22)
     draft = load(tiny, "-md", tiny)
     assert 0 < draft.num_blocks * sum(draft.model.cache.block_bytes()) <= 2**22 / 8
 
@@ -52,3 +52,12 @@ def test_a_gateway_refuses_only_the_strict_flag():
     assert parse_flags([*gateway, "-md", "d.gguf"]).upstreams
     with pytest.raises(FatalError, match="--draft_model has no effect beside --upstreams"):
         parse_flags([*gateway, "--draft_model", "d.gguf"])
+
+
+def test_it_leaves_the_target_the_context_that_the_flags_ask_for(tiny, monkeypatch):
+    """On a host, the target's cache may take only half of what is free."""
+    monkeypatch.setattr("llama_serve.engine.startup.draft.LEAST_TOKENS", 16)
+    context_bytes = 2**12 * sum(load(tiny, "-md", tiny).model.cache.block_bytes())
+    for factor, fits in ((1.9, False), (2.5, True)):
+        monkeypatch.setattr(memory, "available_memory_bytes", lambda f=factor: f * context_bytes)
+        assert bool(load(tiny, "-md", tiny, "--max_seq_len", 2**16)) == fits
