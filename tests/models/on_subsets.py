@@ -1,6 +1,7 @@
 """Run on every rank: serves models that take only some of the ranks."""
 
 import random
+from unittest import mock
 
 import torch
 
@@ -71,14 +72,15 @@ def serve(folder, backend, group=drive.ALONE):
 
 @torch.inference_mode()
 def size_caches(world, folder):
-    """Return the blocks of a model on ranks 1 and 2, when each rank in turn is short of memory."""
-    sizes, settings, read_memory = [], Settings(max_seq_len=64), memory.available_memory_bytes
-    for short_rank in (None, 0, 2):
-        model = load(folder, "reference", take_ranks(world, (1, 2), 120))
-        memory.available_memory_bytes = lambda r=short_rank: 2**20 if world.rank == r else 2**32
-        ((_, limits),) = warm_up([(settings, model)])
+    """Return the blocks of a model on ranks 1 and 2, as on GPUs of which one may be nearly full."""
+    sizes = []
+    for full_rank in (None, 0, 2):
+        model = load(folder, "cpu", take_ranks(world, (1, 2), 120))
+        free = memory.GPU_MARGIN_BYTES + (2**20 if world.rank == full_rank else 2**30)
+        gpu = memory.GpuMemory(total=2**34, free=free, held=0)
+        with mock.patch.object(memory, "read_gpu_memory", return_value=gpu):
+            ((_, limits),) = warm_up([(Settings(max_seq_len=64), model)])
         sizes.append(limits.num_blocks)
-    memory.available_memory_bytes = read_memory
     return sizes
 
 

@@ -198,7 +198,7 @@ def announce_weights(
     cache, states = count_context_bytes(settings, source, manifest, ops.dtype, num_tokens)
     spare_on_host = int(count_spare_host_bytes(group.num_local_ranks) * _weigh(group, [on_host]))
     spare = read_room(settings, group, neighbours, [weights + cache + states]).most
-    if rank == 0:
+    if rank == group.ranks[0]:
         _warn_of_conversions(source, ops.dtype)
     layers = manifest.layers
     part = f" (stage {shard.stage}: layers {layers[0]} to {layers[-1]})" if group.pipeline else ""

@@ -9,6 +9,7 @@ refuse. So where the flags do not suit the ranks, such a model stays with transf
 quantized folder of any family, for the same reason.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from llama_serve.engine.startup.memory import (
     require_room_for_context,
 )
 from llama_serve.engine.startup.rope_flags import override_rope, refuse_rope_flags
-from llama_serve.engine.startup.shares import BEFORE_WARM_UP, choose_shares, fits
+from llama_serve.engine.startup.shares import BEFORE_WARM_UP, choose_shares, fits, read_tensor_split
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import find_tokenizer
@@ -126,6 +127,10 @@ def open_for_ranks(
     choose_device([settings], num_local_ranks - 1)
     require_room_for_context(settings)
     source = open_model(folder) if has_weights else _open_config(folder)
+    with suppress(FatalError):  # Loading warns of a value that cannot be used.
+        num_ranks = shard.num_ranks * shard.num_stages
+        shares = read_tensor_split(settings.tensor_split or "", num_ranks, settings.pipeline)
+        shard = replace(shard, num_ranks=shard.num_ranks - shares.count(0))
     source.manifest(shard)
     return source
 

@@ -141,3 +141,9 @@ def test_a_tokenizer_that_only_transformers_builds_goes_to_transformers(families
 
 def test_a_role_still_decides_first(families):
     assert place(families["granite"], Settings(role="embedding"), ONE).kind == "embedding"
+
+
+def test_only_a_models_own_ranks_must_each_have_a_head(tiny):
+    assert place(tiny, Settings(tensor_split="0,1,1"), Ranks(16, 16)).source
+    with pytest.raises(FatalError, match="16 ranks outnumber"):
+        place(tiny, Settings(tensor_split="0,1,oops"), Ranks(16, 16))
