@@ -1,8 +1,8 @@
 """Compares `llama-serve plan` with real starts on the CPU: `python -m conformance.plan [FILE ...]`.
 
 For each rank it prints the planned bytes of weights and caches, those that the started server
-reports, and the growth of the rank's resident memory once requests have written the whole cache.
-That growth is over a start with a tiny model, which has the same libraries and threads.
+reports, and the rank's resident memory: after the start, and once requests have written the whole
+cache. That is counted from a start with a tiny model, which has the same libraries and threads.
 """
 
 import json
@@ -35,17 +35,19 @@ def plan(flags: list[str]) -> list[tuple[int, int]]:
     ]
 
 
-def start(flags: list[str], num_prompts: int) -> list[tuple[int, int, int]]:
-    """Return each rank's reported bytes of weights and of caches, and its anonymous memory."""
+def start(flags: list[str], num_prompts: int) -> list[tuple[int, ...]]:
+    """Return each rank's reported weights and caches, and its memory before and after prompts."""
     with serving(LLAMA_SERVE, *flags, "--quiet") as server, ThreadPoolExecutor(2) as pool:
+
+        def measure() -> list[int]:
+            return [(info := rank.memory_info()).rss - info.shared for rank in server.ranks]
+
+        before = measure()
         prompts = ([3 + number] * (PROMPT_TOKENS - 1) for number in range(num_prompts))
         list(pool.map(lambda prompt: server.complete(prompt=prompt, n_predict=1), prompts))
         (model,) = server.http.get("/page/status").json()["models"]
-        resident = (rank.memory_info() for rank in server.ranks)
-        return [
-            (each["weight_bytes"], each["kv_bytes"], memory.rss - memory.shared)
-            for each, memory in zip(model["local"]["slices"], resident, strict=True)
-        ]
+        reported = [(each["weight_bytes"], each["kv_bytes"]) for each in model["local"]["slices"]]
+        return [(*own, *both) for own, *both in zip(reported, before, measure(), strict=True)]
 
 
 def main() -> None:
@@ -53,16 +55,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tiny = models.write_tiny("llama2", Path(folder, "tiny"))
         hybrid = models.write_tiny("qwen3_5_text", Path(folder, "hybrid"))
-        bare = start(["--model", str(tiny), *RANKS, "--kv_cache_tokens", "256"], 1)
+        bare = start(["--model", str(tiny), *RANKS, "--kv_cache_tokens", "256"], 0)
         for path in [models.SMOLLM, str(hybrid), *sys.argv[1:]]:
             flags = ["--model", path, *RANKS, "--kv_cache_tokens", str(CACHE_TOKENS)]
             planned, started = plan(flags), start(flags, CACHE_TOKENS // PROMPT_TOKENS)
-            for rank, (ours, (*theirs, resident)) in enumerate(zip(planned, started, strict=True)):
-                row = {"model": Path(path).name, "rank": rank}
-                row["planned MiB"] = [round(size / MIB, 2) for size in ours]
-                row["reported MiB"] = [round(size / MIB, 2) for size in theirs]
-                row["resident MiB"] = round((resident - bare[rank][2]) / MIB, 1)
-                rows.append(row | {"bare MiB": round(bare[rank][2] / MIB)})
+            for rank, (ours, theirs) in enumerate(zip(planned, started, strict=True)):
+                resident = [size - bare[rank][2] for size in theirs[2:]]
+                sizes = {"planned": ours, "reported": theirs[:2], "resident": resident}
+                mib = {key: [round(size / MIB, 1) for size in each] for key, each in sizes.items()}
+                rows.append({"model": Path(path).name, "rank": rank, "MiB": mib})
     print(*map(json.dumps, rows), sep="\n")
 
 

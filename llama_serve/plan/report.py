@@ -66,10 +66,12 @@ def _print_batch(
 ) -> bool:
     models = [(settings, source) for _, settings, source in batch]
     forecasts = forecast(models, rooms, may_come)
-    for (name, settings, _), each in zip(batch, forecasts, strict=True):
+    for (name, settings, source), each in zip(batch, forecasts, strict=True):
         device = "GPUs" if rooms[0].is_gpu else "the CPU"
         alone = "" if settings.loads_with_ranks else ", when it is loaded alone"
-        print(escape(f"{name} on {device}{alone}"), *_describe(each), sep="\n  ", end="\n\n")
+        may_have_head = source.family.mtp and settings.draft_tokens and not settings.no_mtp
+        head = ", not counting any MTP head" if may_have_head else ""
+        print(escape(f"{name} on {device}{alone}{head}"), *_describe(each), sep="\n  ", end="\n\n")
     if all(each.capacity for each in forecasts):
         return True
     more = "more or larger GPUs" if rooms[0].is_gpu else "more memory or more machines"
