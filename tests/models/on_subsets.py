@@ -1,10 +1,12 @@
 """Run on every rank: serves models that take only some of the ranks."""
 
 import random
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.config.settings import Settings
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.loop import worker_loop
@@ -14,6 +16,7 @@ from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.engine.subset import AbsentDecoder
+from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import HOST, Group
@@ -37,6 +40,13 @@ ROUNDS = [
     [Job(5, [7] * 20, 6, Sampling({7: 100.0}, frequency_penalty=40, seed=1), **DRAFTS)],  # Not all.
 ]
 TOKEN_BUDGET = 80  # More rows than the head takes at once.
+
+
+class Seen(NamedTuple):
+    served: list  # `serve`'s result for each task
+    cache_sizes: list
+    num_new_groups: int  # when every task's ranks are taken again
+    timeout_error: str
 
 
 def load(folder, backend, group):
@@ -84,16 +94,27 @@ def size_caches(world, folder):
     return sizes
 
 
+def wait_in_vain(world):
+    """Return rank 0's error when rank 2, its only peer in a model, misses an all-reduce."""
+    ops = CpuBackend(take_ranks(world, (0, 2), 120), torch.float32, num_threads=1, timeout_s=0.05)
+    try:
+        if world.rank == 0:
+            ops.all_reduce(torch.zeros(1, 16))
+    except FatalError as error:
+        return str(error)
+
+
 def serve_on_ranks(tasks, folder):
-    """Return `serve`'s result for each task, the caches' sizes, and the groups made twice."""
+    """Each task is a folder, a back end and ranks."""
     world = Group.join(HOST, timeout_s=120)
     served = [serve(path, backend, take_ranks(world, ranks, 120)) for path, backend, ranks in tasks]
     sizes, num_groups = size_caches(world, folder), torch.distributed.get_pg_count()
     for _, _, ranks in tasks:
         take_ranks(world, ranks, 120)
     num_new_groups = torch.distributed.get_pg_count() - num_groups
+    seen = Seen(served, sizes, num_new_groups, wait_in_vain(world))
     world.leave()
-    return served, sizes, num_new_groups
+    return seen
 
 
 @torch.inference_mode()

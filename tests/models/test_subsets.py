@@ -30,7 +30,7 @@ def flatten(outputs):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_subset_gives_one_ranks_tokens_and_logprobs(seen, families, case):
     name, backend, _ = case
-    served, alone = seen[0][CASES.index(case)], serve(families[name], backend)
+    served, alone = seen.served[CASES.index(case)], serve(families[name], backend)
     for job_id, outputs in alone.items():
         (tokens, logprobs), expected = flatten(served[job_id]), flatten(outputs)
         assert tokens == expected[0] != []
@@ -41,9 +41,13 @@ def test_a_subset_gives_one_ranks_tokens_and_logprobs(seen, families, case):
 
 
 def test_only_a_models_own_ranks_limit_its_cache(seen):
-    ample, short_outside, short_inside = seen[1]
+    ample, short_outside, short_inside = seen.cache_sizes
     assert ample == short_outside > short_inside
 
 
 def test_the_next_model_on_the_same_ranks_makes_no_process_group(seen):
-    assert seen[2] == 0
+    assert seen.num_new_groups == 0
+
+
+def test_shared_memory_names_a_silent_peer_by_its_world_rank(seen):
+    assert seen.timeout_error.startswith("rank 2 did not answer")

@@ -65,10 +65,11 @@ class CpuBackend(Backend[Matrix, Tensor]):
         if self._mailboxes is None:
             log.info("the ranks share no memory, so their collectives go through gloo")
             return None
-        self._pids = torch.tensor(pids)
-        place = group.rank, group.size, group.world_rank - group.rank
+        ranks = group.all_gather_int_in_stage(group.world_rank)
+        self._ids = torch.tensor([pids, ranks])
         mailboxes, timeout_ms = self._mailboxes.data_ptr(), int(timeout_s * 1000)
-        return torch.tensor([mailboxes, *place, timeout_ms, self._pids.data_ptr()])
+        ids = (row.data_ptr() for row in self._ids)
+        return torch.tensor([mailboxes, group.rank, group.size, timeout_ms, *ids])
 
     def matrix(self, parts: Sequence[Weights], bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(parts, None if bias is None else self.vector(bias))

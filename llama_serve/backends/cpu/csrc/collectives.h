@@ -20,8 +20,8 @@ struct Mailbox {
 
 struct Peers {  // as backend.py fills it in
   Mailbox* mailboxes;
-  int64_t rank, size, first_rank, timeout_ms;  // first_rank: the stage's, among all ranks
-  const int64_t* pids;
+  int64_t rank, size, timeout_ms;
+  const int64_t *pids, *world_ranks;
 
   // Posts our floats, and returns the slot in which every rank's are now to be found.
   int exchange(const float* data, int64_t count) const {
@@ -38,9 +38,9 @@ struct Peers {  // as backend.py fills it in
     auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(timeout_ms);
     for (; !arrived(); std::this_thread::sleep_for(std::chrono::microseconds(50))) {
       if (kill(pids[peer], 0) != 0 && errno == ESRCH)
-        throw std::runtime_error("rank " + std::to_string(first_rank + peer) + " has died");
+        throw std::runtime_error("rank " + std::to_string(world_ranks[peer]) + " has died");
       if (std::chrono::steady_clock::now() > deadline)
-        throw std::runtime_error("rank " + std::to_string(first_rank + peer) +
+        throw std::runtime_error("rank " + std::to_string(world_ranks[peer]) +
                                  " did not answer within --collective_timeout");
     }
   }
