@@ -20,8 +20,8 @@ def main(arguments: list[str]) -> int:
     parser = _Parser(
         prog="llama-serve check",
         description="Compare a back end's kernels and a whole model with the reference back end, "
-        "on one and two ranks, and time it on a GPU. It needs no files and no network, and ends "
-        "within 9 minutes. The exit status is 1 if a row fails.",
+        "on one rank and on every GPU, talk to a server over HTTP, and time a GPU. It needs no "
+        "files and no network, and ends within 9 minutes. The exit status is 1 if a row fails.",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.model_state import ModelState, make_scheduler
-from llama_serve.engine.runner import Runner
+from llama_serve.engine.pipeline import make_runner
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
@@ -18,7 +18,7 @@ def make_engine(
 ) -> Engine:
     scheduler = make_scheduler(model, num_blocks, num_streams)
     return Engine(
-        ModelState(Runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens))
+        ModelState(make_runner(model, num_blocks, step_tokens), scheduler, TokenBudget(step_tokens))
     )
 
 

@@ -1,4 +1,4 @@
-"""A whole random-weight model beside the reference back end's, and what an all-reduce costs."""
+"""A whole random-weight model beside the reference back end's, and the links between ranks."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from llama_serve.backends.compare import (
     truth,
 )
 from llama_serve.check.drive import Prompts, generate, make_engine
-from llama_serve.check.rig import Rig
+from llama_serve.check.rig import Rig, Target
 from llama_serve.check.table import Finding, Result, judge
 from llama_serve.config.settings import make_settings
 from llama_serve.engine.loop import worker_loop
@@ -28,9 +28,11 @@ from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
 from llama_serve.models import qwen3
 from llama_serve.models.registry import tiny_config
+from llama_serve.parallel.links import check_links
 from llama_serve.parallel.step import BLOCK_SIZE, Command, Step
 from llama_serve.weights.quantize_on_load import CHOICES
 
+NUM_KV_HEADS = 3
 # Two ranks get unequal shares of its heads, FFN columns and vocabulary.
 CONFIG = qwen3.Config(
     vocab_size=2000,
@@ -38,7 +40,7 @@ CONFIG = qwen3.Config(
     intermediate_size=1376,
     num_hidden_layers=2,
     num_attention_heads=12,
-    num_key_value_heads=3,
+    num_key_value_heads=NUM_KV_HEADS,
     head_dim=128,
     max_position_embeddings=4096,
     attention_bias=True,
@@ -81,8 +83,9 @@ def _compare(ops: AnyBackend, source: ModelSource, is_quick: bool) -> Result:
     num_blocks, step_tokens = count_cache_blocks(schedule), max(map(sum, schedule))
     engine = make_engine(Decoder(source, ops), num_blocks, step_tokens, num_streams=3)
     runner = engine.models[0].runner
-    found = run_logits(runner, schedule)
-    if ops.group.rank > 0:
+    has_stages = ops.group.num_stages > 1  # whose logits only the engine can compute
+    found = None if has_stages else run_logits(runner, schedule)
+    if ops.group.world_rank > 0:
         worker_loop(ops.group, runner)
         return Result("ok", "")
     prompts = [list(range(length, 2 * length)) for length in prompt_lengths]
@@ -92,29 +95,43 @@ def _compare(ops: AnyBackend, source: ModelSource, is_quick: bool) -> Result:
     is_rounded = source.list_formats() and rounds_activations(ops)
     limit = QUANTIZED_TOLERANCE if is_rounded else logits_tolerance(source, ops.dtype, schedule)
     reference = Runner(Decoder(source, truth()), num_blocks, step_tokens)
-    errors = {
-        "logits": relative_error(found, run_logits(reference, schedule)),
-        "greedy tokens": _regret(reference, prompts, replies),
-    }
+    errors = {}
+    if found is not None:
+        errors["logits"] = relative_error(found, run_logits(reference, schedule))
+    errors["greedy tokens"] = regret(reference, prompts, replies)
     return judge([Finding(label, error, limit) for label, error in errors.items()])
 
 
-def start_up(rig: Rig, is_eager: bool) -> Result:
+def start_up(rig: Rig) -> Result:
     """The server's own way from a checkpoint to a runner: its self-test, capture and warm-up."""
     target, source = rig.target, _random_model(rig)
     context, num_streams = target.size((512, 16), (16, 1))
     flags = {"max_seq_len": context, "max_batch_size": num_streams, "draft_tokens": 0}
-    settings = make_settings({"backend": target.backend, "eager": is_eager, **flags})
+    settings = make_settings({"backend": target.backend, **flags})
     ops = choose_backend(settings, rig.group, source)
     ((_, limits),) = warm_up([(settings, Decoder(source, ops))])
     return Result("ok", f"ready, with a KV cache of {limits.num_blocks * BLOCK_SIZE} tokens")
 
 
+def choose_config(target: Target, num_ranks: int, num_stages: int = 1) -> qwen3.Config:
+    """Return a config with a KV head for each of a stage's ranks, and a layer for each stage."""
+    config = target.size(CONFIG, QUICK_CONFIG)
+    factor = -(-num_ranks // NUM_KV_HEADS)
+    return msgspec.structs.replace(
+        config,
+        num_attention_heads=factor * config.num_attention_heads,
+        num_key_value_heads=factor * NUM_KV_HEADS,
+        intermediate_size=factor * config.intermediate_size,
+        num_hidden_layers=max(config.num_hidden_layers, num_stages),
+    )
+
+
 def _random_model(rig: Rig) -> ModelSource:
-    return ModelSource.random(qwen3.FAMILY, rig.target.size(CONFIG, QUICK_CONFIG), rig.target.dtype)
+    config = choose_config(rig.target, rig.group.size, rig.group.num_stages)
+    return ModelSource.random(qwen3.FAMILY, config, rig.target.dtype)
 
 
-def _regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> float:
+def regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> float:
     """The furthest that a chosen token's logit is below the best, as a share of the logits' RMS.
 
     Tokens cannot simply be compared, since rounding may swap near ties.
@@ -129,9 +146,20 @@ def _regret(reference: Runner, prompts: Prompts, replies: list[list[int]]) -> fl
     return torch.cat(gaps).max().item()
 
 
-def all_reduce(rig: Rig, graph_tokens: int) -> Result:
+def links(rig: Rig) -> Result:
+    check_links(rig.group, rig.backend())
+    return Result("ok", "known values, few and many, arrive unchanged")
+
+
+def leave(rig: Rig) -> Result:
+    """As the server does, now that the earlier rows' graphs are gone. No check can follow it."""
+    rig.group.leave()
+    return Result("ok", "the process groups are destroyed")
+
+
+def all_reduce(rig: Rig) -> Result:
     """At an 8B model's width, inside a step: in a graph for one token, if there are graphs."""
-    ops, width, many = rig.backend(graph_tokens), 4096, rig.target.size(512, 32)
+    ops, width, many = rig.backend(graph_tokens=1), 4096, rig.target.size(512, 32)
     count = rig.target.size(64, 4)  # in a step
     table = ops.matrix([torch.zeros(1, width)])
 

@@ -11,6 +11,7 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.check.table import Result
+from llama_serve.engine.startup.cards import configure_nccl
 from llama_serve.engine.startup.warmup import release_memory
 from llama_serve.host import usable_cores
 from llama_serve.parallel.group import Group
@@ -32,13 +33,13 @@ class Target:
 
 
 class Rig:
-    def __init__(self, target: Target, rank: int) -> None:
+    def __init__(self, target: Target, rank: int, num_stages: int = 1) -> None:
         self.target = target
         gpus = target.num_gpus
         self.device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
-        # NCCL refuses two ranks on one GPU.
-        self.group = Group.join(self.device, PEER_TIMEOUT_S, "gloo" if gpus < 2 else "nccl")
-        self._num_threads = max(1, usable_cores() // self.group.size)
+        configure_nccl(num_stages)
+        self.group = Group.join(self.device, PEER_TIMEOUT_S, num_stages=num_stages)
+        self._num_threads = max(1, usable_cores() // self.group.world_size)
         # Idle torch threads spin, and would take cores from the cpu back end's own thread pool.
         torch.set_num_threads(1 if target.backend == "cpu" else self._num_threads)
         self.figures: dict[Hashable, float] = {}  # what earlier checks in this process measured

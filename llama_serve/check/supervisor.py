@@ -15,6 +15,7 @@ from llama_serve.check.rig import Check, Target
 from llama_serve.check.table import Result, Row
 
 HANG_S = 90  # with no answer, and no kernel newly compiled
+SHARING_HANG_S = 40  # for ranks that share a GPU, where NCCL is likelier to hang
 LEAST_TIME_S = 10  # that is worth starting a check with
 EXIT_TIMEOUT_S = 3
 
@@ -24,6 +25,7 @@ class Part:
     title: str
     checks: Mapping[str, Check | str]  # by the row's name; text says why it cannot run here
     num_ranks: int = 1
+    num_stages: int = 1
     reserved_s: float = 0  # which the parts before it must leave
     is_optional: bool = False  # whether running out of time is no failure
 
@@ -43,7 +45,7 @@ def _attempt(ranks: "Ranks", part: Part, check: Check | str, deadline: float) ->
         return Result("skipped", check)
     with suppress(TimeoutError):
         if deadline - time.monotonic() >= LEAST_TIME_S:
-            return ranks.run(check, part.num_ranks, deadline)
+            return ranks.run(check, part, deadline)
     return Result("skipped" if part.is_optional else "FAILED", "the time ran out")
 
 
@@ -53,26 +55,32 @@ class Ranks:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._workers: list[Worker] = []
+        self._num_stages = 1
 
-    def run(self, check: Check, num_ranks: int, deadline: float) -> Result:
+    def run(self, check: Check, part: Part, deadline: float) -> Result:
         """Rank 0's result, or else the first failure."""
-        if len(self._workers) != num_ranks:
+        shares_a_gpu = 0 < self._target.num_gpus < part.num_ranks
+        hang_s = SHARING_HANG_S if shares_a_gpu else HANG_S
+        if (len(self._workers), self._num_stages) != (part.num_ranks, part.num_stages):
             self.close()
-            port = _free_port()
-            self._workers.extend(Worker(rank, num_ranks, port) for rank in range(num_ranks))
+            self._num_stages, port = part.num_stages, _free_port()
+            for rank in range(part.num_ranks):
+                variables = _meeting(rank, part.num_ranks, port)
+                variables |= _as_a_machine_of_its_own(rank) if shares_a_gpu else {}
+                self._workers.append(Worker(rank, variables))
         for worker in self._workers:
             with suppress(ConnectionError):  # `answer` will tell how it died.
-                worker.connection.send((self._target, check))
+                worker.connection.send((self._target, part.num_stages, check))
         results: dict[int, Result] = {}
         while busy := {w.connection: w for w in self._workers if w.rank not in results}:
             left_s = deadline - time.monotonic()
-            if left_s <= 0 or not (ready := wait(list(busy), min(left_s, HANG_S))):
+            if left_s <= 0 or not (ready := wait(list(busy), min(left_s, hang_s))):
                 for worker in busy.values():
                     worker.show_stack()
                 self.close()
-                if left_s < HANG_S:
+                if left_s < hang_s:
                     raise TimeoutError
-                return Result("FAILED", f"it hung: no answer within {HANG_S:g} s")
+                return Result("FAILED", f"it hung: no answer within {hang_s:g} s")
             # A rank's death makes its peer fail too, and explains more, so it is read first.
             answered = (w for connection, w in busy.items() if connection in ready)
             worker = min(answered, key=lambda w: w.process.poll() is None)
@@ -90,20 +98,13 @@ class Ranks:
 
 
 class Worker:
-    def __init__(self, rank: int, num_ranks: int, port: int) -> None:
+    def __init__(self, rank: int, variables: Mapping[str, str]) -> None:
         self.rank = rank
         self.connection, theirs = Pipe()
-        meeting = {
-            "RANK": str(rank),
-            "WORLD_SIZE": str(num_ranks),
-            "LOCAL_WORLD_SIZE": str(num_ranks),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-        }
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "llama_serve.check.worker", str(theirs.fileno())],
-                env=os.environ | meeting,
+                env={**os.environ, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Libraries' chatter stays out of the table.
                 pass_fds=[theirs.fileno()],
@@ -135,6 +136,27 @@ class Worker:
         except subprocess.TimeoutExpired:  # stuck in a driver
             return "stopped answering"
         return f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
+
+
+def _meeting(rank: int, num_ranks: int, port: int) -> dict[str, str]:
+    """The variables that torchrun would set."""
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(num_ranks),
+        "LOCAL_WORLD_SIZE": str(num_ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+
+
+def _as_a_machine_of_its_own(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU of one host. It joins two hosts by sockets on loopback."""
+    return {
+        "NCCL_HOSTID": f"llama-serve-check-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "NCCL_NVLS_ENABLE": "0",
+    }
 
 
 def _free_port() -> int:

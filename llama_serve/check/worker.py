@@ -25,9 +25,9 @@ def work(supervisor: Connection) -> None:
     """Each answer also says whether this process is fit for another check."""
     rig = None
     while True:
-        target, check = supervisor.recv()
+        target, num_stages, check = supervisor.recv()
         try:
-            rig = rig or _set_up(target, supervisor)
+            rig = rig or _set_up(target, num_stages, supervisor)
             torch.manual_seed(0)
             result = check(rig)
             rig.tidy()
@@ -39,17 +39,17 @@ def work(supervisor: Connection) -> None:
         supervisor.send((result, is_fit or _can_go_on(rig)))
 
 
-def _set_up(target: Target, supervisor: Connection) -> Rig:
+def _set_up(target: Target, num_stages: int, supervisor: Connection) -> Rig:
     if target.backend == "cuda":
         import triton
 
         # A first run compiles for minutes, which must not pass for a hang.
         triton.knobs.compilation.listener = lambda **_: supervisor.send(None)
-    return Rig(target, int(os.environ["RANK"]))
+    return Rig(target, int(os.environ["RANK"]), num_stages)
 
 
 def _can_go_on(rig: Rig | None) -> bool:
-    if rig is None or rig.group.size > 1:  # The other rank may be waiting in a collective.
+    if rig is None or rig.group.world_size > 1:  # Another rank may be waiting in a collective.
         return False
     try:
         rig.let_go()

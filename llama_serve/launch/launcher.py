@@ -63,7 +63,7 @@ def _reserved_port(settings: Settings) -> Iterator[int]:
 
 def _check(settings: Settings) -> int:
     """Returns the number of ranks."""
-    from llama_serve.engine.startup.backend import count_gpus, list_possible_decoders
+    from llama_serve.engine.startup.backend import choose_device, count_gpus, list_possible_decoders
     from llama_serve.engine.startup.discover import find_model
     from llama_serve.engine.startup.placement import Ranks
     from llama_serve.parallel.sharding import count_stage_ranks
@@ -74,6 +74,7 @@ def _check(settings: Settings) -> int:
     decoders += list_possible_decoders(settings)
     num_ranks = settings.ranks or max(map(count_gpus, decoders), default=0) or settings.pipeline
     count_stage_ranks(num_ranks, settings.pipeline)
+    choose_device(decoders, num_ranks - 1)  # also for the models that load later
     return num_ranks
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+import torch
+
 from llama_serve.config.settings import Settings
 from llama_serve.errors import FatalError, first_line
 from llama_serve.parallel.group import Group
@@ -28,6 +30,9 @@ def startup_deadline(
     try:
         with watchdog.deadline(timeout_s, f"{failure}; {hint}"):
             yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+        cause = f"{first_line(error)}; see what nvidia-smi says of this rank's GPU"
+        raise FatalError(f"the ranks could not {goal}: {cause}, or {GPU_HINT}") from None
     except RuntimeError as error:
         raise FatalError(f"the ranks could not {goal}: {first_line(error)}; {hint}") from None
 

@@ -11,6 +11,9 @@ from torch.distributed.rendezvous import rendezvous
 
 LOOPBACK = "127.0.0.1"
 POLL_S = 0.01
+# After a timeout, torch's NCCL watchdog sets this key, outside all prefixes. Any rank that sees it
+# takes the job for failed, and aborts minutes later (kStoreDumpKey in ProcessGroupNCCL.hpp).
+DUMP_KEY = "exception_dump"
 
 
 def host_on_loopback(port: int = 0) -> TCPStore:
@@ -37,7 +40,11 @@ def open_store(timeout: timedelta) -> Store:
     store, rank, size = next(rendezvous("env://", timeout=timeout))
     # torchrun's store survives a restart, with the dead ranks' addresses in it. The restart count
     # cannot serve as the prefix, because it may differ between nodes.
-    return PrefixStore(_ask_prefix(store, rank) if rank else _announce_prefix(store, size), store)
+    if rank:
+        return PrefixStore(_ask_prefix(store, rank), store)
+    prefix = _announce_prefix(store, size)
+    store.delete_key(DUMP_KEY)  # Every rank is new by now, so no old one can set it again.
+    return PrefixStore(prefix, store)
 
 
 def _ask_prefix(store: Store, rank: int) -> str:

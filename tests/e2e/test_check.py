@@ -1,6 +1,8 @@
 """`llama-serve check`: it passes a sound back end, and catches wrong kernels, crashes and hangs."""
 
 import dataclasses
+import itertools
+import json
 import math
 import os
 import re
@@ -10,6 +12,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import psutil
@@ -18,14 +21,15 @@ import torch
 
 from llama_serve import check
 from llama_serve.backends.cpu.backend import CpuBackend
-from llama_serve.check import model, speed, suite, supervisor
+from llama_serve.check import model, server, speed, suite, supervisor
 from llama_serve.check.rig import Rig, Target
 from llama_serve.check.supervisor import Part
 from llama_serve.check.table import Result
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
-from llama_serve.models import llama, qwen3_moe
+from llama_serve.models import llama, qwen3, qwen3_moe
 from llama_serve.models.registry import tiny_config
+from llama_serve.parallel.sharding import Shard
 from llama_serve.quant.format import FORMATS, format_of
 from llama_serve.weights.quantize_on_load import CHOICES
 
@@ -59,12 +63,15 @@ def read_table(text):
 
 def test_the_cpu_back_end_passes():
     command = [sys.executable, "-m", "llama_serve", "check", "--backend", "cpu", "--quick"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    own_server = {"LLAMA_API_KEY": "secret", "LLAMA_ARG_MODELS_DIR": "/nowhere"}
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | own_server)
     assert run.returncode == 0, run.stdout + run.stderr
     rows = read_table(run.stdout)
     passed = [name for name, status, _ in rows if status == "ok"]
     assert {"attention, long", "all-reduce", *(f"linear, {name}" for name in FORMATS)} < set(passed)
-    assert passed.count("eager") == passed.count("start-up") == 2
+    assert passed.count("eager") == passed.count("start-up") == 3
+    assert passed.count("links") == 2
+    assert passed[-6:] == ["start", "stream", "crowd", "tools", "schema", "stop"]
     assert {row for row in rows if row[1] != "ok"} == {
         ("graphs", "skipped", "only the cuda back end has graphs"),
         ("every row", "skipped", "it needs a GPU"),
@@ -296,18 +303,65 @@ def test_the_layers_of_qwen3_30b_a3b_that_fit_in_24_gb(quantize, num_layers):
 
 
 @pytest.mark.parametrize(
-    ("num_gpus", "link", "has_graphs"), [(1, "sharing one GPU over gloo", False), (8, "NCCL", True)]
+    ("num_gpus", "layouts"),
+    [
+        (1, [(2, 1), (2, 2)]),
+        (2, [(2, 1), (2, 2)]),
+        (3, [(3, 1), (3, 3)]),
+        (8, [(8, 1), (8, 2), (8, 8)]),
+    ],
 )
-def test_the_plan_for_gpus(num_gpus, link, has_graphs):
-    _, _, _, _, two_ranks, *speeds = suite.plan(
-        Target("cuda", torch.bfloat16, num_gpus, is_quick=False)
-    )
-    assert link in two_ranks.title
-    assert callable(two_ranks.checks["graphs"]) == has_graphs
-    assert bool(two_ranks.checks["all-reduce"].keywords["graph_tokens"]) == has_graphs
-    assert two_ranks.checks["start-up"].keywords["is_eager"] != has_graphs
-    assert len(speeds) == 4
-    assert all(callable(each) for part in speeds for each in part.checks.values())
+def test_the_plan_for_gpus_uses_them_all_with_graphs_and_stages(num_gpus, layouts):
+    target = Target("cuda", torch.bfloat16, num_gpus, is_quick=False)
+    parts = suite.plan(target)
+    split = [part for part in parts if part.num_ranks > 1]
+    assert [(part.num_ranks, part.num_stages) for part in split] == layouts
+    assert all("NCCL" in part.title and "graphs" in part.checks for part in split)
+    assert all(callable(each) for part in parts for each in part.checks.values())
+    for part, is_quick in itertools.product(split, (False, True)):
+        size, stages = part.num_ranks // part.num_stages, part.num_stages
+        config = model.choose_config(dataclasses.replace(target, is_quick=is_quick), size, stages)
+        source = ModelSource.random(qwen3.FAMILY, config, target.dtype)
+        assert source.manifest(Shard(size - 1, size, stages - 1, stages)).layers
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "num_host_ids", "hang_s"), [(0, 0, 90), (1, 2, 40), (2, 0, 90)]
+)
+def test_ranks_on_one_gpu_pass_for_two_machines_and_get_less_time(
+    monkeypatch, num_gpus, num_host_ids, hang_s
+):
+    monkeypatch.setattr(supervisor, "Worker", Mock(side_effect=lambda rank, _: Mock(rank=rank)))
+    monkeypatch.setattr(supervisor, "wait", lambda *_: [])
+    target = Target("cuda", torch.bfloat16, num_gpus, is_quick=True)
+    part = Part("planted", {"row": tell_pid}, num_ranks=2)
+    (row,) = supervisor.run(target, [part], time.monotonic() + 500)
+    assert row.result.detail == f"it hung: no answer within {hang_s} s"
+    environments = [call.args[1] for call in supervisor.Worker.call_args_list]
+    assert [each["RANK"] for each in environments] == ["0", "1"]
+    sharing = [each for each in environments if "NCCL_HOSTID" in each]
+    assert len({each["NCCL_HOSTID"] for each in sharing}) == num_host_ids
+    assert all(each["NCCL_SOCKET_IFNAME"] == "lo" for each in sharing)
+
+
+CALL = {"function": {"name": "forecast", "arguments": '{"city": "Rome", "hourly": true}'}}
+
+
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        (server.stream, 'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'),
+        (server.crowd, json.dumps({"tokens": [7] * 16})),
+        (server.tools, json.dumps({"choices": [{"message": {"content": "Hello"}}]})),
+        (server.tools, json.dumps({"choices": [{"message": {"tool_calls": [CALL]}}]})),
+        (server.schema, json.dumps({"choices": [{"message": {"content": '{"city": "Oslo"'}}]})),
+    ],
+)
+def test_a_wrong_reply_over_http_fails_its_row(row, reply):
+    rig, wrong = Rig(CPU, rank=0), object.__new__(server.Server)
+    wrong.source, wrong.request = server.served_model(CPU, 1), lambda *_: reply
+    rig.hold("server", lambda: wrong)
+    assert row(rig).status == "FAILED"
 
 
 def test_help_needs_no_torch_and_a_bad_flag_gets_one_line():

@@ -11,6 +11,7 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.cards import require_usable_cards
 from llama_serve.engine.startup.memory import DEFAULT_BATCH_SIZE
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError, first_line
@@ -59,6 +60,7 @@ def choose_device(decoders: Sequence[Settings], local_rank: int) -> torch.device
         return torch.device("cpu")
     if local_rank >= num_gpus:
         raise FatalError(f"more ranks than the {num_gpus} GPUs; use fewer, or --backend cpu")
+    require_usable_cards(local_rank + 1)
     return torch.device("cuda", local_rank)
 
 

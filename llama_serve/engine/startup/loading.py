@@ -25,6 +25,7 @@ from llama_serve.engine.startup.backend import choose_backend, count_gpus
 from llama_serve.engine.startup.discover import FoundModel, prefix_errors
 from llama_serve.engine.startup.draft import ColdDraft, find_draft, read_draft
 from llama_serve.engine.startup.host_experts import count_host_layers
+from llama_serve.engine.startup.link_report import report_links
 from llama_serve.engine.startup.memory import Capacity, Neighbours
 from llama_serve.engine.startup.shares import agree_on_shares
 from llama_serve.engine.startup.slices import gather_slices
@@ -186,6 +187,8 @@ def warm_up(
             MtpProposer(runner) if isinstance(runner, MtpRunner) else draft
             for (runner, _), draft in zip(warm, drafts, strict=True)
         ]
+        for cold, (runner, _) in zip(models, warm, strict=True):
+            report_links(cold.name, runner)
         return [
             LoadedModel(
                 runner, limits, _describe(cold, limits), cold.compiler, cold.num_threads, proposer

@@ -1,6 +1,7 @@
 """Judges a model on the Hugging Face Hub by its small files, before its weights are downloaded."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.adapters import Adapters
 from llama_serve.engine.startup.placement import Ranks, place
-from llama_serve.errors import FatalError
+from llama_serve.errors import FatalError, first_line
 from llama_serve.files.gguf_encoder import read_encoder
 from llama_serve.files.gguf_header import read_header
 from llama_serve.files.json import read_json
+from llama_serve.files.layout import find_tokenizer
 from llama_serve.files.model_kind import read_model_type, read_modules
 from llama_serve.quant.codecs.choose import find_missing_scale
 from llama_serve.text.load import read_served_text
@@ -48,6 +50,7 @@ def preview(path: Path, settings: Settings, ranks: Ranks, adapters: Adapters = (
     if model_type and not read_modules(path):  # A module may have a config of its own.
         _require_known_to_transformers(path, model_type)
     if placement.kind == "causal":
+        _require_readable_tekken(path, settings)
         name = settings.alias or settings.model or settings.ckpt_dir
         reason = placement.reason.replace(f"{path}: ", "") or f"no family computes {model_type!r}"
         log.warning("%s will run through transformers, unsplit: %s", name, reason)
@@ -68,7 +71,8 @@ def _require_known_to_transformers(folder: Path, model_type: str) -> None:
             f"{folder}: neither the ranks nor transformers {transformers.__version__} can run the "
             f"architecture {model_type!r}, and a model's own code is never run"
         )
-    found = find_quantization_config(folder, read_json(folder / "config.json", dict[str, Any]))
+    config = read_json(folder / "config.json", dict[str, Any])
+    found = find_quantization_config(folder, config)
     if isinstance(found, dict) and (method := name_method(found)) not in (*READERS, "none"):
         from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
@@ -77,3 +81,36 @@ def _require_known_to_transformers(folder: Path, model_type: str) -> None:
                 f"{folder}: neither the ranks nor transformers {transformers.__version__} can load "
                 f"the quant_method {method!r}"
             )
+    if quantization := config.get("quantization_config"):
+        _require_quantizers_packages(folder, quantization)
+
+
+def _require_quantizers_packages(folder: Path, quantization: dict[str, Any]) -> None:
+    """transformers reads most quantized weights through a package that it does not install."""
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    missing = None
+    with suppress(Exception):  # Any other complaint may depend on the weights or the device.
+        try:
+            quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=True)
+            quantizer.validate_environment(device_map=None, weights_only=True)
+        except ImportError as error:
+            missing = first_line(error)
+    if missing:
+        raise FatalError(f"the ranks cannot run {folder}, and nor can transformers: {missing}")
+
+
+def _require_readable_tekken(folder: Path, settings: Settings) -> None:
+    """Mistral's tekken.json is among the small files, unlike other tokenizers that we lack."""
+    has_another = settings.tokenizer_path or find_tokenizer(folder, read_model_type(folder))
+    if has_another or not (folder / "tekken.json").is_file():
+        return
+    from transformers import AutoTokenizer
+
+    try:
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # Each tokenizer has failures of its own.
+        raise FatalError(
+            f"{folder} has only a tekken.json, which transformers cannot read: "
+            f"{first_line(error)}; name a tokenizer.json with --tokenizer_path"
+        ) from None

@@ -1,8 +1,10 @@
 """What is decided before a model's weights are downloaded, from a Hub on loopback."""
 
+import base64
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -195,7 +197,7 @@ def test_a_folder_is_refused_by_its_small_files(hub, tiny, changes, flags, expec
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
+        ({"hidden_act": "mish"}, "mish"),
         ({"model_type": "gpt2"}, "no family computes 'gpt2'"),
     ],
 )
@@ -216,6 +218,40 @@ def test_a_scheme_that_nothing_loads_is_refused_before_the_download(hub, tiny, c
     with pytest.raises(FatalError, match=f"can load the quant_method '{name}'"):
         find()
     assert not has_weights(hub.events)
+
+
+@pytest.mark.parametrize(
+    ("config", "package"),
+    [
+        ({"quant_method": "awq", "version": "gemv", "bits": 4}, "gptqmodel"),
+        ({"quant_method": "hqq"}, "hqq"),
+    ],
+)
+def test_a_package_that_transformers_lacks_is_named_before_the_download(hub, tiny, config, package):
+    publish_folder(hub, tiny, quantization_config=config)
+    with pytest.raises(FatalError, match=f"^the ranks cannot run org/repo, .*{package}"):
+        find()
+    assert not has_weights(hub.events)
+
+
+def test_a_repository_with_only_a_tekken_json_is_decided_before_the_download(hub, tiny):
+    publish_folder(hub, tiny, model_type="mistral", architectures=["MistralForCausalLM"])
+    hub.files = {name: data for name, data in hub.files.items() if "tokenizer" not in name}
+    hub.files["tekken.json"] = b'{"vocab": []}'
+    with pytest.raises(FatalError, match=r"^org/repo has only a tekken\.json.*--tokenizer_path"):
+        find()
+    assert not has_weights(hub.events)
+
+    vocab = [{"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode()} for n in range(256)]
+    specials = [{"rank": n, "token_str": text} for n, text in enumerate(["<unk>", "<s>", "</s>"])]
+    config = {"pattern": r"\s*\S+", "default_vocab_size": 259, "default_num_special_tokens": 3}
+    tekken = {"config": config, "vocab": vocab, "special_tokens": specials}
+    hub.files["tekken.json"] = json.dumps(tekken).encode()
+    shutil.rmtree(huggingface_hub.constants.HF_HUB_CACHE)
+    assert find().kind == "causal"
+    [warning] = [event for event in hub.events if event not in hub.files]
+    assert "not tekken.json" in warning
+    assert not has_weights(hub.events[: hub.events.index(warning)])
 
 
 def test_a_scale_that_the_index_lacks_is_named_before_the_download(hub, tiny):
