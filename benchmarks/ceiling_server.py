@@ -17,7 +17,7 @@ from torch import Tensor
 
 from benchmarks.assets import SMALL
 from benchmarks.ceiling import MAX_SEQ_LEN, MAX_STREAMS, STEP_S
-from llama_serve.backends.base import Draws, Replay
+from llama_serve.backends.base import NO_TOKEN, Draws, Replay
 from llama_serve.backends.cuda import metadata
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.backends.specs import AttentionSpec
@@ -99,12 +99,12 @@ class StandIn(ReferenceBackend):
         return self._logits[: len(x)]
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
-        tokens = NUM_CONTROL_TOKENS + draws["key"] % (logits.shape[1] - NUM_CONTROL_TOKENS)
-        rows = logits.numpy()
+        rows, keys = logits.numpy(), draws["key"]
+        tokens = (NUM_CONTROL_TOKENS + keys % (rows.shape[1] - NUM_CONTROL_TOKENS)).astype("i4")
         for row in np.flatnonzero(rows[:, 0]):  # A grammar bans the control tokens.
-            allowed = np.flatnonzero(rows[row] == 0)
-            tokens[row], rows[row] = allowed[draws["key"][row] % len(allowed)], 0
-        return torch.from_numpy(tokens.astype("i4"))
+            allowed, rows[row] = np.flatnonzero(rows[row] == 0), 0
+            tokens[row] = allowed[keys[row] % len(allowed)] if len(allowed) else NO_TOKEN
+        return torch.from_numpy(tokens)
 
     def download(self, words: Tensor) -> DelayedDownload:
         self._queue(HEAD_S)

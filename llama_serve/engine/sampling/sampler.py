@@ -37,11 +37,14 @@ class Sampler:
             for index, row in enumerate(rows)
             if needs_truncation(row.request.job.sampling)
         }
-        self._masks = {
-            index: upload.add(request.matcher.allowed(draft_tokens))
+        masks = {
+            index: request.matcher.allowed(draft_tokens)[: -(-vocab_size // 32)]
             for index, (request, draft_tokens) in with_history
             if request.matcher
         }
+        self._masked_rows = [*masks]
+        if masks:
+            self._masks_key = upload.add(np.concatenate([*masks.values()]))
 
     def sample(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Return a token for each of this sampler's rows, which come first in `logits`.
@@ -61,10 +64,8 @@ class Sampler:
             flat[index] = torch.where(values > 0, values / penalty, values * penalty)
         for keys in filter(None, (self._counts, self._dry, self._early_stops)):
             flat.index_add_(0, *self._unpack(*keys))
-        for row, key in self._masks.items():
-            shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-            allowed = (self._upload[key][:, None] >> shifts & 1).view(-1)[: self._vocab_size]
-            logits[row].masked_fill_(allowed == 0, -torch.inf)
+        if self._masked_rows:
+            self._apply_masks(logits)
         for row, (sampling, chance) in self._truncated.items():
             truncate(logits[row], sampling, chance)
         return logits
@@ -72,6 +73,14 @@ class Sampler:
     def draw(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Return a token for each row of adjusted logits, which may be overwritten."""
         return ops.sample(logits, self._draws, self._upload[self._draws_key].view(len(logits), -1))
+
+    def _apply_masks(self, logits: Tensor) -> None:
+        """Unpack all bitmasks at once, so that each row costs a GPU's host only one launch."""
+        words = self._upload[self._masks_key].view(len(self._masked_rows), -1, 1)
+        bits = 1 << torch.arange(32, dtype=torch.int32, device=logits.device)
+        banned = (words & bits).logical_not().flatten(1)[:, : self._vocab_size]
+        for row, is_banned in zip(self._masked_rows, banned, strict=True):
+            logits[row].masked_fill_(is_banned, -torch.inf)
 
     def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
         """Upload the rows' tokens, as indices into the flattened logits, and their values.

@@ -41,11 +41,11 @@ def test_the_stand_in_runs_steps_in_turn_and_banks_no_idle_time(monkeypatch):
 
 
 def test_the_stand_in_obeys_a_mask_and_forgets_it():
-    device, draws = ceiling_server.StandIn(vocab_size=32), np.zeros(2, DRAW)
-    logits = device.linear(torch.empty(2, 0), None)
-    logits[1, :30] = -torch.inf
-    assert device.sample(logits, draws, None).tolist() == [17, 30]
-    assert not device.linear(torch.empty(2, 0), None).any()
+    device, draws = ceiling_server.StandIn(vocab_size=32), np.zeros(3, DRAW)
+    logits = device.linear(torch.empty(3, 0), None)
+    logits[1, :30] = logits[2] = -torch.inf
+    assert device.sample(logits, draws, None).tolist() == [17, 30, -1]
+    assert not device.linear(torch.empty(3, 0), None).any()
 
 
 def event(**fields):
