@@ -343,6 +343,17 @@ ATTENTION_CASES: dict[str, list[Case]] = {
         # Many short tiles make few splits, each of several rounds of keys, as in a full batch.
         *_at_real_sizes([2000, 9], [2100, 0], [1, 1], [4, 0], [48, 48], [1, 0]),
     ],
+    # A few long tiles on a long context, whose keys a GPU splits.
+    "attention, short turn": [
+        Attention(AttentionSpec(2, 1, 64, softcap=1.5), [[1600], [49]]),
+        # A new prompt's first rows see no key of its later splits.
+        Attention(AttentionSpec(2, 1, 64), [[1030, 0], [1, 131]]),
+        Attention(_bidirectional(2, 1, 64, 1024), [[1088], [140]], images=True),
+        Int8Attention(AttentionSpec(6, 2, 64, 1024, sinks=torch.empty(0)), [[1100], [49]]),
+        Attention(_latent(3, 40, 6), [[1030], [49]]),
+        Attention(AttentionSpec(8, 2, 128), [[9000, 3000], [200, 60]], is_large=True),
+        Attention(_latent(20, 512, 64), [[3000], [70]], is_large=True),
+    ],
     "attention, scaled": [
         Attention(AttentionSpec(2, 1, 64, scale=1 / 64), MIXED),
         Attention(AttentionSpec(2, 1, 64, query_scaling=QUERY_SCALING), SHORT),

@@ -13,6 +13,7 @@ import msgspec
 import torch
 from torch.nn import functional
 
+from llama_serve.backends.compare import NUM_INPUTS, Bench, capture, count_cache_blocks, make_steps
 from llama_serve.check.drive import Prompts, generate, make_engine
 from llama_serve.check.rig import Rig
 from llama_serve.check.table import Result
@@ -48,6 +49,7 @@ class Scale:
     probe_width: int  # of a square matmul
     model_type: str = "llama"
     period: int = 1  # The kinds of layer repeat after so many.
+    turn: tuple[int, int] = (32_768, 128)  # an agent's cached tokens, and its new ones
 
 
 LLAMA_8B = Scale(
@@ -143,6 +145,29 @@ def ours(scale: Scale, name: str, quantize: str | None, rig: Rig) -> Result:
     if quantize or source.whole.state_specs:
         return Result("ok", detail)
     return Result("ok" if share >= aim else "slow", f"{detail}, aim {aim:.0%}")
+
+
+def short_turn(scale: Scale, rig: Rig) -> Result:
+    """Time attention alone, since such a turn's matmuls are those of any prefill."""
+    ops, (num_cached, num_new) = rig.backend(), scale.turn
+    specs = _random_model(scale, scale.config, None, rig).whole.cache_specs
+    spec, schedule, bench = specs[0], [[num_cached], [num_new]], Bench(ops, ops.dtype)
+    cache = ops.cache(spec, count_cache_blocks(schedule))
+    cache.blocks.normal_()
+    qkv = bench.inputs(
+        bench.random(NUM_INPUTS, spec.num_heads * spec.head_dim + spec.num_kv_values)
+    )
+
+    def forward(batch: object) -> torch.Tensor:
+        x = qkv(batch)
+        return [ops.attention(batch, x, None, cache, spec) for _ in specs][-1]
+
+    run, (_, step) = capture(ops, forward, num_new), make_steps(schedule, NUM_INPUTS)
+    time_s = rig.best_time_s(lambda: run(step), num_calls=5)
+    flops = 4 * len(specs) * spec.num_heads * spec.head_dim * num_new * (num_cached + num_new / 2)
+    share = flops / time_s / _matrix_rate(scale, rig)
+    detail = f"{1000 * time_s:.1f} ms of attention for {num_new} tokens on {num_cached:,} cached"
+    return Result("ok", f"{detail}; {share:.0%} of the matrix rate")
 
 
 def peer(scale: Scale, name: str, rig: Rig) -> Result:

@@ -67,6 +67,7 @@ def speed_checks(scale: speed.Scale) -> dict[str, Check]:
     return {
         "bandwidth": partial(speed.bandwidth, scale),
         "matrix rate": partial(speed.matrix_rate, scale),
+        "short turn": partial(speed.short_turn, scale),
         **{name: partial(speed.ours, scale, name, None) for name in scale.workloads},
         **{f"{name}, transformers": partial(speed.peer, scale, name) for name in scale.workloads},
         **{f"decode, {q}": partial(speed.ours, scale, "decode", q) for q in ("int4", "int8")},

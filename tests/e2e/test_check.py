@@ -44,6 +44,7 @@ TINY = speed.Scale(
     },
     probe_bytes=1 << 16,
     probe_width=32,
+    turn=(100, 50),
 )
 
 
@@ -238,6 +239,7 @@ def test_every_speed_row_runs_at_a_tiny_shape():
     assert re.search(r"% of the bandwidth, aim 75%$", results["decode"].detail)
     assert re.search(r"% of the matrix rate, aim 60%$", results["prefill"].detail)
     assert re.search(r"\(5 x 20 in, 3 out\); ours is", results["batch, transformers"].detail)
+    assert "ms of attention for 50 tokens on 100 cached;" in results["short turn"].detail
     assert results["decode, int4"].detail.endswith("of the bandwidth")
 
 

@@ -3,9 +3,9 @@
     short tiles | long tiles | positions | RoPE variants | RoPE shifts
     | image tokens | image rows | lookaheads | slots | group stride, state plan, tables
 
-A tile is some neighbouring tokens of one sequence. Decode and draft tokens make short tiles, whose
-keys are split among programs; prefill makes long ones, as do tokens that look ahead. Every part
-starts on a 16-byte boundary. The three for images are there only in a step that has image tokens.
+A tile is some neighbouring tokens of one sequence. Decode and draft tokens make short tiles;
+prefill makes long ones, as do tokens that look ahead. Every part starts on a 16-byte boundary. The
+three for images are there only in a step that has image tokens.
 """
 
 from bisect import bisect_left
@@ -164,7 +164,7 @@ def lay_out(step: Step, buckets: Sequence[int] = ()) -> Ints:
 
 
 def _has_long_tiles(step: Step, lengths: Ints) -> NDArray[np.bool_]:
-    """For each sequence. Attention cannot split the keys of a tile whose tokens look ahead."""
+    """For each sequence. Attention is compiled to look ahead only in long tiles."""
     is_long = lengths > MAX_SHORT_TOKENS
     if len(step.lookaheads):
         is_long |= np.maximum.reduceat(step.lookaheads, step.token_starts[:-1]) > 0

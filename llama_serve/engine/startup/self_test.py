@@ -35,6 +35,7 @@ SCHEDULE = [[300, 1], [60, 1], [1, 1]]
 # Triton's interpreter is slow, and compiles nothing that could fail.
 INTERPRETED_SCHEDULE = [[50, 1], [1, 1]]
 SHORT_SPAN = 37  # in place of a window, budget or interval that no test prompt would pass
+LONG_SPAN = 1100  # of a window or a context, over which a GPU splits a short turn's keys
 LOW_SOFTCAP = 1.5  # likewise, in place of one that no test score would near
 
 
@@ -62,7 +63,9 @@ def compare_with_reference(
                 f"on {format or 'dense'} weights its logits differ from the reference back end's "
                 f"by {error:.3g} of their size"
             )
-    for case in _attention_cases(served, Int8Attention if has_int8_cache else Attention):
+    make = Int8Attention if has_int8_cache else Attention
+    spans = [SHORT_SPAN, LONG_SPAN] if ops.device.type == "cuda" else [SHORT_SPAN]
+    for case in (case for span in spans for case in _attention_cases(served, make, span)):
         if not (error := case.error(ops)) <= TOLERANCES[ops.dtype]:
             raise FatalError(
                 f"its attention's results differ from the reference back end's by {error:.3g} of "
@@ -122,8 +125,8 @@ def _logits(model: Decoder, schedule: Schedule) -> Tensor:
     return run_logits(runner, schedule, last_rows=16)
 
 
-def _attention_cases(served: ModelSource, make: type[Attention]) -> list[Attention]:
-    """One for each kind of attention layer, with at most two KV heads.
+def _attention_cases(served: ModelSource, make: type[Attention], span: int) -> list[Attention]:
+    """One for each kind of attention layer, with at most two KV heads and a window of `span`.
 
     They show what the shrunk model can hide: its window is longer than its prompt, and multipliers
     such as Granite's leave its logits all but blind to attention.
@@ -135,7 +138,7 @@ def _attention_cases(served: ModelSource, make: type[Attention]) -> list[Attenti
             spec,
             num_heads=num_kv_heads * spec.num_heads // spec.num_kv_heads,
             num_kv_heads=num_kv_heads,
-            window=spec.window and SHORT_SPAN,
+            window=spec.window and span,
             softcap=spec.softcap and LOW_SOFTCAP,
             indexer=spec.indexer
             and replace(spec.indexer, top_k=SHORT_SPAN // spec.indexer.group_size),
@@ -143,10 +146,10 @@ def _attention_cases(served: ModelSource, make: type[Attention]) -> list[Attenti
         )
         for rope in served.whole.ropes:
             rotary_dim, variants = min(rope.dim, spec.head_dim), len(rope.frequencies())
-            case = make(spec, [[60, 90], [49, 1]], rotary_dim, variants)
+            case = make(spec, [[span + 23, 90], [49, 1]], rotary_dim, variants)
             found[str(case)] = case
             if spec.bidirectional_images:
-                case = make(spec, [[30, 60], [49, 1]], rotary_dim, variants, images=True)
+                case = make(spec, [[span - 7, 60], [49, 1]], rotary_dim, variants, images=True)
                 found[str(case)] = case
     return list(found.values())
 

@@ -1,8 +1,8 @@
 """Paged attention with an online softmax, for prefill and decode alike.
 
 The query heads that share a KV head become extra rows of a tile, so one pass over the keys serves
-them all. Short tiles are too few to fill a GPU: their keys are split among programs, and a second
-kernel merges the parts. A grid never depends on the length of a context, so a graph can replay it.
+them all. Tiles that are too few to fill a GPU have their keys split among programs, and a second
+kernel merges the parts. For short tiles, no grid depends on a context's length, as graphs need.
 In sparse attention each token is a tile, whose positions count its chosen keys (indexer.py).
 """
 
@@ -24,7 +24,9 @@ MAX_HEAD_DIM = 512
 MIN_SPLITS = 4  # even in a full batch, where one long context would hold up the rest
 MAX_SPLITS = 64
 MAX_SPLIT_TOKENS = 128  # In sparse attention, a step with more has enough tiles.
+MIN_SPLIT_KEYS = 512  # of a long tile. With fewer, writing the part would take much of the time.
 MERGED_SPLITS = 16  # at a time
+MERGED_TOKENS = SHORT_TILE  # by one program
 NO_WINDOW = 1 << 30
 TILE_WORDS = tl.constexpr(TILE_FIELDS)
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of two.
@@ -87,12 +89,22 @@ def attend(
     if spec.bidirectional_images and batch.images and len(batch.images.lookaheads):
         lookaheads = batch.images.lookaheads
 
-    def launch(tiles: Tensor, tokens: int, splits: int, to: Tensor, logs: Tensor | None) -> Tiling:
+    def launch(tiles: Tensor, tokens: int) -> None:
         tiling = choose_tiling(tokens, group, dim, queries.dtype, is_int8)
-        chunks = -(-tokens * group // tiling.rows)
-        _attend[kv_heads * chunks, tiles.shape[0] // TILE_FIELDS, splits](
+        num_tiles, chunks = tiles.shape[0] // TILE_FIELDS, -(-tokens * group // tiling.rows)
+        if tokens == LONG_TILE:
+            num_keys = min(batch.max_context, window)
+            splits = count_long_splits(num_tiles * kv_heads * chunks, num_keys, num_programs)
+        elif indexer and num_tiles > MAX_SPLIT_TOKENS:
+            splits = 1
+        else:
+            splits = min(max(num_programs // (num_tiles * kv_heads), MIN_SPLITS), MAX_SPLITS)
+        num_parts = num_tiles * tokens * heads * splits if splits > 1 else 0
+        logs = out.new_empty(num_parts, dtype=torch.float32)
+        parts = logs.new_empty(num_parts, dim)
+        _attend[kv_heads * chunks, num_tiles, splits](
             *(queries, cache.blocks, cache.scales, tiles, batch.block_tables, cache.group),
-            *(to, logs, window, lookaheads if tokens == LONG_TILE else None),
+            *(out, parts, logs, window, lookaheads if tokens == LONG_TILE else None),
             *(LOG2_E.value * spec.softmax_scale, spec.softcap and LOG2_E.value * spec.softcap),
             *(spec.sinks, *sparsity, kv_heads, group, dim, tail, BLOCK_SIZE, tokens),
             *(tiling.rows, tiling.keys, tiling.columns, max(triton.next_power_of_2(tail), 16)),
@@ -100,40 +112,46 @@ def attend(
             num_stages=tiling.num_stages,
             maxnreg=tiling.max_registers,
         )
-        return tiling
+        if splits > 1:
+            _merge[heads, num_tiles, triton.cdiv(tokens, MERGED_TOKENS)](
+                *(parts, logs, tiles, out, window, splits, tokens, tiling.keys),
+                *(heads, dim, MERGED_TOKENS, MERGED_SPLITS, tiling.columns),
+            )
 
-    def launch_split(tiles: Tensor, tokens: int) -> None:
-        num_tiles = tiles.shape[0] // TILE_FIELDS
-        splits = min(max(num_programs // (num_tiles * kv_heads), MIN_SPLITS), MAX_SPLITS)
-        logs = out.new_empty((num_tiles, tokens, heads, splits), dtype=torch.float32)
-        parts = logs.new_empty((*logs.shape, dim))
-        tiling = launch(tiles, tokens, splits, parts, logs)
-        _merge[heads, num_tiles](
-            *(parts, logs, tiles, out, window, splits),
-            *(heads, dim, tokens, MERGED_SPLITS, tiling.keys, tiling.columns),
-        )
-
-    if selection is None:
-        if batch.long_tiles.shape[0]:
-            launch(batch.long_tiles, LONG_TILE, 1, out, None)
-        if batch.short_tiles.shape[0]:
-            launch_split(batch.short_tiles, SHORT_TILE)
-    elif len(queries) > MAX_SPLIT_TOKENS:
-        launch(selection[: len(queries) * TILE_FIELDS], 1, 1, out, None)
-    else:
-        launch_split(selection[: len(queries) * TILE_FIELDS], 1)
+    if selection is not None:
+        launch(selection[: len(queries) * TILE_FIELDS], 1)
+        return out
+    for tiles, tokens in ((batch.long_tiles, LONG_TILE), (batch.short_tiles, SHORT_TILE)):
+        if tiles.shape[0]:
+            launch(tiles, tokens)
     return out
+
+
+def count_long_splits(num_unsplit_programs: int, num_keys: int, num_programs: int) -> int:
+    """How many programs share a long tile's keys.
+
+    They aim at half of `num_programs`, since few of them fit an SM at once. Each writes a part of
+    at most 64 KiB, so the parts never take more than 33 MiB on a card with 132 SMs.
+
+    >>> [count_long_splits(32 * num_tiles, 30_000, 8 * 132) for num_tiles in (1, 2, 4, 16)]
+    [16, 8, 4, 1]
+    """
+    splits = min(num_programs // 2 // num_unsplit_programs, num_keys // MIN_SPLIT_KEYS, MAX_SPLITS)
+    return max(splits, 1)
 
 
 @triton.jit
 def _split_keys(
-    position: tl.tensor, num_tokens: tl.tensor, window: int, num_splits: int, KEYS: tl.constexpr
+    position: tl.tensor, num_tokens: tl.tensor, window: int, num_splits: int, keys: int
 ) -> tuple[tl.tensor, ...]:
-    """A tile's first key, the keys in each split, and the splits that get any."""
-    first = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
-    rounds = (position + num_tokens - first + KEYS - 1) // KEYS
+    """A tile's first key, the keys in each split, and the splits that get any.
+
+    A split has whole rounds of `keys` keys.
+    """
+    first = tl.maximum(position + 1 - window, 0) // keys * keys
+    rounds = (position + num_tokens - first + keys - 1) // keys
     share = (rounds + num_splits - 1) // num_splits
-    return first, share * KEYS, (rounds + share - 1) // share
+    return first, share * keys, (rounds + share - 1) // share
 
 
 @triton.jit(do_not_specialize=["cache_group", "window"])
@@ -145,9 +163,10 @@ def _attend(
     tables: tl.tensor,
     cache_group: int,
     out: tl.tensor,
+    parts: tl.tensor,
     logs: tl.tensor,
     window: tl.tensor,
-    lookaheads: tl.tensor,  # or None, as it must be with several splits
+    lookaheads: tl.tensor,  # or None
     scale: float,
     softcap: float | None,
     sinks: tl.tensor,  # or None
@@ -167,7 +186,8 @@ def _attend(
 ) -> None:
     """The grid is (KV heads * chunks of a tile's rows, tiles, splits).
 
-    With `logs`, `out` takes each split's part, and `logs` the log2 of its softmax's denominator.
+    A lone split writes to `out`. Several write to `parts`, and the log2 of their softmax's
+    denominators to `logs`.
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP
     PARTS: tl.constexpr = 1 if TAIL else 2
@@ -190,7 +210,9 @@ def _attend(
     inside = (tokens < num_tokens)[:, None] & (columns < DIM)
     if lookaheads is not None:
         ahead = tl.load(lookaheads + first_row + tokens, tokens < num_tokens, 0)
-        stop += tl.load(lookaheads + first_row + tokens_so_far - 1)
+        end = position + tokens_so_far + tl.load(lookaheads + first_row + tokens_so_far - 1)
+        # The last split also takes the keys after the tile.
+        stop = tl.where(split == num_busy - 1, end, tl.minimum(start + share, end))
     at = (first_row + tokens) * HEADS + heads
     queries += at[:, None] * (DIM + TAIL)
     q = tl.load(queries + columns, inside, 0.0)
@@ -254,13 +276,16 @@ def _attend(
 
     if scales is not None:
         mixed *= 1 / MAX_CODE
-    if logs is not None:
-        at = ((tl.program_id(1) * TOKENS + tokens) * HEADS + heads) * num_splits + split
-        tl.store(logs + at, best + tl.log2(total), tokens < num_tokens)
-    tl.store(out + at[:, None] * DIM + columns, mixed / total[:, None], inside)
+    mixed /= total[:, None]
+    if num_splits == 1:
+        tl.store(out + at[:, None] * DIM + columns, mixed, inside)
+    else:
+        part = ((tl.program_id(1) * TOKENS + tokens) * HEADS + heads) * num_splits + split
+        tl.store(logs + part, best + tl.log2(total), tokens < num_tokens)
+        tl.store(parts + part[:, None] * DIM + columns, mixed, inside)
 
 
-@triton.jit(do_not_specialize=["window", "num_splits"])
+@triton.jit(do_not_specialize=["window", "num_splits", "tile_size", "round_keys"])
 def _merge(
     parts: tl.tensor,
     logs: tl.tensor,
@@ -268,26 +293,31 @@ def _merge(
     out: tl.tensor,
     window: int,
     num_splits: int,
+    tile_size: int,
+    round_keys: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
-    KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The mean of the splits' parts, weighted by their denominators. The grid is (heads, tiles)."""
+    """The mean of the splits' parts, weighted by their denominators.
+
+    The grid is (heads, tiles, runs of TOKENS tokens in a tile).
+    """
     head, columns = tl.program_id(0), tl.arange(0, COLUMNS)
     tile = tiles + tl.program_id(1) * TILE_WORDS
     first_row, num_tokens, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    if num_tokens == 0:
+    first_token = tl.program_id(2) * TOKENS
+    if first_token >= num_tokens:
         return
-    num_busy = _split_keys(position, num_tokens, window, num_splits, KEYS)[2]
-    for token in range(num_tokens):
+    num_busy = _split_keys(position, num_tokens, window, num_splits, round_keys)[2]
+    for token in range(first_token, tl.minimum(first_token + TOKENS, num_tokens)):
         best, total = tl.full([], LEAST, tl.float32), tl.full([], 0.0, tl.float32)
         mixed = tl.full([COLUMNS], 0.0, tl.float32)
         for first in range(0, num_busy, SPLITS):
             splits = first + tl.arange(0, SPLITS)
-            at = ((tl.program_id(1) * TOKENS + token) * HEADS + head) * num_splits + splits
+            at = ((tl.program_id(1) * tile_size + token) * HEADS + head) * num_splits + splits
             log = tl.load(logs + at, splits < num_busy, -float("inf"))
             inside = (splits < num_busy)[:, None] & (columns < DIM)[None, :]
             part = tl.load(parts + at[:, None] * DIM + columns[None, :], inside, 0.0)
