@@ -55,7 +55,7 @@ def check(outcome, replies, oracle, tolerance=1e-3):
 def test_a_heads_logits_are_transformers_from_safetensors_and_gguf(write, name):
     folder, *files = write(name)
     task, replies, oracle = forced(folder)
-    from_files = (replace(task, path=file, backend="reference") for file in files)
+    from_files = (replace(task, path=file, backend="reference", overlaps=True) for file in files)
     for outcome in run_tasks([task, *from_files]):
         check(outcome, replies, oracle)
         assert [own[0].num_cached_tokens for own in outcome.outputs[3:]] == [32, 32, 16]

@@ -1,6 +1,7 @@
 """Run on every rank: serves prompts with a model's MTP head, and returns what the head computed."""
 
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 
@@ -54,14 +55,19 @@ class SpyRunner(MtpRunner):
 class ForcedDrafts(Speculator):
     """Takes the head through drafts of up to three tokens, of which none to all are right."""
 
+    num_steps = 0
+
     def __init__(self, cache, runner, texts, outcome):
         self.proposer = MtpProposer(runner)
         super().__init__(cache, "cpu", self.proposer)
         self.runner, self.texts, self.outcome = runner, texts, outcome
 
     def _fill(self, plan):
-        plan.awaits_tokens = True
+        self.num_steps += 1
+        plan.awaits_tokens = self.num_steps % 3 == 1  # Other steps may overlap the next.
         drafts, seen = [d for d in plan.drafts if not d.request.num_in_flight], {}
+        if not plan.awaits_tokens:
+            drafts = drafts[:1]  # The others go on while its draft is in flight.
         for count in range(3):
             if not (drafts := [draft for draft in drafts if count < draft.limit]):
                 break
@@ -107,6 +113,7 @@ def serve(task, group):
 
 
 @torch.inference_mode()
+@patch("llama_serve.engine.scheduler.MAX_IDLED_SHARE", 1)  # Even small batches overlap drafts.
 def run_tasks(tasks):
     with drive.join_group(tasks[0].backend) as group:
         return [serve(task, group) for task in tasks]
