@@ -153,6 +153,7 @@ def test_steps_and_commands_survive_encoding():
         "image_rows": [],
         "states": [],
         "state_plan": [],
+        "mtp_plan": [],
         "model": 3,
     }
     assert step.decode(step.encode(step.Command.STOP)) is step.Command.STOP
