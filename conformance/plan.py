@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from llama_serve.command_line import parse_flags
-from llama_serve.engine.startup.forecast import estimate_host_rooms, forecast
+from llama_serve.engine.startup.forecast import Machine, forecast
 from llama_serve.host import available_memory_bytes
-from llama_serve.plan.headers import open_headers
+from llama_serve.plan.headers import make_candidate, open_headers
 from tests.support import models
 from tests.support.servers import LLAMA_SERVE, serving
 
@@ -26,9 +26,8 @@ MIB = 2**20
 def plan(flags: list[str]) -> list[tuple[int, int]]:
     """Return each rank's planned bytes of weights, and of KV and state."""
     settings = parse_flags(flags)
-    source = open_headers(settings, 2)[1].source
-    assert source
-    (sized,) = forecast([(settings, source)], estimate_host_rooms(available_memory_bytes(), 2))
+    model = make_candidate(settings, open_headers(settings, 2))
+    (sized,) = forecast([model], Machine(2, available_memory_bytes()))
     return [
         (part.weights, sized.count_kv_bytes(rank) + sized.count_state_bytes(rank))
         for rank, part in sized.parts.items()

@@ -58,7 +58,7 @@ class RankModels:
         """Load the models of the start, which divide the free memory among them."""
         neighbours = Neighbours(may_come=self._settings.has_later_models)
         with all_or_none(self._group):
-            cold = [loading.read_weights(f, self._group, self._watchdog, neighbours) for f in found]
+            cold = loading.read_together(found, self._group, self._watchdog, neighbours)
         cold = add_mtp_heads(found, cold, neighbours)
         if cold and self._group.world_rank == 0:
             log.info("warming up")

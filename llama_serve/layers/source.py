@@ -97,8 +97,15 @@ class MtpSource(ModelSource):
         assert self.family.mtp
         return self.family.mtp(config, replace(load, layer=config.num_hidden_layers))
 
+    @property
+    def width(self) -> int:
+        """Of the hidden state that each KV block keeps for the head."""
+        return self.build(Manifest(range(0)), ONE_RANK).width
+
     def _dry_run(self, shard: Shard, layers: range) -> Manifest:
         manifest = Manifest(range(layers.stop, layers.stop + 1))
         for residual in self.build(manifest, shard).block:
             require_only_ops(residual.layer)
+            if spec := residual.layer.cache_spec:
+                manifest.cache_specs.append(spec)
         return manifest

@@ -8,16 +8,15 @@ import torch
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import count_gpus
-from llama_serve.engine.startup.forecast import Forecast, estimate_host_rooms, forecast, list_cures
-from llama_serve.engine.startup.memory import GpuMemory, Room, spell_size
-from llama_serve.engine.startup.shares import BEFORE_WARM_UP
+from llama_serve.engine.startup.forecast import Candidate, Forecast, Machine, forecast, list_cures
+from llama_serve.engine.startup.memory import GpuMemory, spell_size
+from llama_serve.engine.startup.tower import is_published_with_tower
 from llama_serve.errors import FatalError
 from llama_serve.host import available_memory_bytes
-from llama_serve.layers.source import ModelSource
 from llama_serve.logs import count, escape
 from llama_serve.parallel.sharding import count_stage_ranks
 from llama_serve.parallel.step import BLOCK_SIZE
-from llama_serve.plan.headers import open_headers
+from llama_serve.plan.headers import make_candidate, open_headers
 
 BYTES_PER_CARD_GB = int(0.98 * 2**30)  # The driver keeps the rest of what a card is sold as.
 HEADINGS = ("rank", "share", "layers", "weights", "KV cache", "state", "host experts", "total")
@@ -33,23 +32,25 @@ def print_plan(settings: Settings, cards: Sequence[float]) -> bool:
     count_stage_ranks(num_ranks, settings.pipeline)
     if 0 < len(gpus) < num_ranks:
         raise FatalError(f"--ranks {num_ranks} is more than the {count(len(gpus), 'GPU')}")
-    gpu_rooms = [Room.on_gpu(settings, gpu, BEFORE_WARM_UP) for gpu in gpus[:num_ranks]]
-    host_rooms = estimate_host_rooms(available_memory_bytes(), num_ranks)
+    on_host = Machine(num_ranks, available_memory_bytes())
+    on_gpus = Machine(num_ranks, on_host.host_bytes, gpus[:num_ranks])
 
     # The models of the start share each kind of device. One that loads later is planned alone.
-    batches: dict[tuple[bool, int], list[tuple[str, Settings, ModelSource]]] = defaultdict(list)
+    batches: dict[tuple[bool, int], list[tuple[str, Candidate]]] = defaultdict(list)
     for number, model in enumerate(settings.local_models, 1):
-        name, placement = open_headers(model, num_ranks)
+        headers = open_headers(model, num_ranks)
+        name, placement = headers.name, headers.placement
         if placement.source:
             key = _is_on_gpus(model, cards), 0 if model.loads_with_ranks else number
-            batches[key].append((name, model, placement.source))
-            if draft := model.draft_model or model.model_draft:
-                print(escape(f"rank 0 also holds {draft}, which is not counted"), end="\n\n")
+            batches[key].append((name, make_candidate(model, headers)))
+            may_have_tower = is_published_with_tower(placement.source) and not model.no_mmproj
+            if may_have_tower and headers.tower_weights is None:
+                print(escape(f"download {name} to count any vision tower of it"), end="\n\n")
         else:
             why = f" ({placement.reason})" if placement.reason else ""
             print(escape(f"{name} runs through transformers{why}, and is not counted"), end="\n\n")
     fitting = [
-        _print_batch(batch, gpu_rooms if is_on_gpus else host_rooms, settings.has_later_models)
+        _print_batch(batch, on_gpus if is_on_gpus else on_host, settings.has_later_models)
         for (is_on_gpus, _), batch in batches.items()
     ]
     return all(fitting)
@@ -61,29 +62,25 @@ def _is_on_gpus(model: Settings, cards: Sequence[float]) -> bool:
     return bool(cards) or count_gpus(model) > 0
 
 
-def _print_batch(
-    batch: Sequence[tuple[str, Settings, ModelSource]], rooms: Sequence[Room], may_come: bool
-) -> bool:
-    models = [(settings, source) for _, settings, source in batch]
-    forecasts = forecast(models, rooms, may_come)
-    for (name, settings, source), each in zip(batch, forecasts, strict=True):
-        device = "GPUs" if rooms[0].is_gpu else "the CPU"
-        alone = "" if settings.loads_with_ranks else ", when it is loaded alone"
-        may_have_head = source.family.mtp and settings.draft_tokens and not settings.no_mtp
-        head = ", not counting any MTP head" if may_have_head else ""
-        print(escape(f"{name} on {device}{alone}{head}"), *_describe(each), sep="\n  ", end="\n\n")
+def _print_batch(batch: Sequence[tuple[str, Candidate]], machine: Machine, may_come: bool) -> bool:
+    models = [model for _, model in batch]
+    forecasts = forecast(models, machine, may_come)
+    for (name, model), each in zip(batch, forecasts, strict=True):
+        device = "GPUs" if machine.gpus else "the CPU"
+        alone = "" if model.settings.loads_with_ranks else ", when it is loaded alone"
+        print(escape(f"{name} on {device}{alone}"), *_describe(each), sep="\n  ", end="\n\n")
     if all(each.capacity for each in forecasts):
         return True
-    more = "more or larger GPUs" if rooms[0].is_gpu else "more memory or more machines"
-    if models[0][0].memory_fraction:
+    more = "more or larger GPUs" if machine.gpus else "more memory or more machines"
+    if models[0].settings.memory_fraction:
         more = f"a higher --memory_fraction, or {more}"
-    cures = [*list_cures(models, rooms, may_come), f"smaller weights, or {more}"]
+    cures = [*list_cures(models, machine, may_come), f"smaller weights, or {more}"]
     print("To make it fit, use one of these:", *cures, sep="\n  ", end="\n\n")
     return False
 
 
 def _describe(sized: Forecast) -> Iterator[str]:
-    yield from filter(None, (sized.choice.warning, sized.choice.note))
+    yield from filter(None, (sized.choice.warning, sized.choice.note, *sized.notes))
     rows = [HEADINGS, *(_make_row(sized, rank) for rank in sized.parts)]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     for row in zip(*columns, strict=True):

@@ -6,12 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.test_run_time import ADMIN, HYBRID, PROMPT, answer, churn_beside_a_stream
-from tests.support import models
+from tests.support import models, mtp_heads
 from tests.support.servers import ENDLESS, LLAMA_SERVE, serving
 
 
 @pytest.fixture(scope="module")
-def server(families, tiny, tmp_path_factory):
+def headed(tmp_path_factory):
+    return mtp_heads.write("glm4_moe", tmp_path_factory.mktemp("headed"))[0]
+
+
+@pytest.fixture(scope="module")
+def server(families, tiny, headed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("subsets")
     later = {"tensor_split": "0,1,1", "load": "on_demand"}
     tables = {
@@ -19,6 +24,8 @@ def server(families, tiny, tmp_path_factory):
         "code": {"model": str(families["qwen3"]), "tensor_split": "0,0,1"},
         HYBRID: {"model": str(families[HYBRID]), **later},
         "huge": {"model": str(tiny), "kv_cache_tokens": 2**31 - 1, **later},
+        "drafted": later | {"model": str(tiny), "draft_model": str(tiny), "tensor_split": "0,1,2"},
+        "headed": later | {"model": str(headed), "tensor_split": "1,0,2"},
     }
     top = {"admin_key": "boss", "dtype": "float32", "collective_timeout": 5, "max_restarts": 1}
     (folder / "team.json").write_text(json.dumps(top | {"models": tables}))
@@ -44,6 +51,15 @@ def test_only_a_models_ranks_are_shown(server, name, ranks, logged):
     assert [each["rank"] for each in shown[name]["local"]["slices"]] == ranks
     assert f"{logged}, cpu back end" in server.log
     assert server.log.count(f"for the weights of {name} ") == len(ranks)
+
+
+@pytest.mark.parametrize("name", ["drafted", "headed"])
+def test_a_model_drafts_on_a_subset_with_unequal_shares(server, tiny, headed, name):
+    # A model's first draft depends on no measured time, and no n-gram could give this one.
+    first = server.complete(model=name, prompt=[1, 9, 8], n_predict=3, logit_bias=[[5, 99]])
+    assert first["timings"]["draft_n_accepted"] == 1
+    folder = headed if name == "headed" else tiny
+    assert answer(server, name) == models.oracle_greedy(folder, PROMPT, 12)
 
 
 def test_a_failure_on_its_ranks_ends_only_the_load(server):

@@ -65,9 +65,11 @@ def test_a_heads_logits_are_transformers_from_safetensors_and_gguf(write, name):
 def test_a_head_stays_right_in_chunks_after_preemption_and_on_two_ranks(write, name):
     task, replies, oracle = forced(write(name)[0])
     tasks = [replace(task, token_budget=13, overlaps=True), replace(task, num_blocks=5)]
-    chunked, preempted = forks.on_ranks(2, run_tasks, tasks)
+    tasks.append(replace(task, shares=(1, 3)))
+    chunked, preempted, unequal = forks.on_ranks(2, run_tasks, tasks)
     check(chunked, replies, oracle)
     check(preempted, replies, oracle)
+    check(unequal, replies, oracle)
     assert preempted.num_preemptions
 
 

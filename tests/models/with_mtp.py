@@ -1,6 +1,6 @@
 """Run on every rank: serves prompts with a model's MTP head, and returns what the head computed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import torch
@@ -32,6 +32,7 @@ class Task:
     overlaps: bool = False  # as on a GPU
     sampling: object = drive.GREEDY
     images: tuple = ()  # HeldImages, in every prompt
+    shares: tuple = ()
 
 
 @dataclass
@@ -116,4 +117,4 @@ def serve(task, group):
 @patch("llama_serve.engine.scheduler.MAX_IDLED_SHARE", 1)  # Even small batches overlap drafts.
 def run_tasks(tasks):
     with drive.join_group(tasks[0].backend) as group:
-        return [serve(task, group) for task in tasks]
+        return [serve(task, replace(group, shares=task.shares)) for task in tasks]

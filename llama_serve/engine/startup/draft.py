@@ -8,11 +8,12 @@ with a warning, since earlier releases ignored that flag, and their command line
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
 from llama_serve.backends.base import AnyBackend
@@ -22,19 +23,19 @@ from llama_serve.engine.speculative.draft_model import DraftModel
 from llama_serve.engine.speculative.speculator import MAX_BATCH_SIZES
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend
-from llama_serve.engine.startup.memory import Neighbours
+from llama_serve.engine.startup.memory import Footprint, Neighbours, Room
 from llama_serve.errors import FatalError, NoRoomError, first_line
 from llama_serve.files.gguf_names import is_mtp_name
 from llama_serve.ipc.messages import Job
 from llama_serve.layers.decoder import Decoder
-from llama_serve.layers.source import ModelSource
+from llama_serve.layers.manifest import Manifest
+from llama_serve.layers.source import ONE_RANK, ModelSource
 from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import BLOCK_SIZE, count_blocks
 from llama_serve.text.load import read_model_text
 from llama_serve.text.tokenizers.base import Tokenizer
 from llama_serve.weights.locate import locate
-from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -76,26 +77,35 @@ class ColdDraft:
         return proposer
 
 
-def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
-    """Locate or download the draft model, if any, and check that it can draft for the target."""
+def name_draft(settings: Settings) -> str | None:
+    """Return the name of the draft model that the flags ask for, if it is of any use."""
     if not (name := settings.draft_model or settings.model_draft):
         return None
     if not settings.draft_tokens:
         _warn(settings, "speculation is off; raise --draft_tokens")
         return None
-    if is_mtp_name(Path(name)):  # mtp.py loads that.
+    return None if is_mtp_name(Path(name)) else name  # mtp.py loads a head's file.
+
+
+def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
+    """Locate or download the draft model, if any, and check that it can draft for the target."""
+    if not (name := name_draft(settings)):
         return None
-    with _dropping(settings):
+    with dropping(settings):
         folder = locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder
         source = open_model(folder)
         _require_same_vocabulary(read_model_text(folder).tokenizer, tokenizer)
-        if source.whole.state_specs:
-            raise FatalError(
-                "its recurrent layers cannot take back a rejected token; name a model that has "
-                "only attention layers, or none, to let the target's own MTP head draft"
-            )
+        require_only_attention(source)
         return source
     return None
+
+
+def require_only_attention(source: ModelSource) -> None:
+    if source.whole.state_specs:
+        raise FatalError(
+            "its recurrent layers cannot take back a rejected token; name a model that has "
+            "only attention layers, or none, to let the target's own MTP head draft"
+        )
 
 
 def read_draft(
@@ -109,20 +119,21 @@ def read_draft(
     group = Group(target_ops.device, num_local_ranks=target_ops.group.num_local_ranks)
     # A pass has up to two rows for each request: the last accepted guess, and the target's token.
     own = replace(settings, max_batch_size=2 * MAX_BATCH_SIZES[group.device.type], draft_tokens=0)
-    with _dropping(settings):
-        if settings.quantize:
-            source = source.quantized(CHOICES[settings.quantize], group.device)
+    is_gpu = group.device.type == "cuda"
+    with dropping(settings):
+        source = memory.as_loaded(settings, source, group.device)
         ops = choose_backend(own, group, source)
         weights = source.count_weight_bytes(source.whole, ops.dtype, ops.quantized_input_unit)
         room = memory.read_room(settings, group, neighbours).most - weights
-        room -= _count_target_bytes(settings, target, target_ops)
+        room -= memory.GPU_ACTIVATION_BYTES if is_gpu else 0
+        if target_ops.group.has_shard:
+            manifest = target.manifest(target_ops.group.shard)
+            room -= count_target_bytes(settings, target, manifest, target_ops.dtype, is_gpu)
         if room < 0:
             raise NoRoomError(f"{group.device} is {-room / 2**30:.2f} GiB short; {LESS_MEMORY}")
         with memory.must_fit(group, "load its weights", LESS_MEMORY):
             model = Decoder(source, ops)
-        wanted = count_blocks(min(settings.max_seq_len or DEFAULT_TOKENS, source.trained_seq_len))
-        num_blocks = min(wanted, int(CACHE_SHARE * room) // sum(model.cache.block_bytes()))
-        if num_blocks < min(wanted, count_blocks(LEAST_TOKENS)):
+        if not (num_blocks := size_cache(settings, source, room, sum(model.cache.block_bytes()))):
             raise NoRoomError(f"{group.device} has no room for its KV cache; {LESS_MEMORY}")
         name = settings.draft_model or settings.model_draft
         log.info("%s drafts, with a KV cache of %d tokens", name, num_blocks * BLOCK_SIZE)
@@ -130,17 +141,39 @@ def read_draft(
     return None
 
 
-def _count_target_bytes(settings: Settings, target: ModelSource, ops: AnyBackend) -> int:
-    """Return the least memory that must stay free on this rank for the target to start."""
-    activations = memory.GPU_ACTIVATION_BYTES if ops.device.type == "cuda" else 0
-    if not ops.group.has_shard:
-        return activations
+def size_cache(settings: Settings, source: ModelSource, room: int, block_bytes: int) -> int:
+    """Return the draft model's KV blocks, or 0 if they would be too few to be of use.
+
+    `room` is what all weights and `count_target_bytes` leave on rank 0.
+    """
+    wanted = count_blocks(min(settings.max_seq_len or DEFAULT_TOKENS, source.trained_seq_len))
+    num_blocks = min(wanted, int(CACHE_SHARE * room) // block_bytes)
+    return num_blocks if num_blocks >= min(wanted, count_blocks(LEAST_TOKENS)) else 0
+
+
+def count_target_bytes(
+    settings: Settings, target: ModelSource, manifest: Manifest, dtype: torch.dtype, is_gpu: bool
+) -> int:
+    """Return the least memory that must stay free on a rank for its part of the target's caches."""
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len or LEAST_TOKENS
-    manifest = target.manifest(ops.group.shard)
-    context = memory.count_context_bytes(settings, target, manifest, ops.dtype, num_tokens)
-    if activations:
-        return activations + sum(context)
-    return int(sum(context) / (settings.memory_fraction or memory.HOST_MEMORY_FRACTION))
+    size = sum(memory.count_context_bytes(settings, target, manifest, dtype, num_tokens))
+    return size if is_gpu else int(size / (settings.memory_fraction or memory.HOST_MEMORY_FRACTION))
+
+
+def keep_experts(settings: Settings) -> Settings:
+    """Return the settings for sizing a draft model or a head, whose experts stay on the GPU."""
+    return replace(settings, cpu_moe=False, n_cpu_moe=0)
+
+
+def estimate_draft_bytes(
+    settings: Settings, source: ModelSource, target: ModelSource, rooms: Sequence[Room]
+) -> int:
+    """Return what a draft model will take of the first GPU, before the target has its shares."""
+    own = Footprint.estimate(keep_experts(settings), source, ONE_RANK, is_gpu=True)
+    weights = own.fixed + Footprint.estimate(settings, target, ONE_RANK, is_gpu=True).fixed
+    spare = (sum(room.most for room in rooms) - weights) // len(rooms)
+    block_bytes = sum(own.cost.block_bytes)
+    return own.fixed + block_bytes * size_cache(settings, source, spare, block_bytes)
 
 
 def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:
@@ -153,7 +186,7 @@ def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:
 
 
 @contextmanager
-def _dropping(settings: Settings) -> Iterator[None]:
+def dropping(settings: Settings) -> Iterator[None]:
     """Name --draft_model in an error. For --model_draft, log any error instead, and go on."""
     try:
         yield

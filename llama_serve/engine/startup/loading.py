@@ -22,6 +22,7 @@ from llama_serve.engine.speculative.mtp import MtpProposer, MtpRunner
 from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.engine.startup import host_advice, memory, warmup
 from llama_serve.engine.startup.backend import choose_backend, count_gpus
+from llama_serve.engine.startup.cache_shares import CacheRequest
 from llama_serve.engine.startup.discover import FoundModel, prefix_errors
 from llama_serve.engine.startup.draft import ColdDraft, find_draft, read_draft
 from llama_serve.engine.startup.host_experts import count_host_layers
@@ -43,7 +44,6 @@ from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.parallel.subsets import take_ranks
 from llama_serve.parallel.watchdog import Watchdog
 from llama_serve.text.load import read_served_text
-from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,13 @@ class ColdModel:
     num_threads: int | None  # for torch; None on a rank outside the model
     draft: ColdDraft | None = None  # on rank 0
 
+    @property
+    def least_cache_bytes(self) -> int:
+        """What its warm-up has yet to allocate on this rank, at the least."""
+        model, cost = self.model, memory.read_cost(self.model.cache)
+        own = CacheRequest.of(self.settings, model.trained_seq_len, cost, model.ops.group)
+        return own.min_bytes + (self.draft.cache_bytes if self.draft else 0)
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -75,18 +82,35 @@ class LoadedModel:
     proposer: Proposer | None = None  # on rank 0
 
 
+def read_together(
+    found: Sequence[FoundModel], world: Group, watchdog: Watchdog, neighbours: Neighbours
+) -> list[ColdModel]:
+    """Read the models of the start. Every rank must call this.
+
+    Those with a --tensor_split go first, so that the others' shares follow what they leave.
+    """
+    # Rank 0's flags decide the shares, so they must decide the order too.
+    is_free = [world.all_gather_int(each.settings.tensor_split is None)[0] for each in found]
+    cold: dict[int, ColdModel] = {}
+    for index in sorted(range(len(found)), key=is_free.__getitem__):
+        earlier = [*cold.values()]
+        cold[index] = read_weights(found[index], world, watchdog, neighbours, earlier=earlier)
+    return [cold[index] for index in range(len(found))]
+
+
 def read_weights(
     found: FoundModel,
     world: Group,
     watchdog: Watchdog,
     neighbours: Neighbours,
     least_tokens: int = 0,
+    earlier: Sequence[ColdModel] = (),  # which will warm up together with this one
 ) -> ColdModel:
     """Choose a model's ranks, and load this rank's shard, if any. Every rank must call this."""
     settings, source, compiler, draft_source = found.settings, found.source, None, None
     world = world if count_gpus(settings) else world.on_host()
-    if settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize], world.device)
+    source = memory.as_loaded(settings, source, world.device)
+    promised = sum(m.least_cache_bytes for m in earlier if m.model.ops.device == world.device)
     with prefix_errors(settings):
         if count_gpus(settings) and world.device.type != "cuda":
             raise FatalError('the ranks started without GPUs; restart them, or set device = "cpu"')
@@ -95,7 +119,7 @@ def read_weights(
             text = read_served_text(found.folder, settings, found.adapter_folder)
             compiler = GrammarCompiler(text, source.config.vocab_size)
             draft_source = find_draft(settings, text.tokenizer)
-        shares = agree_on_shares(found.name, settings, source, world)
+        shares = agree_on_shares(found.name, settings, source, world, draft_source, promised)
         ranks = [rank for rank, share in enumerate(shares) if share]
         group = take_ranks(world, ranks, settings.startup_timeout)
         group = replace(group, shares=tuple(filter(None, shares)))

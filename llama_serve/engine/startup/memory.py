@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 
@@ -39,6 +40,8 @@ from llama_serve.weights.checkpoint import FLOAT_DTYPES
 from llama_serve.weights.quantize_on_load import CHOICES
 
 log = logging.getLogger(__name__)
+
+Source = TypeVar("Source", bound=ModelSource)
 
 DEFAULT_BATCH_SIZE = 64
 BATCH_SLOT_SHARE = 3 / 4  # of the state slots, by default; the rest are left for snapshots
@@ -162,10 +165,23 @@ class Footprint:
         on_host, copy = experts.count_host_bytes(num_layers), experts.count_copy_bytes(num_layers)
         return cls(manifest, cost, weights - on_host, on_host, copy)
 
+    @classmethod
+    def estimate(
+        cls, settings: Settings, source: ModelSource, shard: Shard, is_gpu: bool
+    ) -> "Footprint":
+        """As `of`, before a back end is chosen."""
+        dtype = estimate_dtype(settings, source)
+        return cls.of(settings, source, shard, dtype, BLOCK if is_gpu else 1, is_gpu)
+
     @property
     def fixed(self) -> int:
         """The device's memory that does not depend on the size of the cache."""
         return self.weights + self.copy
+
+
+def as_loaded(settings: Settings, source: Source, device: torch.device | None = None) -> Source:
+    """Return the model after any --quantize, which rounds its weights on `device`."""
+    return source.quantized(CHOICES[settings.quantize], device) if settings.quantize else source
 
 
 def read_gpu_memory(device: torch.device) -> GpuMemory | None:
@@ -272,10 +288,7 @@ def estimate_context_tokens(
     `host_ranks` is how many ranks share this machine's memory, or None if each has a GPU.
     Raise FatalError if the experts that `num_local_gpus` such ranks keep on the host do not fit.
     """
-    if settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize])
-    dtype, input_unit = estimate_dtype(settings, source), 1 if host_ranks else BLOCK
-    own = Footprint.of(settings, source, shard, dtype, input_unit, is_gpu=not host_ranks)
+    own = Footprint.estimate(settings, as_loaded(settings, source), shard, is_gpu=not host_ranks)
     if host_ranks:
         default_fraction = 1 if settings.kv_cache_tokens else HOST_MEMORY_FRACTION
         free = available_memory_bytes() / host_ranks - own.fixed
@@ -301,7 +314,7 @@ def estimate_gpu_bytes(settings: Settings) -> int:
 
 def count_least_state_bytes(settings: Settings, cost: CacheCost) -> int:
     """Return the memory for recurrent state that the flags call for, or that one request needs."""
-    if not cost.states:
+    if not (cost.states and cost.states.slot_bytes):  # A rank may hold no recurrent layer.
         return 0
     if settings.state_cache_mib:
         return settings.state_cache_mib * 2**20

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory, warmup
 from llama_serve.engine.startup.discover import FoundModel
 from llama_serve.engine.startup.loading import ColdModel
@@ -17,11 +18,10 @@ from llama_serve.errors import FatalError, LoadError
 from llama_serve.files.gguf_names import is_mtp_name, pick_own_mtp
 from llama_serve.host import return_freed_memory
 from llama_serve.layers.decoder import Decoder
-from llama_serve.layers.source import MtpSource
+from llama_serve.layers.source import ModelSource, MtpSource
 from llama_serve.models.registry import open_mtp
 from llama_serve.parallel.agreement import all_or_none
 from llama_serve.parallel.group import Group
-from llama_serve.weights.quantize_on_load import CHOICES
 
 LEAST_CONTEXT_SHARE = 3 / 4  # that a head must leave of a context that free memory decides
 
@@ -38,12 +38,38 @@ def add_mtp_heads(
     ]
 
 
+def wants_head(settings: Settings, model: ModelSource) -> bool:
+    return bool(model.family.mtp and settings.draft_tokens and not settings.no_mtp)
+
+
+def find_head(settings: Settings, path: Path, model: ModelSource) -> MtpSource | None:
+    """Look in a file named as the draft model, in the model's files, and then beside them."""
+    named = Path(settings.draft_model or settings.model_draft or "").expanduser()
+    source = open_mtp(path, model, named if is_mtp_name(named) else None)
+    if not source and path.is_file() and (file := pick_own_mtp([*path.parent.iterdir()], path)):
+        source = open_mtp(path, model, file)
+    return source
+
+
+def require_place_for_head(num_stages: int, is_on_rank_0: bool) -> None:
+    if num_stages > 1:
+        raise FatalError("a head does not run with --pipeline")
+    if not is_on_rank_0:
+        raise FatalError("a head needs a share of its model on rank 0")
+
+
+def require_contexts_kept(contexts: Sequence[int], without_head: Sequence[int]) -> None:
+    pairs = zip(contexts, without_head, strict=False)
+    if any(now < LEAST_CONTEXT_SHARE * then for now, then in pairs):
+        raise LoadError("it would shorten the context", lacks_room=True)
+
+
 def _try_head(
     found: FoundModel, cold: ColdModel, models: Sequence[ColdModel], neighbours: Neighbours
 ) -> int:
     """Load one model's head, or log why not. Return the bytes of its weights on this rank."""
     settings, model, group = cold.settings, cold.model, cold.model.ops.group
-    if not found.source.family.mtp or settings.no_mtp or not settings.draft_tokens:
+    if not wants_head(settings, found.source):
         return 0
     if any(group.world.all_gather_int(bool(cold.draft))):
         return 0
@@ -69,18 +95,9 @@ def _try_head(
 
 
 def _open_head(found: FoundModel, group: Group) -> MtpSource | None:
-    """Look in a file named as the draft model, in the model's files, and then beside them."""
-    settings, path = found.settings, found.folder
-    named = Path(settings.draft_model or settings.model_draft or "").expanduser()
-    source = open_mtp(path, found.source, named if is_mtp_name(named) else None)
-    if not source and path.is_file() and (file := pick_own_mtp([*path.parent.iterdir()], path)):
-        source = open_mtp(path, found.source, file)
-    if source and group.num_stages > 1:
-        raise FatalError("a head does not run with --pipeline")
-    if source and group.world_rank == 0 and not group.has_shard:
-        raise FatalError("a head needs a share of its model on rank 0")
-    if source and settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize], group.device)
+    if source := find_head(found.settings, found.folder, found.source):
+        require_place_for_head(group.num_stages, group.has_shard or group.world_rank != 0)
+        source = memory.as_loaded(found.settings, source, group.device)
     checksum = zlib.crc32(repr(source and source.list_formats()).encode())
     if len({*group.world.all_gather_int(checksum)}) > 1:
         raise FatalError("the nodes' files of it differ")
@@ -121,6 +138,5 @@ def _plan_contexts(
     wary = replace(neighbours, promised_host_bytes=host_bytes, promised_gpu_bytes=gpu_bytes)
     capacities = warmup.plan_capacities([(cold.settings, cold.model) for cold in models], wary)
     contexts = [capacity.max_seq_len for capacity in capacities]
-    if any(now < LEAST_CONTEXT_SHARE * then for now, then in zip(contexts, earlier, strict=False)):
-        raise LoadError("it would shorten the context", lacks_room=True)
+    require_contexts_kept(contexts, earlier)
     return contexts

@@ -25,11 +25,17 @@ from llama_serve.engine.startup.memory import (
     OOM_HINT,
     GpuMemory,
     Room,
+    as_loaded,
     estimate_context_tokens,
     require_room_for_context,
 )
 from llama_serve.engine.startup.rope_flags import override_rope, refuse_rope_flags
-from llama_serve.engine.startup.shares import BEFORE_WARM_UP, choose_shares, fits, read_tensor_split
+from llama_serve.engine.startup.shares import (
+    BEFORE_WARM_UP,
+    choose_shares,
+    fits,
+    read_tensor_split,
+)
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import find_tokenizer
@@ -43,7 +49,6 @@ from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.quant.codecs.base import MissingScaleError
 from llama_serve.weights.checkpoint import FLOAT_DTYPES
 from llama_serve.weights.locate import open_folder
-from llama_serve.weights.quantize_on_load import CHOICES
 from llama_serve.weights.schemes import find_quantization_config, read_scheme
 
 OTHER_TOKENIZER_FILES = ("vocab.json", "tekken.json")  # Only transformers builds one from these.
@@ -181,19 +186,23 @@ def _require_memory(source: ModelSource, settings: Settings, ranks: Ranks) -> No
 
 def _fits_by_shares(source: ModelSource, settings: Settings, ranks: Ranks) -> bool:
     """Whether a machine's several GPUs hold the model, each with the share that it would get."""
-    num_ranks = first_shard(settings, ranks)[1]
-    if (
-        num_ranks == 1
-        or ranks.total != ranks.on_this_node
-        or settings.cpu_moe
-        or settings.n_cpu_moe
-    ):
+    source, rooms = as_loaded(settings, source), list_idle_rooms(settings, ranks)
+    if len(rooms) == 1 or not rooms[0].is_gpu or settings.cpu_moe or settings.n_cpu_moe:
         return False
-    if settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize])
-    totals = (torch.cuda.get_device_properties(rank).total_memory for rank in range(num_ranks))
-    rooms = [Room.on_gpu(settings, GpuMemory.when_idle(size), BEFORE_WARM_UP) for size in totals]
     return fits(settings, source, rooms, choose_shares(settings, source, rooms).shares)
+
+
+def list_idle_rooms(settings: Settings, ranks: Ranks) -> list[Room]:
+    """Return rooms for `choose_shares`, before the ranks measure theirs.
+
+    Only the GPUs of a single machine are known. Any other ranks are taken to be alike.
+    """
+    shard, num_local_ranks = first_shard(settings, ranks)
+    num_ranks = shard.num_ranks * shard.num_stages
+    if num_local_ranks < num_ranks or not count_gpus(settings):
+        return [Room(0, 0)] * num_ranks
+    totals = (torch.cuda.get_device_properties(rank).total_memory for rank in range(num_ranks))
+    return [Room.on_gpu(settings, GpuMemory.when_idle(size), BEFORE_WARM_UP) for size in totals]
 
 
 def _require_our_tokenizer(folder: Path, settings: Settings) -> None:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
 from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_cache_bytes
+from llama_serve.engine.startup.draft import estimate_draft_bytes
 from llama_serve.engine.startup.memory import Footprint, Neighbours, Room
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
@@ -42,14 +42,21 @@ class Choice(NamedTuple):
     note: str = ""  # what the free memory has decided
 
 
-def agree_on_shares(name: str, settings: Settings, source: ModelSource, world: Group) -> Shares:
+def agree_on_shares(
+    name: str,
+    settings: Settings,
+    source: ModelSource,
+    world: Group,
+    draft: ModelSource | None = None,
+    promised_bytes: int = 0,  # to the caches of models that are read, but not yet warm
+) -> Shares:
     """Return the shares that rank 0 chooses from all ranks' memory. Every rank must call this."""
     torch.cuda.empty_cache()  # What torch holds idle is free for this model.
-    own = memory.read_room(settings, world, BEFORE_WARM_UP)
+    own = memory.read_room(settings, world, BEFORE_WARM_UP).after(promised_bytes)
     sizes = zip(world.all_gather_int(own.most), world.all_gather_int(own.usual), strict=True)
     rooms, data = [Room(most, usual, own.is_gpu) for most, usual in sizes], b""
     if world.world_rank == 0:
-        choice = choose_shares(settings, source, rooms)
+        choice = choose_shares(settings, source, rooms, draft)
         if choice.warning:
             log.warning("WARNING: %s: %s", name, choice.warning)
         if choice.note:
@@ -58,8 +65,20 @@ def agree_on_shares(name: str, settings: Settings, source: ModelSource, world: G
     return msgspec.msgpack.decode(world.share(data), type=Shares)
 
 
-def choose_shares(settings: Settings, source: ModelSource, rooms: Sequence[Room]) -> Choice:
-    """`rooms` has each rank's memory for weights and caches. Only that of GPUs matters."""
+def choose_shares(
+    settings: Settings, source: ModelSource, rooms: Sequence[Room], draft: ModelSource | None = None
+) -> Choice:
+    """`rooms` has each rank's memory for weights and caches. Only that of GPUs matters.
+
+    Rank 0 keeps room for a `draft` model, if both then fit. An MTP head needs no such care, since
+    the same shares divide it.
+    """
+    if draft and rooms[0].is_gpu and len(rooms) > 1 and settings.tensor_split is None:
+        size = estimate_draft_bytes(settings, memory.as_loaded(settings, draft), source, rooms)
+        beside = [rooms[0].after(size), *rooms[1:]]
+        choice = _follow_memory(settings, source, beside)
+        if beside[0].most >= 0 and fits(settings, source, beside, choice.shares):
+            return choice
     if settings.tensor_split is None:
         return _follow_memory(settings, source, rooms)
     try:
@@ -129,7 +148,7 @@ def _follow_memory(settings: Settings, source: ModelSource, rooms: Sequence[Room
 
 def _are_alike(rooms: Sequence[Room]) -> bool:
     sizes = [room.most for room in rooms], [room.usual for room in rooms]
-    return all(min(each) >= ALIKE * max(each) for each in sizes)
+    return all(max(min(each), 0) >= ALIKE * max(each) for each in sizes)
 
 
 @dataclass(frozen=True)
@@ -158,9 +177,9 @@ class _Search:
 
     def measure(self, shares: Shares) -> _Division:
         settings, source = self._settings, self._source
-        dtype, parts, scores = memory.estimate_dtype(settings, source), {}, []
+        parts, scores = {}, []
         for rank, shard in list_shards(shares, settings.pipeline).items():
-            part = parts[rank] = Footprint.of(settings, source, shard, dtype, BLOCK, is_gpu=True)
+            part = parts[rank] = Footprint.estimate(settings, source, shard, is_gpu=True)
             room, request = self._rooms[rank].after(part.fixed), self._request(part.cost)
             if room.most < request.min_bytes:
                 scores.append(room.most - request.min_bytes)

@@ -6,6 +6,7 @@ A tower that --mmproj names must work. Any other is a bonus: the model serves te
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +84,18 @@ def find_tower(
         return None
     _warn_of_adapters(name, placement.source)
     return TowerFiles(str(found.path), is_required)
+
+
+def count_tower_weights(files: ModelFiles, settings: Settings, placement: Placement) -> int:
+    """Return the size of the tower that `find_tower` would consider, or 0 if there is none."""
+    with suppress(FatalError, OSError):
+        if not settings.no_mmproj and (found := _find(files, settings, placement)):
+            return found.num_weights
+    return 0
+
+
+def is_published_with_tower(source: ModelSource) -> bool:
+    return _projector_of(source) not in (None, "idefics3")  # Few Llamas are SmolVLMs.
 
 
 def _find(files: ModelFiles, settings: Settings, placement: Placement) -> _Found | None:

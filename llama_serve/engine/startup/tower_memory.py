@@ -3,27 +3,22 @@
 The tower's worker starts before any rank loads weights, so this goes by the files' headers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import count_gpus
-from llama_serve.engine.startup.host_experts import (
-    HOST_MARGIN_BYTES,
-    ExpertSizes,
-    count_host_layers,
-)
-from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, estimate_dtype
-from llama_serve.engine.startup.placement import Ranks, first_shard
+from llama_serve.engine.startup.host_experts import HOST_MARGIN_BYTES
+from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, Footprint, Room, estimate_dtype
+from llama_serve.engine.startup.placement import Ranks, first_shard, list_idle_rooms
+from llama_serve.engine.startup.shares import choose_shares, list_shards
 from llama_serve.errors import NoRoomError
 from llama_serve.host import available_memory_bytes, total_memory_bytes
 from llama_serve.layers.source import ModelSource
-from llama_serve.weights.quantize_on_load import CHOICES
 
 PROCESS_BYTES = 768 * 2**20  # of host memory, for a worker with torch and transformers imported
 WORKING_BYTES = 2**30  # for the activations of the largest image
@@ -53,9 +48,15 @@ def require_room(
     if settings.mmproj_device != "auto":  # The admin has chosen its place.
         return
     is_on_gpu = count_gpus(settings) > 0
-    tower = _estimate_worker(num_weights * _bytes_per_weight(settings, source), is_on_gpu)
+    has_bfloat16 = is_on_gpu and torch.cuda.get_device_properties(FIRST_GPU).major >= 8
+    tower = estimate_tower(num_weights, settings, source, is_on_gpu, has_bfloat16)
     needs = [tower, estimate_decoder(settings, source, ranks), *(others or ())]
     free = _measure_whole(is_on_gpu) if others is None else _measure_free(is_on_gpu)
+    require_fit(needs, free, is_on_gpu)
+
+
+def require_fit(needs: Sequence[Need], free: Need, is_on_gpu: bool) -> None:
+    """Raise NoRoomError unless the `needs`, of which one is a tower's, fit in what is `free`."""
     missing_on_gpu = sum(need.gpu for need in needs) + memory.GPU_STEP_BYTES - free.gpu
     if is_on_gpu and missing_on_gpu > 0:
         raise NoRoomError(
@@ -69,25 +70,45 @@ def require_room(
         )
 
 
+def estimate_tower(
+    num_weights: int, settings: Settings, source: ModelSource, is_on_gpu: bool, has_bfloat16: bool
+) -> Need:
+    """Under --dtype auto, a tower may take float32 where there is no fast bfloat16."""
+    has_models_dtype = has_bfloat16 or settings.dtype != "auto"
+    itemsize = estimate_dtype(settings, source).itemsize if has_models_dtype else 4
+    return _estimate_worker(num_weights * itemsize, is_on_gpu)
+
+
 def estimate_decoder(settings: Settings, source: ModelSource, ranks: Ranks) -> Need:
     """Return the least that this machine's ranks need for a model, with the flags' context."""
-    if settings.quantize:
-        source = source.quantized(CHOICES[settings.quantize])
-    shard, num_local_ranks = first_shard(settings, ranks)
-    manifest, dtype = source.manifest(shard), estimate_dtype(settings, source)
+    source, rooms = memory.as_loaded(settings, source), list_idle_rooms(settings, ranks)
+    num_local_ranks = first_shard(settings, ranks)[1]
+    return estimate_shards(settings, source, rooms, num_local_ranks, count_gpus(settings) > 0)
+
+
+def estimate_shards(
+    settings: Settings,
+    source: ModelSource,
+    rooms: Sequence[Room],
+    num_local_ranks: int,
+    is_on_gpu: bool,
+) -> Need:
+    """As `estimate_decoder`, for the first ranks, under the shares that `rooms` would give."""
+    shards = list_shards(choose_shares(settings, source, rooms).shares, settings.pipeline)
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len
     num_tokens = num_tokens or min(LEAST_TOKENS, source.trained_seq_len)
-    cache = sum(memory.count_context_bytes(settings, source, manifest, dtype, num_tokens))
-    if not count_gpus(settings):
-        share = 1 if settings.kv_cache_tokens else memory.HOST_MEMORY_FRACTION
-        free = int(cache / (settings.memory_fraction or share))  # A cache takes only its share.
-        return Need(num_local_ranks * (source.count_weight_bytes(manifest, dtype, 1) + free))
-    on_gpu = source.count_weight_bytes(manifest, dtype, BLOCK) + cache
-    if not (num_layers := count_host_layers(settings, source)):
-        return Need(0, on_gpu)
-    experts = ExpertSizes.of(source, manifest, dtype, BLOCK)
-    on_host = num_local_ranks * (experts.count_host_bytes(num_layers) + HOST_MARGIN_BYTES)
-    return Need(on_host, on_gpu - experts.count_saved_bytes(num_layers))
+    share = 1 if settings.kv_cache_tokens else memory.HOST_MEMORY_FRACTION
+    dtype, host, gpu = estimate_dtype(settings, source), 0, 0
+    for rank in shards.keys() & range(num_local_ranks):
+        part = Footprint.estimate(settings, source, shards[rank], is_on_gpu)
+        cache = sum(memory.count_context_bytes(settings, source, part.manifest, dtype, num_tokens))
+        if not is_on_gpu:  # A cache takes only its share of what is free.
+            host += part.weights + int(cache / (settings.memory_fraction or share))
+        elif part.host_experts:
+            host += part.host_experts + HOST_MARGIN_BYTES
+        if is_on_gpu and rank == 0:
+            gpu = part.fixed + cache
+    return Need(host, gpu)
 
 
 def estimate_unsplit(path: Path, settings: Settings) -> Need:
@@ -101,14 +122,6 @@ def _estimate_worker(weight_bytes: int, is_on_gpu: bool) -> Need:
     if is_on_gpu:
         return Need(PROCESS_BYTES, CUDA_CONTEXT_BYTES + weight_bytes + WORKING_BYTES)
     return Need(PROCESS_BYTES + weight_bytes + WORKING_BYTES)
-
-
-def _bytes_per_weight(settings: Settings, source: ModelSource) -> int:
-    """Under --dtype auto, a tower may take float32 where there is no fast bfloat16."""
-    has_bfloat16 = count_gpus(settings) and torch.cuda.get_device_properties(FIRST_GPU).major >= 8
-    return (
-        estimate_dtype(settings, source).itemsize if has_bfloat16 or settings.dtype != "auto" else 4
-    )
 
 
 def _measure_free(has_gpu: bool) -> Need:

@@ -6,8 +6,10 @@ import torch
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.draft import find_draft, read_draft
+from llama_serve.engine.startup.forecast import Machine, forecast
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
+from llama_serve.plan.headers import make_candidate, open_headers
 from llama_serve.text.load import read_model_text
 from tests.support import drive
 
@@ -45,6 +47,19 @@ def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, mon
     monkeypatch.setattr(memory, "available_memory_bytes", lambda *_: 2**22)
     draft = load(tiny, "-md", tiny)
     assert 0 < draft.num_blocks * sum(draft.model.cache.block_bytes()) <= 2**22 / 8
+
+
+def test_the_plan_counts_it_as_a_start_does(tiny):
+    draft = load(tiny, "-md", tiny, "-c", 100)
+    settings = parse_flags(
+        ["--backend", "reference", "-m", str(tiny), "-md", str(tiny), "-c", "100"]
+    )
+    (sized,) = forecast([make_candidate(settings, open_headers(settings, 1))], Machine(1, 2**30))
+    size = memory.spell_size(sized.parts[0].weights + draft.cache_bytes)
+    assert sized.notes == (
+        f"its draft model takes {size} more on rank 0, with a KV cache of {16 * draft.num_blocks} "
+        "tokens",
+    )
 
 
 def test_a_gateway_refuses_only_the_strict_flag():

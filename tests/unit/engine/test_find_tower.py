@@ -1,5 +1,6 @@
 """Which models get a vision tower, from which file, and when it is left out."""
 
+import re
 import shlex
 import shutil
 from contextlib import nullcontext
@@ -14,10 +15,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from llama_serve import plan
 from llama_serve.api.core import model_loader
 from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded
 from llama_serve.command_line import parse_flags
-from llama_serve.engine.startup import memory, tower_memory
+from llama_serve.engine.startup import memory, placement, tower_memory
 from llama_serve.engine.startup.discover import find_decoders, locate_and_log
 from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError, LoadError
@@ -282,6 +284,29 @@ def test_the_context_of_the_flags_goes_before_a_tower_on_a_gpu(card, folder, tmp
     assert towers_at_start(f"-m {folder} {small}") == [False]
     assert tower_of(f"-m {folder} {small} --load on_demand")
     assert not tower_of(f"-m {folder} {large} --load on_demand")
+
+
+@pytest.mark.parametrize(("split", "has_tower"), [("0,1", True), ("1,0", False)])
+def test_a_tower_competes_only_with_the_first_cards_share(
+    card, folder, monkeypatch, capsys, split, has_tower
+):
+    flags = ["-m", str(folder), "-ts", split, "-c", str(tokens_in(5 * GIB, folder))]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(placement, "choose_device", mock.Mock())
+    assert bool(locate_and_log(parse_flags(flags), Ranks(2, 2), [])[0].tower) == has_tower
+    assert plan.main(["--cards", "8,8", *flags]) == 0
+    note = "its vision tower takes 1.6 GiB of the first GPU" if has_tower else "text alone: cuda:0"
+    assert note in capsys.readouterr().out
+
+
+def test_the_plans_cache_is_smaller_beside_a_tower_on_the_gpu(folder, capsys):
+    def count_tokens(flags):
+        assert plan.main(f"--cards 6 -m {folder} -c 500000 -np 1024 {flags}".split()) == 0
+        return int(re.search(r"KV cache of (\d+)", capsys.readouterr().out)[1])
+
+    alone = count_tokens("--no-mmproj")
+    assert count_tokens("") < 0.8 * alone
+    assert count_tokens("--mmproj_device cpu") == alone
 
 
 def test_a_small_host_leaves_out_a_tower_unless_it_is_asked_for(gemma, tmp_path, monkeypatch):

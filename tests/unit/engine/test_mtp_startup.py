@@ -8,13 +8,16 @@ import gguf
 import pytest
 import torch
 
+from llama_serve import plan
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import loading, memory, warmup
 from llama_serve.engine.startup.discover import FoundModel
+from llama_serve.engine.startup.forecast import Machine, forecast
 from llama_serve.engine.startup.mtp import _open_head, add_mtp_heads
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model
+from llama_serve.plan.headers import make_candidate, open_headers
 from tests.support import drive, mtp_heads
 
 
@@ -71,6 +74,41 @@ def test_a_head_gives_way_to_the_context(paths, monkeypatch, caplog, flags):
     assert capacity == start(paths[0], no_mtp=True, **flags)[1]
     assert "without its MTP head: it does not fit in memory" in caplog.text
     assert start(paths[0], **flags | {"max_seq_len": 1024})[0].model.mtp
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "flags", "has_head"),
+    [
+        (64, {}, True),
+        (64, {"quantize": "int8"}, True),
+        (64, {"no_mtp": True}, False),
+        (12, {}, False),
+    ],
+)
+def test_the_plan_counts_a_head_as_a_start_does(paths, monkeypatch, free_mib, flags, has_head):
+    monkeypatch.setattr("llama_serve.engine.startup.forecast.PROCESS_BYTES", 0)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: free_mib * 2**20)
+    flags = flags | {"memory_fraction": 1.0, "max_batch_size": 1, "backend": "reference"}
+    cold, capacity = start(paths[0], **flags)
+    settings = Settings(model=str(paths[0]), **flags)
+    model = make_candidate(settings, open_headers(settings, 1))
+    sized, bare = (
+        forecast([each], Machine(1, free_mib * 2**20))[0]
+        for each in (model, replace(model, head=None))
+    )
+    assert bool(cold.model.mtp) == has_head
+    assert sized.parts[0].weights - bare.parts[0].weights == cold.weight_bytes
+    assert sized.parts[0].cost == memory.read_cost(cold.model.cache)
+    assert sized.context == capacity.max_seq_len
+
+
+def test_the_plan_counts_a_head_from_a_config_alone(paths, tmp_path, capsys):
+    shutil.copy(paths[0] / "config.json", tmp_path)
+    printed = []
+    for path in (paths[0], tmp_path):
+        assert plan.main(f"--cards 8,8 -ts 3,1 --quantize int8 -m {path}".split()) == 0
+        printed.append(capsys.readouterr().out.partition(" on GPUs")[2])
+    assert "with its MTP head" in printed[0] == printed[1]
 
 
 def test_a_head_is_refused_to_a_pipeline(paths):

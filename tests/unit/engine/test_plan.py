@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 from llama_serve import plan
 from llama_serve.command_line import parse_flags
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import memory, placement, shares
+from llama_serve.engine.cache.sizing import CacheCost, StateCost
+from llama_serve.engine.startup import loading, memory, placement, shares
+from llama_serve.engine.startup.discover import FoundModel
 from llama_serve.engine.startup.memory import GpuMemory, Room
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
@@ -129,17 +132,77 @@ def test_it_names_the_fewest_layers_of_experts_to_move(run, tmp_path):
     run(folder, f"--cards 16 -c 9999 --n_cpu_moe {count - 1}", status=1)
 
 
-def test_a_model_takes_more_of_the_card_that_an_earlier_one_has_left_free(
-    qwen3_14b, tmp_path, capsys
-):
+@pytest.fixture
+def plan_tables(tmp_path, capsys):
+    def plan_tables(cards, tables, status=0):
+        (tmp_path / "team.json").write_text(json.dumps({"models": tables}))
+        assert plan.main(["--cards", cards, "--config", str(tmp_path / "team.json")]) == status
+        return dict(
+            zip(tables, map(list_rows, capsys.readouterr().out.split("\n\n")), strict=False)
+        )
+
+    return plan_tables
+
+
+@pytest.mark.parametrize("order", [("code", "chat"), ("chat", "code")])
+def test_a_model_takes_more_of_the_card_that_another_leaves_free(qwen3_14b, plan_tables, order):
     table = {"model": str(qwen3_14b)}
     tables = {"code": table | {"tensor_split": [0, 1]}, "chat": table}
-    (tmp_path / "team.json").write_text(json.dumps({"models": tables}))
-    assert plan.main(["--cards", "80,80", "--config", str(tmp_path / "team.json")]) == 0
-    code, chat = map(list_rows, capsys.readouterr().out.split("chat on GPUs"))
+    rows = plan_tables("80,80", {name: tables[name] for name in order})
+    code, chat = rows["code"], rows["chat"]
     assert list(code) == [1]
     assert chat[0][0] > 55
     assert 65 < code[1][-1] + chat[1][-1] < 0.9 * 80
+
+
+def test_shares_leave_room_for_another_models_context(qwen3_14b, plan_tables):
+    """The first model's weights and cache leave under 5 GiB of its card."""
+    table = {"model": str(qwen3_14b)}
+    code = table | {"tensor_split": [0, 1], "kv_cache_tokens": 290_000}
+    assert plan_tables("80,80", {"code": code, "chat": table})["chat"][0][0] > 85
+
+
+def test_a_model_after_one_that_overfills_the_card_is_reported(qwen3_14b, plan_tables):
+    plan_tables("24", {name: {"model": str(qwen3_14b)} for name in "ab"}, status=1)
+
+
+def test_a_start_reads_first_the_models_whose_shares_are_given(tiny, monkeypatch):
+    def choose_shares(settings, source, rooms, draft):
+        seen.append((settings.alias, GIB - rooms[0].most))
+        return shares.Choice((1,))
+
+    monkeypatch.setattr(shares, "choose_shares", choose_shares)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: GIB)
+    seen, flags = [], {"backend": "reference", "kv_cache_tokens": 160}
+    both = Settings(alias="free", **flags), Settings(alias="given", tensor_split="1", **flags)
+    found = [FoundModel(each.alias, tiny, each, open_model(tiny)) for each in both]
+    free, given = loading.read_together(found, drive.ALONE, mock.Mock(), memory.NO_NEIGHBOURS)
+    assert (free.name, given.name) == ("free", "given")
+    assert seen == [("given", 0), ("free", 10 * sum(given.model.cache.block_bytes()))]
+
+
+def test_a_rank_outside_a_recurrent_model_sets_nothing_aside_for_its_state():
+    outside, inside = (CacheCost((None,), (size,), StateCost(size, 0)) for size in (0, 1))
+    settings = Settings(state_cache_mib=1024)
+    assert [memory.count_least_state_bytes(settings, c) for c in (outside, inside)] == [0, GIB]
+
+
+def test_rank_0_takes_a_smaller_share_beside_a_draft_model(run, qwen3_14b, tmp_path):
+    values = real_shapes.QWEN3_14B | {"num_hidden_layers": 4}
+    flags = f"--cards 2x24 -md {real_shapes.write_config(tmp_path / 'small', 'qwen3', values)}"
+    printed, equal = run(qwen3_14b, flags), run(qwen3_14b, f"{flags} -ts 1,1")
+    assert re.search(r"draft model takes 5\.\d GiB more on rank 0", printed)
+    assert list_rows(printed)[0][0] < 45
+    assert count_tokens(printed) > 1.5 * count_tokens(equal)
+
+
+def test_a_draft_model_that_does_not_fit_changes_no_shares(run, qwen3_14b):
+    printed = run(qwen3_14b, f"--cards 2x24 -md {qwen3_14b}")
+    assert "without its draft model" in printed
+    assert list_rows(printed) == list_rows(run(qwen3_14b, "--cards 2x24"))
+    assert "no room for --draft_model" in run(
+        qwen3_14b, f"--cards 24,20 --draft_model {qwen3_14b}", 1
+    )
 
 
 @pytest.mark.parametrize("cards", ["", "24,", "0", "0x24", "lots", "24;12"])
