@@ -94,6 +94,7 @@ def _race(file: File, rules: Rules) -> Iterator[str]:
                 with pool.use(server) as running:
                     request = replace(request, fields={**request.fields, **fields})
                     replies[name] += client.complete_all(running.port, [request])
+                print(f"  {name}: {replies[name][-1].decode_rate:.1f}", file=sys.stderr)
     drafted, _, plain, *_ = replies.values()
     if [reply.text for reply in drafted] != [reply.text for reply in plain]:
         raise BenchmarkError("the draft model changed a reply")
