@@ -76,9 +76,11 @@ class Sampler:
 
     def _apply_masks(self, logits: Tensor) -> None:
         """Unpack all bitmasks at once, so that each row costs a GPU's host only one launch."""
-        words = self._upload[self._masks_key].view(len(self._masked_rows), -1, 1)
-        bits = 1 << torch.arange(32, dtype=torch.int32, device=logits.device)
-        banned = (words & bits).logical_not().flatten(1)[:, : self._vocab_size]
+        masks, values = self._upload[self._masks_key], torch.arange(256, device=logits.device)
+        # For each value of a mask's byte, eight bools in one word: whether each token is banned.
+        table = (values[:, None] >> values[:8] & 1).logical_not().view(torch.int64).flatten()
+        words = table.index_select(0, masks.view(torch.uint8).int())
+        banned = words.view(torch.bool).view(len(self._masked_rows), -1)[:, : self._vocab_size]
         for row, is_banned in zip(self._masked_rows, banned, strict=True):
             logits[row].masked_fill_(is_banned, -torch.inf)
 
