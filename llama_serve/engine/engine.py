@@ -78,11 +78,11 @@ class Engine:
         outputs, submit_s = [], 0.0
         if self._in_flight and _reads_tokens_in_flight(scheduled):
             # The device runs this step's layers while the host advances grammars and penalties.
-            sample = model.submit_layers(scheduled)
+            sample = model.runner.submit_layers(scheduled)
             submit_s, outputs = self._charge(model), self.collect_all()
             sample()
         else:
-            model.submit(scheduled)
+            model.runner.submit(scheduled)
         submit_s += self._charge(model)
         max_ahead = max((len(each.scheduled.step.token_ids) for each in self._in_flight), default=0)
         self._in_flight.append(PendingStep(model, scheduled, started_at, submit_s, max_ahead))

@@ -1,6 +1,6 @@
 """The engine's state for one model: its runner, scheduler, token budget and images' rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llama_serve.engine.batch import Batch
@@ -52,16 +52,6 @@ class ModelState:
         if is_bidirectional:
             require_room(job, self.scheduler.cache)
         return job
-
-    def submit(self, scheduled: ScheduledStep) -> None:
-        self.runner.submit(scheduled)
-        self.scheduler.speculator.observe(scheduled.step, scheduled.requests, self.runner.hidden)
-
-    def submit_layers(self, scheduled: ScheduledStep) -> Callable[[], None]:
-        """See `Runner.submit_layers`."""
-        sample = self.runner.submit_layers(scheduled)
-        self.scheduler.speculator.observe(scheduled.step, scheduled.requests, self.runner.hidden)
-        return sample
 
     def observe_time(self, scheduled: ScheduledStep, elapsed_s: float) -> None:
         self.budget.observe(len(scheduled.step.token_ids), elapsed_s)

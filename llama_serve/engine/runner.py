@@ -30,7 +30,6 @@ class Runner:
         model.cache.allocate(num_blocks)
         self.model = model
         self.group = model.ops.group
-        self.hidden: Tensor | None = None  # the latest step's, for a proposer
         self._forward = self._capture(max_tokens)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.group.device)
         self._last_sample = self._no_tokens
@@ -42,7 +41,6 @@ class Runner:
         Every rank must exhaust the iterator, but only rank 0 gets the whole vocabulary.
         """
         hidden, logit_rows = self._run_layers(step, upload or Upload())
-        self.hidden = hidden
         return (
             self.model.logits(hidden.index_select(0, logit_rows[start : start + HEAD_ROWS]))
             for start in range(0, len(logit_rows), HEAD_ROWS)

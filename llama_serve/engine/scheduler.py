@@ -36,7 +36,6 @@ class ScheduledStep:
     step: Step
     sampled: list[Row]  # the first logit rows; the rows of one request are adjacent
     scored: list[tuple[Request, int]]  # the other rows, for prompt logprobs: (request, next token)
-    requests: Sequence[Request] = ()  # one for each of the step's sequences
     speculation: Speculation = NO_SPECULATION
 
     @property
@@ -146,7 +145,7 @@ class Scheduler:
         if self._ids_with_images:
             step = with_images(step, [request.images for request in requests])
         step = self._complete_step(step, requests)
-        return ScheduledStep(step, sampled, scored, requests, speculation)
+        return ScheduledStep(step, sampled, scored, speculation)
 
     def update(
         self, scheduled: ScheduledStep, tokens: list[int], logprobs: Mapping[int, Logprobs]

@@ -14,7 +14,6 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.sampling.sampler import Sampler
-from llama_serve.parallel.step import Step
 
 
 class Guess(NamedTuple):
@@ -55,13 +54,6 @@ class Proposer:
         cannot draft for the request.
         """
         return 0
-
-    def observe(self, step: Step, requests: Sequence[Request], hidden: Tensor | None) -> None:
-        """See each step of the target, prefill included, just after it is submitted.
-
-        `requests` has one entry for each sequence. `hidden` is the decoder's output, [tokens,
-        hidden], which the next step overwrites. A pipeline has none.
-        """
 
     def forget(self, request: Request) -> None:
         """Free whatever is held for a request that has ended. It may never have been seen."""

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.request import Request
 from llama_serve.engine.speculative.costs import Costs
@@ -12,7 +10,6 @@ from llama_serve.engine.speculative.model_drafts import ModelDrafts
 from llama_serve.engine.speculative.ngram import NgramProposer
 from llama_serve.engine.speculative.plan import Draft, Plan
 from llama_serve.engine.speculative.proposer import Proposer
-from llama_serve.parallel.step import Step
 
 # Until it is measured: the cost of one more row, as a fraction of a one-row step.
 INITIAL_ROW_COSTS = {"cpu": 0.4, "cuda": 0.05}
@@ -70,11 +67,6 @@ class Speculator:
         self._fill(plan)
         drafts = {d.request: self._reserve(d, num_running - 1) for d in plan.drafts if d.tokens}
         return Speculation(drafts, plan.awaits_tokens, plan.costs, plan.proposer_s)
-
-    def observe(self, step: Step, requests: Sequence[Request], hidden: Tensor | None) -> None:
-        """See `Proposer.observe`."""
-        if self._model:
-            self._model.proposer.observe(step, requests, hidden)
 
     def forget(self, request: Request) -> None:
         self._ngrams.forget(request)
