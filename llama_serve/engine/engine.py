@@ -107,6 +107,8 @@ class Engine:
         elif num_tokens >= pending.max_tokens_ahead:
             # A step behind a larger one in the pipeline would measure the larger one's time.
             model.observe_time(scheduled, self._charged_until - pending.started_at)
+        else:
+            scheduled.speculation.observe_untimed()
         return model.scheduler.update(scheduled, *results)
 
     def _charge(self, model: ModelState) -> float:

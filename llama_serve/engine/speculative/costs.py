@@ -44,12 +44,17 @@ class Costs:
         """Return what each draft row adds to a step of the target that has `num_rows` of them."""
         return self._per_row[_bucket(num_rows)]
 
+    def start_interval(self) -> None:
+        """Count a plain step, after which steps may have drafts again."""
+        if self.needs_plain_step:
+            self._interval = min(INTERVAL_GROWTH * self._interval, LAST_INTERVAL)
+        self._age = 0
+
     def observe_step(self, num_rows: int, elapsed_s: float) -> None:
         """Record a step of the target, with `num_rows` draft rows."""
         if not num_rows:
-            if self.needs_plain_step:
-                self._interval = min(INTERVAL_GROWTH * self._interval, LAST_INTERVAL)
-            self.plain_s, self._age = elapsed_s, 0
+            self.start_interval()
+            self.plain_s = elapsed_s
             self._sampled.clear()
             return
         self._age += 1

@@ -33,6 +33,11 @@ class Speculation:
             num_rows = sum(map(len, self.drafts.values()))
             self.costs.observe_step(num_rows, elapsed_s - self.proposer_s)
 
+    def observe_untimed(self) -> None:
+        """Record a step that could not be timed, so that drafts do not wait for one that can."""
+        if self.costs and self.costs.needs_plain_step and not any(self.drafts.values()):
+            self.costs.start_interval()
+
 
 NO_SPECULATION = Speculation()
 

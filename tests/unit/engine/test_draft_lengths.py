@@ -1,11 +1,15 @@
 """Drafts against a simulated clock: they speed up what can be guessed, and else cost little."""
 
 import random
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
 
+from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.engine import Engine
+from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.speculative import model_drafts
 from llama_serve.engine.speculative.proposer import Guess, Proposer
@@ -107,3 +111,34 @@ def test_a_long_match_wins_over_the_model(monkeypatch):
     file = server.rng.choices(range(1, 10**6), k=150)
     assert server.serve(700, file * 6) < 0.2
     assert server.num_passes == 0
+
+
+class TwoStages:
+    """A pipeline's runner, whose model counts from 1 to 8 again and again."""
+
+    group = SimpleNamespace(num_stages=2)
+
+    def __init__(self):
+        self.steps = deque()
+
+    def submit(self, scheduled):
+        self.steps.append(scheduled.step)
+
+    def collect(self):
+        step = self.steps.popleft()
+        return (step.token_ids[step.logit_rows] % 8 + 1).tolist(), {}
+
+
+def test_a_micro_batch_that_is_always_behind_a_larger_one_goes_on_drafting():
+    """Its plain steps are never timed, so it must not wait for one that is."""
+    scheduler = Scheduler(CacheManager(400), max_batch_size=8)
+    engine = Engine(ModelState(TwoStages(), scheduler, TokenBudget(512)))
+    engine.add(Job(0, [1], 1000))
+    engine.add(Job(1, [2], 1000))
+    outputs = engine.step()
+    engine.add(Job(2, [*range(1, 9)] * 3, 600, max_draft_tokens=7))
+    while 2 in scheduler.requests:
+        outputs += engine.step()
+    own = [output.tokens for output in outputs if output.id == 2]
+    assert [token for tokens in own for token in tokens] == [*range(1, 9)] * 75
+    assert len(own) < 200
