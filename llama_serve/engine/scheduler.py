@@ -25,7 +25,8 @@ from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import Step
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
-# If drafting requests have more of a step's rows, their sitting out costs more than overlap saves.
+# A request with a draft in flight sits out an overlapped step. If such requests have more than this
+# share of the rows, that costs more than overlap saves.
 MAX_IDLED_SHARE = 1 / 4
 
 

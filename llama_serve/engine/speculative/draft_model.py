@@ -22,7 +22,7 @@ from llama_serve.engine.speculative.proposer import Guess, Proposer, draw_guesse
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.step import BLOCK_SIZE, Step, count_blocks
 
-PASS_TOKENS = {"cpu": 256, "cuda": 2048}  # A longer backlog is read over several of the steps.
+PASS_TOKENS = {"cpu": 256, "cuda": 2048}  # A longer backlog takes several passes.
 
 
 @dataclass
