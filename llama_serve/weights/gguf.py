@@ -183,7 +183,7 @@ class GgufCheckpoint(StoredCheckpoint):
         """llama.cpp's name for a tensor. One that it has no name for keeps Hugging Face's."""
         known, own = _module_names(self._mapping.architecture), {**FUSED, **self._mapping.names}
         name = name.replace("correction_bias", "correction.bias")
-        name = MTP.sub(f"model.layers.{self.config_values['num_hidden_layers']}.", name)
+        name = MTP.sub(lambda _: f"model.layers.{self.config_values['num_hidden_layers']}.", name)
         if not (match := LAYER.fullmatch(name)):
             module, _, suffix = name.rpartition(".")
             return f"{own.get(module) or known.get(module, module)}.{suffix}"

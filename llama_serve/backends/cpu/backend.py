@@ -60,12 +60,12 @@ class CpuBackend(Backend[Matrix, Tensor]):
 
     def _meet_peers(self, timeout_s: float) -> Tensor | None:
         group = self.group
-        pids = group.all_gather_int_in_stage(os.getpid())
+        # Every stage takes part in these, even one whose own ranks share no memory.
+        pids, ranks = map(group.all_gather_int_in_stage, (os.getpid(), group.world_rank))
         self._mailboxes = map_shared(group, group.size * self.library.constant("mailbox_bytes"))
         if self._mailboxes is None:
             log.info("the ranks share no memory, so their collectives go through gloo")
             return None
-        ranks = group.all_gather_int_in_stage(group.world_rank)
         self._ids = torch.tensor([pids, ranks])
         mailboxes, timeout_ms = self._mailboxes.data_ptr(), int(timeout_s * 1000)
         ids = (row.data_ptr() for row in self._ids)

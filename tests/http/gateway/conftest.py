@@ -97,6 +97,7 @@ def world(tmp_path_factory, nowhere):
             "brisk": {"upstreams": (a.url,), "upstream_timeout": 1.3},
             "pair": {"upstreams": (a.url, b.url)},
             "llama.cpp": {"upstreams": (b.url,)},
+            "seeing": {"upstreams": (b.url,)},  # No test teaches the gateway that it lacks a route.
             "tuned": {
                 "upstreams": (f"{a.url}/team/v1/",),
                 "model": "their/name",

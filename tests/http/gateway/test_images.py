@@ -57,7 +57,7 @@ def logged(person):
 
 @pytest.mark.parametrize("index", range(len(bodies("", ""))))
 def test_an_image_is_passed_on_counted_as_one_and_logged_by_its_digest(new_person, other, index):
-    person, fields = new_person(quota=2 * TOKENS_PER_IMAGE), {"model": "llama.cpp", "stream": False}
+    person, fields = new_person(quota=2 * TOKENS_PER_IMAGE), {"model": "seeing", "stream": False}
     route, body = bodies(BASE64, DATA_URL)[index]
     other.answer = lambda call: call.reply(ANY_REPLY)
     assert person.post(route, json=body | fields).status_code == 200
