@@ -37,6 +37,8 @@ SITUATIONS = {
     "drafted": Situation({}, has_drafts=True),
     # For Triton's interpreter, which is slow: chunks, a prefix hit, preemption and drafts in one.
     "all at once": Situation({"token_budget": 24, "num_blocks": 3}, 1, True, prompts=(2, 1)),
+    # Under LongRoPE a reply is computed again in mid-way, and only this order leaves two drafts.
+    "all at once, reversed": Situation({"token_budget": 24, "num_blocks": 3}, 1, True, (1, 2)),
     # Added to a model's other situations if it has a sliding window, except on the slow cuda.
     "sliding": Situation({"token_budget": 40, "overlap": True}, 2, True, (4,), True),
 }

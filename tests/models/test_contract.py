@@ -61,6 +61,8 @@ def cases(table):
 
 def choose_situations(name, backend, num_ranks):
     """A real model is slow, as are gloo and the interpreter. The scheduler treats all alike."""
+    if backend == "cuda" and name == "phi4-mini":
+        return ("all at once, reversed",)
     if backend == "cuda":
         return ("all at once", "sliding") if name == "qwen2" else ("all at once",)
     if name == "smollm":
