@@ -12,7 +12,7 @@ from typing import Any
 
 _Change = Callable[[str], str]
 
-_DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
+DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 # The fields on the way to an image. A tool's arguments and schemas are not among them.
 _BODY_FIELDS = ("messages", "input", "prompt", "system")
 _PART_FIELDS = ("content", "output", "source")
@@ -36,14 +36,18 @@ def take_images(body: dict[str, Any], stand_in: str = "") -> tuple[dict[str, Any
     return map_images(body, take), images
 
 
+def decode_base64(data: str) -> bytes:
+    """Decode either alphabet, with or without its padding, or raise ValueError."""
+    return base64.urlsafe_b64decode(data + "==")
+
+
 def name_image(image: str) -> str:
     """What a log keeps of an image: its file's digest, if the request holds the file."""
-    header = _DATA_URL.match(image)
+    header = DATA_URL.match(image := image.lstrip())
     data = image[header.end() :] if header else image
     if ":" not in data:  # as any other URL has
         with contextlib.suppress(ValueError):
-            file = base64.urlsafe_b64decode(data + "==")  # takes both alphabets, and excess padding
-            return f"[image sha256:{hashlib.sha256(file).hexdigest()}]"
+            return f"[image sha256:{hashlib.sha256(decode_base64(data)).hexdigest()}]"
     return "[image]"
 
 

@@ -9,7 +9,7 @@ from llama_serve.api.core.vision.reader import ImageReader
 from llama_serve.api.core.vision.rows import RowCache
 from llama_serve.api.core.vision.tower import Tower
 from llama_serve.config.settings import Settings
-from llama_serve.errors import FatalError, LoadError
+from llama_serve.errors import FatalError, needs_more_room
 from llama_serve.host import total_memory_bytes
 from llama_serve.ipc.messages import Load, Ready
 from llama_serve.text.tokenizers.base import Tokenizer
@@ -54,8 +54,7 @@ def start_tower(
                 raise FatalError(f"its tokenizer lacks the control token {marker}")
         return tower
     except FatalError as error:
-        may_retry = can_evict and isinstance(error, LoadError) and error.lacks_room
-        if load.tower.is_required or may_retry or is_abandoned():
+        if load.tower.is_required or (can_evict and needs_more_room(error)) or is_abandoned():
             raise
         log.warning("%s serves text alone, as with --no_mmproj: %s", load.name, error)
         return None

@@ -15,6 +15,7 @@ from llama_serve.api.core.meter import current_meter
 from llama_serve.api.core.vision.rows import as_error
 from llama_serve.api.core.vision.tower import Tower
 from llama_serve.api.http.body import claim_room
+from llama_serve.api.http.image_fields import DATA_URL, decode_base64
 from llama_serve.api.http.large_bodies import MAX_BODY_BYTES
 from llama_serve.api.http.settings import current_settings
 from llama_serve.api.http.waitress import current_client
@@ -26,7 +27,6 @@ from llama_serve.text.fair_share import FairSemaphore, requester
 FETCH_S = 30  # for all of a request's URLs
 NUM_LAYOUTS = 16_384  # that are remembered
 
-_DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]{1,31}:", re.IGNORECASE)
 _BASE64 = re.compile(r"[\w+/=\s-]+", re.ASCII)
 
@@ -70,7 +70,7 @@ def _open(source: str) -> tuple[bytes, Callable[[], bytes]]:
     """
     if not source:
         raise InputError("has no data, and this server keeps no files; send it in base64")
-    if header := _DATA_URL.match(source):
+    if header := DATA_URL.match(source):
         start = header.end()
     elif _SCHEME.match(source) and source[:5].lower() != "data:":
         data = _fetch(source)
@@ -95,7 +95,7 @@ def _fetch(url: str) -> bytes:
 
 
 def _decode(source: str, start: int) -> bytes:
-    try:  # This takes either alphabet, and with spare padding it takes a text that lacks its own.
-        return base64.urlsafe_b64decode(source[start:] + "==")
+    try:
+        return decode_base64(source[start:])
     except ValueError:
         raise InputError("is not valid base64; is it cut short?") from None
