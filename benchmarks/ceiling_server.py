@@ -31,7 +31,7 @@ from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.runner import HEAD_ROWS, Runner
 from llama_serve.engine.sampling.grammar import GrammarCompiler
 from llama_serve.engine.scheduler import Scheduler
-from llama_serve.engine.startup.memory import STEP_TOKENS
+from llama_serve.engine.startup.capacity import STEP_TOKENS
 from llama_serve.ipc.messages import Load, Ready
 from llama_serve.launch.rank import start_api_server
 from llama_serve.layers.decoder import Decoder

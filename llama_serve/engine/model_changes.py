@@ -14,8 +14,8 @@ from llama_serve.engine.engine import Engine
 from llama_serve.engine.model_state import ModelState, make_scheduler
 from llama_serve.engine.rank_models import RankModels
 from llama_serve.engine.sampling.grammar import GrammarCompiler
+from llama_serve.engine.startup.capacity import count_step_tokens
 from llama_serve.engine.startup.discover import locate_and_log, ranks_of
-from llama_serve.engine.startup.memory import count_step_tokens
 from llama_serve.errors import FatalError, LoadError, first_line, needs_more_room
 from llama_serve.ipc.messages import Answer, Close, Failed, Load, Locate, Open, Outputs, ToEngine
 from llama_serve.ipc.pipe import Pipe

@@ -14,6 +14,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend
+from llama_serve.engine.startup.fit import estimate_context_tokens
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
@@ -101,7 +102,7 @@ def test_the_estimate_before_loading_counts_codes_and_scales(monkeypatch):
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2**30)
     source = ModelSource.random(*shaped(32, 32, 6, 3, 64), torch.bfloat16)
     plain, int8 = (
-        memory.estimate_context_tokens(Settings(kv_dtype=name), source, drive.ALONE.shard, 1)
+        estimate_context_tokens(Settings(kv_dtype=name), source, drive.ALONE.shard, 1)
         for name in ("auto", "int8")
     )
     assert int8 / plain == pytest.approx(128 / 68, rel=1e-3)

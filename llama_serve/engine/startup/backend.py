@@ -11,8 +11,8 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.reference import ReferenceBackend
 from llama_serve.config.settings import Settings
+from llama_serve.engine.startup.capacity import DEFAULT_BATCH_SIZE
 from llama_serve.engine.startup.cards import require_usable_cards
-from llama_serve.engine.startup.memory import DEFAULT_BATCH_SIZE
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError, first_line
 from llama_serve.host import usable_cores

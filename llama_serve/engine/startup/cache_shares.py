@@ -12,6 +12,12 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.cache.sizing import CacheCost, Sizes, count_useful_blocks, find_largest
 from llama_serve.engine.cache.snapshots import SLOTS_PER_AGENT
 from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.capacity import (
+    DEFAULT_BATCH_SIZE,
+    USEFUL_CONTEXT_TOKENS,
+    count_least_state_bytes,
+    count_step_tokens,
+)
 from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours, Room
 from llama_serve.parallel.group import Group
 from llama_serve.parallel.step import count_blocks
@@ -37,21 +43,21 @@ class CacheRequest:
     def of(
         cls, settings: Settings, trained_seq_len: int, cost: CacheCost, group: Group
     ) -> "CacheRequest":
-        batch_size = settings.max_batch_size or memory.DEFAULT_BATCH_SIZE
-        return cls(settings, trained_seq_len, cost, memory.count_step_tokens(group, batch_size))
+        batch_size = settings.max_batch_size or DEFAULT_BATCH_SIZE
+        return cls(settings, trained_seq_len, cost, count_step_tokens(group, batch_size))
 
     @property
     def useful_bytes(self) -> int:
         """As `min_bytes`, but with a useful context if no flag gives one."""
         if self.settings.kv_cache_tokens or self.settings.max_seq_len:
             return self.min_bytes
-        num_tokens = min(memory.USEFUL_CONTEXT_TOKENS, self.trained_seq_len)
+        num_tokens = min(USEFUL_CONTEXT_TOKENS, self.trained_seq_len)
         kv_bytes = self.cost.count_least_bytes(num_tokens, is_one_request=True)
         return kv_bytes + self.min_bytes - self._min_kv_bytes
 
     @property
     def min_bytes(self) -> int:
-        return self._min_kv_bytes + memory.count_least_state_bytes(self.settings, self.cost)
+        return self._min_kv_bytes + count_least_state_bytes(self.settings, self.cost)
 
     @property
     def max_bytes(self) -> int:
@@ -111,7 +117,7 @@ class CacheRequest:
 
     @property
     def _max_batch_size(self) -> int:
-        return self.settings.max_batch_size or memory.DEFAULT_BATCH_SIZE
+        return self.settings.max_batch_size or DEFAULT_BATCH_SIZE
 
     @property
     def _max_blocks(self) -> int:

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
 from llama_serve.backends.base import AnyBackend
@@ -23,12 +22,12 @@ from llama_serve.engine.speculative.draft_model import DraftModel
 from llama_serve.engine.speculative.speculator import MAX_BATCH_SIZES
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend
-from llama_serve.engine.startup.memory import Footprint, Neighbours, Room
+from llama_serve.engine.startup.footprint import Footprint, as_loaded
+from llama_serve.engine.startup.memory import Neighbours, Room
 from llama_serve.errors import FatalError, NoRoomError, first_line
 from llama_serve.files.gguf_names import is_mtp_name
 from llama_serve.ipc.messages import Job
 from llama_serve.layers.decoder import Decoder
-from llama_serve.layers.manifest import Manifest
 from llama_serve.layers.source import ONE_RANK, ModelSource
 from llama_serve.models.registry import open_model
 from llama_serve.parallel.group import Group
@@ -121,14 +120,15 @@ def read_draft(
     own = replace(settings, max_batch_size=2 * MAX_BATCH_SIZES[group.device.type], draft_tokens=0)
     is_gpu = group.device.type == "cuda"
     with dropping(settings):
-        source = memory.as_loaded(settings, source, group.device)
+        source = as_loaded(settings, source, group.device)
         ops = choose_backend(own, group, source)
         weights = source.count_weight_bytes(source.whole, ops.dtype, ops.quantized_input_unit)
         room = memory.read_room(settings, group, neighbours).most - weights
         room -= memory.GPU_ACTIVATION_BYTES if is_gpu else 0
         if target_ops.group.has_shard:
-            manifest = target.manifest(target_ops.group.shard)
-            room -= count_target_bytes(settings, target, manifest, target_ops.dtype, is_gpu)
+            shard, unit = target_ops.group.shard, target_ops.quantized_input_unit
+            part = Footprint.of(settings, target, shard, target_ops.dtype, unit, is_gpu)
+            room -= count_target_bytes(settings, part, is_gpu)
         if room < 0:
             raise NoRoomError(f"{group.device} is {-room / 2**30:.2f} GiB short; {LESS_MEMORY}")
         with memory.must_fit(group, "load its weights", LESS_MEMORY):
@@ -151,12 +151,10 @@ def size_cache(settings: Settings, source: ModelSource, room: int, block_bytes: 
     return num_blocks if num_blocks >= min(wanted, count_blocks(LEAST_TOKENS)) else 0
 
 
-def count_target_bytes(
-    settings: Settings, target: ModelSource, manifest: Manifest, dtype: torch.dtype, is_gpu: bool
-) -> int:
+def count_target_bytes(settings: Settings, target: Footprint, is_gpu: bool) -> int:
     """Return the least memory that must stay free on a rank for its part of the target's caches."""
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len or LEAST_TOKENS
-    size = sum(memory.count_context_bytes(settings, target, manifest, dtype, num_tokens))
+    size = sum(target.count_context_bytes(settings, num_tokens))
     return size if is_gpu else int(size / (settings.memory_fraction or memory.HOST_MEMORY_FRACTION))
 
 

@@ -19,8 +19,10 @@ from llama_serve.engine.cache.sizing import CacheCost, find_largest
 from llama_serve.engine.startup import draft, memory, mtp, tower_memory
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_cache_bytes, divide
-from llama_serve.engine.startup.memory import Capacity, Footprint, GpuMemory, Room, spell_size
-from llama_serve.engine.startup.shares import BEFORE_WARM_UP, Choice, choose_shares, list_shards
+from llama_serve.engine.startup.capacity import USEFUL_CONTEXT_TOKENS, Capacity, plan_capacity
+from llama_serve.engine.startup.footprint import Footprint, as_loaded, estimate_dtype, read_cost
+from llama_serve.engine.startup.memory import BEFORE_WARM_UP, GpuMemory, Room, spell_size
+from llama_serve.engine.startup.shares import Choice, choose_shares, list_shards
 from llama_serve.engine.startup.tower_memory import Need
 from llama_serve.errors import FatalError, NoRoomError
 from llama_serve.layers.cache import ModelCache
@@ -126,7 +128,7 @@ def list_cures(
     changes += [("quantize", choice) for choice in CHOICES]
     if machine.gpus and any(source.whole.expert_stacks for source in sources):
         num_layers = max(source.config.num_hidden_layers for source in sources)
-        useful = min(memory.USEFUL_CONTEXT_TOKENS, *(source.trained_seq_len for source in sources))
+        useful = min(USEFUL_CONTEXT_TOKENS, *(source.trained_seq_len for source in sources))
         wanted = min(model.settings.max_seq_len or useful for model in models)
         too_few = find_largest(num_layers - 1, lambda n: find_context(n_cpu_moe=n) < wanted)
         changes.append(("n_cpu_moe", too_few + 1))
@@ -139,7 +141,7 @@ class _Load:
     """What one model holds so far. Each `add_` method stands for one phase of a start."""
 
     def __init__(self, model: Candidate, is_gpu: bool) -> None:
-        self.settings, self.source = model.settings, memory.as_loaded(model.settings, model.source)
+        self.settings, self.source = model.settings, as_loaded(model.settings, model.source)
         self.choice = Choice(())
         self.parts: dict[int, Footprint] = {}  # by rank
         self.draft_bytes = 0
@@ -183,13 +185,12 @@ class _Load:
         if not self._model.draft:
             return
         settings = draft.keep_experts(self.settings)
-        source = memory.as_loaded(settings, self._model.draft)
+        source = as_loaded(settings, self._model.draft)
         own = self._measure(settings, source, ONE_RANK)
         free = left[0].most if self._is_gpu else sum(room.most for room in left) // len(left)
         room, block_bytes = free - own.weights, sum(own.cost.block_bytes)
         if part := self.parts.get(0):
-            target, dtype = self.source, memory.estimate_dtype(settings, self.source)
-            room -= draft.count_target_bytes(settings, target, part.manifest, dtype, self._is_gpu)
+            room -= draft.count_target_bytes(settings, part, self._is_gpu)
         if num_blocks := draft.size_cache(settings, source, room, block_bytes):
             self.draft_bytes = own.weights + num_blocks * block_bytes
             self.notes.append(
@@ -212,7 +213,7 @@ class _Load:
             return
         try:
             mtp.require_place_for_head(self.settings.pipeline, 0 in without)
-            self.parts = self._measure_with(memory.as_loaded(self.settings, self._model.head))
+            self.parts = self._measure_with(as_loaded(self.settings, self._model.head))
             sized = _size_caches(loads, rooms, may_come)
             mtp.require_contexts_kept([each.context for each in sized], contexts)
             self.notes.append("with its MTP head, which the rows include")
@@ -235,7 +236,7 @@ class _Load:
 
     def _measure_with(self, head: MtpSource) -> dict[int, Footprint]:
         """Return the parts with a head's weights, its layer's KV and its hidden states."""
-        hidden_bytes = head.width * memory.estimate_dtype(self.settings, self.source).itemsize
+        hidden_bytes = head.width * estimate_dtype(self.settings, self.source).itemsize
         parts = {}
         for rank, own in self._measure_shards(draft.keep_experts(self.settings), head).items():
             part, (layer_bytes,) = self.parts[rank], own.cost.block_bytes
@@ -251,14 +252,13 @@ class _Load:
     def _measure(self, settings: Settings, source: ModelSource, shard: Shard) -> Footprint:
         if self._is_gpu:
             return Footprint.estimate(settings, source, shard, is_gpu=True)
-        ops = (
-            self._host_ops
-        )  # The cpu back end pads heads to the width of this processor's vectors.
+        # The cpu back end pads heads to the width of this processor's vectors.
+        ops = self._host_ops
         part = Footprint.of(settings, source, shard, ops.dtype, ops.quantized_input_unit, False)
         specs = {i: spec for i, spec in enumerate(part.manifest.cache_specs) if spec.writes_cache}
         windows, is_recurrent = part.cost.windows, bool(part.cost.states)
         cache = ModelCache(ops, specs, part.manifest.state_specs, windows, is_recurrent)
-        return replace(part, cost=memory.read_cost(cache))
+        return replace(part, cost=read_cost(cache))
 
 
 def _count_left(loads: Sequence[_Load], rooms: Sequence[Room]) -> list[Room]:
@@ -313,7 +313,7 @@ def _settle(
         return sized
     pools = tuple(map(min, zip(*affordable, strict=True)))
     try:
-        capacity = memory.plan_capacity(
+        capacity = plan_capacity(
             request.settings, request.trained_seq_len, pools, request.cost.windows
         )
     except FatalError as error:  # `list_cures` has better advice than the error's own.

@@ -11,6 +11,8 @@ from llama_serve.backends.base import AnyBackend
 from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import host_experts, memory
+from llama_serve.engine.startup.capacity import USEFUL_CONTEXT_TOKENS
+from llama_serve.engine.startup.footprint import Footprint, estimate_dtype
 from llama_serve.engine.startup.host_experts import ExpertSizes, count_host_layers
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
@@ -23,7 +25,7 @@ def advise(settings: Settings, source: ModelSource, ops: AnyBackend) -> str:
     group = ops.group
     if not (source.whole.expert_stacks and memory.read_gpu_memory(group.device)):
         return ""
-    spare = memory.read_room(settings, group).usual
+    spare = memory.read_room(settings, group, memory.BEFORE_WARM_UP).usual
     own = _find_host_layers(settings, source, group.shard, ops.dtype, spare, group.num_local_ranks)
     starts, stops = group.all_gather_int(own.start), group.all_gather_int(own.stop)
     return _phrase(range(max(starts), min(stops)), settings, source)
@@ -35,8 +37,8 @@ def advise_early(
     """As `advise`, before any GPU is in use. `shard` is the first, and stands for its stage."""
     if settings.quantize:
         source = source.quantized(CHOICES[settings.quantize])
-    dtype = memory.estimate_dtype(settings, source)
-    spare = memory.estimate_gpu_bytes(settings) - memory.GPU_MARGIN_BYTES
+    dtype = estimate_dtype(settings, source)
+    spare = memory.Room.on_idle_gpu(settings).usual
     stages = (replace(shard, stage=stage) for stage in range(shard.num_stages))
     each = [_find_host_layers(settings, source, s, dtype, spare, num_local_ranks) for s in stages]
     return _phrase(range(max(n.start for n in each), min(n.stop for n in each)), settings, source)
@@ -47,17 +49,15 @@ def _find_host_layers(
     source: ModelSource,
     shard: Shard,
     dtype: torch.dtype,
-    spare_bytes: int,  # on the rank's GPU, with the margin taken off
+    spare_bytes: int,  # on the rank's GPU, for weights and caches
     num_local_ranks: int,
 ) -> range:
     """Return the values of --n_cpu_moe at which a rank fits both its GPU and host memory."""
-    manifest = source.manifest(shard)
-    experts = ExpertSizes.of(source, manifest, dtype, BLOCK)
+    own = Footprint.of(settings, source, shard, dtype, BLOCK, is_gpu=True)
+    experts = ExpertSizes.of(source, own.manifest, dtype, BLOCK)
     num_tokens = max(settings.max_seq_len or 0, settings.kv_cache_tokens or 0)
-    num_tokens = num_tokens or min(memory.USEFUL_CONTEXT_TOKENS, source.trained_seq_len)
-    needed = source.count_weight_bytes(manifest, dtype, BLOCK)
-    needed += sum(memory.count_context_bytes(settings, source, manifest, dtype, num_tokens))
-    needed += memory.GPU_ACTIVATION_BYTES
+    num_tokens = num_tokens or min(USEFUL_CONTEXT_TOKENS, source.trained_seq_len)
+    needed = own.weights + own.host_experts + sum(own.count_context_bytes(settings, num_tokens))
     on_host = host_experts.count_spare_host_bytes(num_local_ranks)
     counts = range(source.config.num_hidden_layers + 1)
     held = takewhile(lambda count: experts.count_host_bytes(count) <= on_host, counts)

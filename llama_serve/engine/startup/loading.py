@@ -23,11 +23,14 @@ from llama_serve.engine.speculative.proposer import Proposer
 from llama_serve.engine.startup import host_advice, memory, warmup
 from llama_serve.engine.startup.backend import choose_backend, count_gpus
 from llama_serve.engine.startup.cache_shares import CacheRequest
+from llama_serve.engine.startup.capacity import Capacity
 from llama_serve.engine.startup.discover import FoundModel, prefix_errors
 from llama_serve.engine.startup.draft import ColdDraft, find_draft, read_draft
+from llama_serve.engine.startup.fit import announce_weights
+from llama_serve.engine.startup.footprint import as_loaded, read_cost
 from llama_serve.engine.startup.host_experts import count_host_layers
 from llama_serve.engine.startup.link_report import report_links
-from llama_serve.engine.startup.memory import Capacity, Neighbours
+from llama_serve.engine.startup.memory import Neighbours
 from llama_serve.engine.startup.shares import agree_on_shares
 from llama_serve.engine.startup.slices import gather_slices
 from llama_serve.engine.subset import AbsentDecoder
@@ -65,7 +68,7 @@ class ColdModel:
     @property
     def least_cache_bytes(self) -> int:
         """What its warm-up has yet to allocate on this rank, at the least."""
-        model, cost = self.model, memory.read_cost(self.model.cache)
+        model, cost = self.model, read_cost(self.model.cache)
         own = CacheRequest.of(self.settings, model.trained_seq_len, cost, model.ops.group)
         return own.min_bytes + (self.draft.cache_bytes if self.draft else 0)
 
@@ -109,7 +112,7 @@ def read_weights(
     """Choose a model's ranks, and load this rank's shard, if any. Every rank must call this."""
     settings, source, compiler, draft_source = found.settings, found.source, None, None
     world = world if count_gpus(settings) else world.on_host()
-    source = memory.as_loaded(settings, source, world.device)
+    source = as_loaded(settings, source, world.device)
     promised = sum(m.least_cache_bytes for m in earlier if m.model.ops.device == world.device)
     with prefix_errors(settings):
         if count_gpus(settings) and world.device.type != "cuda":
@@ -181,7 +184,7 @@ def _read_shard(
     show_layers = partial(progress, what="reading weights")
     with host_advice.advising(advice):
         least_tokens = min(least_tokens, source.trained_seq_len)
-        weight_bytes = memory.announce_weights(settings, source, ops, neighbours, least_tokens)
+        weight_bytes = announce_weights(settings, source, ops, neighbours, least_tokens)
         with memory.must_fit(group, "load its weights"):
             num_host_layers = count_host_layers(settings, source)
             model = Decoder(source, ops, show_layers if is_first else iter, num_host_layers)

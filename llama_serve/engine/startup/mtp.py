@@ -12,6 +12,7 @@ from pathlib import Path
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory, warmup
 from llama_serve.engine.startup.discover import FoundModel
+from llama_serve.engine.startup.footprint import as_loaded
 from llama_serve.engine.startup.loading import ColdModel
 from llama_serve.engine.startup.memory import Neighbours
 from llama_serve.errors import FatalError, LoadError
@@ -97,7 +98,7 @@ def _try_head(
 def _open_head(found: FoundModel, group: Group) -> MtpSource | None:
     if source := find_head(found.settings, found.folder, found.source):
         require_place_for_head(group.num_stages, group.has_shard or group.world_rank != 0)
-        source = memory.as_loaded(found.settings, source, group.device)
+        source = as_loaded(found.settings, source, group.device)
     checksum = zlib.crc32(repr(source and source.list_formats()).encode())
     if len({*group.world.all_gather_int(checksum)}) > 1:
         raise FatalError("the nodes' files of it differ")

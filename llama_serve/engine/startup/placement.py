@@ -20,22 +20,13 @@ import torch
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup.adapters import Adapters, refuse_adapters
 from llama_serve.engine.startup.backend import choose_device, count_gpus
+from llama_serve.engine.startup.capacity import require_room_for_context
+from llama_serve.engine.startup.fit import estimate_context_tokens
+from llama_serve.engine.startup.footprint import as_loaded
 from llama_serve.engine.startup.host_advice import advise_early
-from llama_serve.engine.startup.memory import (
-    OOM_HINT,
-    GpuMemory,
-    Room,
-    as_loaded,
-    estimate_context_tokens,
-    require_room_for_context,
-)
+from llama_serve.engine.startup.memory import OOM_HINT, Room
 from llama_serve.engine.startup.rope_flags import override_rope, refuse_rope_flags
-from llama_serve.engine.startup.shares import (
-    BEFORE_WARM_UP,
-    choose_shares,
-    fits,
-    read_tensor_split,
-)
+from llama_serve.engine.startup.shares import choose_shares, fits, read_tensor_split
 from llama_serve.errors import FatalError, UnsupportedModelError
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import find_tokenizer
@@ -201,8 +192,7 @@ def list_idle_rooms(settings: Settings, ranks: Ranks) -> list[Room]:
     num_ranks = shard.num_ranks * shard.num_stages
     if num_local_ranks < num_ranks or not count_gpus(settings):
         return [Room(0, 0)] * num_ranks
-    totals = (torch.cuda.get_device_properties(rank).total_memory for rank in range(num_ranks))
-    return [Room.on_gpu(settings, GpuMemory.when_idle(size), BEFORE_WARM_UP) for size in totals]
+    return [Room.on_idle_gpu(settings, rank) for rank in range(num_ranks)]
 
 
 def _require_our_tokenizer(folder: Path, settings: Settings) -> None:

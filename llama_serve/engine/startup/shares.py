@@ -17,7 +17,8 @@ from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_cache_bytes
 from llama_serve.engine.startup.draft import estimate_draft_bytes
-from llama_serve.engine.startup.memory import Footprint, Neighbours, Room
+from llama_serve.engine.startup.footprint import Footprint, as_loaded
+from llama_serve.engine.startup.memory import BEFORE_WARM_UP, Room
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
 from llama_serve.logs import count
@@ -33,7 +34,6 @@ ALIKE = 0.99  # GPUs whose free memory is this close get equal shares, without a
 GOOD_ENOUGH = 0.9
 BALANCING_ROUNDS = 5
 NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}")
-BEFORE_WARM_UP = Neighbours(promised_gpu_bytes=memory.GPU_ACTIVATION_BYTES)
 
 
 class Choice(NamedTuple):
@@ -74,7 +74,7 @@ def choose_shares(
     the same shares divide it.
     """
     if draft and rooms[0].is_gpu and len(rooms) > 1 and settings.tensor_split is None:
-        size = estimate_draft_bytes(settings, memory.as_loaded(settings, draft), source, rooms)
+        size = estimate_draft_bytes(settings, as_loaded(settings, draft), source, rooms)
         beside = [rooms[0].after(size), *rooms[1:]]
         choice = _follow_memory(settings, source, beside)
         if beside[0].most >= 0 and fits(settings, source, beside, choice.shares):

@@ -1,7 +1,7 @@
 """Gathers each rank's shard of a model, for the web UI to show."""
 
 from llama_serve.engine.cache.sizing import Sizes
-from llama_serve.engine.startup.memory import read_cost
+from llama_serve.engine.startup.footprint import read_cost
 from llama_serve.ipc.messages import Slice
 from llama_serve.layers.decoder import Decoder
 

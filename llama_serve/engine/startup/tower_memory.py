@@ -12,8 +12,13 @@ import torch
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import count_gpus
+from llama_serve.engine.startup.footprint import (
+    Footprint,
+    as_loaded,
+    estimate_dtype,
+)
 from llama_serve.engine.startup.host_experts import HOST_MARGIN_BYTES
-from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, Footprint, Room, estimate_dtype
+from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, Room
 from llama_serve.engine.startup.placement import Ranks, first_shard, list_idle_rooms
 from llama_serve.engine.startup.shares import choose_shares, list_shards
 from llama_serve.errors import NoRoomError
@@ -81,7 +86,7 @@ def estimate_tower(
 
 def estimate_decoder(settings: Settings, source: ModelSource, ranks: Ranks) -> Need:
     """Return the least that this machine's ranks need for a model, with the flags' context."""
-    source, rooms = memory.as_loaded(settings, source), list_idle_rooms(settings, ranks)
+    source, rooms = as_loaded(settings, source), list_idle_rooms(settings, ranks)
     num_local_ranks = first_shard(settings, ranks)[1]
     return estimate_shards(settings, source, rooms, num_local_ranks, count_gpus(settings) > 0)
 
@@ -98,10 +103,10 @@ def estimate_shards(
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len
     num_tokens = num_tokens or min(LEAST_TOKENS, source.trained_seq_len)
     share = 1 if settings.kv_cache_tokens else memory.HOST_MEMORY_FRACTION
-    dtype, host, gpu = estimate_dtype(settings, source), 0, 0
+    host, gpu = 0, 0
     for rank in shards.keys() & range(num_local_ranks):
         part = Footprint.estimate(settings, source, shards[rank], is_on_gpu)
-        cache = sum(memory.count_context_bytes(settings, source, part.manifest, dtype, num_tokens))
+        cache = sum(part.count_context_bytes(settings, num_tokens))
         if not is_on_gpu:  # A cache takes only its share of what is free.
             host += part.weights + int(cache / (settings.memory_fraction or share))
         elif part.host_experts:

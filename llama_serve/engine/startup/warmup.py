@@ -21,8 +21,10 @@ from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
+from llama_serve.engine.startup.capacity import Capacity, count_step_tokens, plan_capacity
 from llama_serve.engine.startup.discover import prefix_errors
-from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Capacity, Neighbours, count_step_tokens
+from llama_serve.engine.startup.footprint import read_cost
+from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours
 from llama_serve.errors import GraphMismatchError
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
@@ -81,7 +83,7 @@ def plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
     """
     group, requests = models[0][1].ops.group.world, []
     for settings, model in models:
-        cost = memory.read_cost(model.cache)
+        cost = read_cost(model.cache)
         requests.append(CacheRequest.of(settings, model.trained_seq_len, cost, group))
     capacities = []
     with all_or_none(group):
@@ -89,9 +91,7 @@ def plan_capacities(models: Models, neighbours: Neighbours) -> list[Capacity]:
         for request, pools in zip(requests, affordable, strict=True):
             settings, windows = request.settings, request.cost.windows
             with prefix_errors(settings):
-                capacities.append(
-                    memory.plan_capacity(settings, request.trained_seq_len, pools, windows)
-                )
+                capacities.append(plan_capacity(settings, request.trained_seq_len, pools, windows))
     return capacities
 
 

@@ -13,6 +13,8 @@ from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest
+from llama_serve.engine.startup.capacity import STEP_TOKENS, plan_capacity
+from llama_serve.engine.startup.fit import announce_weights, estimate_context_tokens
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job
@@ -64,7 +66,7 @@ def whole_blocks(num_tokens):
     return num_tokens // BLOCK_SIZE * BLOCK_SIZE
 
 
-@pytest.mark.parametrize("token_budget", memory.STEP_TOKENS.values())
+@pytest.mark.parametrize("token_budget", STEP_TOKENS.values())
 def test_32_windows_hold_under_a_quarter_with_five_sliding_layers_to_each_full_one(token_budget):
     num_blocks = count_blocks(32 * 1024)
     server = Server(num_blocks, (None, 1024), token_budget)
@@ -79,10 +81,10 @@ def test_32_windows_start_in_a_quarter_of_the_memory(monkeypatch, flag):
     source = ModelSource.random(*shaped(32, 32, 1, 1, 32, [1024] * 5 + [None]), torch.float32)
     ops, settings = drive.make_backend("reference"), Settings(memory_fraction=1, **{flag: 32768})
     quarter = 32768 * source.whole.num_kv_values * 4 // 4
-    weights = memory.announce_weights(settings, source, ops)
+    weights = announce_weights(settings, source, ops)
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: weights + quarter)
-    memory.announce_weights(settings, source, ops)
-    assert 32768 < memory.estimate_context_tokens(settings, source, drive.ALONE.shard, 1) < 49152
+    announce_weights(settings, source, ops)
+    assert 32768 < estimate_context_tokens(settings, source, drive.ALONE.shard, 1) < 49152
 
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: quarter)
     ((runner, limits),) = warm_up([(settings, Decoder(source, ops))])
@@ -170,7 +172,7 @@ def test_a_nan_evicts_the_blocks_that_slid_out_too():
 def plan(cost, num_bytes, trained_seq_len=262144, **flags):
     settings = Settings(**flags)
     pools = CacheRequest(settings, trained_seq_len, cost, 2048).fit(num_bytes)
-    return memory.plan_capacity(settings, trained_seq_len, pools, cost.windows)
+    return plan_capacity(settings, trained_seq_len, pools, cost.windows)
 
 
 @pytest.mark.parametrize("cost", [GEMMA_4_31B, MISTRAL_7B, CacheCost((None, 128), (2**19,) * 2)])

@@ -21,6 +21,7 @@ from llama_serve.api.core.model_loader import ModelLoader, describe_unloaded
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory, placement, tower_memory
 from llama_serve.engine.startup.discover import find_decoders, locate_and_log
+from llama_serve.engine.startup.footprint import Footprint
 from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError, LoadError
 from llama_serve.files.gguf_names import pick_mmproj, pick_own_mmproj
@@ -259,11 +260,10 @@ def tokens_in(num_bytes, folder):
     """The context whose cache takes this much, by the estimate that places models."""
     settings = parse_flags(["-m", str(folder), "--kv_cache_tokens", "16"])
     source = locate_and_log(settings, ONE)[1].source
+    part = Footprint.of(settings, source, drive.ALONE.shard, torch.float32, 1, is_gpu=False)
 
     def count_bytes(tokens):
-        return sum(
-            memory.count_context_bytes(settings, source, source.whole, torch.float32, tokens)
-        )
+        return sum(part.count_context_bytes(settings, tokens))
 
     return int(num_bytes / (count_bytes(2**21) - count_bytes(2**20)) * 2**20)
 

@@ -13,6 +13,8 @@ from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup import memory
+from llama_serve.engine.startup.capacity import count_step_tokens
+from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.engine.startup.warmup import warm_up
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job, Sampling
@@ -63,7 +65,7 @@ def gpu(tiny, monkeypatch):
 
 def load_heavily(runner, limits):
     scheduler = Scheduler(CacheManager(limits.num_blocks), limits.max_batch_size)
-    budget = TokenBudget(memory.count_step_tokens(drive.ALONE, limits.max_batch_size))
+    budget = TokenBudget(count_step_tokens(drive.ALONE, limits.max_batch_size))
     engine = drive.OneModel(runner, scheduler, budget)
     options = {"sampling": Sampling(top_p=0.9), "num_top_logprobs": 20, "score_prompt": True}
     prompts = [[5] * 1152, *([i, 6] for i in range(63))]
@@ -118,7 +120,7 @@ def test_activations_that_do_not_fit_give_a_one_line_error(gpu, tiny):
 def test_a_context_that_fits_only_without_activations_is_refused(gpu, tiny):
     gpu.total = 6 * MIB
     settings = Settings(max_seq_len=1200, memory_fraction=0.9)
-    memory.announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
+    announce_weights(settings, open_model(tiny), drive.make_backend("reference"))
     with pytest.raises(FatalError, match="1200 tokens does not fit: free memory"):
         warm_up([(settings, drive.load(tiny, "reference"))])
 
@@ -127,20 +129,20 @@ def test_a_context_that_fits_only_without_activations_is_refused(gpu, tiny):
 def test_the_context_counts_before_loading(gpu, smollm, flag):
     checkpoint, ops = open_model(smollm), drive.make_backend("reference", torch.bfloat16)
     gpu.total = 400 * MIB
-    memory.announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
+    announce_weights(Settings(**{flag: 4096}), checkpoint, ops)
     # 30 layers * 3 KV heads * 64 dimensions * 2 bytes, for keys and for values
     need = r"needs 256\.5 MiB for its weights and 180\.0 MiB for 8192 tokens"
     hint = r"of 400\.0 MiB is free.*--ranks.*--quantize.*--max_seq_len"
     with pytest.raises(FatalError, match=f"{need}.*{hint}"):
-        memory.announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
+        announce_weights(Settings(**{flag: 8192}), checkpoint, ops)
 
 
 def test_quantizing_makes_room(gpu, smollm):
     gpu.total = 200 * MIB
     ops = drive.make_backend("reference", torch.bfloat16)
     with pytest.raises(FatalError, match="--quantize"):
-        memory.announce_weights(Settings(), open_model(smollm), ops)
-    memory.announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
+        announce_weights(Settings(), open_model(smollm), ops)
+    announce_weights(Settings(), open_quantized(smollm, "int8"), ops)
 
 
 def test_two_ranks_profile_agree_on_a_cache_size_and_leave_in_order(tiny):

@@ -13,6 +13,8 @@ from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep
 from llama_serve.engine.startup import host_advice, host_experts, memory, placement, warmup
+from llama_serve.engine.startup.capacity import DEFAULT_BATCH_SIZE, STEP_TOKENS, Capacity
+from llama_serve.engine.startup.fit import announce_weights, estimate_context_tokens
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ModelSource
@@ -52,12 +54,12 @@ def test_llama_70bs_activations_take_under_half_of_their_estimate(monkeypatch):
     ops = CudaBackend(Group(torch.device("meta")), torch.bfloat16)
     ops.download = lambda words: None
     model = Decoder(hollow(llama.FAMILY, llama_70b(2), FORMATS["Q4_K"]), ops)
-    num_tokens, batch_size = memory.STEP_TOKENS["cuda"], memory.DEFAULT_BATCH_SIZE
-    monkeypatch.setitem(memory.STEP_TOKENS, "meta", num_tokens)
+    num_tokens, batch_size = STEP_TOKENS["cuda"], DEFAULT_BATCH_SIZE
+    monkeypatch.setitem(STEP_TOKENS, "meta", num_tokens)
     runner, gpu = Runner(model, 8, num_tokens), FakeGpu()
     gpu.total = CARD_BYTES
     with gpu:
-        for step in warmup._costliest_steps(model, memory.Capacity((8,), 4096, batch_size)):
+        for step in warmup._costliest_steps(model, Capacity((8,), 4096, batch_size)):
             rows = [Row(Request(warmup.COSTLIEST_JOB))] * len(step.logit_rows)
             runner.submit(ScheduledStep(step, rows, []))
     gate_and_up = num_tokens * 2 * 28_672 * 2
@@ -78,7 +80,7 @@ def start(source, **flags):
         drive.make_backend("reference", torch.bfloat16),
     )
     with host_advice.advising(host_advice.advise(settings, source, ops)):
-        return memory.announce_weights(settings, source, ops)
+        return announce_weights(settings, source, ops)
 
 
 def test_the_error_names_the_fewest_layers_that_leave_room_for_the_context(card, mixture):
@@ -88,8 +90,9 @@ def test_the_error_names_the_fewest_layers_that_leave_room_for_the_context(card,
     layer_bytes = 8 * 3 * 4096 * 14_336 * 4.5 / 8
     moved = start(mixture, n_cpu_moe=count) - start(mixture, cpu_moe=True)
     assert moved == pytest.approx((40 - count) * layer_bytes, rel=0.03)
+    usual = {"memory_fraction": memory.GPU_MEMORY_FRACTION}  # The advice keeps within it.
     fewer, enough = (
-        memory.estimate_context_tokens(Settings(n_cpu_moe=n), mixture, Shard(0, 1), None)
+        estimate_context_tokens(Settings(n_cpu_moe=n, **usual), mixture, Shard(0, 1), None)
         for n in (count - 1, count)
     )
     assert fewer < 8192 <= enough
@@ -102,6 +105,17 @@ def test_a_model_that_would_go_to_transformers_gets_the_same_advice(card, mixtur
         placement._require_memory(mixture, Settings(), ranks)
     count = int(re.findall(r"--n_cpu_moe (\d+)", str(raised.value))[0])
     placement._require_memory(mixture, Settings(n_cpu_moe=count), ranks)
+
+
+def test_placement_gives_up_the_default_fraction_as_a_start_does(card, monkeypatch):
+    """Weights of 20 GiB and a step need more than 0.9 of the card."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    source = ModelSource(llama.FAMILY, llama_70b(41), Typed(lambda name: "Q4_K"))
+    ranks = placement.Ranks(1, 1)
+    assert 19.5 < start(source) / GIB < 20.5
+    placement._require_memory(source, Settings(max_seq_len=4096), ranks)
+    with pytest.raises(FatalError, match="raise --memory_fraction"):
+        placement._require_memory(source, Settings(memory_fraction=0.9), ranks)
 
 
 def test_host_memory_must_hold_the_experts(card, mixture):

@@ -12,6 +12,7 @@ from llama_serve import plan
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import loading, memory, warmup
 from llama_serve.engine.startup.discover import FoundModel
+from llama_serve.engine.startup.footprint import read_cost
 from llama_serve.engine.startup.forecast import Machine, forecast
 from llama_serve.engine.startup.mtp import _open_head, add_mtp_heads
 from llama_serve.errors import FatalError
@@ -98,7 +99,7 @@ def test_the_plan_counts_a_head_as_a_start_does(paths, monkeypatch, free_mib, fl
     )
     assert bool(cold.model.mtp) == has_head
     assert sized.parts[0].weights - bare.parts[0].weights == cold.weight_bytes
-    assert sized.parts[0].cost == memory.read_cost(cold.model.cache)
+    assert sized.parts[0].cost == read_cost(cold.model.cache)
     assert sized.context == capacity.max_seq_len
 
 

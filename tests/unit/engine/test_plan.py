@@ -12,7 +12,9 @@ from llama_serve.command_line import parse_flags
 from llama_serve.config.settings import Settings
 from llama_serve.engine.cache.sizing import CacheCost, StateCost
 from llama_serve.engine.startup import loading, memory, placement, shares
+from llama_serve.engine.startup.capacity import count_least_state_bytes
 from llama_serve.engine.startup.discover import FoundModel
+from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.engine.startup.memory import GpuMemory, Room
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
@@ -96,7 +98,7 @@ def test_a_start_takes_llama_70b_on_such_a_card_too(llama_70b, monkeypatch):
     monkeypatch.setattr(memory, "read_gpu_memory", lambda _: GpuMemory.when_idle(RTX_3090))
     monkeypatch.setattr(type(drive.ALONE), "shard", shares.list_shards((1, 1), 1)[0])
     source, ops = open_model(llama_70b), drive.make_backend("reference", torch.bfloat16)
-    assert round(memory.announce_weights(Settings(max_seq_len=4096), source, ops) / GIB, 1) == 20.3
+    assert round(announce_weights(Settings(max_seq_len=4096), source, ops) / GIB, 1) == 20.3
 
 
 def test_cards_that_are_nearly_alike_keep_equal_shares(run, qwen3_14b):
@@ -184,7 +186,7 @@ def test_a_start_reads_first_the_models_whose_shares_are_given(tiny, monkeypatch
 def test_a_rank_outside_a_recurrent_model_sets_nothing_aside_for_its_state():
     outside, inside = (CacheCost((None,), (size,), StateCost(size, 0)) for size in (0, 1))
     settings = Settings(state_cache_mib=1024)
-    assert [memory.count_least_state_bytes(settings, c) for c in (outside, inside)] == [0, GIB]
+    assert [count_least_state_bytes(settings, c) for c in (outside, inside)] == [0, GIB]
 
 
 def test_rank_0_takes_a_smaller_share_beside_a_draft_model(run, qwen3_14b, tmp_path):

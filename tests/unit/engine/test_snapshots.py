@@ -10,7 +10,7 @@ from llama_serve.engine.cache.sizing import CacheCost, StateCost
 from llama_serve.engine.cache.states import StateCacheManager
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.startup.cache_shares import CacheRequest
-from llama_serve.engine.startup.memory import plan_capacity
+from llama_serve.engine.startup.capacity import plan_capacity
 from llama_serve.errors import FatalError
 from llama_serve.ipc.messages import Job
 from tests.unit.engine.test_scheduler import FakeDevice, continuation

@@ -12,7 +12,8 @@ from llama_serve.engine.cache.sizing import CacheCost
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend, choose_device, count_gpus
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
-from llama_serve.engine.startup.memory import Capacity, plan_capacity
+from llama_serve.engine.startup.capacity import Capacity, plan_capacity
+from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.engine.startup.self_test import compare_with_reference
 from llama_serve.errors import FatalError
 from llama_serve.layers.source import ModelSource
@@ -140,7 +141,7 @@ def test_limits_that_do_not_fit_are_refused(flags, message):
 def test_weights_that_do_not_fit_are_refused_before_loading(smollm, monkeypatch):
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: 300 * 2**20)
     with pytest.raises(FatalError, match=r"needs 513\.0 MiB for its weights but has 300\.0 MiB"):
-        memory.announce_weights(Settings(), open_model(smollm), drive.make_backend("reference"))
+        announce_weights(Settings(), open_model(smollm), drive.make_backend("reference"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from llama_serve.backends.packed import Matrix, Stack
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup.memory import announce_weights
+from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from llama_serve.config.settings import Settings
-from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_dtype
+from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.errors import FatalError
 from llama_serve.files.gguf_header import read_header
 from llama_serve.models.registry import open_model
@@ -136,7 +136,7 @@ def test_only_a_dense_file_keeps_its_dtype(tmp_path, types, dtype):
 def test_widening_says_what_it_costs(tmp_path, caplog, quantize):
     # 2,062,336 weights, of 2.06 bits in the file and 3.63 in memory.
     checkpoint = open_quantized(write_tiny("llama2", tmp_path, ["IQ2_XXS"]), quantize)
-    memory.announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
+    announce_weights(Settings(), checkpoint, drive.make_backend("reference"))
     (line,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert "IQ2_XXS are widened without loss to IQ2: 0.9 MiB of memory for 0.5 MiB" in line
 
