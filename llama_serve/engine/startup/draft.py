@@ -69,8 +69,8 @@ class ColdDraft:
                 request = Request(Job(id=0, prompt=[0], max_tokens=1))
                 proposer.propose([Row(request)])
                 proposer.forget(request)
-        except FatalError as error:  # The other ranks are warming up, and cannot be told.
-            _warn(self.settings, str(error))
+        except Exception as error:  # The other ranks are warming up, and cannot be told.
+            _warn(self.settings, first_line(error))
             self.model.cache.allocate(0)
             return None
         return proposer

@@ -64,6 +64,7 @@ class ColdModel:
     advice: str  # for an error about a lack of memory
     num_threads: int | None  # for torch; None on a rank outside the model
     draft: ColdDraft | None = None  # on rank 0
+    head_bytes: int = 0  # the MTP head's part of `weight_bytes`; the warm-up may drop the head
 
     @property
     def least_cache_bytes(self) -> int:
@@ -235,6 +236,7 @@ def _describe(cold: ColdModel, limits: Capacity) -> Ready:
 
 def _describe_shards(cold: ColdModel, limits: Capacity) -> Ready:
     model, ops = cold.model, cold.model.ops
+    weight_bytes = cold.weight_bytes - (0 if model.mtp else cold.head_bytes)
     return Ready(
         backend=ops.name,
         dtype=str(ops.dtype).removeprefix("torch."),
@@ -246,7 +248,7 @@ def _describe_shards(cold: ColdModel, limits: Capacity) -> Ready:
         kv_cache_tokens=limits.num_blocks * BLOCK_SIZE,
         quantization=cold.quantization,
         num_stages=ops.group.num_stages,
-        slices=gather_slices(model, cold.weight_bytes, limits.all_pools),
+        slices=gather_slices(model, weight_bytes, limits.all_pools),
         num_state_slots=limits.num_state_slots,
         kv_dtype="int8" if ops.kv_dtype == torch.int8 else None,
         is_on_all_ranks=len(ops.group.ranks) == ops.group.world_size,

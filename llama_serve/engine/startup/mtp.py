@@ -33,9 +33,11 @@ def add_mtp_heads(
     found: Sequence[FoundModel], models: Sequence[ColdModel], neighbours: Neighbours
 ) -> list[ColdModel]:
     """Return the models, with their heads' bytes counted. Every rank must call this."""
+    pairs = zip(found, models, strict=True)
+    sizes = [_try_head(own, cold, models, neighbours) for own, cold in pairs]
     return [
-        replace(cold, weight_bytes=cold.weight_bytes + _try_head(own, cold, models, neighbours))
-        for own, cold in zip(found, models, strict=True)
+        replace(cold, weight_bytes=cold.weight_bytes + size, head_bytes=size)
+        for cold, size in zip(models, sizes, strict=True)
     ]
 
 

@@ -2,6 +2,8 @@
 
 On a GPU, a profile run measures the peak activation memory: the costliest steps run over small KV
 caches, torch's allocator keeps the memory that they used, and the real caches get what is left.
+
+An MTP head only saves time. A warm-up that fails with one starts over without it.
 """
 
 import gc
@@ -19,16 +21,19 @@ from llama_serve.engine.pipeline import make_runner
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep
+from llama_serve.engine.speculative.mtp import MtpRunner
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
 from llama_serve.engine.startup.capacity import Capacity, count_step_tokens, plan_capacity
 from llama_serve.engine.startup.discover import prefix_errors
 from llama_serve.engine.startup.footprint import read_cost
 from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours
-from llama_serve.errors import GraphMismatchError
+from llama_serve.errors import FatalError, GraphMismatchError, LoadError, PeerError, first_line
+from llama_serve.host import return_freed_memory
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.agreement import all_or_none
+from llama_serve.parallel.group import FailedElsewhereError
 from llama_serve.parallel.step import Command, Step, count_blocks
 from llama_serve.parallel.watchdog import Watchdog
 
@@ -47,6 +52,14 @@ COSTLIEST_JOB = Job(
 Models = Sequence[tuple[Settings, Decoder]]
 
 
+class HeadError(LoadError):
+    """A model with an MTP head has failed to warm up."""
+
+    def __init__(self, reason: str, model: Decoder) -> None:
+        super().__init__(reason)
+        self.model = model
+
+
 def warm_up(
     models: Models, watchdog: Watchdog | None = None, neighbours: Neighbours = NO_NEIGHBOURS
 ) -> list[tuple[Runner, Capacity]]:
@@ -58,16 +71,44 @@ def warm_up(
     warm: dict[Decoder, tuple[Runner, Capacity]] = {}
     for device in dict.fromkeys(model.ops.device for _, model in models):
         on_device = [(settings, model) for settings, model in models if model.ops.device == device]
-        if memory.read_gpu_memory(device):
-            capacities = _profile_and_plan(on_device, watchdog, neighbours)
-        else:
-            capacities = plan_capacities(on_device, neighbours)
-        # Warm up over the real caches, so that a lack of memory shows now and not under load.
-        for runner, limits in zip(
-            _make_warm_runners(on_device, capacities, watchdog), capacities, strict=True
-        ):
-            warm[runner.model] = runner, limits
+        while not (results := _try_warm_up(on_device, watchdog, neighbours)):
+            for _, model in on_device:
+                model.cache.allocate(0)
+            release_memory()
+            return_freed_memory()
+        warm |= {runner.model: (runner, limits) for runner, limits in results}
     return [warm[model] for _, model in models]
+
+
+def _try_warm_up(
+    models: Models, watchdog: Watchdog | None, neighbours: Neighbours
+) -> list[tuple[Runner, Capacity]] | None:
+    """Warm up the models on one device, or drop an MTP head that may be at fault and give None."""
+    group = models[0][1].ops.group
+    try:
+        if memory.read_gpu_memory(group.device):
+            capacities = _profile_and_plan(models, watchdog, neighbours)
+        else:
+            capacities = plan_capacities(models, neighbours)
+        # Warm up over the real caches, so that a lack of memory shows now and not under load.
+        return [*zip(_make_warm_runners(models, capacities, watchdog), capacities, strict=True)]
+    except LoadError as error:
+        suspects = [(settings, model) for settings, model in models if _has_head(model)]
+        if isinstance(error, HeadError):
+            suspects = [(settings, model) for settings, model in suspects if model is error.model]
+        if not suspects:
+            raise
+        settings, model = suspects[-1]
+        if group.world_rank == 0:
+            log.warning("%s drafts without its MTP head: %s", settings.model, str(error))
+        if model.mtp:
+            model.drop_mtp()
+        return None
+
+
+def _has_head(model: Decoder) -> bool:
+    """Every rank must call this, since one outside a model does not know."""
+    return any(model.ops.group.world.all_gather_int(bool(model.mtp)))
 
 
 def release_memory() -> None:
@@ -148,25 +189,47 @@ def _warming(settings: Settings, model: Decoder, watchdog: Watchdog | None) -> I
     Only the model's own ranks keep their deadline, since only they see its kernels being compiled.
     """
     group = model.ops.group
+    failing = _failing_together(model) if _has_head(model) else prefix_errors(settings)
     with watchdog.pause() if watchdog and not group.has_shard else nullcontext():
-        with prefix_errors(settings), memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+        with failing, memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
             yield
         group.world.barrier()
     if watchdog:
         watchdog.renew()
 
 
+@contextmanager
+def _failing_together(model: Decoder) -> Iterator[None]:
+    """Turn any rank's error into a HeadError on all.
+
+    A rank that fails alone may leave its peers in a step's collective. The deadline then ends the
+    start, so each rank logs its reason before it waits for the others.
+    """
+    group = model.ops.group
+    try:
+        with all_or_none(group.world), all_or_none(group):
+            try:
+                yield
+            except (PeerError, FailedElsewhereError):
+                raise
+            except Exception as error:
+                log.info("rank %d could not warm up: %s", group.world_rank, first_line(error))
+                raise FatalError(first_line(error)) from None
+    except LoadError as error:
+        raise HeadError(str(error), model) from None
+
+
 def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner:
     """Make a runner. Under --backend auto, fall back to eager steps if a CUDA graph is wrong.
 
-    A capture that fails midway is fatal, since it leaves CUDA and the other ranks in an unknown
-    state.
+    An MTP head is given up before the graphs are. Without one, a capture that fails midway is
+    fatal, since it leaves CUDA and the other ranks in an unknown state.
     """
     max_tokens = _count_max_tokens(model, limits)
     try:
         return make_runner(model, limits.all_pools, max_tokens)
     except GraphMismatchError as error:
-        if settings.backend != "auto":
+        if settings.backend != "auto" or model.mtp:
             raise
         log.warning("%s. FALLING BACK to eager steps, which are slower", str(error))
     from llama_serve.backends.cuda.backend import CudaBackend
@@ -185,17 +248,40 @@ def _count_max_tokens(model: Decoder, limits: Capacity) -> int:
 
 def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
     """Run steps through the same path as real ones, and wait for them to finish."""
+    if isinstance(runner, MtpRunner):
+        _run_with_head(runner, steps)
+    elif runner.group.world_rank == 0:
+        _drive(runner, steps)
+        runner.group.send(Command.STOP)
+    else:
+        loop.worker_loop(runner.group, runner)
+    runner.group.synchronize()
+
+
+def _run_with_head(runner: MtpRunner, steps: Sequence[Step]) -> None:
+    """Run the steps and a drafting step. Even after a failure, all ranks read up to the STOP."""
     group = runner.group
     if group.world_rank == 0:
-        for step in steps:
-            rows = [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows)
-            runner.submit(ScheduledStep(step, rows, []))
-        for _ in steps:
-            runner.collect()
-        group.send(Command.STOP)
-    else:
+        try:
+            _drive(runner, steps)
+            runner.draft(_dummy_step(0, [1], context=1), [Row(Request(COSTLIEST_JOB))])
+        finally:
+            group.send(Command.STOP)
+        return
+    try:
         loop.worker_loop(group, runner)
-    group.synchronize()
+    except Exception:
+        while group.receive() is not Command.STOP:
+            pass
+        raise
+
+
+def _drive(runner: Runner, steps: Sequence[Step]) -> None:
+    for step in steps:
+        rows = [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows)
+        runner.submit(ScheduledStep(step, rows, []))
+    for _ in steps:
+        runner.collect()
 
 
 def _costliest_steps(model: Decoder, limits: Capacity) -> list[Step]:

@@ -1,5 +1,7 @@
 """A draft model that cannot be used is one line: an error, or for -md a warning."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -76,3 +78,11 @@ def test_it_leaves_the_target_the_context_that_the_flags_ask_for(tiny, monkeypat
     for factor, fits in ((1.9, False), (2.5, True)):
         monkeypatch.setattr(memory, "available_memory_bytes", lambda f=factor: f * context_bytes)
         assert bool(load(tiny, "-md", tiny, "--max_seq_len", 2**16)) == fits
+
+
+@torch.inference_mode()
+def test_one_that_fails_to_warm_up_is_dropped(tiny, monkeypatch, caplog):
+    draft = load(tiny, "-md", tiny, "-c", 100)
+    monkeypatch.setattr(draft.model.ops, "capture", Mock(side_effect=ValueError("a bad kernel")))
+    assert draft.warm_up() is None
+    assert caplog.messages == [f"WARNING: ignoring the draft model {tiny}: a bad kernel"]

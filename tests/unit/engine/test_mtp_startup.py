@@ -19,7 +19,8 @@ from llama_serve.errors import FatalError
 from llama_serve.layers.decoder import Decoder
 from llama_serve.models.registry import open_model
 from llama_serve.plan.headers import make_candidate, open_headers
-from tests.support import drive, mtp_heads
+from tests.models.failing_heads import FAULTS, warm_up_with_faults
+from tests.support import drive, forks, mtp_heads
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,22 @@ def test_the_plan_counts_a_head_from_a_config_alone(paths, tmp_path, capsys):
         assert plan.main(f"--cards 8,8 -ts 3,1 --quantize int8 -m {path}".split()) == 0
         printed.append(capsys.readouterr().out.partition(" on GPUs")[2])
     assert "with its MTP head" in printed[0] == printed[1]
+
+
+@pytest.mark.parametrize(("num_ranks", "shares"), [(1, [1]), (3, [1, 1, 0])])
+def test_a_head_that_fails_to_warm_up_is_dropped_on_all_ranks(paths, num_ranks, shares):
+    arguments = paths[0], shares
+    if num_ranks > 1:
+        sound, *failed = forks.on_ranks(num_ranks, warm_up_with_faults, arguments)
+    else:
+        sound, *failed = warm_up_with_faults(arguments)
+    assert (sound.heads, sound.warnings) == (shares, [])
+    for outcome, fault in zip(failed, FAULTS, strict=True):
+        (warning,) = outcome.warnings
+        assert "without its MTP head" in warning
+        assert fault in warning
+        assert outcome.heads == [0] * num_ranks
+        assert outcome.reply == sound.reply
 
 
 def test_a_head_is_refused_to_a_pipeline(paths):
