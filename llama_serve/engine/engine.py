@@ -95,7 +95,8 @@ class Engine:
         if runner.group.num_stages > 1:
             return len(self._in_flight) >= runner.group.num_stages
         # One step may keep running while the next is scheduled.
-        return len(self._in_flight) > 1 or runner.is_done() or not oldest.scheduled.may_overlap
+        may_overlap = oldest.scheduled.speculation.may_overlap
+        return len(self._in_flight) > 1 or runner.is_done() or not may_overlap
 
     def _collect(self) -> list[Output]:
         pending = self._in_flight.popleft()

@@ -25,9 +25,6 @@ from llama_serve.ipc.messages import Job, Logprobs, Occupancy, Output
 from llama_serve.parallel.step import Step
 
 NO_TOKEN_ERROR = "no token can be chosen: the logits are not finite, or every token is banned"
-# A request with a draft in flight sits out an overlapped step. If such requests have more than this
-# share of the rows, that costs more than overlap saves.
-MAX_IDLED_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,6 @@ class ScheduledStep:
     sampled: list[Row]  # the first logit rows; the rows of one request are adjacent
     scored: list[tuple[Request, int]]  # the other rows, for prompt logprobs: (request, next token)
     speculation: Speculation = NO_SPECULATION
-
-    @property
-    def may_overlap(self) -> bool:
-        """Whether to schedule the next step, without the requests that draft, while this runs."""
-        if self.speculation.awaits_tokens:
-            return False
-        num_idled = sum(1 + len(draft) for draft in self.speculation.drafts.values() if draft)
-        return num_idled <= MAX_IDLED_SHARE * len(self.sampled)
 
 
 class Scheduler:

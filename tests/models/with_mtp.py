@@ -114,7 +114,7 @@ def serve(task, group):
 
 
 @torch.inference_mode()
-@patch("llama_serve.engine.scheduler.MAX_IDLED_SHARE", 1)  # Even small batches overlap drafts.
+@patch("llama_serve.engine.speculative.plan.MAX_IDLED_SHARE", 1)  # Even small batches overlap.
 def run_tasks(tasks):
     with drive.join_group(tasks[0].backend) as group:
         return [serve(task, replace(group, shares=task.shares)) for task in tasks]

@@ -28,6 +28,7 @@ class CacheManager:
         self, num_blocks: int | Sequence[int], windows: Sequence[int | None] = (None,)
     ) -> None:
         """Make a group for each of `windows`. `num_blocks` is each pool's size, or all pools'."""
+        self.num_requests = 0  # admitted, and not yet released
         sizes = [num_blocks] * len(windows) if isinstance(num_blocks, int) else num_blocks
         self.groups: list[CacheGroup] = [
             SlidingGroup(size, window, int(DEMOTED_SHARE * size) if size == max(sizes) else 0)
@@ -89,6 +90,7 @@ class CacheManager:
             return None
         for group, hit in pairs:
             group.admit(request, hit, num_shared)
+        self.num_requests += 1
         request.num_cached_blocks, request.num_slots = limit, limit * BLOCK_SIZE
         return request.num_slots
 
@@ -157,6 +159,7 @@ class CacheManager:
         """Free all of a running request's blocks. The full ones stay in the prefix cache."""
         for group in self.groups:
             group.release(request)
+        self.num_requests -= 1
 
     def evict(self, request: Request) -> None:
         """Remove the request's blocks from the prefix cache, even those that it has freed."""
@@ -164,6 +167,7 @@ class CacheManager:
             group.pool.evict(map(request.block_hash, range(request.num_cached_blocks)))
 
     def check_invariants(self, running: Sequence[Request]) -> None:
+        assert self.num_requests == len(running)
         for group in self.groups:
             group.check_invariants(running)
         for request in running:

@@ -3,6 +3,9 @@
 A machine's speed drifts with its load and with the context's length, and single steps stall. So a
 sample is the ratio of a time to that of the latest plain step, a plain step gives at most one
 sample of each cost, and an estimate is the median of the latest samples.
+
+A plain step lets the next one overlap it. A step that does not leaves a GPU idle while the host
+works, and that time is the stall. On a CPU it measures about 0.
 """
 
 from collections import defaultdict, deque
@@ -27,6 +30,7 @@ class Costs:
     def __init__(self, initial_row_cost: float) -> None:
         self.per_pass = INITIAL_PASS_COST  # of a model proposer, for one token of each draft
         self.per_read = INITIAL_READ_COST  # for each token of its backlog
+        self.stall = 0.0  # what a step adds by not letting the next overlap it
         self.plain_s = inf
         self._initial_row_cost = initial_row_cost
         self._per_row = [initial_row_cost] * NUM_BUCKETS
@@ -50,16 +54,21 @@ class Costs:
             self._interval = min(INTERVAL_GROWTH * self._interval, LAST_INTERVAL)
         self._age = 0
 
-    def observe_step(self, num_rows: int, elapsed_s: float) -> None:
+    def observe_step(self, num_rows: int, may_overlap: bool, elapsed_s: float) -> None:
         """Record a step of the target, with `num_rows` draft rows."""
-        if not num_rows:
+        if may_overlap and not num_rows:
             self.start_interval()
             self.plain_s = elapsed_s
             self._sampled.clear()
             return
         self._age += 1
-        cost = (elapsed_s / self.plain_s - 1) / num_rows
-        if self._age <= MAX_AGE and self._record(_bucket(num_rows), cost):
+        if self._age > MAX_AGE:
+            return
+        extra = elapsed_s / self.plain_s - 1
+        if not num_rows:
+            self._record("stall", extra)
+            self.stall = max(self._estimate("stall", 0), 0)
+        elif self._record(_bucket(num_rows), (extra - (not may_overlap) * self.stall) / num_rows):
             estimate = self._initial_row_cost
             for bucket in range(NUM_BUCKETS):  # Each starts from the estimate for fewer rows.
                 estimate = max(self._estimate(bucket, estimate), MIN_ROW_COST)

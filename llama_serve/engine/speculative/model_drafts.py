@@ -7,6 +7,7 @@ guesses miss, a probe costs only the proposer's own pass.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from llama_serve.engine.request import Request
 from llama_serve.engine.speculative.acceptance import Acceptance
@@ -65,7 +66,7 @@ class ModelDrafts:
         chosen = [
             d for d, n in backlogs.items() if surplus * _count_left(d.request) > n * read_price
         ]
-        if not chosen:
+        if not chosen or not self._repays_stall(plan, chosen, row_price):
             self._probe(plan, *min(backlogs.items(), key=lambda pair: pair[1]))
             return
         plan.awaits_tokens = True
@@ -79,19 +80,38 @@ class ModelDrafts:
         gain = sum(record.expect_gain(chance, row_price) for record, chance in records)
         return gain - plan.rate * plan.costs.per_pass
 
+    def _repays_stall(self, plan: Plan, drafts: Sequence[Draft], row_price: float) -> bool:
+        """Return whether the passes should gain more than the batch loses with its overlap."""
+        records = [self._histories[draft.request].acceptance for draft in drafts]
+        owed = plan.rate * plan.costs.stall
+        for length in range(max(draft.limit for draft in drafts)):
+            if owed <= 0:
+                break
+            pairs = zip(records, drafts, strict=True)
+            gain = sum(
+                r.expect_gain(r.mean**length, row_price) for r, d in pairs if length < d.limit
+            )
+            if (surplus := gain - plan.rate * plan.costs.per_pass) <= 0:
+                break
+            owed -= surplus
+        return owed <= 0
+
     def _probe(self, plan: Plan, draft: Draft, backlog: int) -> None:
         """Save up for one pass, its backlog included, and run it. A likely guess is verified."""
-        if self._probe_credit < plan.costs.per_pass + backlog * plan.costs.per_read:
+        costs = plan.costs
+        expected = costs.per_pass + backlog * costs.per_read
+        if self._probe_credit < expected + costs.stall:
             self._probe_credit += PROBE_SHARE
         elif draft.request.num_in_flight:
             plan.awaits_tokens = True
         else:
             plan.is_trial = True
             self._run_pass(plan, [draft])
-            loss = sum(
-                max(plan.costs.per_row(1) - chance / plan.rate, 0) for chance in draft.chances
-            )
-            self._probe_credit -= plan.proposer_s / plan.costs.plain_s + loss
+            # In a pipeline, a batch of this size may never have been timed.
+            spent = plan.proposer_s / costs.plain_s if costs.plain_s < inf else expected
+            loss = sum(max(costs.per_row(1) - chance / plan.rate, 0) for chance in draft.chances)
+            num_stalls = 1 + bool(draft.tokens)  # to get the last token, and to verify the guess
+            self._probe_credit -= spent + loss + num_stalls * costs.stall
             self._probe_credit = max(self._probe_credit, -MAX_DEBT)
 
     def _run_pass(self, plan: Plan, drafts: Sequence[Draft]) -> list[Draft]:

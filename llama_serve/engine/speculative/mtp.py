@@ -118,7 +118,7 @@ class MtpProposer(Proposer):
         self._cache = cache
 
     def propose(self, rows: Sequence[Row]) -> list[Guess | None]:
-        if not (with_slots := [row for row in rows if self._reserve(row, len(rows) - 1)]):
+        if not (with_slots := [row for row in rows if self._reserve(row)]):
             return [None] * len(rows)
         requests = [request for request, _ in with_slots]
         token_ids = [[request.tokens[-1], *draft] for request, draft in with_slots]
@@ -132,10 +132,10 @@ class MtpProposer(Proposer):
         guesses = dict(zip(requests, self._runner.draft(step, with_slots), strict=True))
         return [guesses.get(request) for request, _ in rows]
 
-    def _reserve(self, row: Row, num_spare_blocks: int) -> bool:
-        """Give a row's draft tokens KV slots, and return whether there were enough."""
+    def _reserve(self, row: Row) -> bool:
+        """Give a row's draft KV slots, if that leaves each other running request a free block."""
         num_tokens = len(row.request.tokens) + len(row.draft_tokens)
-        if num_tokens > self._cache.count_room(row.request, num_spare_blocks):
+        if num_tokens > self._cache.count_room(row.request, self._cache.num_requests - 1):
             return False
         self._cache.reserve(row.request, num_tokens)
         return True

@@ -15,7 +15,7 @@ from llama_serve.engine.speculative.proposer import Guess, Proposer
 
 MIN_MATCH, MAX_MATCH = 2, 32  # in tokens; a longer match predicts no better
 # The probability that a match continues, by its length. From 8 on, lengths go by powers of two.
-INITIAL_ACCEPTANCE = {2: 0.3, 3: 0.35, 4: 0.5, 5: 0.55, 6: 0.65, 7: 0.7, 8: 0.8, 16: 0.92, 32: 0.97}
+INITIAL_ACCEPTANCE = {2: 0.3, 3: 0.35, 4: 0.5, 5: 0.55, 6: 0.7, 7: 0.8, 8: 0.92, 16: 0.98, 32: 0.99}
 LEARNING_RATE = 0.1
 
 

@@ -13,7 +13,7 @@ from llama_serve.engine.speculative.proposer import Proposer
 
 # Until it is measured: the cost of one more row, as a fraction of a one-row step.
 INITIAL_ROW_COSTS = {"cpu": 0.4, "cuda": 0.05}
-# In a larger batch, too few draft tokens pay off to cover the cost of the search.
+# In a larger batch, too few draft tokens pay off to cover the search, which `Costs` cannot see.
 MAX_BATCH_SIZES = {"cpu": 4, "cuda": 24}
 TRIAL_INTERVAL = 16  # in steps; see `Plan.is_trial`
 
@@ -23,7 +23,7 @@ class Speculation:
     """One step's drafts."""
 
     drafts: dict[Request, list[int]] = field(default_factory=dict)
-    awaits_tokens: bool = False  # The next drafts need this step's tokens on the host.
+    may_overlap: bool = True  # whether to schedule the next step while this one runs
     costs: Costs | None = None  # what the step's time is a sample of
     proposer_s: float = 0.0
 
@@ -31,7 +31,7 @@ class Speculation:
         """Record how long the step took, drafting included."""
         if self.costs and elapsed_s > self.proposer_s:
             num_rows = sum(map(len, self.drafts.values()))
-            self.costs.observe_step(num_rows, elapsed_s - self.proposer_s)
+            self.costs.observe_step(num_rows, self.may_overlap, elapsed_s - self.proposer_s)
 
     def observe_untimed(self) -> None:
         """Record a step that could not be timed, so that drafts do not wait for one that can."""
@@ -63,7 +63,8 @@ class Speculator:
             return NO_SPECULATION
         self._num_steps += 1
         is_trial = self._num_steps % TRIAL_INTERVAL == 0
-        plan = Plan(len(decodes), self._costs[len(decodes)], is_trial)
+        is_overlapping = any(request.num_in_flight for request in decodes)
+        plan = Plan(len(decodes), self._costs[len(decodes)], is_trial, is_overlapping)
         for request in decodes:
             room = self._cache.count_draft_room(request, num_running - 1)
             room = min(room, request.max_num_tokens - 1 - request.num_tokens)
@@ -71,7 +72,9 @@ class Speculator:
                 plan.drafts.append(Draft(request, limit))
         self._fill(plan)
         drafts = {d.request: self._reserve(d, num_running - 1) for d in plan.drafts if d.tokens}
-        return Speculation(drafts, plan.awaits_tokens, plan.costs, plan.proposer_s)
+        lengths = [len(tokens) for tokens in drafts.values() if tokens]
+        may_overlap = plan.may_overlap(sum(lengths), len(lengths))
+        return Speculation(drafts, may_overlap, plan.costs, plan.proposer_s)
 
     def forget(self, request: Request) -> None:
         self._ngrams.forget(request)
@@ -81,7 +84,6 @@ class Speculator:
     def _fill(self, plan: Plan) -> None:
         """An n-gram match costs nothing, so it wins if it is as likely as the model's guesses."""
         if plan.costs.needs_plain_step:
-            plan.awaits_tokens = bool(self._model)
             return
         drafts = plan.drafts
         if model := self._model:

@@ -6,13 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from llama_serve.engine import engine as engine_module
 from llama_serve.engine.budget import TokenBudget
 from llama_serve.engine.cache.manager import CacheManager
 from llama_serve.engine.engine import Engine
 from llama_serve.engine.model_state import ModelState
 from llama_serve.engine.scheduler import Scheduler
 from llama_serve.engine.speculative import model_drafts
+from llama_serve.engine.speculative.ngram import NgramProposer
 from llama_serve.engine.speculative.proposer import Guess, Proposer
+from llama_serve.engine.speculative.speculator import Speculation
 from llama_serve.ipc.messages import Job
 
 PROMPT_TOKENS = 200
@@ -111,6 +114,89 @@ def test_a_long_match_wins_over_the_model(monkeypatch):
     file = server.rng.choices(range(1, 10**6), k=150)
     assert server.serve(700, file * 6) < 0.2
     assert server.num_passes == 0
+
+
+def test_probes_are_rationed_though_no_step_is_ever_timed(monkeypatch):
+    """That is the lot of a pipeline's micro-batch that is always behind a larger one."""
+    monkeypatch.setattr(Speculation, "observe_time", lambda self, _: self.observe_untimed())
+    server = Server(monkeypatch, accuracy=0)
+    server.serve(1000)
+    assert 0 < server.num_passes < 200
+
+
+class Gpu(Proposer):
+    """A runner and a head. The host takes `host` to submit a step, and the device 1 to run it."""
+
+    group = SimpleNamespace(num_stages=1)
+
+    def __init__(self, monkeypatch, host, accuracy, row=0.01):
+        self.host, self.accuracy, self.row = host, accuracy, row
+        self.rng, self.now, self.free_at, self.steps = random.Random(0), 0.0, 0.0, deque()
+        self.text = self.rng.sample(range(1, 10**6), k=2000)
+        for module in (model_drafts, engine_module):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
+
+    def submit(self, scheduled):
+        self.now += self.host
+        self.free_at = max(self.free_at, self.now) + 1 + self.row * (len(scheduled.sampled) - 1)
+        self.steps.append((scheduled.step, self.free_at))
+
+    def is_done(self):
+        return self.steps[0][1] <= self.now
+
+    def collect(self):
+        step, done_at = self.steps.popleft()
+        self.now = max(self.now, done_at)
+        return [self.text[at + 1] for at in step.positions[step.logit_rows]], {}
+
+    def propose(self, rows):
+        self.now = self.free_at = max(self.now, self.free_at) + 0.03
+        tokens = [self.text[len(request.tokens) + len(draft)] for request, draft in rows]
+        return [Guess(token * (self.rng.random() < self.accuracy), 0.99) for token in tokens]
+
+    def serve(self, limits, has_head=True):
+        """Run a request for each draft limit until one ends. Return the speed-up over no drafts."""
+        scheduler = Scheduler(CacheManager(2000), 32, "cuda", proposer=self if has_head else None)
+        engine = Engine(ModelState(self, scheduler, TokenBudget(512)))
+        for job_id, limit in enumerate(limits):
+            engine.add(Job(job_id, self.text[:1], 900, max_draft_tokens=limit))
+        replies = [[] for _ in limits]
+        while len(scheduler.requests) == len(limits):
+            for output in engine.step():
+                replies[output.id] += output.tokens
+        assert all(reply == self.text[1 : 1 + len(reply)] for reply in replies)
+        plain_rate = len(limits) / (1 + self.row * (len(limits) - 1))
+        return sum(map(len, replies)) / self.now / plain_rate
+
+
+@pytest.mark.parametrize(
+    ("limits", "host", "accuracy", "least_speedup"),
+    [
+        ([8] + [0] * 7, 0.5, 0.9, 0.95),  # One request's gain is less than the batch's loss,
+        ([8] * 8, 0.5, 0.3, 0.95),  # and so is that of a poor head.
+        ([8] + [0] * 7, 0.02, 0.9, 1.1),  # With a fast host, overlap is worth less than drafts,
+        ([8] * 8, 0.5, 0.9, 1.7),  # as it is if all gain,
+        ([8], 0.9, 0.8, 1.3),  # even if only a draft of several tokens repays it.
+    ],
+)
+def test_a_head_takes_the_overlap_only_if_the_batch_gains(
+    monkeypatch, limits, host, accuracy, least_speedup
+):
+    assert Gpu(monkeypatch, host, accuracy).serve(limits) > least_speedup
+
+
+@pytest.mark.parametrize(("confidence", "least_speedup"), [(0.5, 0.995), (0.95, 1.01)])
+def test_a_draft_must_repay_the_step_that_its_request_sits_out(
+    monkeypatch, confidence, least_speedup
+):
+    gpu, limits = Gpu(monkeypatch, host=0.5, accuracy=0), [3] + [0] * 15
+
+    def guess(_, request, num_drafted):
+        token = gpu.text[request.num_tokens + num_drafted]
+        return Guess(token * (gpu.rng.random() < confidence), confidence)
+
+    monkeypatch.setattr(NgramProposer, "_guess", guess)
+    assert gpu.serve(limits, has_head=False) > least_speedup
 
 
 class TwoStages:

@@ -135,7 +135,7 @@ def test_random_traffic_gets_the_replies_it_would_get_alone(monkeypatch, seed, d
             assert len(scheduled.step.token_ids) <= budget
             in_flight.append((scheduled, device.run(scheduled.step), {}))
         scheduler.check_invariants()
-        num_left = bool(scheduled) and scheduled.may_overlap and rng.random() < 0.7
+        num_left = bool(scheduled) and scheduled.speculation.may_overlap and rng.random() < 0.7
         if num_stages > 1:
             num_left = num_stages - 1 if scheduled else max(len(in_flight) - 1, 0)
         while len(in_flight) > num_left:

@@ -1,12 +1,16 @@
 """Speculative decoding saves steps on copied text, wastes few rows, and never changes a reply."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from llama_serve.engine.cache.manager import CacheManager
+from llama_serve.engine.request import Row
 from llama_serve.engine.scheduler import Scheduler
+from llama_serve.engine.speculative.mtp import MtpProposer
+from llama_serve.engine.speculative.proposer import Guess
 from llama_serve.engine.speculative.speculator import INITIAL_ROW_COSTS
 from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.text.load import read_model_text
@@ -75,7 +79,7 @@ def simulate(prompt, reply):
 def test_a_copy_is_picked_up_again_after_a_change():
     file = random.Random(0).choices(range(200_000), k=600)
     num_steps, num_rejected = simulate(file, [*file[:300], 1, 2, 3, *file[305:]])
-    assert num_steps < 40
+    assert num_steps < 35
     assert num_rejected < 25
 
 
@@ -117,3 +121,13 @@ def test_a_draft_leaves_the_last_block_to_another_request():
     scheduler.add(Job(1, list(range(64)), 8))
     repeat_ones(scheduler)
     assert [len(output.tokens) for output in repeat_ones(scheduler)] == [4, 1]
+
+
+def test_a_head_leaves_a_block_to_each_request_that_does_not_draft():
+    head = MtpProposer(SimpleNamespace(draft=lambda step, rows: [Guess(1, 1.0)] * len(rows)))
+    scheduler = Scheduler(CacheManager(8), max_batch_size=4, proposer=head)
+    for i in range(4):
+        scheduler.add(Job(i, [i] * 15, 30))
+    repeat_ones(scheduler)
+    rows = [Row(request, [1]) for request in scheduler.running[:2]]  # Each needs a second block.
+    assert head.propose(rows) == [Guess(1, 1.0), None]
