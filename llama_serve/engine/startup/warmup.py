@@ -93,14 +93,12 @@ def _try_warm_up(
         # Warm up over the real caches, so that a lack of memory shows now and not under load.
         return [*zip(_make_warm_runners(models, capacities, watchdog), capacities, strict=True)]
     except LoadError as error:
-        suspects = [(settings, model) for settings, model in models if _has_head(model)]
-        if isinstance(error, HeadError):
-            suspects = [(settings, model) for settings, model in suspects if model is error.model]
+        suspects = [model for _, model in models if _has_head(model)]
         if not suspects:
             raise
-        settings, model = suspects[-1]
+        model = error.model if isinstance(error, HeadError) else suspects[-1]
         if group.world_rank == 0:
-            log.warning("%s drafts without its MTP head: %s", settings.model, str(error))
+            log.warning("the warm-up starts over without an MTP head: %s", str(error))
         if model.mtp:
             model.drop_mtp()
         return None
@@ -189,9 +187,9 @@ def _warming(settings: Settings, model: Decoder, watchdog: Watchdog | None) -> I
     Only the model's own ranks keep their deadline, since only they see its kernels being compiled.
     """
     group = model.ops.group
-    failing = _failing_together(model) if _has_head(model) else prefix_errors(settings)
+    failing = _failing_together(model) if _has_head(model) else nullcontext()
     with watchdog.pause() if watchdog and not group.has_shard else nullcontext():
-        with failing, memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
+        with prefix_errors(settings), failing, memory.must_fit(group, "warm up", WARMUP_OOM_HINT):
             yield
         group.world.barrier()
     if watchdog:

@@ -123,7 +123,7 @@ def test_a_head_that_fails_to_warm_up_is_dropped_on_all_ranks(paths, num_ranks, 
     assert (sound.heads, sound.warnings) == (shares, [])
     for outcome, fault in zip(failed, FAULTS, strict=True):
         (warning,) = outcome.warnings
-        assert "without its MTP head" in warning
+        assert "without an MTP head" in warning
         assert fault in warning
         assert outcome.heads == [0] * num_ranks
         assert outcome.reply == sound.reply
