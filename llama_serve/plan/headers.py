@@ -11,6 +11,7 @@ from llama_serve.engine.startup import draft, mtp
 from llama_serve.engine.startup.adapters import find_adapters
 from llama_serve.engine.startup.discover import find_model
 from llama_serve.engine.startup.forecast import Candidate
+from llama_serve.engine.startup.host_overhead import measure_tokenizer_bytes
 from llama_serve.engine.startup.placement import Placement, Ranks, is_quantized, place
 from llama_serve.engine.startup.tower import count_tower_weights
 from llama_serve.errors import FatalError
@@ -26,6 +27,7 @@ class Headers:
     placement: Placement
     head: MtpSource | None = None
     tower_weights: int | None = None  # None: only the weights files would tell
+    path: Path | None = None  # if it is downloaded
 
 
 def open_headers(model: Settings, num_ranks: int) -> Headers:
@@ -53,14 +55,22 @@ def open_headers(model: Settings, num_ranks: int) -> Headers:
     model = replace(model, offline=True)
     files, placement = find_model(model, ranks)
     head = _find_head(model, files.folder, placement.source)
-    return Headers(name, placement, head, count_tower_weights(files, model, placement))
+    return Headers(
+        name, placement, head, count_tower_weights(files, model, placement), files.folder
+    )
 
 
-def make_candidate(model: Settings, headers: Headers) -> Candidate:
-    """Add the draft model's headers to those of a model on the ranks."""
+def make_candidate(model: Settings, headers: Headers, is_on_gpus: bool = False) -> Candidate:
+    """Add the draft model's headers to those of a model on the ranks, and its tokenizer's size."""
     assert headers.placement.source
     source, tower_weights = headers.placement.source, headers.tower_weights or 0
-    return Candidate(model, source, headers.head, _open_draft(model), tower_weights)
+    tokenizer_bytes = 0
+    if headers.path and not is_on_gpus:
+        with suppress(FatalError):  # A plan needs no tokenizer.
+            tokenizer_bytes = measure_tokenizer_bytes(headers.path, model, source.config.vocab_size)
+    return Candidate(
+        model, source, headers.head, _open_draft(model), tower_weights, tokenizer_bytes
+    )
 
 
 def _open_bare(name: str, path: Path, model: Settings, ranks: Ranks) -> Headers:

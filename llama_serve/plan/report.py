@@ -19,7 +19,17 @@ from llama_serve.parallel.step import BLOCK_SIZE
 from llama_serve.plan.headers import make_candidate, open_headers
 
 BYTES_PER_CARD_GB = int(0.98 * 2**30)  # The driver keeps the rest of what a card is sold as.
-HEADINGS = ("rank", "share", "layers", "weights", "KV cache", "state", "host experts", "total")
+HEADINGS = (
+    "rank",
+    "share",
+    "layers",
+    "weights",
+    "KV cache",
+    "state",
+    "host experts",
+    "working",
+    "total",
+)
 
 
 def print_plan(settings: Settings, cards: Sequence[float]) -> bool:
@@ -41,8 +51,9 @@ def print_plan(settings: Settings, cards: Sequence[float]) -> bool:
         headers = open_headers(model, num_ranks)
         name, placement = headers.name, headers.placement
         if placement.source:
-            key = _is_on_gpus(model, cards), 0 if model.loads_with_ranks else number
-            batches[key].append((name, make_candidate(model, headers)))
+            is_on_gpus = _is_on_gpus(model, cards)
+            key = is_on_gpus, 0 if model.loads_with_ranks else number
+            batches[key].append((name, make_candidate(model, headers, is_on_gpus)))
             may_have_tower = is_published_with_tower(placement.source) and not model.no_mmproj
             if may_have_tower and headers.tower_weights is None:
                 print(escape(f"download {name} to count any vision tower of it"), end="\n\n")
@@ -99,12 +110,9 @@ def _describe(sized: Forecast) -> Iterator[str]:
 def _make_row(sized: Forecast, rank: int) -> tuple[str, ...]:
     """Return the cells under HEADINGS. One for no bytes is empty."""
     part, shares = sized.parts[rank], sized.choice.shares
-    kv, state, layers = (
-        sized.count_kv_bytes(rank),
-        sized.count_state_bytes(rank),
-        part.manifest.layers,
-    )
-    sizes = part.weights, kv, state, part.host_experts, part.fixed + kv + state
+    kv, state = sized.count_kv_bytes(rank), sized.count_state_bytes(rank)
+    working, layers = sized.working_bytes.get(rank, 0), part.manifest.layers
+    sizes = part.weights, kv, state, part.host_experts, working, sized.count_total_bytes(rank)
     return (
         str(rank),
         f"{shares[rank] / sum(shares):.1%}",

@@ -35,3 +35,15 @@ def agree_on_shares(path, card_bytes):
         memory.read_gpu_memory = lambda _: memory.GpuMemory.when_idle(card_bytes[world.rank])
         own = shares.agree_on_shares("model", Settings(), open_model(path), world)
         return [world.all_gather_int(round(10 * share)) for share in own]
+
+
+def agree_on_cpu_shares(path, rank_bytes, cases):
+    """Return the shares for each case of ranks on a machine, --tensor_split and --max_seq_len."""
+    chosen, source = [], open_model(path)
+    memory.count_equal_part = lambda _: rank_bytes
+    with drive.join_group("cpu") as world:
+        for num_local_ranks, split, context in cases:
+            settings = Settings(tensor_split=split, max_seq_len=context)
+            group = replace(world, num_local_ranks=num_local_ranks)
+            chosen.append(shares.agree_on_shares("model", settings, source, group))
+    return chosen

@@ -75,6 +75,11 @@ def _word(argument: Argument) -> int:
     return argument or 0
 
 
+def round_width(width: int) -> int:
+    """Round a buffer's width up to a power of two. The excess is unwritten, so takes no memory."""
+    return 1 << (width - 1).bit_length()
+
+
 class Program:
     """A recorded step. Its buffers have room for `max_rows`, and a replay says how many count."""
 
@@ -86,10 +91,14 @@ class Program:
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def buffer(self, width: int) -> Tensor:
-        """Once the model drops a buffer, later calls reuse it, which keeps a step in cache."""
-        spare = self._spare[width]
-        memory = spare.pop() if spare else torch.empty(self._max_rows, width)
-        lent = memory[:]
+        """Once the model drops a buffer, later calls reuse it, which keeps a step in cache.
+
+        Similar widths share buffers, since a rank's part may be a head wider in some layers.
+        """
+        room = round_width(width)
+        spare = self._spare[room]
+        memory = spare.pop() if spare else torch.empty(self._max_rows * room)
+        lent = memory[: self._max_rows * width].view(self._max_rows, width)
         weakref.finalize(lent, spare.append, memory)
         return lent
 

@@ -9,7 +9,7 @@ with a warning, since earlier releases ignored that flag, and their command line
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,12 +91,25 @@ def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
     if not (name := name_draft(settings)):
         return None
     with dropping(settings):
-        folder = locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder
+        folder = _locate(name, settings)
         source = open_model(folder)
         _require_same_vocabulary(read_model_text(folder).tokenizer, tokenizer)
         require_only_attention(source)
         return source
     return None
+
+
+def peek_draft(settings: Settings) -> ModelSource | None:
+    """As `find_draft`, for an estimate. It checks less, and reports no error or warning."""
+    name = settings.draft_model or settings.model_draft
+    if name and settings.draft_tokens and not is_mtp_name(Path(name)):
+        with suppress(Exception):  # `dropping` takes any error too.
+            return open_model(_locate(name, settings))
+    return None
+
+
+def _locate(name: str, settings: Settings) -> Path:
+    return locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder
 
 
 def require_only_attention(source: ModelSource) -> None:
@@ -172,6 +185,13 @@ def estimate_draft_bytes(
     spare = (sum(room.most for room in rooms) - weights) // len(rooms)
     block_bytes = sum(own.cost.block_bytes)
     return own.fixed + block_bytes * size_cache(settings, source, spare, block_bytes)
+
+
+def estimate_least_room(settings: Settings, source: ModelSource, is_gpu: bool) -> int:
+    """Return what rank 0 must have beside the target, for `size_cache` to accept a draft model."""
+    own = Footprint.estimate(keep_experts(settings), as_loaded(settings, source), ONE_RANK, is_gpu)
+    num_tokens = min(settings.max_seq_len or LEAST_TOKENS, source.trained_seq_len, LEAST_TOKENS)
+    return own.fixed + int(count_blocks(num_tokens) * sum(own.cost.block_bytes) / CACHE_SHARE)
 
 
 def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:

@@ -2,11 +2,11 @@
 
 It keeps a start's order: vision towers, each model's weights and draft model, MTP heads, caches.
 It differs in three estimates of what a start measures: a GPU's activations, a tower's worker, and
-the host memory of the server's own processes.
+the host memory of the server's own processes. On CPUs it adds the buffers that steps fill later.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,14 @@ from llama_serve.engine.cache.sizing import CacheCost, find_largest
 from llama_serve.engine.startup import draft, memory, mtp, tower_memory
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_cache_bytes, divide
-from llama_serve.engine.startup.capacity import USEFUL_CONTEXT_TOKENS, Capacity, plan_capacity
+from llama_serve.engine.startup.capacity import (
+    USEFUL_CONTEXT_TOKENS,
+    Capacity,
+    count_step_tokens,
+    plan_capacity,
+)
 from llama_serve.engine.startup.footprint import Footprint, as_loaded, estimate_dtype, read_cost
+from llama_serve.engine.startup.host_overhead import estimate_step_bytes
 from llama_serve.engine.startup.memory import BEFORE_WARM_UP, GpuMemory, Room, spell_size
 from llama_serve.engine.startup.shares import Choice, choose_shares, list_shards
 from llama_serve.engine.startup.tower_memory import Need
@@ -44,6 +50,7 @@ class Candidate:
     head: MtpSource | None = None
     draft: ModelSource | None = None
     tower_weights: int = 0
+    tokenizer_bytes: int = 0  # on rank 0, where that is a CPU rank
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class Forecast:
     capacity: Capacity | None = None
     problem: str = ""
     notes: tuple[str, ...] = ()  # on its tower, draft model and head
+    working_bytes: dict[int, int] = field(default_factory=dict)  # by rank, on CPUs
 
     @property
     def context(self) -> int:
@@ -92,6 +100,10 @@ class Forecast:
         states = self.parts[rank].cost.states
         return states.count_bytes(self.capacity.num_state_slots) if states and self.capacity else 0
 
+    def count_total_bytes(self, rank: int) -> int:
+        caches = self.count_kv_bytes(rank) + self.count_state_bytes(rank)
+        return self.parts[rank].fixed + caches + self.working_bytes.get(rank, 0)
+
 
 def forecast(
     models: Sequence[Candidate], machine: Machine, may_come: bool = False
@@ -100,6 +112,7 @@ def forecast(
     loads = [_Load(model, bool(machine.gpus)) for model in models]
     for load in loads:
         machine = machine.beside(load.add_tower(loads, machine))
+    machine = machine.beside(Need(sum(model.tokenizer_bytes for model in models)))
     rooms = machine.list_rooms(models[0].settings)
     for load in sorted(loads, key=lambda load: load.settings.tensor_split is None):
         load.add_weights(loads, rooms)
@@ -147,11 +160,11 @@ class _Load:
         self.draft_bytes = 0
         self.problem = ""
         self.notes: list[str] = []
-        self._model, self._is_gpu = model, is_gpu
+        self.model, self._is_gpu = model, is_gpu
 
     def add_tower(self, loads: Sequence["_Load"], machine: Machine) -> Need:
         """Return what the tower's worker takes."""
-        settings, num_weights = self.settings, self._model.tower_weights
+        settings, num_weights = self.settings, self.model.tower_weights
         if not num_weights:
             return Need(0)
         is_on_gpu = self._is_gpu and settings.mmproj_device != "cpu"
@@ -161,7 +174,9 @@ class _Load:
         ):
             rooms = machine.list_rooms(settings)
             decoders = [
-                tower_memory.estimate_shards(m.settings, m.source, rooms, len(rooms), is_on_gpu)
+                tower_memory.estimate_shards(
+                    m.settings, m.source, m.model.draft, rooms, len(rooms), is_on_gpu
+                )
                 for m in loads
             ]
             try:
@@ -178,14 +193,14 @@ class _Load:
         for load in loads:
             for rank, request in load.list_requests().items():
                 left[rank] = left[rank].after(request.min_bytes)
-        self.choice = choose_shares(self.settings, self.source, left, self._model.draft)
+        self.choice = choose_shares(self.settings, self.source, left, self.model.draft)
         self.parts = self._measure_shards(self.settings, self.source)
 
     def add_draft(self, left: Sequence[Room]) -> None:
-        if not self._model.draft:
+        if not self.model.draft:
             return
         settings = draft.keep_experts(self.settings)
-        source = as_loaded(settings, self._model.draft)
+        source = as_loaded(settings, self.model.draft)
         own = self._measure(settings, source, ONE_RANK)
         free = left[0].most if self._is_gpu else sum(room.most for room in left) // len(left)
         room, block_bytes = free - own.weights, sum(own.cost.block_bytes)
@@ -203,7 +218,7 @@ class _Load:
             self.notes.append("without its draft model: rank 0 has no room for it")
 
     def add_head(self, loads: Sequence["_Load"], rooms: Sequence[Room], may_come: bool) -> None:
-        if not self._model.head or self.draft_bytes:
+        if not self.model.head or self.draft_bytes:
             return
         contexts, without = (
             [each.context for each in _size_caches(loads, rooms, may_come)],
@@ -213,7 +228,7 @@ class _Load:
             return
         try:
             mtp.require_place_for_head(self.settings.pipeline, 0 in without)
-            self.parts = self._measure_with(as_loaded(self.settings, self._model.head))
+            self.parts = self._measure_with(as_loaded(self.settings, self.model.head))
             sized = _size_caches(loads, rooms, may_come)
             mtp.require_contexts_kept([each.context for each in sized], contexts)
             self.notes.append("with its MTP head, which the rows include")
@@ -227,6 +242,18 @@ class _Load:
         group = Group(torch.device("cuda") if self._is_gpu else HOST, num_stages=settings.pipeline)
         return {
             rank: CacheRequest.of(settings, trained_seq_len, part.cost, group)
+            for rank, part in self.parts.items()
+        }
+
+    def count_working_bytes(self, max_batch_size: int) -> dict[int, int]:
+        """Return each CPU rank's memory for its largest step and, on rank 0, for the tokenizer."""
+        if self._is_gpu:
+            return {}
+        group = Group(HOST, num_stages=self.settings.pipeline)
+        num_tokens = count_step_tokens(group, max_batch_size)
+        return {
+            rank: estimate_step_bytes(self.source, part.manifest, num_tokens)
+            + (self.model.tokenizer_bytes if rank == 0 else 0)
             for rank, part in self.parts.items()
         }
 
@@ -318,4 +345,5 @@ def _settle(
         )
     except FatalError as error:  # `list_cures` has better advice than the error's own.
         return replace(sized, problem=str(error).partition("; ")[0])
-    return replace(sized, capacity=capacity)
+    working_bytes = load.count_working_bytes(capacity.max_batch_size)
+    return replace(sized, capacity=capacity, working_bytes=working_bytes)

@@ -56,7 +56,8 @@ def agree_on_shares(
     sizes = zip(world.all_gather_int(own.most), world.all_gather_int(own.usual), strict=True)
     rooms, data = [Room(most, usual, own.is_gpu) for most, usual in sizes], b""
     if world.world_rank == 0:
-        choice = choose_shares(settings, source, rooms, draft)
+        on_several_machines = world.num_local_ranks < world.world_size
+        choice = choose_shares(settings, source, rooms, draft, on_several_machines)
         if choice.warning:
             log.warning("WARNING: %s: %s", name, choice.warning)
         if choice.note:
@@ -66,9 +67,13 @@ def agree_on_shares(
 
 
 def choose_shares(
-    settings: Settings, source: ModelSource, rooms: Sequence[Room], draft: ModelSource | None = None
+    settings: Settings,
+    source: ModelSource,
+    rooms: Sequence[Room],
+    draft: ModelSource | None = None,
+    on_several_machines: bool = False,
 ) -> Choice:
-    """`rooms` has each rank's memory for weights and caches. Only that of GPUs matters.
+    """`rooms` has each rank's memory for weights and caches. One machine's CPU ranks pool theirs.
 
     Rank 0 keeps room for a `draft` model, if both then fit. An MTP head needs no such care, since
     the same shares divide it.
@@ -86,7 +91,7 @@ def choose_shares(
     except FatalError as error:
         choice = _follow_memory(settings, source, rooms)
         return choice._replace(warning=f"ignoring --tensor_split: {error}")
-    if rooms[0].is_gpu and not fits(settings, source, rooms, asked):
+    if (rooms[0].is_gpu or on_several_machines) and not fits(settings, source, rooms, asked):
         choice = _follow_memory(settings, source, rooms)
         if fits(settings, source, rooms, choice.shares):
             cause = f"the model does not fit that way, but does with {spell(choice.shares)}"
@@ -124,7 +129,7 @@ def list_shards(shares: Shares, num_stages: int) -> dict[int, Shard]:
 
 
 def fits(settings: Settings, source: ModelSource, rooms: Sequence[Room], shares: Shares) -> bool:
-    """Whether each GPU has room for its weights, and for the context that the flags ask for."""
+    """Whether each rank has room for its weights, and for the context that the flags ask for."""
     return _Search(settings, source, rooms).measure(shares).score > 0
 
 
@@ -155,14 +160,15 @@ def _are_alike(rooms: Sequence[Room]) -> bool:
 class _Division:
     shares: Shares
     parts: dict[int, Footprint]  # by rank
-    score: int  # the KV cache's blocks, or minus the bytes that the fullest GPU lacks
+    score: int  # the KV cache's blocks, or minus the bytes that the fullest rank lacks
 
 
 class _Search:
-    """Sizes one model on some GPUs under different shares, each by a dry run of every rank."""
+    """Sizes one model on some ranks under different shares, each by a dry run of every rank."""
 
     def __init__(self, settings: Settings, source: ModelSource, rooms: Sequence[Room]) -> None:
         self._settings, self._source, self._rooms = settings, source, rooms
+        self._is_gpu = rooms[0].is_gpu
 
     def divide_among(self, ranks: Sequence[int]) -> tuple[_Division, _Division]:
         """Return the division with the most KV, and the one to use, which may be the equal one."""
@@ -179,12 +185,13 @@ class _Search:
         settings, source = self._settings, self._source
         parts, scores = {}, []
         for rank, shard in list_shards(shares, settings.pipeline).items():
-            part = parts[rank] = Footprint.estimate(settings, source, shard, is_gpu=True)
+            part = parts[rank] = Footprint.estimate(settings, source, shard, self._is_gpu)
             room, request = self._rooms[rank].after(part.fixed), self._request(part.cost)
-            if room.most < request.min_bytes:
-                scores.append(room.most - request.min_bytes)
+            num_bytes = min(count_cache_bytes([request], room), room.most)
+            if num_bytes < request.min_bytes:
+                scores.append(num_bytes - request.min_bytes)
             else:
-                scores.append(request.fit(count_cache_bytes([request], room))[0])
+                scores.append(request.fit(num_bytes)[0])
         return _Division(shares, parts, min(scores))
 
     def _rebalance(self, division: _Division) -> Shares:
@@ -205,5 +212,6 @@ class _Search:
         return tuple(share and max(round(100 * share / sum(shares), 1), 0.1) for share in shares)
 
     def _request(self, cost: CacheCost) -> CacheRequest:
-        group = Group(torch.device("cuda"), num_stages=self._settings.pipeline)
+        device = torch.device("cuda" if self._is_gpu else "cpu")
+        group = Group(device, num_stages=self._settings.pipeline)
         return CacheRequest.of(self._settings, self._source.trained_seq_len, cost, group)

@@ -12,6 +12,7 @@ import torch
 from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import count_gpus
+from llama_serve.engine.startup.draft import estimate_least_room, peek_draft
 from llama_serve.engine.startup.footprint import (
     Footprint,
     as_loaded,
@@ -85,21 +86,23 @@ def estimate_tower(
 
 
 def estimate_decoder(settings: Settings, source: ModelSource, ranks: Ranks) -> Need:
-    """Return the least that this machine's ranks need for a model, with the flags' context."""
+    """Return the least that this machine's ranks need for a model, its context and any draft."""
     source, rooms = as_loaded(settings, source), list_idle_rooms(settings, ranks)
     num_local_ranks = first_shard(settings, ranks)[1]
-    return estimate_shards(settings, source, rooms, num_local_ranks, count_gpus(settings) > 0)
+    draft, is_on_gpu = peek_draft(settings), count_gpus(settings) > 0
+    return estimate_shards(settings, source, draft, rooms, num_local_ranks, is_on_gpu)
 
 
 def estimate_shards(
     settings: Settings,
     source: ModelSource,
+    draft: ModelSource | None,
     rooms: Sequence[Room],
     num_local_ranks: int,
     is_on_gpu: bool,
 ) -> Need:
     """As `estimate_decoder`, for the first ranks, under the shares that `rooms` would give."""
-    shards = list_shards(choose_shares(settings, source, rooms).shares, settings.pipeline)
+    shards = list_shards(choose_shares(settings, source, rooms, draft).shares, settings.pipeline)
     num_tokens = settings.kv_cache_tokens or settings.max_seq_len
     num_tokens = num_tokens or min(LEAST_TOKENS, source.trained_seq_len)
     share = 1 if settings.kv_cache_tokens else memory.HOST_MEMORY_FRACTION
@@ -113,7 +116,10 @@ def estimate_shards(
             host += part.host_experts + HOST_MARGIN_BYTES
         if is_on_gpu and rank == 0:
             gpu = part.fixed + cache
-    return Need(host, gpu)
+    for_draft = estimate_least_room(settings, draft, is_on_gpu) if draft else 0
+    if is_on_gpu:
+        return Need(host, gpu + for_draft)
+    return Need(host + num_local_ranks * for_draft)  # Rank 0 has an equal part of what is free.
 
 
 def estimate_unsplit(path: Path, settings: Settings) -> Need:

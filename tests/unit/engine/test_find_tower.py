@@ -26,7 +26,9 @@ from llama_serve.engine.startup.placement import Ranks
 from llama_serve.errors import FatalError, LoadError
 from llama_serve.files.gguf_names import pick_mmproj, pick_own_mmproj
 from llama_serve.ipc.messages import Failed, Load, Loaded, Ready, TowerFiles
-from tests.support import drive, tiny_gguf
+from llama_serve.layers.source import ModelSource
+from llama_serve.models import qwen3
+from tests.support import drive, real_shapes, tiny_gguf
 from tests.support.text_folders import write_folder
 from tests.support.vision_models import write_vision_model
 from tests.unit.engine.test_preview import hub  # noqa: F401
@@ -297,6 +299,24 @@ def test_a_tower_competes_only_with_the_first_cards_share(
     assert plan.main(["--cards", "8,8", *flags]) == 0
     note = "its vision tower takes 1.6 GiB of the first GPU" if has_tower else "text alone: cuda:0"
     assert note in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--draft_model", "-md"])
+def test_a_draft_model_goes_before_a_tower(card, folder, tmp_path, capsys, flag):
+    """Beside the tower, the card has 4.6 GiB. The context takes 3, and the draft model 2.5."""
+    values = real_shapes.QWEN3_14B | {"num_hidden_layers": 1, "vocab_size": 96_000}
+    draft = ModelSource.random(qwen3.FAMILY, qwen3.Config(**values), torch.bfloat16)
+    line = f"-m {folder} --kv_cache_tokens {tokens_in(3 * GIB, folder)}"
+    assert towers_at_start(line) == [True]
+    with mock.patch("llama_serve.engine.startup.draft.open_model", return_value=draft):
+        assert towers_at_start(f"{line} {flag} {folder}") == [False]
+    assert towers_at_start(f"{line} {flag} {folder}") == [True]  # Both fit.
+
+    bare = real_shapes.write_config(tmp_path / "draft", "qwen3", values)
+    assert plan.main(f"--cards 8.8 {line} {flag} {bare}".split()) == 0
+    printed = capsys.readouterr().out
+    assert "text alone" in printed
+    assert "its draft model takes" in printed
 
 
 def test_the_plans_cache_is_smaller_beside_a_tower_on_the_gpu(folder, capsys):

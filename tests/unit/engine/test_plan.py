@@ -18,7 +18,7 @@ from llama_serve.engine.startup.fit import announce_weights
 from llama_serve.engine.startup.memory import GpuMemory, Room
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
-from tests.models.on_shares import agree_on_shares
+from tests.models.on_shares import agree_on_cpu_shares, agree_on_shares
 from tests.support import drive, forks, real_shapes
 from tests.unit.engine.test_preview import hub, publish_folder, publish_gguf  # noqa: F401
 
@@ -169,7 +169,7 @@ def test_a_model_after_one_that_overfills_the_card_is_reported(qwen3_14b, plan_t
 
 
 def test_a_start_reads_first_the_models_whose_shares_are_given(tiny, monkeypatch):
-    def choose_shares(settings, source, rooms, draft):
+    def choose_shares(settings, source, rooms, *_):
         seen.append((settings.alias, GIB - rooms[0].most))
         return shares.Choice((1,))
 
@@ -253,6 +253,14 @@ def test_so_is_one_under_which_the_model_does_not_fit(run, qwen3_14b):
     printed = run(qwen3_14b, "--cards 24,24 -ts 1,0")
     assert "ignoring --tensor_split: the model does not fit that way, but does with 1,1" in printed
     assert list_rows(run(qwen3_14b, "--cards 24,24 -ts 3,2"))[0][0] == 60
+
+
+@pytest.mark.slow
+def test_so_is_one_that_overfills_one_of_several_machines(qwen3_32b):
+    """Each rank has 24 GiB for 32 GiB of weights. On one machine, the ranks pool their memory."""
+    cases = [(1, "9,1", None), (1, "3,2", None), (1, "3,2", 20_000), (2, "9,1", None)]
+    chosen = forks.on_ranks(2, agree_on_cpu_shares, qwen3_32b, 24 * GIB, cases)
+    assert chosen == [(1, 1), (3, 2), (1, 1), (9, 1)]
 
 
 def test_a_small_first_card_does_not_send_a_model_to_transformers(qwen3_32b, monkeypatch):
