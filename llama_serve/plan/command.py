@@ -43,6 +43,8 @@ def read_cards(text: str) -> list[float]:
     sizes = []
     for item in text.split(","):
         if not (match := CARD_SIZES.fullmatch(item.strip())) or float(match[2]) < 1:
-            raise FatalError("bad --cards: give sizes of 1 GB or more, as in 24,24,12 or 4x80")
+            raise FatalError(
+                "bad --cards: give sizes in GB, from 1 to 9999, as in 24,24,12 or 4x80"
+            )
         sizes += [float(match[2])] * int(match[1] or 1)
     return sizes

@@ -97,7 +97,7 @@ def _open_draft(model: Settings) -> ModelSource | None:
     with draft.dropping(model):
         own = Settings(model=name, hf_token=model.hf_token, offline=model.offline)
         if not (source := open_headers(own, 1).placement.source):
-            raise FatalError("it does not run on the ranks")
+            raise FatalError(f"it does not run on the ranks; {draft.SAME_FAMILY}")
         draft.require_only_attention(source)
         return source
     return None

@@ -34,6 +34,9 @@ HEADINGS = (
 
 def print_plan(settings: Settings, cards: Sequence[float]) -> bool:
     """Print the plan for GPUs of these sizes, or else for this machine. Return whether all fits."""
+    if not settings.local_models:
+        print("no model would run on this machine, so there is nothing to plan")
+        return True
     gpus = [GpuMemory.when_idle(int(size * BYTES_PER_CARD_GB)) for size in cards]
     if not cards and any(_is_on_gpus(model, cards) for model in settings.local_models):
         devices = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))

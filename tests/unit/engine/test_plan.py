@@ -207,10 +207,14 @@ def test_a_draft_model_that_does_not_fit_changes_no_shares(run, qwen3_14b):
     )
 
 
-@pytest.mark.parametrize("cards", ["", "24,", "0", "0x24", "lots", "24;12"])
+@pytest.mark.parametrize("cards", ["", "24,", "0", "0x24", "lots", "24;12", "24576"])
 def test_bad_card_sizes_are_refused(cards):
-    with pytest.raises(FatalError, match="bad --cards: give sizes"):
+    with pytest.raises(FatalError, match="bad --cards: give sizes in GB, from 1 to 9999"):
         plan.main(["--cards", cards])
+
+
+def test_it_says_so_if_no_model_would_run_here(run):
+    assert "nothing to plan" in run("remote", "--upstreams http://127.0.0.1:1")
 
 
 @pytest.mark.slow
