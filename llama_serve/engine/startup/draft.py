@@ -91,9 +91,14 @@ def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
     if not (name := name_draft(settings)):
         return None
     with dropping(settings):
-        folder = _locate(name, settings)
+        try:
+            folder = _locate(name, settings)
+            own = read_model_text(folder).tokenizer
+        except FatalError as error:  # --tokenizer_path is the target's, so it is no cure here.
+            cause = str(error).removesuffix("; name one with --tokenizer_path")
+            raise FatalError(f"{cause}; {SAME_FAMILY}") from None
+        _require_same_vocabulary(own, tokenizer)  # First, since no architecture would mend that.
         source = open_model(folder)
-        _require_same_vocabulary(read_model_text(folder).tokenizer, tokenizer)
         require_only_attention(source)
         return source
     return None

@@ -1,10 +1,12 @@
 """A draft model that cannot be used is one line: an error, or for -md a warning."""
 
+import shutil
 from unittest.mock import Mock
 
 import pytest
 import torch
 
+from llama_serve import plan
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.draft import find_draft, read_draft
@@ -13,7 +15,7 @@ from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
 from llama_serve.plan.headers import make_candidate, open_headers
 from llama_serve.text.load import read_model_text
-from tests.support import drive
+from tests.support import drive, hf_models
 
 
 @torch.inference_mode()
@@ -27,7 +29,7 @@ def load(target, *flags):
 @pytest.mark.parametrize(
     ("name", "spare_bytes", "reason"),
     [
-        ("missing.gguf", 2**30, "missing.gguf is missing"),
+        ("missing.gguf", 2**30, "missing.gguf is missing; name a smaller model"),
         ("~nobody-here/draft", 2**30, "home directory"),
         ("smollm", 2**30, "another vocabulary, .* the same tokenizer"),
         ("qwen3_5_text", 2**30, "recurrent layers .* only attention layers"),
@@ -41,6 +43,17 @@ def test_an_unusable_draft_model(families, smollm, monkeypatch, caplog, name, sp
         load(families["llama2"], "--draft_model", place)
     assert load(families["llama2"], "-md", place) is None
     assert f"ignoring the draft model {str(error.value).partition(' ')[2]}" in caplog.text
+
+
+def test_a_model_of_no_family_is_told_what_would_work(tiny, smollm, tmp_path):
+    hf_models.write(tmp_path, "AutoModelForCausalLM", "gpt2", "gpt2")
+    with pytest.raises(FatalError, match=r": no tokenizer[^;]*; name a smaller model"):
+        load(tiny, "--draft_model", tmp_path)
+    shutil.copy(smollm / "tokenizer.json", tmp_path)
+    with pytest.raises(FatalError, match=r"another vocabulary, .* the same tokenizer"):
+        load(tiny, "--draft_model", tmp_path)
+    with pytest.raises(FatalError, match=r"not run on the ranks; .* the same tokenizer"):
+        plan.main(["--model", str(tiny), "--draft_model", str(tmp_path)])
 
 
 def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, monkeypatch):
