@@ -11,6 +11,7 @@ from llama_serve.backends.base import Backend, Draws, Replay
 from llama_serve.backends.cpu.build import build
 from llama_serve.backends.cpu.memory import map_huge_pages, map_shared
 from llama_serve.backends.cpu.packing import Matrix, Packer, Stack
+from llama_serve.backends.cpu.read_pattern import ReadTuner
 from llama_serve.backends.cpu.replay import Argument, Library, Program
 from llama_serve.backends.mapped_table import MappedTable
 from llama_serve.backends.specs import (
@@ -54,7 +55,8 @@ class CpuBackend(Backend[Matrix, Tensor]):
     ) -> None:
         super().__init__(group, dtype, kv_dtype)
         self.library = Library(build(dtype), num_threads)
-        self._packer = Packer(self.library, dtype)
+        self._read_tuner = ReadTuner(self.library)
+        self._packer = Packer(self.library, dtype, self._read_tuner)
         self._recording: Program | None = None
         self._peers = self._meet_peers(timeout_s) if group.size > 1 else None
 
@@ -109,6 +111,7 @@ class CpuBackend(Backend[Matrix, Tensor]):
         return torch.stack([keys, *values])[..., : spec.head_dim].flatten(2, 3).permute(2, 0, 1, 3)
 
     def capture(self, forward: Callable[[Tensor], Tensor], max_tokens: int) -> Replay:
+        self._read_tuner.tune()
         batch = torch.zeros(14, dtype=torch.int64)  # batch.h's struct, which each replay fills in
         program = self._recording = Program(self.library, max_tokens)
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llama_serve.backends.cpu.memory import Arena
+from llama_serve.backends.cpu.read_pattern import ReadTuner
 from llama_serve.backends.cpu.replay import Library
 from llama_serve.quant.format import (
     UNIT,
@@ -50,7 +51,8 @@ class Stack:
 
 
 class Packer:
-    def __init__(self, library: Library, dtype: torch.dtype) -> None:
+    def __init__(self, library: Library, dtype: torch.dtype, tuner: ReadTuner) -> None:
+        self._tuner = tuner
         self._library = library
         self._dtype = dtype
         self._arena = Arena()
@@ -105,6 +107,7 @@ class Packer:
                 if isinstance(part, Quantized) and part.order is not None:
                     end = (index + 1) * stride
                     run.data[end - part.order.nbytes : end] = part.order.view(torch.uint8)
+            self._tuner.add(f"linear{run.suffix}", header, run.data)
 
     def _write(self, part: Weights, first: int, header: Tensor) -> None:
         if not isinstance(part, Quantized):

@@ -25,6 +25,7 @@ _lock = threading.Lock()
 
 class Library:
     def __init__(self, path: Path, num_threads: int) -> None:
+        self.path = path
         self._dll = ctypes.CDLL(str(path))
         self._dll.run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
         self._dll.run.restype = ctypes.c_char_p

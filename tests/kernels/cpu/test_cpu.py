@@ -11,6 +11,7 @@ import torch
 from llama_serve.backends.cases import CASES, list_cases
 from llama_serve.backends.cpu.backend import CpuBackend
 from llama_serve.backends.cpu.build import NATIVE
+from llama_serve.backends.cpu.read_pattern import CANDIDATES, swap_pattern
 from llama_serve.backends.specs import AttentionSpec, ConvSpec
 from llama_serve.engine.runner import Runner
 from llama_serve.errors import FatalError
@@ -110,8 +111,20 @@ def test_quantized_products_of_every_height(ops, name, inputs, outputs, start):
     dense = slice(outputs + 3, outputs + 8)
     expected[:, dense] = as_dense_products_read(ops, x) @ weight[dense].double().T + bias[dense]
     torch.testing.assert_close(together, expected, atol=2e-4, rtol=0)
-    for rows in (1, 2, 3, 17, 65):
+    for rows in (1, 2, 3, 4, 5, 7, 17, 65):
         assert torch.equal(ops.linear(x[-rows:], matrix), together[-rows:])
+
+
+def test_no_read_pattern_changes_a_result(ops):
+    torch.manual_seed(0)
+    parts = [random_quantized("Q4_K", 555, 608, 96), torch.randn(1100, 608).to(ops.dtype)]
+    matrix, x = ops.matrix(parts, torch.randn(1655)), torch.randn(30, 608)
+    together = ops.linear(x, matrix)
+    for pattern in CANDIDATES:
+        usual = swap_pattern(ops.library, pattern)
+        results = [ops.linear(x[:rows], matrix) for rows in (1, 3)]
+        assert swap_pattern(ops.library, usual) == pattern
+        assert all(torch.equal(y, together[: len(y)]) for y in results), pattern
 
 
 @pytest.mark.parametrize("name", FORMATS)

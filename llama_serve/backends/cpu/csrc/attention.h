@@ -58,8 +58,9 @@ struct Partial {
       float ours = std::exp(peak[r] - top), theirs = std::exp(other.peak[r] - top);
       peak[r] = top;
       sum[r] = sum[r] * ours + other.sum[r] * theirs;
-      for (int64_t i = r * width; i < (r + 1) * width; i += LANES)
-        store(out + i, load(out + i) * ours + load(other.out + i) * theirs);
+      map_vectors(out + r * width, width, [&](int64_t i, int64_t) INLINED {
+        return load(out + r * width + i) * ours + load(other.out + r * width + i) * theirs;
+      });
     }
   }
 };
@@ -108,27 +109,36 @@ NOINLINE inline void apply_value_scales(const Cache& cache, int kv_head, Chunk c
 
 // Replaces the products by the softmax's numerators, which are 0 for keys that a row does not see.
 NOINLINE inline void weigh_keys(const Queries& q, Chunk chunk, Scoring scoring, Partial& result) {
-  int padded_end = round_up(chunk.end, PANEL);
+  int count = round_up(chunk.end, PANEL) - chunk.begin;
   for (int r = 0; r < chunk.rows; r++) {
-    Vec peaks = splat(-1e30f), sums = {};  // finite, since a row may see none of these keys
-    for (int key = chunk.begin; key < padded_end; key += LANES) {
+    auto place = [=](int i) INLINED { return chunk.scores_at(r, chunk.begin + i); };
+    int first_key = q.first_key[r], last_key = q.last_key[r];
+    auto score_at = [&](int i) INLINED {
+      int key = chunk.begin + i;
       Ints keys = lane_indices() + key;
-      Vec score = scoring(load(chunk.scores_at(r, key)));
-      if (key < q.first_key[r]) score = keys >= q.first_key[r] ? score : splat(-INFINITY);
-      if (key + LANES > q.last_key[r]) score = keys <= q.last_key[r] ? score : splat(-INFINITY);
+      Vec score = scoring(load(place(i)));
+      if (key < first_key) score = keys >= first_key ? score : splat(-INFINITY);
+      if (key + LANES > last_key) score = keys <= last_key ? score : splat(-INFINITY);
       if (q.masks && key < chunk.end) {
         Ints is_chosen = (q.masks[key / BLOCK_SIZE] >> keys % BLOCK_SIZE & 1) != 0;
         score = is_chosen ? score : splat(-INFINITY);
       }
-      store(chunk.scores_at(r, key), score);
+      return score;
+    };
+    Vec peaks = splat(-1e30f), sums = {};  // finite, since a row may see none of these keys
+    auto find_peak = [&](int i, int) INLINED {
+      Vec score = score_at(i);
       peaks = max(peaks, score);
-    }
+      return score;
+    };
+    map_vectors(count, find_peak, place);
     float peak = result.peak[r] = max_of(peaks);
-    for (int key = chunk.begin; key < padded_end; key += LANES) {
-      Vec weight = exp(load(chunk.scores_at(r, key)) - peak);
-      store(chunk.scores_at(r, key), weight);
+    auto weigh = [&](int i, int) INLINED {
+      Vec weight = exp(load(place(i)) - peak);
       sums += weight;
-    }
+      return weight;
+    };
+    map_vectors(count, weigh, place);
     result.sum[r] = sum_of(sums);
   }
 }

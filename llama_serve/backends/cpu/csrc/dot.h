@@ -83,29 +83,29 @@ INLINE Ints add_quads(Ints sums, Bits codes, Bits x) {
 #endif
 }
 
-// A broadcast for every product would make loads the limit, so panels share them. The tiles were
-// tuned on Ice Lake; a second group's sums need more registers.
-constexpr TileShape choose_tile(int, int groups) {
-  return VECTOR_BITS < 512 ? TileShape{1, 1} : groups == 1 ? TileShape{4, 4} : TileShape{2, 2};
-}
+constexpr int longest_run(int) { return 8; }  // Sums of 32 bits have room for a whole block.
 
-// Adds to each lane of sums[r][p] the product of its unsigned codes[p], of BITS bits, with x[r].
-// Only the COUNT quads from `start` on take part.
-template <int BITS, int COUNT, int ROWS, int PANELS, int QUADS>
-INLINE void add_dots(Ints (&sums)[ROWS][PANELS], const Bits (&codes)[PANELS][QUADS],
-                     const int8_t* const* x, int start) {
+// A row and a panel need a register for their dot product and one for their sum. The rest hold the
+// panels' codes and one quad of x.
+constexpr TileShape choose_tile(int) { return {3, VECTOR_BITS == 512 ? 4 : 2}; }
+
+// Adds to sums[r][p] the products of COUNT quads: `codes(p, q)`, which are unsigned, by `x(r, q)`.
+// RUN is what `longest_run` gives for the codes.
+template <int RUN, int COUNT, int ROWS, int PANELS, class Codes, class X>
+INLINE void add_dots(Ints (&sums)[ROWS][PANELS], Codes codes, X x) {
   if constexpr (ROWS * PANELS == 1) {
     Ints chains[2] = {sums[0][0]};  // two, since each link has to wait for the one before
-    UNROLLED for (int q = 0; q < COUNT; q++) chains[q % 2] =
-        add_quads(chains[q % 2], codes[0][start + q], splat_quad(x[0] + 4 * (start + q)));
+    UNROLLED for (int q = 0; q < COUNT; q++)
+      chains[q % 2] = add_quads(chains[q % 2], codes(0, q), x(0, q));
     sums[0][0] = chains[0] + chains[1];
-  } else {
-    UNROLLED for (int q = start; q < start + COUNT; q++) {
-      UNROLLED for (int r = 0; r < ROWS; r++) {
-        Bits quad = splat_quad(x[r] + 4 * q);
-        UNROLLED for (int p = 0; p < PANELS; p++) sums[r][p] =
-            add_quads(sums[r][p], codes[p][q], quad);
-      }
+    return;
+  }
+  UNROLLED for (int q = 0; q < COUNT; q++) {
+    Bits quads[PANELS];
+    UNROLLED for (int p = 0; p < PANELS; p++) quads[p] = codes(p, q);
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      UNROLLED for (int p = 0; p < PANELS; p++)
+        sums[r][p] = add_quads(sums[r][p], quads[p], x(r, q));
     }
   }
 }
@@ -133,23 +133,20 @@ INLINE Ints add_pairs(Shorts pairs) {
 #endif
 }
 
-// With AVX2, broadcasting a quad of x costs as much as multiplying it, so panels share that.
-constexpr TileShape choose_tile(int level_bits, int) {
-  return VECTOR_BITS == 256 && level_bits < 8 ? TileShape{2, 4} : TileShape{1, 1};
-}
+// How many quads of codes of so many bits can be added up in 16 bits.
+constexpr int longest_run(int bits) { return std::min(8, (1 << (15 - bits)) / X_LIMIT); }
 
-template <int BITS, int COUNT, int ROWS, int PANELS, int QUADS>
-INLINE void add_dots(Ints (&sums)[ROWS][PANELS], const Bits (&codes)[PANELS][QUADS],
-                     const int8_t* const* x, int start) {
-  // As many quads as 16 bits can add up.
-  constexpr int RUN = std::min(COUNT, (1 << (15 - BITS)) / X_LIMIT);
+// With AVX2, broadcasting a quad of x costs as much as multiplying it, so panels share that.
+constexpr TileShape choose_tile(int run) { return run > 1 ? TileShape{2, 4} : TileShape{2, 2}; }
+
+template <int RUN, int COUNT, int ROWS, int PANELS, class Codes, class X>
+INLINE void add_dots(Ints (&sums)[ROWS][PANELS], Codes codes, X x) {
   UNROLLED for (int run = 0; run < COUNT; run += RUN) {
     Shorts pairs[ROWS][PANELS] = {};
-    UNROLLED for (int i = 0; i < RUN; i++) {
-      int q = start + run + i;
+    UNROLLED for (int q = run; q < std::min(run + RUN, COUNT); q++) {
       UNROLLED for (int p = 0; p < PANELS; p++) {
         UNROLLED for (int r = 0; r < ROWS; r++) {
-          pairs[r][p] += multiply_pairs(codes[p][q], splat_quad(x[r] + 4 * q));
+          pairs[r][p] += multiply_pairs(codes(p, q), x(r, q));
 #if VECTOR_BITS == 256  // GCC would multiply everything first, and run out of registers.
           if constexpr (PANELS > 1) asm("" : "+x"(pairs[r][p]));
 #endif
@@ -157,7 +154,12 @@ INLINE void add_dots(Ints (&sums)[ROWS][PANELS], const Bits (&codes)[PANELS][QUA
       }
     }
     UNROLLED for (int p = 0; p < PANELS; p++) {
-      UNROLLED for (int r = 0; r < ROWS; r++) sums[r][p] += add_pairs(pairs[r][p]);
+      UNROLLED for (int r = 0; r < ROWS; r++) {
+        sums[r][p] += add_pairs(pairs[r][p]);
+#if VECTOR_BITS == 256  // as above
+        if constexpr (RUN < COUNT) asm("" : "+x"(sums[r][p]));
+#endif
+      }
     }
   }
 }

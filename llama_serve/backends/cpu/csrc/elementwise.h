@@ -8,7 +8,9 @@
 
 INLINE void rms_norm(const float* x, const float* weight, float eps, int64_t width, float* y) {
   float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
-  for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
+  map_vectors(y, width, [=](int64_t i, int64_t n) INLINED {
+    return load(x + i, n) * scale * load(weight + i, n);
+  });
 }
 
 inline void norm_rows(int64_t rows, const float* x, const float* weight, double eps, int64_t width,
@@ -34,11 +36,10 @@ inline void add_norm(int64_t rows, float* x, const float* post_weight, double po
     int64_t start = row * width;
     float inner = scale, outer = gain ? *gain : 1;
     if (post_weight) rms_norm(x + start, post_weight, post_eps, width, x + start);
-    if (x == residual)
-      for (int64_t i = start; i < start + width; i++) residual[i] = residual[i] * inner * outer;
-    else
-      for (int64_t i = start; i < start + width; i++)
-        residual[i] = (residual[i] + inner * x[i]) * outer;
+    map_vectors(residual + start, width, [=](int64_t i, int64_t n) INLINED {
+      Vec update = load(x + start + i, n) * inner;
+      return (x == residual ? update : load(residual + start + i, n) + update) * outer;
+    });
     if (weight) rms_norm(residual + start, weight, eps, width, y + start);
   });
 }
@@ -61,8 +62,9 @@ inline void act_and_mul(int64_t rows, const float* gate, const float* up,
   for_each_row(rows, [&, act = *activation](int64_t row) {
     const float* gates = gate + (up ? 1 : 2) * row * width;
     const float* ups = up ? up + row * width : gates + width;
-    for (int64_t i = 0, n = width; n > 0; i += LANES, n -= LANES)
-      store(y + row * width + i, act(load(gates + i, n), load(ups + i, n)), n);
+    map_vectors(y + row * width, width, [=](int64_t i, int64_t n) INLINED {
+      return act(load(gates + i, n), load(ups + i, n));
+    });
   });
 }
 

@@ -188,12 +188,12 @@ inline void run_experts(const std::vector<Span>& spans, const Assignment* assign
   int64_t share = round_up(ceil_div(width, parts), LANES);
   pool->run(parts, [&](int64_t part) {
     for (int64_t i = 0; i < count; i++) {
-      auto [row, weight] = assignments[i];
-      for (int64_t c = part * share; c < std::min(width, (part + 1) * share); c += LANES) {
-        float* sum = y + row * width + c;
-        Vec result = load(results + i * width + c, width - c);
-        store(sum, load(sum, width - c) + weight * result, width - c);
-      }
+      float weight = assignments[i].weight;
+      float* sum = y + assignments[i].row * width + part * share;
+      const float* result = results + i * width + part * share;
+      map_vectors(sum, std::min(share, width - part * share), [=](int64_t c, int64_t n) INLINED {
+        return load(sum + c, n) + weight * load(result + c, n);
+      });
     }
   });
 }

@@ -39,6 +39,7 @@ constexpr size_t arity(void (*)(int64_t, Args...)) {
 
 KERNEL(touch_pages)
 KERNEL(pack)
+KERNEL(swap_read_pattern)
 KERNEL(embed)
 KERNEL(embed_images)
 KERNEL(linear)

@@ -4,6 +4,7 @@
 
 #include "batch.h"
 #include "matrix.h"
+#include "read_pattern.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -87,31 +88,22 @@ struct Product {
   }
 };
 
-template <int LOCALITY>  // 3: into L1; 2: into L2
-INLINE void prefetch_panel_row(const void* at) {
-  for (int64_t line = 0; line < ROW_BYTES; line += 64)
-    __builtin_prefetch(static_cast<const char*>(at) + line, 0, LOCALITY);
-}
-
-constexpr int MAX_STREAMS = IS_LATE_ZEN ? 1 : 9;
-
 // Few rows wait on memory. Most cores get more out of it from several streams than from one, so
 // this takes turns among the panels from `first` to `last`.
 template <int ROWS>
 NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
   // Inputs per turn: enough to pay for loading and storing the sums.
-  constexpr int TURN = ROWS <= 2 ? 2 : ROWS <= 4 ? 4 : 8;
-  constexpr int64_t ahead = (IS_LATE_ZEN ? zen_ahead_bytes(ROWS == 1) : 512) / sizeof(Weight);
+  constexpr int TURN = ROWS <= 4 ? 4 : 8;
+  const ReadPattern pattern = read_pattern;
   Tile<ROWS> tiles[MAX_STREAMS];
   for (int64_t i = first; i < last; i++) tiles[i - first] = p.begin<ROWS>(0, i, false);
   for (int64_t k = 0; k < p.depth; k += TURN)
     for (int64_t i = first; i < last; i++) {
       Tile<ROWS> tile = tiles[i - first];
       const Weight* weights = p.panel(i) + k * PANEL;
-      tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN, [&](int input) {
-        prefetch_panel_row<STREAM_LOCALITY>(weights + input * PANEL + ahead);
-        return load_panel_row(weights + input * PANEL);
-      });
+      pattern.prefetch(weights, TURN * ROW_BYTES);
+      tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN,
+                     [&](int input) { return load_panel_row(weights + input * PANEL); });
       tiles[i - first] = tile;
     }
   for (int64_t i = first; i < last; i++) p.end(0, i, tiles[i - first]);
@@ -121,15 +113,15 @@ NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
 inline int64_t count_panel_groups(const Product& p, int64_t num_products) {
   constexpr int64_t LEAST_BYTES = 64 << 10;  // Smaller tasks are not worth claiming one by one.
   int64_t panels = ceil_div(p.outputs, PANEL), threads = ceil_div(pool->size, num_products);
-  int64_t size = MAX_STREAMS > 1 ? MAX_STREAMS : ceil_div(LEAST_BYTES, p.depth * ROW_BYTES);
+  int64_t size = round_up(ceil_div(LEAST_BYTES, p.depth * ROW_BYTES), read_pattern.streams);
   return std::min(panels, round_up(ceil_div(panels, size), threads));
 }
 
 inline void multiply_few_rows(const Product& p, int64_t group, int64_t groups) {
   int64_t panels = ceil_div(p.outputs, PANEL), last = panels * (group + 1) / groups;
   with_rows(p.tiles.rows, [&](auto ROWS) {
-    for (int64_t first = panels * group / groups; first < last; first += MAX_STREAMS)
-      multiply_panels<ROWS>(p, first, std::min<int64_t>(first + MAX_STREAMS, last));
+    for (int64_t first = panels * group / groups; first < last; first += read_pattern.streams)
+      multiply_panels<ROWS>(p, first, std::min(first + read_pattern.streams, last));
   });
 }
 
@@ -142,7 +134,7 @@ NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t panel, int64_
   for (int64_t k = start; k < stop; k += STRIP) {
     const Weight* weights = p.panel(panel) + k * PANEL;
     tile.add_strip(p.x + row * p.depth + k * ROWS, STRIP, [&](int input) {
-      prefetch_panel_row<2>(ahead += step);
+      ReadPattern{1, 0, true}.prefetch(ahead += step, ROW_BYTES);
       return load_panel_row(weights + input * PANEL);
     });
   }

@@ -24,6 +24,13 @@ struct Matrix {
   int64_t ordered_width;
 
   int64_t stride;  // in bytes, to the next expert's matrix
+
+  // The input that each column of an expert's matrix takes, or null if they are in order.
+  const int32_t* order(int64_t expert) const {
+    if (!ordered_width) return nullptr;
+    char* end = static_cast<char*>(data) + (expert + 1) * stride;
+    return reinterpret_cast<const int32_t*>(end) - inputs;
+  }
 };
 
 // Neighbouring rows that are multiplied by one expert's matrix. A plain matrix is expert 0.

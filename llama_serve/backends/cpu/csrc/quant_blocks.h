@@ -34,7 +34,6 @@ struct Block {
   static constexpr bool OFFSETS = OFFSETS_, SUPER_BLOCKS = SCALING >= MULTIPLE;
   static constexpr int GROUPS = UNIT / GROUP_SIZE, ZERO = OFFSETS ? 0 : 1 << (LEVEL_BITS - 1);
   static constexpr int FACTORS = SCALING == WIDE ? 0 : GROUPS << (OFFSETS && SCALING != NIBBLES);
-  static constexpr TileShape TILE = choose_tile(LEVEL_BITS, GROUPS);
   // Codes lie in two parts, each of which divides a byte evenly.
   static constexpr int LOW = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH = BITS - LOW;
   using Factor = std::conditional_t<SCALING == HALF, float16,

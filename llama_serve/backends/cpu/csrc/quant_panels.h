@@ -80,12 +80,6 @@ struct Panels {
     }
   }
 
-  // The input that each column takes, or null if they are in order.
-  const int32_t* order() const {
-    if (!matrix->ordered_width) return nullptr;
-    return reinterpret_cast<const int32_t*>(data + matrix->stride) - matrix->inputs;
-  }
-
  private:
   INLINE int64_t shift() const { return Block::SCALING == WIDE ? wide_shift : SUPER_BLOCK_SHIFT; }
 };
@@ -164,7 +158,7 @@ inline void embed_quantized(int64_t rows, const Batch* batch, const Matrix* tabl
       float* values = y + row * width;
       std::fill_n(values, width, 0);
       if (id < 0 || id >= table->outputs) return;
-      const int32_t* order = panels.order();
+      const int32_t* order = table->order(0);
       Shared shared = {};
       panels.read_table(shared);
       for (int64_t k = 0; k < panels.depth; k++) {

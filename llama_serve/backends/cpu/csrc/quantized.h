@@ -1,244 +1,192 @@
-// Products with quantized matrices. A block is unpacked once, and the rows of x stream past it, so
-// one loop serves any number of rows and adds them all up in the same order.
+// Products with quantized matrices.
 #pragma once
 
-#include <type_traits>
-
-#include "dot.h"
+#include "quant_chunks.h"
 #include "quant_panels.h"
 
-// One block of each of some panels, ready to multiply.
-template <class Block, int PANELS>
-struct Unpacked {
-  Bits codes[PANELS][QUADS];
-  Vec scales[PANELS][Block::GROUPS], offsets[PANELS][Block::GROUPS];
-
-  INLINE void set(int panel, const Block& block, const Shared& shared) {
-    UNROLLED for (int q = 0; q < QUADS; q++) codes[panel][q] = block.quad(q, shared);
-    UNROLLED for (int g = 0; g < Block::GROUPS; g++) {
-      scales[panel][g] = block.scale(g, shared);
-      if (Block::OFFSETS) offsets[panel][g] = block.offset(g, shared);
-    }
-  }
-};
-
-// UNIT inputs of one row of x, rounded to bytes.
-template <int GROUPS, bool OFFSETS>
-struct Rounded {
-  static constexpr int SPAN = UNIT / GROUPS;
-
-  int8_t codes[UNIT];
-  float scale;
-  // For each group, what the sum of x adds to a product: per unit of offset, or for the zero code.
-  std::conditional_t<OFFSETS, float, int32_t> terms[GROUPS];
-
-  INLINE void set(const float* x, int zero) {
-    Vec peaks = splat(1e-30f);
-    UNROLLED for (int i = 0; i < UNIT; i += LANES) {
-      Vec v = load(x + i);
-      peaks = max(peaks, max(abs(v), abs(v + swap_lanes(v, 1))));
-    }
-    scale = max_of(peaks) * (1.f / (X_LIMIT - 1));  // Rounding may add 1 to a pair.
-    float inverse = 1 / scale;
-    UNROLLED for (int g = 0; g < GROUPS; g++) {
-      Vec sums = {};
-      UNROLLED for (int i = g * SPAN; i < (g + 1) * SPAN; i += LANES) {
-        Vec shifted = load(x + i) * inverse + ROUNDER;
-        store_low_bytes(codes + i, (Bits)shifted);
-        sums += shifted - ROUNDER;
-      }
-      float sum = sum_of(sums);
-      if (sum != sum) scale = sum, sum = 0;  // NaN must reach the logits, where it is noticed.
-      terms[g] = OFFSETS ? sum * scale : sum * -zero;
-    }
-  }
-
-  // Block k of some panels times all rows. `sums` is [rows][PANELS]: the other way round, a load
-  // would often lie 4 KiB from the store before it, and so wait for it.
-  template <int PANELS, class Block>
-  static INLINE void multiply(const Block* const* blocks, int64_t k, const Shared* shared,
-                              const Rounded* x, int rows, Vec* sums) {
-    Unpacked<Block, PANELS> weights;
-    UNROLLED for (int p = 0; p < PANELS; p++) weights.set(p, blocks[p][k], shared[p]);
-    int r = 0;
-    if constexpr (constexpr int ROWS = Block::TILE.rows; PANELS > 1)
-      for (; r + ROWS <= rows; r += ROWS) multiply_tile<ROWS>(weights, x + r, sums + r * PANELS);
-    for (; r < rows; r++) multiply_tile<1>(weights, x + r, sums + r * PANELS);
-  }
-
-  template <int ROWS, int PANELS, class Block>
-  static INLINE void multiply_tile(const Unpacked<Block, PANELS>& weights, const Rounded* x,
-                                   Vec* sums) {
-    const int8_t* codes[ROWS];
-    UNROLLED for (int r = 0; r < ROWS; r++) codes[r] = x[r].codes;
-    Vec totals[ROWS][PANELS];
-    UNROLLED for (int g = 0; g < GROUPS; g++) {
-      Ints dots[ROWS][PANELS] = {};
-      if constexpr (!OFFSETS) {
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-          UNROLLED for (Ints& dot : dots[r]) dot += x[r].terms[g];
-        }
-      }
-      add_dots<Block::LEVEL_BITS, SPAN / 4>(dots, weights.codes, codes, g * SPAN / 4);
-      UNROLLED for (int i = 0; i < ROWS * PANELS; i++) {
-        int r = i / PANELS, p = i % PANELS;
-        Vec sum = g ? totals[r][p] : sums[i];
-        if constexpr (OFFSETS) sum += weights.offsets[p][g] * x[r].terms[g];
-        sum += __builtin_convertvector(dots[r][p], Vec) * (weights.scales[p][g] * x[r].scale);
-        (g + 1 < GROUPS ? totals[r][p] : sums[i]) = sum;
-      }
-    }
-  }
-};
-
-// The same for float32, which promises to round nothing, and for FP8, whose levels fit in no byte.
-struct Exact {
-  float values[UNIT];
-
-  INLINE void set(const float* x, int) { std::copy_n(x, UNIT, values); }
-
-  template <int PANELS, class Block>
-  static INLINE void multiply(const Block* const* blocks, int64_t k, const Shared* shared,
-                              const Exact* x, int rows, Vec* sums) {
-    static_assert(PANELS == 1);
-    Vec weights[UNIT];
-    UNROLLED for (int i = 0; i < UNIT; i++) weights[i] = blocks[0][k].weight(i, shared[0]);
-    for (int r = 0; r < rows; r++) {
-      Vec chains[4] = {sums[r]};  // several, since each link has to wait for the one before
-      UNROLLED for (int i = 0; i < UNIT; i++) chains[i % 4] += weights[i] * x[r].values[i];
-      sums[r] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
-    }
-  }
-};
-
-// Prepares one row of x, whose blocks lie `pitch` apart. Many formats share each copy of this.
-template <class X>
-NOINLINE void prepare_row(X* blocks, int64_t pitch, int64_t depth, const float* row,
-                          const int32_t* order, int zero) {
-  for (int64_t k = 0; k < depth; k++) {
-    float chosen[UNIT];
-    if (order)
-      for (int i = 0; i < UNIT; i++) chosen[i] = row[order[k * UNIT + i]];
-    blocks[k * pitch].set(order ? chosen : row + k * UNIT, zero);
-  }
-}
-
-constexpr int BAND_ROWS = 64;          // share one reading of the weights
+// A band is as tall as lets its x stay in L2. Every tile's height divides MAX_BAND_ROWS.
+constexpr int BAND_BYTES = 512 << 10, MIN_BAND_ROWS = 72, MAX_BAND_ROWS = 192;
 constexpr int CLAIM_BYTES = 64 << 10;  // of weights, counted once for each row
-constexpr int STREAMS = IS_LATE_ZEN ? 1 : 4;
 
-template <class Stored>
-INLINE void prefetch_ahead_of(const Stored* at, int distance) {
-  UNROLLED for (size_t line = 0; line < sizeof(Stored); line += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(at) + distance + line, 0, STREAM_LOCALITY);
-}
+// Neighbouring rows that share one reading of an expert's matrix.
+template <class X>
+struct Band {
+  // So many rows wait on memory rather than on arithmetic.
+  static constexpr int FEW_ROWS = std::is_same_v<X, Exact> ? 1 : 4;
 
-// The matmul of one band of rows.
-template <class Block>
-struct QuantizedProduct {
-  static constexpr bool IS_EXACT = std::is_same_v<Element, float> || Block::CODING == E4M3;
-  using X = std::conditional_t<IS_EXACT, Exact, Rounded<Block::GROUPS, Block::OFFSETS>>;
-
-  int64_t first_row;
+  int64_t expert, first_row;
   int height;
-  Panels<Block> panels;
+  X* x;
   const float* bias;
-  int64_t outputs;
-  int64_t pitch;  // of y
+  float* y;
+  int64_t outputs, pitch;  // of y
 
-  int count_streams(int64_t first, int64_t stride) const {
-    return ceil_div(ceil_div(outputs, LANES) - first, stride);
-  }
-
-  // The rows, laid out [depth][rows], times the panels `first`, `first + stride` and so on.
-  // The next task's panels follow these in memory, so each stream reads on where it left off.
-  void multiply(const X* x, int64_t first, int64_t stride, float* y) const {
-    if (height == 1) return run<1>(x, std::integral_constant<int, 1>{}, first, stride, y);
-    // Taking the streams together pays only for enough rows.
-    if constexpr (constexpr int PANELS = Block::TILE.panels; PANELS > 1 && STREAMS > 1 && !IS_EXACT)
-      if (height >= 4 && count_streams(first, stride) == STREAMS)
-        return run<PANELS>(x, height, first, stride, y);
-    run<1>(x, height, first, stride, y);
-  }
-
-  template <int TOGETHER, class Height>  // So many streams are multiplied at once.
-  NOINLINE void run(const X* x, Height rows, int64_t first, int64_t stride, float* y) const {
-    // One row of 8-bit integers leaves the core little to do.
-    constexpr bool ONLY_READS = Block::LOW == 8 && !IS_EXACT && !std::is_same_v<Height, int>;
-    constexpr int AHEAD = IS_LATE_ZEN ? zen_ahead_bytes(ONLY_READS) : 1024;
-    Vec sums[STREAMS * BAND_ROWS];
-    int streams = TOGETHER > 1 ? STREAMS : count_streams(first, stride);
-    auto column = [&](int s) { return (first + s * stride) * LANES; };
-    auto sum = [&](int s, int r) -> Vec& {
-      return sums[(s - s % TOGETHER) * rows + r * TOGETHER + s % TOGETHER];
-    };
-    for (int s = 0; s < streams; s++) {
-      Vec start = bias ? load(bias + column(s), outputs - column(s)) : Vec{};
-      for (int r = 0; r < rows; r++) sum(s, r) = start;
-    }
-    Shared shared[STREAMS];
-    for (Shared& each : shared) panels.read_table(each);
-    for (int64_t k = 0; k < panels.depth;) {
-      const Block* blocks[STREAMS];
-      for (int s = 0; s < streams; s++) {
-        int64_t panel = first + s * stride;
-        if (Block::SUPER_BLOCKS) prefetch_ahead_of(panels.super_scales(panel, k), AHEAD);
-        panels.read_super_scales(panel, k, shared[s]);
-        blocks[s] = panels.block(panel, k);
-      }
-      for (int64_t i = 0, end = panels.super_block_end(k); k < end; i++, k++) {
-        // The results lie scattered over y. Fetching their lines now saves a tenth of a prefill.
-        if (int64_t r = panels.depth - 1 - k; TOGETHER > 1 && r < rows)
-          for (int s = 0; s < streams; s++) __builtin_prefetch(y + r * pitch + column(s), 1, 2);
-        for (int s = 0; s < streams; s += TOGETHER) {
-          UNROLLED for (int p = 0; p < TOGETHER; p++) prefetch_ahead_of(blocks[s + p] + i, AHEAD);
-          X::template multiply<TOGETHER>(blocks + s, i, shared + s, x + k * rows, rows,
-                                         sums + s * rows);
-        }
-      }
-    }
-    for (int s = 0; s < streams; s++)
-      for (int r = 0; r < rows; r++)
-        store(y + r * pitch + column(s), sum(s, r), outputs - column(s));
+  int64_t count_tasks() const {
+    return ceil_div(outputs, LANES * (height > FEW_ROWS ? X::TILE.panels : read_pattern.streams));
   }
 };
 
+// The matmul of one band, in one format.
 template <class Block>
-void multiply_blocks(const Rows& x, const Matrix& matrix, const float* bias, int64_t pitch,
-                     float* y) {
-  using Product = QuantizedProduct<Block>;
+class QuantizedProduct {
+  using X = InputOf<Block>;
+  static constexpr int CHUNK = X::CHUNK, TILE_PANELS = X::TILE.panels, FEW_ROWS = Band<X>::FEW_ROWS;
+
+ public:
+  static void run(const Matrix& matrix, const Band<X>& band, int64_t first_task, int64_t end_task) {
+    const QuantizedProduct product(matrix, band);
+    int64_t stride = band.count_tasks();
+    for (int64_t task = first_task; task < end_task; task++) {
+      if (band.height > FEW_ROWS)
+        product.multiply_many_rows(task);
+      else
+        product.multiply_few_rows(task, stride);
+    }
+  }
+
+ private:
+  const Panels<Block> panels;
+  const Band<X> band;
+
+  QuantizedProduct(const Matrix& matrix, const Band<X>& band)
+      : panels(matrix, band.expert), band(band) {}
+
+  INLINE Vec load_bias(int64_t panel) const {
+    return band.bias ? load(band.bias + panel * LANES, band.outputs - panel * LANES) : Vec{};
+  }
+
+  // Takes the panels `first`, `first + stride` and so on. The next task's panels follow these in
+  // memory, so each stream reads on where it left off.
+  void multiply_few_rows(int64_t first, int64_t stride) const {
+    int streams = ceil_div(ceil_div(band.outputs, LANES) - first, stride);
+    // With a constant number of streams, the sums stay in registers. Each takes long to compile.
+    if constexpr (FEW_ROWS > 1) {
+      if (band.height == 1 && streams == 1) return read_streams<1>(first, stride, Constant<1>{});
+      if (band.height == 1 && streams == 4) return read_streams<1>(first, stride, Constant<4>{});
+    }
+    with_rows<FEW_ROWS>(band.height,
+                        [&](auto ROWS) { read_streams<ROWS>(first, stride, streams); });
+  }
+
+  // Unpacks each block as it comes.
+  template <int ROWS, class Count>
+  NOINLINE void read_streams(int64_t first, int64_t stride, Count streams) const {
+    const ReadPattern pattern = read_pattern;
+    int64_t apart = stride * panels.panel_bytes;
+    Vec sums[MAX_STREAMS][ROWS][1];
+    Shared shared[MAX_STREAMS];
+    repeat(streams, [&](int s) INLINED {
+      Vec start = load_bias(first + s * stride);
+      EACH_ROW(r) sums[s][r][0] = start;
+      panels.read_table(shared[s]);
+    });
+    for (int64_t k = 0; k < panels.depth;) {
+      repeat(streams, [&](int s) INLINED {
+        pattern.prefetch(panels.super_scales(first + s * stride, k), panels.SUPER_BYTES);
+        panels.read_super_scales(first + s * stride, k, shared[s]);
+      });
+      auto* leading = reinterpret_cast<const char*>(panels.block(first, k));
+      for (int64_t stop = panels.super_block_end(k); k < stop; k++, leading += sizeof(Block)) {
+        const X* x = band.x + place_in_band<X>(k, ROWS);
+        repeat(streams, [&](int s) INLINED {
+          auto* block = reinterpret_cast<const Block*>(leading + s * apart);
+          pattern.prefetch(block, sizeof(Block));
+          // GCC would keep x in registers for all streams, even where there are too few.
+          if constexpr (ROWS > 1 && VECTOR_BITS < 512) asm volatile("" : "+r"(x));
+          X::multiply(sums[s], x, [&](int) INLINED { return Stored<Block>{*block, shared[s]}; });
+        });
+      }
+    }
+    repeat(streams, [&](int s) INLINED {
+      int64_t column = (first + s * stride) * LANES;
+      EACH_ROW(r) store(band.y + r * band.pitch + column, sums[s][r][0], band.outputs - column);
+    });
+  }
+
+  // Takes neighbouring panels, so that each row's results lie together.
+  NOINLINE void multiply_many_rows(int64_t task) const {
+    constexpr int WIDTH = TILE_PANELS * LANES;
+    int64_t first = task * TILE_PANELS;
+    bool is_whole = (task + 1) * WIDTH <= band.outputs;
+    alignas(64) float biases[WIDTH], partial[MAX_BAND_ROWS * WIDTH];
+    for (int p = 0; p < TILE_PANELS; p++) store(biases + p * LANES, load_bias(first + p));
+    Sums from{biases, 0}, to{partial, WIDTH};
+    UnpackedChunk<X> chunk;
+    for (int64_t k = 0; k < panels.depth; k += CHUNK, from = to) {
+      chunk.count = std::min<int64_t>(CHUNK, panels.depth - k);
+      auto ahead = look_ahead(first, k, chunk.count);
+      for (int p = 0; p < TILE_PANELS; p++)  // The last panel stands in for any after it.
+        unpack(std::min(first + p, (band.outputs - 1) / LANES), k, chunk, p, ahead);
+      if (is_whole && k + CHUNK >= panels.depth) to = {band.y + task * WIDTH, band.pitch};
+      chunk.multiply(band.x + k * band.height, band.height, from, to, ahead);
+    }
+    for (int r = 0; r < band.height && !is_whole; r++)
+      std::copy_n(to.at(r, 0), band.outputs - task * WIDTH, band.y + r * band.pitch + task * WIDTH);
+  }
+
+  // The next chunk, which may be the next task's. The unpacking and the tiles share the job of
+  // fetching it, so that memory is never idle.
+  INLINE Lookahead<TILE_PANELS> look_ahead(int64_t panel, int64_t k, int count) const {
+    k += CHUNK;
+    if (k >= panels.depth) panel += TILE_PANELS, k = 0;
+    int bytes = CHUNK * sizeof(Block) + panels.SUPER_BYTES;
+    int turns = count * (1 + ceil_div(band.height, X::TILE.rows));
+    auto* start = reinterpret_cast<const char*>(panels.block(panel, k)) - panels.SUPER_BYTES;
+    return {start, panels.panel_bytes, bytes, int(ceil_div(bytes, turns))};
+  }
+
+  // Fills one column of the chunk, from a panel's block k on.
+  INLINE void unpack(int64_t panel, int64_t k, UnpackedChunk<X>& chunk, int column,
+                     Lookahead<TILE_PANELS>& ahead) const {
+    Shared shared;
+    panels.read_table(shared);
+    for (int64_t i = 0, count = chunk.count; i < count;) {
+      panels.read_super_scales(panel, k + i, shared);
+      const Block* block = panels.block(panel, k + i);
+      for (int64_t stop = std::min(count, panels.super_block_end(k + i) - k); i < stop; i++) {
+        if (i % TILE_PANELS == column) ahead.advance();
+        chunk.blocks[i][column] = X::Unpacked::of(Stored<Block>{*block++, shared});
+      }
+    }
+  }
+};
+
+// Prepares x, cuts it into bands, and shares their tasks out. Many formats share each copy of this.
+template <class X>
+NOINLINE void multiply_bands(const Rows& x, const Matrix& matrix, const float* bias, int64_t pitch,
+                             float* y, int zero,
+                             void (*run)(const Matrix&, const Band<X>&, int64_t, int64_t)) {
   constexpr int GRAIN = 8;  // rows that one task rounds
-  static std::vector<typename Product::X> buffer;
-  static std::vector<Product> bands;
-  int64_t depth = matrix.inputs / UNIT, tasks = ceil_div(matrix.outputs, LANES * STREAMS);
-  auto* prepared = reserve(buffer, x.count() * depth);
+  static std::vector<X> buffer;
+  static std::vector<Band<X>> bands;
+  int64_t depth = matrix.inputs / UNIT, row_blocks = round_up(depth, X::CHUNK);
+  int64_t most_rows =
+      std::clamp<int64_t>(BAND_BYTES / (row_blocks * sizeof(X)), MIN_BAND_ROWS, MAX_BAND_ROWS);
+  X* prepared = reserve(buffer, x.count() * row_blocks);
   bands.clear();
   for (auto [expert, first, count] : x) {
-    Panels<Block> own(matrix, expert);
-    int64_t height = ceil_div(count, ceil_div(count, BAND_ROWS));
-    for (int64_t top = 0; top < count; top += height)
-      bands.push_back(
-          {first + top, int(std::min(height, count - top)), own, bias, matrix.outputs, pitch});
+    int64_t height = round_up(ceil_div(count, ceil_div(count, most_rows)), X::TILE.rows);
+    for (int64_t top = first; top < first + count; top += height)
+      bands.push_back({expert, top, int(std::min(height, first + count - top)),
+                       prepared + top * row_blocks, bias, y + top * pitch, matrix.outputs, pitch});
   }
-  auto count_parts = [](const Product& band) { return ceil_div(band.height, GRAIN); };
-  for_each_task(bands, count_parts, [&](const Product& band, int64_t part) {
+  auto count_parts = [](const Band<X>& band) { return ceil_div(band.height, GRAIN); };
+  for_each_task(bands, count_parts, [&](const Band<X>& band, int64_t part) {
+    const int32_t* order = matrix.order(band.expert);
     for (int64_t r = part * GRAIN; r < std::min<int64_t>(band.height, (part + 1) * GRAIN); r++) {
-      const int32_t* order = band.panels.order();
       const float* row = x.row(band.first_row + r, order ? matrix.ordered_width : matrix.inputs);
-      prepare_row(prepared + band.first_row * depth + r, band.height, depth, row, order,
-                  Block::ZERO);
+      prepare_row(band.x + r * X::CHUNK, band.height, depth, row, order, zero);
     }
   });
   // A thread claims several neighbouring tasks at once, as long as all threads get enough claims.
-  int64_t total = bands.size() * tasks, work = bands[0].panels.panel_bytes * STREAMS * x.count();
-  int64_t claims = std::max<int64_t>(work * tasks / CLAIM_BYTES, 4 * pool->size);
-  claims = std::min(claims, total);
-  pool->run(claims, [&](int64_t claim) {
-    for (int64_t task = total * claim / claims; task < total * (claim + 1) / claims; task++) {
-      const Product& band = bands[task / tasks];
-      band.multiply(prepared + band.first_row * depth, task % tasks, tasks,
-                    y + band.first_row * pitch);
-    }
+  int64_t bytes = matrix.inputs * matrix.outputs * matrix.bits / 8;
+  int64_t least = ceil_div(4 * pool->size, bands.size());
+  auto count_claims = [=](const Band<X>& band) {
+    return std::min(std::max(bytes * band.height / CLAIM_BYTES, least), band.count_tasks());
+  };
+  for_each_task(bands, count_claims, [&](const Band<X>& band, int64_t claim) {
+    int64_t tasks = band.count_tasks(), claims = count_claims(band);
+    run(matrix, band, tasks * claim / claims, tasks * (claim + 1) / claims);
   });
 }
 
@@ -246,7 +194,8 @@ void multiply_blocks(const Rows& x, const Matrix& matrix, const float* bias, int
 inline void multiply_quantized(const Rows& x, const Matrix& matrix, const float* bias,
                                int64_t pitch, float* y) {
   with_panels(matrix, [&](auto panels) {
-    multiply_blocks<typename decltype(panels)::Block>(x, matrix, bias, pitch, y);
+    using Block = typename decltype(panels)::Block;
+    multiply_bands(x, matrix, bias, pitch, y, Block::ZERO, QuantizedProduct<Block>::run);
   });
 }
 

@@ -82,11 +82,25 @@ constexpr bool COUPLED = false;
 constexpr auto pack_inputs = pack_row;
 #endif
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// A loop that is unrolled if its count is a constant, and otherwise not at all.
+template <int COUNT, class Body>
+INLINE void repeat(Constant<COUNT>, Body body) {
+  UNROLLED for (int i = 0; i < COUNT; i++) body(i);
+}
+template <class Body>
+INLINE void repeat(int count, Body body) {
+#pragma GCC unroll 1
+  for (int i = 0; i < count; i++) body(i);
+}
+
 // Calls `body` with `rows` as a compile-time constant.
 template <int ROWS = TILE_ROWS, class Body>
 INLINE void with_rows(int rows, Body body) {
   if (rows == ROWS)
-    body(std::integral_constant<int, ROWS>{});
+    body(Constant<ROWS>{});
   else if constexpr (ROWS > 1)
     with_rows<ROWS - 1>(rows, body);
 }

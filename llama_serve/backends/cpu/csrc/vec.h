@@ -19,6 +19,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
@@ -61,8 +62,7 @@ INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
 INLINE Vec multiply_add(Vec sums, const float* x, Vec weights) { return sums + *x * weights; }
 
-// AMD's Zen 4 and later, known by SSE4a, multiply couples of bf16 as fast as single fp32. They also
-// read memory best in one stream that is fetched far ahead, where other cores need several.
+// AMD's Zen 4 and later, known by SSE4a, multiply couples of bf16 as fast as single fp32.
 #if VECTOR_BITS == 512 && defined(__AVX512BF16__) && defined(__SSE4A__)
 #define HAS_BF16_DOT
 constexpr bool IS_LATE_ZEN = true;
@@ -73,19 +73,6 @@ INLINE Vec multiply_add(Vec sums, const float* couple, Bits couples) {
 #else
 constexpr bool IS_LATE_ZEN = false;
 #endif
-
-#if defined(HAS_BF16_DOT) && !defined(__AVX512VP2INTERSECT__)  // which Zen 5 has
-constexpr bool IS_ZEN_4 = true;
-#else
-constexpr bool IS_ZEN_4 = false;
-#endif
-
-// Where a stream of weights is prefetched to: 3 is L1, and 2 is L2, which is faster on Zen 4.
-constexpr int STREAM_LOCALITY = IS_ZEN_4 ? 2 : 3;
-
-// How far ahead a late Zen prefetches its one stream. On Zen 4, a loop that does little but read
-// is a quarter faster if it stays behind the hardware's own prefetcher. Slower loops are not.
-constexpr int zen_ahead_bytes(bool only_reads) { return IS_ZEN_4 && only_reads ? 2048 : 8192; }
 
 INLINE Bits load_halves(const void* from) {
 #if VECTOR_BITS == 512
@@ -121,6 +108,27 @@ INLINE Vec load(const float* from, int64_t count, float filler = 0) {
 INLINE void store(float* to, Vec v, int64_t count) {
   if (count >= LANES) return store(to, v);
   for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+// Loads after stores: where speculative store bypass is off, as in many virtual machines and
+// sandboxes, a load waits for all the stores before it. A loop that loads, computes and stores then
+// runs at the latency of its body. So inner loops keep their sums in registers, and this one stores
+// `compute(i)` at `place(i)`, for each vector of `count` floats, only after computing several.
+template <class Compute, class Place>
+INLINE void map_vectors(int64_t count, Compute compute, Place place) {
+  constexpr int TOGETHER = 4;
+  int64_t i = 0;
+  for (; i + TOGETHER * LANES <= count; i += TOGETHER * LANES) {
+    Vec results[TOGETHER];
+    UNROLLED for (int j = 0; j < TOGETHER; j++) results[j] = compute(i + j * LANES, LANES);
+    UNROLLED for (int j = 0; j < TOGETHER; j++) store(place(i + j * LANES), results[j]);
+  }
+  for (; i < count; i += LANES) store(place(i), compute(i, count - i), count - i);
+}
+// The same for results that lie in a row. `compute` also gets how many floats are left, or LANES.
+template <class Compute>
+INLINE void map_vectors(float* to, int64_t count, Compute compute) {
+  map_vectors(count, compute, [=](int64_t i) { return to + i; });
 }
 
 INLINE float widen(float x) { return x; }
