@@ -46,6 +46,7 @@ class File:
 SMALL_FILES = tuple(File(SMALL, type) for type in ("bf16", "Q8_0", "Q4_0"))
 LARGE_FILE = File(LARGE, "Q4_K_M")
 FILES = (*SMALL_FILES, LARGE_FILE)
+DENSE_FILES = (*SMALL_FILES, File(LARGE, "Q8_0"), LARGE_FILE)
 MIXTURE_FILES = tuple(File(MIXTURE, type) for type in ("bf16", "Q8_0", "Q4_K_M"))
 COMPACT_FILES = tuple(File(LARGE, type) for type in ("IQ4_XS", "Q3_K_M"))
 ONE_TYPE_FILES = tuple(

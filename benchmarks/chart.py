@@ -1,6 +1,6 @@
 """Draws the results as one chart: a panel for each workload, a pair of bars for each file."""
 
-from itertools import groupby
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -22,29 +22,40 @@ STYLE = {
 }
 TITLES = {
     "solo": "One stream",
-    "deep": "After 2,048 tokens",
     "prefill": "A 1,024-token prompt",
     "crowd": "16 clients at once",
+    "deep": "After 2,048 tokens",
     "team": "8 clients, one prefix",
     "edit, against n-grams": "An edit, both speculating",
 }
+# The kinds of model that share the panels, by the prefix of their workloads' names.
+KINDS = {"": "", "moe_": "MoE ", "hybrid_": "Hybrid "}
 NUM_COLUMNS = 3
 BAR_HEIGHT = 0.38
 
 
 def draw_chart(results: Results, path: Path) -> None:
-    races = [race for race in ordered_races(results) if race.ratio and race.title in TITLES]
-    panels = [list(group) for _, group in groupby(races, lambda race: race.title)]
+    races = [race for race in ordered_races(results) if race.ratio]
+    bars = {
+        title: {
+            kind + race.file: race
+            for prefix, kind in KINDS.items()
+            for race in races
+            if race.title == prefix + name
+        }
+        for name, title in TITLES.items()
+    }
+    panels = [(title, by_label) for title, by_label in bars.items() if by_label]
     if not panels:
         raise BenchmarkError("there is nothing to draw: no race against the peer has both sides")
     rows = [panels[start : start + NUM_COLUMNS] for start in range(0, len(panels), NUM_COLUMNS)]
-    heights = [max(map(len, row)) for row in rows]
+    heights = [max(len(by_label) for _, by_label in row) for row in rows]
     with matplotlib.rc_context(STYLE):
-        figure = Figure((10, 0.7 + sum(0.4 + 0.45 * h for h in heights)), layout="constrained")
+        figure = Figure((10, 0.7 + sum(0.4 + 0.38 * h for h in heights)), layout="constrained")
         grid = figure.add_gridspec(len(rows), NUM_COLUMNS, height_ratios=heights)
         for index, panel in enumerate(panels):
             axes = figure.add_subplot(grid[index])
-            _draw_panel(axes, panel)
+            _draw_panel(axes, *panel)
             axes.set_ylim(heights[index // NUM_COLUMNS] - 0.5, -0.5)
         figure.legend(
             axes.containers,
@@ -53,21 +64,21 @@ def draw_chart(results: Results, path: Path) -> None:
             ncols=2,
             frameon=False,
         )
-        figure.supxlabel(f"Tokens per second on SmolLM2 GGUF files. {results.machine}", fontsize=10)
+        figure.supxlabel(
+            f"Tokens per second; each pair has its own scale. {results.machine}", fontsize=9
+        )
         figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
-def _draw_panel(axes: Axes, races: list[Race]) -> None:
-    ours = [race.ours.score for race in races if race.ours]
-    peer = [race.rival.score for race in races if race.rival]
-    our_labels = [f"{a:,.0f} ({a / b:.1f}×)" for a, b in zip(ours, peer, strict=True)]
-    for scores, labels, color, shift in (
-        (ours, our_labels, OURS, -BAR_HEIGHT / 2),
-        (peer, [f"{score:,.0f}" for score in peer], PEER, BAR_HEIGHT / 2),
-    ):
-        bars = axes.barh([i + shift for i in range(len(races))], scores, BAR_HEIGHT, color=color)
+def _draw_panel(axes: Axes, title: str, races: dict[str, Race]) -> None:
+    pairs = [(r.ours.score, r.rival.score) for r in races.values() if r.ours and r.rival]
+    ours = [(a / max(a, b), f"{a:,.0f} ({a / b:.1f}×)") for a, b in pairs]
+    peer = [(b / max(a, b), f"{b:,.0f}") for a, b in pairs]
+    for side, color, shift in ((ours, OURS, -BAR_HEIGHT / 2), (peer, PEER, BAR_HEIGHT / 2)):
+        lengths, labels = zip(*side, strict=True)
+        bars = axes.barh([i + shift for i in range(len(races))], lengths, BAR_HEIGHT, color=color)
         axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.set_title(TITLES[races[0].title], loc="left", fontsize=10, fontweight="bold")
-    axes.set_yticks(range(len(races)), [race.file for race in races])
-    axes.set(xticks=[], xlim=(0, 1.6 * max(ours + peer)), frame_on=False)
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_yticks(range(len(races)), [textwrap.fill(label, 21) for label in races], fontsize=8)
+    axes.set(xticks=[], xlim=(0, 1.8), frame_on=False)
     axes.tick_params(length=0)

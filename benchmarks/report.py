@@ -10,7 +10,7 @@ from typing import NoReturn
 import psutil
 
 from benchmarks import BenchmarkError
-from benchmarks.assets import FILES, HERE, build_peer, run
+from benchmarks.assets import DENSE_FILES, HERE, MIXTURE_FILES, build_peer, run
 from benchmarks.results import Race, Results, Side
 from benchmarks.workloads import WORKLOADS
 
@@ -52,7 +52,7 @@ def describe_peer() -> str:
 
 def ordered_races(results: Results) -> list[Race]:
     """Return the races sorted by workload, rival and file, not in the order that they ran."""
-    files = {str(file): index for index, file in enumerate(FILES)}
+    files = {str(file): index for index, file in enumerate((*DENSE_FILES, *MIXTURE_FILES))}
     return sorted(
         results.races.values(),
         key=lambda race: (

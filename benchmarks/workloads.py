@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from benchmarks import BenchmarkError
 from benchmarks.assets import (
     COMPACT_FILES,
-    FILES,
+    DENSE_FILES,
     HERE,
     HYBRID_FILE,
     LARGE_FILE,
@@ -168,7 +168,7 @@ _SOLO = Workload(
     timed="decode",
     rivals=(Rival(1.3),),
     target_share=0.85,
-    files=FILES,
+    files=DENSE_FILES,
     num_own_tokens=16,
     num_reply_tokens=64,
     num_turns=2,
@@ -181,7 +181,7 @@ _ALL = [
         timed="prefill",
         rivals=(Rival(1.3, ("-np 1 -fa on", "-np 1 -fa on -ub 256", "-np 1 -fa off")),),
         target_share=0.85,
-        files=FILES,
+        files=DENSE_FILES,
         num_own_tokens=1024,
         num_reply_tokens=1,
     ),

@@ -167,11 +167,14 @@ def test_a_rerun_replaces_only_its_own_row_in_the_table_and_the_chart(tmp_path):
     first.save(path)
     results = Results.load(path)
     results.add(solo(150, 100))
+    results.add(replace(solo(70, 20, "1B-A400M Q8_0"), workload="moe_solo"))
     rows = [line.split(" | ") for line in render(results) if line.startswith("| solo")]
     assert [(row[1], row[4]) for row in rows] == [("135M bf16", "1.50x"), ("135M Q4_0", "3.00x")]
     draw_chart(results, chart)
     text = "".join(ElementTree.parse(chart).getroot().itertext())
     assert all(part in text for part in ("150 (1.5×)", "300 (3.0×)", "Some machine"))
+    assert "MoE 1B-A400M Q8_0" in text
+    assert "70 (3.5×)" in text
 
 
 def test_a_foreign_results_file_is_refused(tmp_path):
