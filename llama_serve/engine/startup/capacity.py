@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_serve.config.settings import Settings
-from llama_serve.engine.cache.sizing import (
-    MIN_STATE_SLOTS,
-    CacheCost,
-    Sizes,
-    count_least_blocks,
-)
+from llama_serve.engine.cache.sizing import MIN_STATE_SLOTS, CacheCost, Sizes, count_least_blocks
 from llama_serve.engine.startup.memory import OOM_HINT
 from llama_serve.errors import FatalError, NoRoomError
 from llama_serve.parallel.group import Group

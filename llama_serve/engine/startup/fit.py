@@ -7,20 +7,11 @@ import torch
 
 from llama_serve.backends.base import AnyBackend
 from llama_serve.config.settings import Settings
-from llama_serve.engine.cache.sizing import (
-    find_largest,
-)
+from llama_serve.engine.cache.sizing import find_largest
 from llama_serve.engine.startup import memory
-from llama_serve.engine.startup.capacity import (
-    MAX_POSITIONS,
-)
-from llama_serve.engine.startup.footprint import (
-    Footprint,
-    as_loaded,
-)
-from llama_serve.engine.startup.host_experts import (
-    count_spare_host_bytes,
-)
+from llama_serve.engine.startup.capacity import MAX_POSITIONS
+from llama_serve.engine.startup.footprint import Footprint, as_loaded
+from llama_serve.engine.startup.host_experts import count_spare_host_bytes
 from llama_serve.engine.startup.memory import (
     HOST_MEMORY_FRACTION,
     NO_NEIGHBOURS,

@@ -7,15 +7,9 @@ import torch
 
 from llama_serve.backends.packed import BLOCK
 from llama_serve.config.settings import Settings
-from llama_serve.engine.cache.sizing import (
-    CacheCost,
-    StateCost,
-)
+from llama_serve.engine.cache.sizing import CacheCost, StateCost
 from llama_serve.engine.startup.capacity import count_least_state_bytes
-from llama_serve.engine.startup.host_experts import (
-    ExpertSizes,
-    count_host_layers,
-)
+from llama_serve.engine.startup.host_experts import ExpertSizes, count_host_layers
 from llama_serve.layers.cache import ModelCache, count_log_bytes, list_windows
 from llama_serve.layers.manifest import Manifest
 from llama_serve.layers.source import ModelSource

@@ -21,7 +21,8 @@ def estimate_step_bytes(source: ModelSource, manifest: Manifest, num_tokens: int
     """Return the memory of the cpu back end's buffers, after a step of `num_tokens`.
 
     Besides hidden states, they hold what passes between a layer's matmuls, in fp32. Similar
-    widths share a buffer. The head and the experts take a few rows at a time, and are left out.
+    widths share a buffer. Experts take turns with buffers of their own, and one of them may get
+    every token. The head takes a few rows at a time, and is left out.
     """
     experts = (part.name for _, parts in manifest.expert_stacks for part in parts)
     left_out = {EMBEDDING, HEAD, *experts}
@@ -34,7 +35,10 @@ def estimate_step_bytes(source: ModelSource, manifest: Manifest, num_tokens: int
     buffers = {round_width(width): width for width in sorted(widths)}
     # A matmul first copies its input, in int8 for quantized weights.
     copy_bytes = widest_input * (1 if source.list_formats() else 4)
-    return num_tokens * (4 * (HIDDEN_BUFFERS * hidden + sum(buffers.values())) + copy_bytes)
+    floats = HIDDEN_BUFFERS * hidden + sum(buffers.values())
+    if units := [len(parts[0].rows) for _, parts in manifest.expert_stacks[::2]]:
+        floats += 3 * max(units) + hidden  # an expert's gates, ups and activations, and its result
+    return num_tokens * (4 * floats + copy_bytes)
 
 
 def measure_tokenizer_bytes(path: Path, settings: Settings, vocab_size: int) -> int:

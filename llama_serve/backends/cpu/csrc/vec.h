@@ -1,4 +1,4 @@
-// The thin vector layer: with dot.h, the only file that knows which processor it is built for.
+// The thin vector layer: with dot.h, the only file that names a processor's instructions.
 // Kernels add up in fp32. ELEMENT, set by the build, is the type of weights and the KV cache.
 #pragma once
 
