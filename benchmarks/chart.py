@@ -26,7 +26,7 @@ TITLES = {
     "crowd": "16 clients at once",
     "deep": "After 2,048 tokens",
     "team": "8 clients, one prefix",
-    "edit, against n-grams": "An edit, both speculating",
+    "edit, against n-grams": "An edit, with n-grams",
 }
 # The kinds of model that share the panels, by the prefix of their workloads' names.
 KINDS = {"": "", "moe_": "MoE ", "hybrid_": "Hybrid "}
