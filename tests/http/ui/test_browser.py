@@ -101,7 +101,9 @@ def converse(page, server, encode, question, answer):
 
 def answered(page, server, answer):
     job = server.next_job()
-    expect(page.locator(".assistant:not([aria-busy]) .body").last).to_have_text(answer)
+    reply = page.locator(".assistant").last  # The page drew it before it sent the request.
+    expect(reply).not_to_have_attribute("aria-busy", "true")
+    expect(reply.locator(".body")).to_have_text(answer)
     return job
 
 
