@@ -101,7 +101,7 @@ NOINLINE void multiply_panels(const Product& p, int64_t first, int64_t last) {
     for (int64_t i = first; i < last; i++) {
       Tile<ROWS> tile = tiles[i - first];
       const Weight* weights = p.panel(i) + k * PANEL;
-      pattern.prefetch(weights, TURN * ROW_BYTES);
+      pattern.prefetch_ahead(weights, TURN * ROW_BYTES);
       tile.add_strip(p.x + k / STRIP * STRIP * ROWS + k % STRIP, TURN,
                      [&](int input) { return load_panel_row(weights + input * PANEL); });
       tiles[i - first] = tile;
@@ -134,7 +134,7 @@ NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t panel, int64_
   for (int64_t k = start; k < stop; k += STRIP) {
     const Weight* weights = p.panel(panel) + k * PANEL;
     tile.add_strip(p.x + row * p.depth + k * ROWS, STRIP, [&](int input) {
-      ReadPattern{1, 0, true}.prefetch(ahead += step, ROW_BYTES);
+      prefetch<L2>(ahead += step, ROW_BYTES);
       return load_panel_row(weights + input * PANEL);
     });
   }

@@ -42,13 +42,12 @@ struct UnpackedChunk {
       height = left > 2 * MOST ? MOST : left > MOST ? left / 2 : left;  // One row alone is slow.
       with_rows<MOST>(height, [&](auto fixed) INLINED {
         constexpr int ROWS = fixed;
-        constexpr ReadPattern NEXT_TILE{1, ROWS * X::CHUNK * sizeof(X), false};
         const X* inputs = x + top * X::CHUNK;
         Vec tile[ROWS][PANELS];
         EACH_ROW(r) EACH_PANEL(p) tile[r][p] = load(from.at(top + r, p));
         for (int k = 0; k < count; k++) {
           ahead.advance();
-          NEXT_TILE.prefetch(inputs + k * ROWS, ROWS * sizeof(X));
+          prefetch<L1>(inputs + (X::CHUNK + k) * ROWS, ROWS * sizeof(X));  // the next tile's
           X::multiply(tile, inputs + k, [&](int p) INLINED -> auto& { return blocks[k][p]; });
         }
         EACH_ROW(r) EACH_PANEL(p) store(to.at(top + r, p), tile[r][p]);

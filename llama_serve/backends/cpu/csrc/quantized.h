@@ -82,7 +82,7 @@ class QuantizedProduct {
     });
     for (int64_t k = 0; k < panels.depth;) {
       repeat(streams, [&](int s) INLINED {
-        pattern.prefetch(panels.super_scales(first + s * stride, k), panels.SUPER_BYTES);
+        pattern.prefetch_ahead(panels.super_scales(first + s * stride, k), panels.SUPER_BYTES);
         panels.read_super_scales(first + s * stride, k, shared[s]);
       });
       auto* leading = reinterpret_cast<const char*>(panels.block(first, k));
@@ -90,7 +90,7 @@ class QuantizedProduct {
         const X* x = band.x + place_in_band<X>(k, ROWS);
         repeat(streams, [&](int s) INLINED {
           auto* block = reinterpret_cast<const Block*>(leading + s * apart);
-          pattern.prefetch(block, sizeof(Block));
+          pattern.prefetch_ahead(block, sizeof(Block));
           // GCC would keep x in registers for all streams, even where there are too few.
           if constexpr (ROWS > 1 && VECTOR_BITS < 512) asm volatile("" : "+r"(x));
           X::multiply(sums[s], x, [&](int) INLINED { return Stored<Block>{*block, shared[s]}; });

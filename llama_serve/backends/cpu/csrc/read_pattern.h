@@ -6,20 +6,24 @@
 
 constexpr int MAX_STREAMS = 16;
 
+enum CacheLevel { L2 = 2, L1 = 3 };  // as __builtin_prefetch numbers them
+
+template <CacheLevel INTO>
+INLINE void prefetch(const void* start, int64_t bytes) {
+  UNROLLED for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, INTO);
+}
+
 struct ReadPattern {    // as in read_pattern.py
   int64_t streams;      // panels that a thread reads in turn
   int64_t ahead_bytes;  // how far ahead each is prefetched
   int64_t into_l2;      // instead of L1
 
-  INLINE void prefetch(const void* stream, int64_t bytes) const {
+  INLINE void prefetch_ahead(const void* stream, int64_t bytes) const {
     const char* ahead = static_cast<const char*>(stream) + ahead_bytes;
     int64_t is_far = into_l2;
-    if (!__builtin_constant_p(is_far)) asm volatile("" : "+r"(is_far));  // GCC would copy the loop.
-    if (is_far) {
-      UNROLLED for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
-    } else {
-      UNROLLED for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 3);
-    }
+    asm volatile("" : "+r"(is_far));  // Or GCC would copy the caller's loop for each value.
+    is_far ? prefetch<L2>(ahead, bytes) : prefetch<L1>(ahead, bytes);
   }
 };
 

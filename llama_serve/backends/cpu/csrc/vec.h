@@ -110,9 +110,9 @@ INLINE void store(float* to, Vec v, int64_t count) {
   for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
-// Loads after stores: where speculative store bypass is off, as in many virtual machines and
-// sandboxes, a load waits for all the stores before it. A loop that loads, computes and stores then
-// runs at the latency of its body. So inner loops keep their sums in registers, and this one stores
+// Loads after stores: where speculative store bypass is off, as a hypervisor or sandbox may set it,
+// a load waits for all the stores before it. A loop that loads, computes and stores then runs at
+// the latency of its body. So inner loops keep their sums in registers, and this one stores
 // `compute(i)` at `place(i)`, for each vector of `count` floats, only after computing several.
 template <class Compute, class Place>
 INLINE void map_vectors(int64_t count, Compute compute, Place place) {
