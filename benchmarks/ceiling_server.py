@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.assets import SMALL
@@ -74,6 +75,7 @@ class StandIn(ReferenceBackend):
     def __init__(self, vocab_size: int) -> None:
         super().__init__(Group(torch.device("cpu")), torch.bfloat16)
         self._logits = torch.zeros(HEAD_ROWS, vocab_size)
+        self._masks: dict[int, NDArray[np.uint32]] = {}  # by row, until the next `sample`
         self._free_at = 0.0
 
     def matrix(self, parts: Sequence[Any], bias: Tensor | None = None) -> Any:
@@ -98,12 +100,15 @@ class StandIn(ReferenceBackend):
         """Return zero logits. Only the LM head calls this, since the layers never run."""
         return self._logits[: len(x)]
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self._masks = dict(zip(rows.tolist(), masks.numpy().view(np.uint32), strict=True))
+
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
-        rows, keys = logits.numpy(), draws["key"]
-        tokens = (NUM_CONTROL_TOKENS + keys % (rows.shape[1] - NUM_CONTROL_TOKENS)).astype("i4")
-        for row in np.flatnonzero(rows[:, 0]):  # A grammar bans the control tokens.
-            allowed, rows[row] = np.flatnonzero(rows[row] == 0), 0
-            tokens[row] = allowed[keys[row] % len(allowed)] if len(allowed) else NO_TOKEN
+        keys = draws["key"]
+        tokens = (NUM_CONTROL_TOKENS + keys % (logits.shape[1] - NUM_CONTROL_TOKENS)).astype("i4")
+        while self._masks:
+            row, mask = self._masks.popitem()
+            tokens[row] = _choose_allowed(mask, int(keys[row]))
         return torch.from_numpy(tokens)
 
     def download(self, words: Tensor) -> DelayedDownload:
@@ -112,6 +117,17 @@ class StandIn(ReferenceBackend):
 
     def _queue(self, work_s: float) -> None:
         self._free_at = max(self._free_at, time.perf_counter()) + work_s
+
+
+def _choose_allowed(mask: NDArray[np.uint32], key: int) -> int:
+    """Return the allowed token whose place among those is `key`, modulo their number."""
+    ends = np.bitwise_count(mask).cumsum()
+    if not (num_allowed := int(ends[-1])):
+        return NO_TOKEN
+    place = key % num_allowed
+    index = int(ends.searchsorted(np.uint64(place), "right"))
+    word = int(mask[index])
+    return 32 * index + [bit for bit in range(32) if word >> bit & 1][place - int(ends[index])]
 
 
 @torch.inference_mode()

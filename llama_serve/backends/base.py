@@ -319,6 +319,14 @@ class Backend(ABC, Generic[Matrix, Batch]):
         return self.group.gather(x, columns)
 
     @abstractmethod
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In these `rows` of fp32 `logits`, set each token that the row's mask bans to -inf.
+
+        `masks` is int32, [len(rows), ceil(vocabulary / 32)]. Token t is allowed if bit t % 32 of
+        word t // 32 is set, as llguidance has it.
+        """
+
+    @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         """One int32 token for each row of fp32 `logits`, which it may overwrite.
 

@@ -167,6 +167,25 @@ class ActAndMul(Case):
 
 
 @dataclass(frozen=True)
+class MaskLogits(Case):
+    """One row loses every token, one none, and two a random half. Two rows have no mask."""
+
+    vocab_size: int
+
+    def run(self, bench: Bench) -> list[Tensor]:
+        device, shape = bench.ops.device, (4, -(-self.vocab_size // 32))
+        masks = np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
+        masks[0], masks[1] = 0, -1
+        rows = torch.tensor([4, 0, 1, 3], dtype=torch.int32, device=device)
+        logits = bench.random(6, self.vocab_size).to(device)
+        bench.ops.mask_logits(logits, rows, torch.from_numpy(masks).to(device))
+        return [to_host(logits).nan_to_num(torch.nan, neginf=-99)]
+
+    def limit(self, ops: AnyBackend) -> float:
+        return 0
+
+
+@dataclass(frozen=True)
 class Sample(Case):
     """The same tokens must be drawn. One row has every token banned, and one has half of them."""
 
@@ -235,6 +254,7 @@ CASES: dict[str, list[Case]] = {
         for fused in (True, False)
     ],
     **ATTENTION_CASES,
+    "mask_logits": [*map(MaskLogits, (5, 64, 2149)), MaskLogits(128_256, is_large=True)],
     "sample": [
         case
         for settings in [*([each] * 5 for each in SAMPLINGS), SAMPLINGS * 2]

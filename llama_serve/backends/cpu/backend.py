@@ -326,6 +326,9 @@ class CpuBackend(Backend[Matrix, Tensor]):
         self.library.call("gather", len(x), self._peers, x, edges, y)
         return x if y is None else y
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self.library.call("mask_logits", len(rows), rows, masks, logits.shape[1], logits)
+
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
         return self._emit("sample", logits, logits.shape[1], uploaded, y=tokens)

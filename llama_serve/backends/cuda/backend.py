@@ -237,6 +237,9 @@ class CudaBackend(Backend[Matrix, Batch]):
     ) -> Tensor:
         return experts.run(x, routes, mlps, base)
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        sample.mask_logits(logits, rows, masks)
+
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         return sample.sample(logits, uploaded)
 

@@ -255,6 +255,11 @@ class ReferenceBackend(Backend[Matrix, Batch]):
             total[rows] += result * weights[rows, places, None]
         return total if base is None else total + base
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
+        is_banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
+
     def sample(self, logits: Tensor, draws: Draws, uploaded: Tensor) -> Tensor:
         _, top_k, _, _, key = uploaded.split(1, dim=1)
         temperature, _, top_p, floor, _ = uploaded.view(torch.float32).split(1, dim=1)

@@ -42,18 +42,19 @@ class Sampler:
             for index, (request, draft_tokens) in with_history
             if request.matcher
         }
-        self._masked_rows = [*masks]
+        self._masks = None
         if masks:
-            self._masks_key = upload.add(np.concatenate([*masks.values()]))
+            masked_rows, words = np.fromiter(masks, np.int32), np.concatenate([*masks.values()])
+            self._masks = upload.add(masked_rows), upload.add(words)
 
     def sample(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Return a token for each of this sampler's rows, which come first in `logits`.
 
         `logits` is modified in place.
         """
-        return self.draw(ops, self.adjust(logits[: len(self._draws)]))
+        return self.draw(ops, self.adjust(ops, logits[: len(self._draws)]))
 
-    def adjust(self, logits: Tensor) -> Tensor:
+    def adjust(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Apply the biases, penalties and masks in place, and return the logits."""
         flat = logits.view(-1)
         if self._biases:
@@ -64,8 +65,9 @@ class Sampler:
             flat[index] = torch.where(values > 0, values / penalty, values * penalty)
         for keys in filter(None, (self._counts, self._dry, self._early_stops)):
             flat.index_add_(0, *self._unpack(*keys))
-        if self._masked_rows:
-            self._apply_masks(logits)
+        if self._masks:
+            masked_rows, words = (self._upload[key] for key in self._masks)
+            ops.mask_logits(logits, masked_rows, words.view(len(masked_rows), -1))
         for row, (sampling, chance) in self._truncated.items():
             truncate(logits[row], sampling, chance)
         return logits
@@ -73,16 +75,6 @@ class Sampler:
     def draw(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Return a token for each row of adjusted logits, which may be overwritten."""
         return ops.sample(logits, self._draws, self._upload[self._draws_key].view(len(logits), -1))
-
-    def _apply_masks(self, logits: Tensor) -> None:
-        """Unpack all bitmasks at once, so that each row costs a GPU's host only one launch."""
-        masks, values = self._upload[self._masks_key], torch.arange(256, device=logits.device)
-        # For each value of a mask's byte, eight bools in one word: whether each token is banned.
-        table = (values[:, None] >> values[:8] & 1).logical_not().view(torch.int64).flatten()
-        words = table.index_select(0, masks.view(torch.uint8).int())
-        banned = words.view(torch.bool).view(len(self._masked_rows), -1)[:, : self._vocab_size]
-        for row, is_banned in zip(self._masked_rows, banned, strict=True):
-            logits[row].masked_fill_(is_banned, -torch.inf)
 
     def _pack(self, rows: Mapping[int, TokenValues]) -> tuple[int, int] | None:
         """Upload the rows' tokens, as indices into the flattened logits, and their values.

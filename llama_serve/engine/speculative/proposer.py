@@ -23,7 +23,7 @@ class Guess(NamedTuple):
 
 def draw_guesses(sampler: Sampler, ops: AnyBackend, logits: Tensor) -> list[Guess | None]:
     """Sample each row of a proposer's logits, which this overwrites."""
-    logits = sampler.adjust(logits)
+    logits = sampler.adjust(ops, logits)
     probabilities = logits.softmax(dim=1)
     tokens = sampler.draw(ops, logits)
     confidences = probabilities.gather(1, tokens.clamp(min=0).long()[:, None]).flatten()

@@ -91,6 +91,8 @@ def compare_with_reference(
                 f"its images' embeddings or positions differ from the reference back end's "
                 f"({image_case})"
             )
+    if cases.MaskLogits(VOCAB_SIZE).error(ops):
+        raise FatalError("its masked logits differ from the reference back end's")
     if cases.Sample(cases.SAMPLINGS * 2).error(ops):
         raise FatalError("its sampled tokens differ from the reference back end's")
 

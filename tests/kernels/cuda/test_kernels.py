@@ -20,7 +20,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("row", CASES)
 def test_the_op_cases(dtype, row):
-    if row == "sample" and dtype != torch.float32:
+    if row in ("mask_logits", "sample") and dtype != torch.float32:
         pytest.skip("logits are always fp32")
     for case in list_cases(row, is_quick=True):
         ops = CudaBackend(ALONE, dtype, case.graph_tokens)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from llama_serve.backends.base import DRAW, NO_TOKEN
-from llama_serve.backends.cuda.kernels.sample import sample
+from llama_serve.backends.cuda.kernels.sample import mask_logits, sample
 from tests.kernels.cuda.compiler import SHARED_BYTES, check_compiles
 from tests.kernels.cuda.device import DEVICE
 from tests.kernels.sweep import IS_SWEEP
@@ -71,3 +71,13 @@ def test_it_compiles_once_for_a_vocabulary():
     cards = list(SHARED_BYTES) if IS_SWEEP else [86, 120]
     kernels = check_compiles(launch, [(card, "float32") for card in cards])  # as logits are
     assert len(kernels) == 2 * 2 * len(cards)
+
+
+def launch_masks(dtype):
+    for vocab_size, count in product([100, 32_001, 262_144], [1, 2, 16]):
+        rows, masks = torch.empty(2, count, dtype=torch.int32, device="meta")
+        mask_logits(torch.empty(count + 1, vocab_size, device="meta")[1:], rows, masks)
+
+
+def test_masks_compile_once_for_all_vocabularies():
+    assert len(check_compiles(launch_masks, [(86, "float32"), (120, "float32")])) == 2

@@ -40,12 +40,15 @@ def test_the_stand_in_runs_steps_in_turn_and_banks_no_idle_time(monkeypatch):
     assert clock.now_s == pytest.approx(1.127)
 
 
-def test_the_stand_in_obeys_a_mask_and_forgets_it():
-    device, draws = ceiling_server.StandIn(vocab_size=32), np.zeros(3, DRAW)
+def test_the_stand_in_draws_every_allowed_token_alike_and_forgets_the_mask():
+    device, draws = ceiling_server.StandIn(vocab_size=96), np.zeros(3, DRAW)
     logits = device.linear(torch.empty(3, 0), None)
-    logits[1, :30] = logits[2] = -torch.inf
-    assert device.sample(logits, draws, None).tolist() == [17, 30, -1]
-    assert not device.linear(torch.empty(3, 0), None).any()
+    masks = torch.tensor([[0b101, 0, 1 - 2**31], [0, 0, 0]], dtype=torch.int32)
+    for key, token in enumerate([0, 2, 64, 95] * 2):
+        draws["key"] = key
+        device.mask_logits(logits, torch.tensor([1, 2]), masks)
+        assert device.sample(logits, draws, None).tolist() == [17 + key, token, -1]
+    assert device.sample(logits, draws, None).tolist() == [24] * 3
 
 
 def event(**fields):

@@ -3,7 +3,10 @@
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 
+import llguidance.numpy
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -111,6 +114,17 @@ def test_bias_and_count_penalties_change_only_their_own_row():
     )
     logits = sample(Logits(), torch.zeros(2, 5), [request_with([1], [2]), request])
     assert logits.tolist() == [[0] * 5, [7, 0, 0, 1 - 2 * 0.5 - 2, -0.5 - 2]]
+
+
+def test_a_mask_is_read_as_llguidance_reads_it_and_changes_only_its_own_row(ops):
+    masks = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 3), np.int32)  # a word to spare
+    first, second = (SimpleNamespace(allowed=lambda _, mask=mask: mask) for mask in masks)
+    requests = [Request(Job(0, [0], 99, Sampling()), each) for each in (None, first, None, second)]
+    sampler = Sampler([*map(Row, requests)], len(LOGITS), upload := Upload())
+    upload.send(LOGITS.device)
+    expected = LOGITS.repeat(4, 1).numpy()
+    llguidance.numpy.apply_token_bitmask_inplace(expected[1::2], masks)
+    assert sampler.adjust(ops, LOGITS.repeat(4, 1)).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 1e6])

@@ -136,6 +136,15 @@ def test_attention_that_forgets_an_option_fails_the_self_test(name, forgotten):
         run_self_test(Wrong(drive.ALONE, torch.bfloat16), name)
 
 
+def test_masks_on_the_wrong_rows_fail_the_self_test():
+    class Wrong(ReferenceBackend):
+        def mask_logits(self, logits, rows, masks):
+            super().mask_logits(logits, rows.sort().values, masks)
+
+    with pytest.raises(FatalError, match="masked logits differ"):
+        run_self_test(Wrong(drive.ALONE, torch.float32), "Phi-4-mini")
+
+
 @pytest.mark.usefixtures("_with_margin")
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("name", VARIANTS)

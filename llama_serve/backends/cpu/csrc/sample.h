@@ -1,4 +1,4 @@
-// Sampling without a sort. It chooses the same tokens as ReferenceBackend.sample.
+// Token masks, and sampling without a sort that chooses the same tokens as ReferenceBackend.sample.
 #pragma once
 
 #include <cmath>
@@ -13,6 +13,20 @@ struct Draw {  // DRAW in backends/base.py
 };
 
 constexpr int32_t NO_TOKEN = -1;
+
+// See Backend.mask_logits.
+inline void mask_logits(int64_t count, const int32_t* rows, const uint32_t* masks, int64_t size,
+                        float* logits) {
+  Bits lane_bits = {};
+  for (int lane = 0; lane < LANES; lane++) lane_bits[lane] = 1u << lane;
+  pool->run(count, [&](int64_t index) {
+    float* row = logits + rows[index] * size;
+    const uint32_t* mask = masks + index * ceil_div(size, 32);
+    map_vectors(row, size, [=](int64_t i, int64_t left) {
+      return (lane_bits & mask[i / 32] >> i % 32) != 0 ? load(row + i, left) : splat(-INFINITY);
+    });
+  });
+}
 
 // The number, or else the sum, of the weights that reach `floor`.
 template <bool COUNT>

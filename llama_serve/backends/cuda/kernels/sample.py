@@ -1,4 +1,4 @@
-"""Sampling without a sort. It chooses the same tokens as ReferenceBackend.sample.
+"""Token masks, and sampling without a sort that chooses the same tokens as ReferenceBackend.sample.
 
 Many programs read a row once, and summarise each group of neighbouring tokens. From that, one
 program finds a weight below which no token matters, and reads only the groups that reach it.
@@ -15,11 +15,28 @@ from llama_serve.backends import base
 
 GROUP = tl.constexpr(64)  # tokens; a top_k beyond the number of groups narrows nothing
 TILE = tl.constexpr(32)  # groups that a program reads at a time
-SPAN = tl.constexpr(2048)  # likewise, candidates
+SPAN = tl.constexpr(2048)  # likewise, tokens
 SUMMARY_WORDS = tl.constexpr(4)  # for each group: see _summarise
 DRAW_WORDS = tl.constexpr(base.DRAW.itemsize // 4)
 NO_TOKEN = tl.constexpr(base.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
+
+
+def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """See Backend.mask_logits."""
+    assert logits.is_contiguous()
+    vocab_size = logits.shape[1]
+    _mask[len(rows), triton.cdiv(vocab_size, SPAN.value)](logits, rows, masks, vocab_size)
+
+
+# One variant serves every vocabulary, so the start-up self-test compiles the one that steps use.
+@triton.jit(do_not_specialize=["logits", "rows", "masks", "vocab_size"])
+def _mask(logits: tl.tensor, rows: tl.tensor, masks: tl.tensor, vocab_size: tl.tensor) -> None:
+    index = tl.program_id(0)
+    row = tl.load(rows + index).to(tl.int64)
+    tokens = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    words = tl.load(masks + index * tl.cdiv(vocab_size, 32) + tokens // 32, tokens < vocab_size, -1)
+    tl.store(logits + row * vocab_size + tokens, -INF, (words >> tokens % 32 & 1) == 0)
 
 
 def sample(logits: Tensor, uploaded: Tensor) -> Tensor:
