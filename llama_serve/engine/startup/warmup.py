@@ -15,39 +15,31 @@ from dataclasses import replace
 import torch
 
 from llama_serve.config.settings import Settings
-from llama_serve.engine import loop
-from llama_serve.engine.bidirectional import count_largest_step
 from llama_serve.engine.pipeline import make_runner
-from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
-from llama_serve.engine.scheduler import ScheduledStep
-from llama_serve.engine.speculative.mtp import MtpRunner
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.cache_shares import CacheRequest, count_affordable_blocks
-from llama_serve.engine.startup.capacity import Capacity, count_step_tokens, plan_capacity
+from llama_serve.engine.startup.capacity import Capacity, plan_capacity
 from llama_serve.engine.startup.discover import prefix_errors
 from llama_serve.engine.startup.footprint import read_cost
 from llama_serve.engine.startup.memory import NO_NEIGHBOURS, Neighbours
+from llama_serve.engine.startup.warmup_steps import (
+    count_max_tokens,
+    list_costliest_steps,
+    one_token_step,
+    run_steps,
+)
 from llama_serve.errors import FatalError, GraphMismatchError, LoadError, PeerError, first_line
 from llama_serve.host import return_freed_memory
-from llama_serve.ipc.messages import Job, Sampling
 from llama_serve.layers.decoder import Decoder
 from llama_serve.parallel.agreement import all_or_none
 from llama_serve.parallel.group import FailedElsewhereError
-from llama_serve.parallel.step import Command, Step, count_blocks
 from llama_serve.parallel.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 WARMUP_OOM_HINT = f"lower --max_batch_size or --memory_fraction, or {memory.OOM_HINT}"
 PROFILE_BLOCKS = 8
-COSTLIEST_JOB = Job(
-    id=0,
-    prompt=[0],
-    max_tokens=1,
-    sampling=Sampling(logit_bias={0: 1.0}, repeat_penalty=1.1, top_k=1000, top_p=0.9, min_p=0.01),
-    num_top_logprobs=100,
-)
 
 Models = Sequence[tuple[Settings, Decoder]]
 
@@ -173,10 +165,7 @@ def _make_warm_runners(
     is_gpu = memory.read_gpu_memory(group.device)
     for (settings, model), runner, limits in zip(models, runners, capacities, strict=True):
         with _warming(settings, model, watchdog):
-            _run_steps(
-                runner,
-                _costliest_steps(model, limits) if is_gpu else [_dummy_step(0, [1], context=1)],
-            )
+            run_steps(runner, list_costliest_steps(model, limits) if is_gpu else [one_token_step()])
     return runners
 
 
@@ -223,7 +212,7 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     An MTP head is given up before the graphs are. Without one, a capture that fails midway is
     fatal, since it leaves CUDA and the other ranks in an unknown state.
     """
-    max_tokens = _count_max_tokens(model, limits)
+    max_tokens = count_max_tokens(model, limits)
     try:
         return make_runner(model, limits.all_pools, max_tokens)
     except GraphMismatchError as error:
@@ -237,67 +226,3 @@ def _make_runner(settings: Settings, model: Decoder, limits: Capacity) -> Runner
     model.cache.allocate(0)
     release_memory()
     return make_runner(model, limits.all_pools, max_tokens)
-
-
-def _count_max_tokens(model: Decoder, limits: Capacity) -> int:
-    max_token_budget = count_step_tokens(model.ops.group, limits.max_batch_size)
-    return count_largest_step(model, max_token_budget, limits.max_batch_size)
-
-
-def _run_steps(runner: Runner, steps: Sequence[Step]) -> None:
-    """Run steps through the same path as real ones, and wait for them to finish."""
-    if isinstance(runner, MtpRunner):
-        _run_with_head(runner, steps)
-    elif runner.group.world_rank == 0:
-        _drive(runner, steps)
-        runner.group.send(Command.STOP)
-    else:
-        loop.worker_loop(runner.group, runner)
-    runner.group.synchronize()
-
-
-def _run_with_head(runner: MtpRunner, steps: Sequence[Step]) -> None:
-    """Run the steps and a drafting step. Even after a failure, all ranks read up to the STOP."""
-    group = runner.group
-    if group.world_rank == 0:
-        try:
-            _drive(runner, steps)
-            runner.draft(_dummy_step(0, [1], context=1), [Row(Request(COSTLIEST_JOB))])
-        finally:
-            group.send(Command.STOP)
-        return
-    try:
-        loop.worker_loop(group, runner)
-    except Exception:
-        while group.receive() is not Command.STOP:
-            pass
-        raise
-
-
-def _drive(runner: Runner, steps: Sequence[Step]) -> None:
-    for step in steps:
-        rows = [Row(Request(COSTLIEST_JOB))] * len(step.logit_rows)
-        runner.submit(ScheduledStep(step, rows, []))
-    for _ in steps:
-        runner.collect()
-
-
-def _costliest_steps(model: Decoder, limits: Capacity) -> list[Step]:
-    """Return the largest prefill, the largest decode batch and one decode, all at full context."""
-    context, num_tokens = limits.max_seq_len, _count_max_tokens(model, limits)
-    prompts = [min(context, num_tokens - start) for start in range(0, num_tokens, context)]
-    # The placeholder -1 exercises the broadcast.
-    sampled_id = -1 if model.ops.group.num_stages == 1 else 0
-    return [
-        _dummy_step(0, prompts[: limits.max_batch_size], context),
-        _dummy_step(sampled_id, [1] * limits.max_batch_size, context),
-        _dummy_step(sampled_id, [1], context),
-    ]
-
-
-def _dummy_step(token_id: int, lengths: list[int], context: int) -> Step:
-    """Return a step with sequences of these `lengths`. The first ends at position `context`."""
-    starts = [context - lengths[0]] + [0] * (len(lengths) - 1)
-    # Every sequence uses block 0 and state slot 0, so a cache of any size will do.
-    tables = [[0] * count_blocks(s + n) for s, n in zip(starts, lengths, strict=True)]
-    return Step.of([[token_id] * n for n in lengths], starts, tables, range(sum(lengths)))

@@ -12,7 +12,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.request import Request, Row
 from llama_serve.engine.runner import Runner
 from llama_serve.engine.scheduler import ScheduledStep
-from llama_serve.engine.startup import host_advice, host_experts, memory, placement, warmup
+from llama_serve.engine.startup import host_advice, host_experts, memory, placement, warmup_steps
 from llama_serve.engine.startup.capacity import DEFAULT_BATCH_SIZE, STEP_TOKENS, Capacity
 from llama_serve.engine.startup.fit import announce_weights, estimate_context_tokens
 from llama_serve.errors import FatalError
@@ -59,8 +59,8 @@ def test_llama_70bs_activations_take_under_half_of_their_estimate(monkeypatch):
     runner, gpu = Runner(model, 8, num_tokens), FakeGpu()
     gpu.total = CARD_BYTES
     with gpu:
-        for step in warmup._costliest_steps(model, Capacity((8,), 4096, batch_size)):
-            rows = [Row(Request(warmup.COSTLIEST_JOB))] * len(step.logit_rows)
+        for step in warmup_steps.list_costliest_steps(model, Capacity((8,), 4096, batch_size)):
+            rows = [Row(Request(warmup_steps.COSTLIEST_JOB))] * len(step.logit_rows)
             runner.submit(ScheduledStep(step, rows, []))
     gate_and_up = num_tokens * 2 * 28_672 * 2
     assert gate_and_up < gpu.held < memory.GPU_ACTIVATION_BYTES / 2
