@@ -9,6 +9,14 @@ class UnsupportedModelError(FatalError):
     """A model's files are sound, but ask for something that the ranks do not compute."""
 
 
+class NoTokenizerError(FatalError):
+    """A model's files have no tokenizer that can be used."""
+
+    def __init__(self, reason: str, substitute: str) -> None:
+        super().__init__(f"{reason}; name {substitute} with --tokenizer_path")
+        self.reason = reason  # for a model to which that flag does not apply
+
+
 class NoRoomError(FatalError):
     """A model does not fit in the memory that is free."""
 

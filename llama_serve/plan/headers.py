@@ -18,6 +18,8 @@ from llama_serve.errors import FatalError
 from llama_serve.files.hub import Repo, show_headers
 from llama_serve.files.layout import has_metas_layout, has_plain_weights
 from llama_serve.layers.source import ModelSource, MtpSource
+from llama_serve.text.load import read_served_text
+from llama_serve.text.tokenizers.base import Tokenizer
 from llama_serve.weights.locate import DEFAULT_MODEL, HUB_ID, locate
 
 
@@ -69,7 +71,12 @@ def make_candidate(model: Settings, headers: Headers, is_on_gpus: bool = False) 
         with suppress(FatalError):  # A plan needs no tokenizer.
             tokenizer_bytes = measure_tokenizer_bytes(headers.path, model, source.config.vocab_size)
     return Candidate(
-        model, source, headers.head, _open_draft(model), tower_weights, tokenizer_bytes
+        model,
+        source,
+        headers.head,
+        _open_draft(model, headers.path),
+        tower_weights,
+        tokenizer_bytes,
     )
 
 
@@ -91,13 +98,21 @@ def _find_head(model: Settings, path: Path, source: ModelSource | None) -> MtpSo
     return None
 
 
-def _open_draft(model: Settings) -> ModelSource | None:
+def _open_draft(model: Settings, target_path: Path | None) -> ModelSource | None:
+    """As `draft.find_draft`. The vocabularies are compared only if both models are downloaded."""
     if not (name := draft.name_draft(model)):
         return None
     with draft.dropping(model):
-        own = Settings(model=name, hf_token=model.hf_token, offline=model.offline)
-        if not (source := open_headers(own, 1).placement.source):
+        own = open_headers(Settings(model=name, hf_token=model.hf_token, offline=model.offline), 1)
+        if not own.placement.source:
             raise FatalError(f"it does not run on the ranks; {draft.SAME_FAMILY}")
-        draft.require_only_attention(source)
-        return source
+        if own.path and target_path and (tokenizer := _read_tokenizer(target_path, model)):
+            draft.require_same_vocabulary(own.path, tokenizer)
+        return draft.require_only_attention(own.placement.source)
+    return None
+
+
+def _read_tokenizer(path: Path, model: Settings) -> Tokenizer | None:
+    with suppress(FatalError):  # A plan needs no tokenizer.
+        return read_served_text(path, model).tokenizer
     return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from llama_serve.config.settings import Fraction, RepeatPenalty, Settings, Temperature, TopK
-from llama_serve.errors import FatalError, first_line
+from llama_serve.errors import FatalError, NoTokenizerError, first_line
 from llama_serve.files.gguf_header import read_header
 from llama_serve.files.json import read_json
 from llama_serve.files.layout import find_tokenizer, has_metas_layout, is_qwen4
@@ -157,9 +157,9 @@ def _read_gguf(path: Path, tokenizer_path: Path | None, flags: TemplateFlags) ->
         try:
             tokenizer = build_tokenizer(vocabulary)
         except (ValueError, RuntimeError) as error:
-            raise FatalError(
-                f"cannot use the tokenizer in {path}: {first_line(error)}; "
-                "name the model's tokenizer.json or tokenizer.model with --tokenizer_path"
+            raise NoTokenizerError(
+                f"cannot use the tokenizer in {path}: {first_line(error)}",
+                "the model's tokenizer.json or tokenizer.model",
             ) from None
 
     template = template_from_flags(flags, tokenizer, special)

@@ -24,7 +24,7 @@ from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import choose_backend
 from llama_serve.engine.startup.footprint import Footprint, as_loaded
 from llama_serve.engine.startup.memory import Neighbours, Room
-from llama_serve.errors import FatalError, NoRoomError, first_line
+from llama_serve.errors import FatalError, NoRoomError, NoTokenizerError, first_line
 from llama_serve.files.gguf_names import is_mtp_name
 from llama_serve.ipc.messages import Job
 from llama_serve.layers.decoder import Decoder
@@ -93,23 +93,19 @@ def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
     with dropping(settings):
         try:
             folder = _locate(name, settings)
-            own = read_model_text(folder).tokenizer
-        except FatalError as error:  # --tokenizer_path is the target's, so it is no cure here.
-            cause = str(error).removesuffix("; name one with --tokenizer_path")
-            raise FatalError(f"{cause}; {SAME_FAMILY}") from None
-        _require_same_vocabulary(own, tokenizer)  # First, since no architecture would mend that.
-        source = open_model(folder)
-        require_only_attention(source)
-        return source
+        except FatalError as error:
+            raise FatalError(f"{error}; {SAME_FAMILY}") from None
+        require_same_vocabulary(folder, tokenizer)  # First, since no architecture would mend that.
+        return require_only_attention(open_model(folder))
     return None
 
 
 def peek_draft(settings: Settings) -> ModelSource | None:
-    """As `find_draft`, for an estimate. It checks less, and reports no error or warning."""
+    """As `find_draft`, for an estimate. It reads no tokenizer, and reports no error or warning."""
     name = settings.draft_model or settings.model_draft
     if name and settings.draft_tokens and not is_mtp_name(Path(name)):
         with suppress(Exception):  # `dropping` takes any error too.
-            return open_model(_locate(name, settings))
+            return require_only_attention(open_model(_locate(name, settings)))
     return None
 
 
@@ -117,12 +113,27 @@ def _locate(name: str, settings: Settings) -> Path:
     return locate(name, token=settings.hf_token or None, is_offline=settings.offline).folder
 
 
-def require_only_attention(source: ModelSource) -> None:
+def require_same_vocabulary(folder: Path, target: Tokenizer) -> None:
+    try:
+        own = read_model_text(folder).tokenizer
+    except FatalError as error:  # --tokenizer_path is the target's, so it is no cure here.
+        reason = error.reason if isinstance(error, NoTokenizerError) else error
+        raise FatalError(f"{reason}; {SAME_FAMILY}") from None
+    num_shared = sum(own.piece(token) == target.piece(token) for token in range(target.size))
+    if num_shared < SHARED_VOCABULARY * target.size:
+        raise FatalError(
+            f"it has another vocabulary, with only {num_shared} of the model's {target.size} "
+            f"tokens at the same ids; {SAME_FAMILY}"
+        )
+
+
+def require_only_attention(source: ModelSource) -> ModelSource:
     if source.whole.state_specs:
         raise FatalError(
             "its recurrent layers cannot take back a rejected token; name a model that has "
             "only attention layers, or none, to let the target's own MTP head draft"
         )
+    return source
 
 
 def read_draft(
@@ -197,15 +208,6 @@ def estimate_least_room(settings: Settings, source: ModelSource, is_gpu: bool) -
     own = Footprint.estimate(keep_experts(settings), as_loaded(settings, source), ONE_RANK, is_gpu)
     num_tokens = min(settings.max_seq_len or LEAST_TOKENS, source.trained_seq_len, LEAST_TOKENS)
     return own.fixed + int(count_blocks(num_tokens) * sum(own.cost.block_bytes) / CACHE_SHARE)
-
-
-def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer) -> None:
-    num_shared = sum(draft.piece(token) == target.piece(token) for token in range(target.size))
-    if num_shared < SHARED_VOCABULARY * target.size:
-        raise FatalError(
-            f"it has another vocabulary, with only {num_shared} of the model's {target.size} "
-            f"tokens at the same ids; {SAME_FAMILY}"
-        )
 
 
 @contextmanager

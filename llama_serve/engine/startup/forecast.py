@@ -86,7 +86,7 @@ class Forecast:
     parts: dict[int, Footprint]  # by rank
     capacity: Capacity | None = None
     problem: str = ""
-    notes: tuple[str, ...] = ()  # on its tower, draft model and head
+    notes: tuple[str, ...] = ()  # on its tower, draft model, head and context
     working_bytes: dict[int, int] = field(default_factory=dict)  # by rank, on CPUs
 
     @property
@@ -345,5 +345,8 @@ def _settle(
         )
     except FatalError as error:  # `list_cures` has better advice than the error's own.
         return replace(sized, problem=str(error).partition("; ")[0])
+    if capacity.max_seq_len > request.trained_seq_len:
+        note = f"--max_seq_len is beyond the model's {request.trained_seq_len} tokens"
+        sized = replace(sized, notes=(*sized.notes, note))
     working_bytes = load.count_working_bytes(capacity.max_batch_size)
     return replace(sized, capacity=capacity, working_bytes=working_bytes)

@@ -13,11 +13,7 @@ from llama_serve.config.settings import Settings
 from llama_serve.engine.startup import memory
 from llama_serve.engine.startup.backend import count_gpus
 from llama_serve.engine.startup.draft import estimate_least_room, peek_draft
-from llama_serve.engine.startup.footprint import (
-    Footprint,
-    as_loaded,
-    estimate_dtype,
-)
+from llama_serve.engine.startup.footprint import Footprint, as_loaded, estimate_dtype
 from llama_serve.engine.startup.host_experts import HOST_MARGIN_BYTES
 from llama_serve.engine.startup.memory import CUDA_CONTEXT_BYTES, Room
 from llama_serve.engine.startup.placement import Ranks, first_shard, list_idle_rooms

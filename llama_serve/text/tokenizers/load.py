@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from llama_serve.encoding import decode_text
-from llama_serve.errors import FatalError, first_line
+from llama_serve.errors import FatalError, NoTokenizerError, first_line
 from llama_serve.files.layout import (
     TOKENIZER_FILES,
     find_tokenizer,
@@ -45,7 +45,7 @@ def _find_file(place: Path, model_type: str | None) -> Path:
     if path := place if place.is_file() else find_tokenizer(place, model_type):
         return path
     names = " or ".join((*TOKENIZER_FILES, *list_tiktoken_patterns(model_type)))
-    raise FatalError(f"no {names} at {place}; name one with --tokenizer_path")
+    raise NoTokenizerError(f"no {names} at {place}", "one")
 
 
 def _read_file(path: Path, config: TokenizerConfig, vocab_size: int) -> Tokenizer:

@@ -1,5 +1,6 @@
 """A draft model that cannot be used is one line: an error, or for -md a warning."""
 
+import re
 import shutil
 from unittest.mock import Mock
 
@@ -15,7 +16,7 @@ from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
 from llama_serve.plan.headers import make_candidate, open_headers
 from llama_serve.text.load import read_model_text
-from tests.support import drive, hf_models
+from tests.support import drive, gguf_vocabularies, hf_models
 
 
 @torch.inference_mode()
@@ -54,6 +55,26 @@ def test_a_model_of_no_family_is_told_what_would_work(tiny, smollm, tmp_path):
         load(tiny, "--draft_model", tmp_path)
     with pytest.raises(FatalError, match=r"not run on the ranks; .* the same tokenizer"):
         plan.main(["--model", str(tiny), "--draft_model", str(tmp_path)])
+
+
+def test_the_targets_tokenizer_flag_is_not_offered_for_a_gguf_drafts_tokenizer(tiny, tmp_path):
+    vocabulary = gguf_vocabularies.byte_level("unheard-of", [], None)
+    path = gguf_vocabularies.write(tmp_path / "draft.gguf", vocabulary)
+    with pytest.raises(FatalError, match=r"cannot use the tokenizer.*--tokenizer_path"):
+        read_model_text(path)
+    with pytest.raises(FatalError, match=r"cannot use the tokenizer.*the same family$") as error:
+        load(tiny, "--draft_model", path)
+    assert "--tokenizer_path" not in str(error.value)
+
+
+def test_the_plan_refuses_another_vocabulary_in_a_starts_words(tiny, smollm, capsys):
+    with pytest.raises(FatalError) as refusal:
+        load(tiny, "--draft_model", smollm)
+    flags = ["--backend", "reference", "--model", str(tiny)]
+    with pytest.raises(FatalError, match=re.escape(str(refusal.value))):
+        plan.main([*flags, "--draft_model", str(smollm)])
+    assert plan.main([*flags, "-md", str(smollm)]) == 0
+    assert "its draft model" not in capsys.readouterr().out
 
 
 def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, monkeypatch):

@@ -69,6 +69,11 @@ def list_rows(printed):
     }
 
 
+def test_a_context_beyond_the_trained_one_is_remarked_on(run, qwen3_14b):
+    assert "beyond" not in run(qwen3_14b, "--cards 80 -c 40960")
+    assert "beyond the model's 40960 tokens" in run(qwen3_14b, "--cards 80 -c 40961")
+
+
 @pytest.mark.parametrize("flags", ["", "--pipeline 3"])
 def test_qwen3_32b_in_q8_0_fits_two_large_cards_and_a_small_one(run, qwen3_32b, flags):
     printed = run(qwen3_32b, f"--cards 24,24,12 {flags}")
