@@ -124,9 +124,10 @@ class Server:
         with contextlib.suppress(EOFError), contextlib.closing(self.pipe):
             while True:
                 message = self.pipe.receive()
+                script = self.script  # A test that has seen the job may set the next one's.
                 {Job: self.jobs, Cancel: self.cancels}.get(type(message), self.answers).put(message)
-                if isinstance(message, Job) and self.script is not None:
-                    self._play(message, self.script)
+                if isinstance(message, Job) and script is not None:
+                    self._play(message, script)
 
     def _play(self, job, script):
         if job.max_tokens == 0:
