@@ -4,6 +4,7 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from llama_serve.engine.sampling.grammar import Matcher, _TokenizerAdapter
+from llama_serve.engine.sampling.masks import compute_masks
 
 
 class Walker:
@@ -25,7 +26,7 @@ class Walker:
 
         def list_allowed():
             assert not matcher.error, (matcher.error, tokenizer.decode(tokens))
-            bits = matcher.allowed(draft_tokens=[]).view(np.uint8)
+            bits = compute_masks([matcher.allowed([])])[0].view(np.uint8)
             return np.unpackbits(bits, count=tokenizer.size, bitorder="little")
 
         while True:

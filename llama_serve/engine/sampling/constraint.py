@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from llama_serve.engine.sampling.masks import Mask, PendingMask
 
 
 class Constraint(Protocol):
@@ -12,8 +11,8 @@ class Constraint(Protocol):
     def error(self) -> str:
         """Why no token is allowed any more, or "" while some are."""
 
-    def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
-        """Return the bitmask of tokens that may follow `draft_tokens`.
+    def allowed(self, draft_tokens: Sequence[int]) -> Mask | PendingMask:
+        """Return the tokens that may follow `draft_tokens`, for `compute_masks`.
 
         If those are not allowed themselves, any mask will do, since the draft will be rejected.
         """

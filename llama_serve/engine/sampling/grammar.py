@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
 from llama_serve.engine.fair_queue import FairQueue
 from llama_serve.engine.sampling.constraint import Constraint
+from llama_serve.engine.sampling.masks import Mask, PendingMask
 from llama_serve.engine.sampling.reasoning_budget import BudgetConstraint
 from llama_serve.ipc.messages import Job, Prefill
 from llama_serve.text.grammar.parser_limits import PARSER_LIMITS, describe_failure
@@ -31,6 +31,7 @@ class Matcher:
         self, vocabulary: LLTokenizer, grammar: str, prefill: Prefill | None = None
     ) -> None:
         self._inner = LLMatcher(vocabulary, grammar, log_level=0, limits=PARSER_LIMITS)
+        self._num_words = -(-vocabulary.vocab_size // 32)  # of a mask
         self._refusal = ""
         if prefill and not self._inner.is_error():
             if self._inner.validate_tokens(prefill.tokens) == len(prefill.tokens):
@@ -46,13 +47,14 @@ class Matcher:
         reason = describe_failure(self._inner.get_error())
         return self._refusal or (reason and f"the grammar cannot be followed: {reason}")
 
-    def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
+    def allowed(self, draft_tokens: Sequence[int]) -> Mask | PendingMask:
+        if self._refusal:
+            return np.zeros(self._num_words, np.int32)
         inner = self._inner
         if draft_tokens:
             inner = inner.deep_copy()
             inner.consume_tokens(list(draft_tokens))
-        mask = np.frombuffer(inner.compute_bitmask(), np.int32)
-        return mask * np.int32(not (self._refusal or inner.is_error()))
+        return PendingMask(inner, self._num_words)
 
     def trim(self, draft: list[int]) -> list[int]:
         return draft and draft[: self._inner.validate_tokens(draft)]

@@ -5,9 +5,9 @@ from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llama_serve.engine.sampling.constraint import Constraint
+from llama_serve.engine.sampling.masks import Mask, PendingMask
 from llama_serve.ipc.messages import ReasoningBudget
 
 
@@ -33,7 +33,7 @@ class BudgetConstraint:
     def error(self) -> str:
         return self._grammar.error if self._grammar else ""
 
-    def allowed(self, draft_tokens: Sequence[int]) -> NDArray[np.int32]:
+    def allowed(self, draft_tokens: Sequence[int]) -> Mask | PendingMask:
         token = self._find_forced(reduce(self._advance, draft_tokens, self._state))
         if token is None:
             return self._grammar.allowed(draft_tokens) if self._grammar else self._everything

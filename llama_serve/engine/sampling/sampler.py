@@ -13,6 +13,7 @@ from llama_serve.backends.base import DRAW, AnyBackend
 from llama_serve.backends.transfer import Upload
 from llama_serve.engine.request import NO_VALUES, Row, TokenValues, token_values
 from llama_serve.engine.sampling.dry import dry_penalties
+from llama_serve.engine.sampling.masks import compute_masks
 from llama_serve.engine.sampling.truncation import needs_truncation, truncate
 
 
@@ -38,14 +39,17 @@ class Sampler:
             if needs_truncation(row.request.job.sampling)
         }
         masks = {
-            index: request.matcher.allowed(draft_tokens)[: -(-vocab_size // 32)]
+            index: request.matcher.allowed(draft_tokens)
             for index, (request, draft_tokens) in with_history
             if request.matcher
         }
         self._masks = None
         if masks:
-            masked_rows, words = np.fromiter(masks, np.int32), np.concatenate([*masks.values()])
-            self._masks = upload.add(masked_rows), upload.add(words)
+            words = [mask[: -(-vocab_size // 32)] for mask in compute_masks([*masks.values()])]
+            self._masks = (
+                upload.add(np.fromiter(masks, np.int32)),
+                upload.add(np.concatenate(words)),
+            )
 
     def sample(self, ops: AnyBackend, logits: Tensor) -> Tensor:
         """Return a token for each of this sampler's rows, which come first in `logits`.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from llama_serve.engine.sampling.grammar import GrammarCompiler
+from llama_serve.engine.sampling.masks import compute_masks
 from llama_serve.ipc.messages import Job, ReasoningBudget
 from llama_serve.text.load import read_model_text
 from llama_serve.text.tools.grammar import reply_grammar
@@ -31,9 +32,8 @@ def make(text):
 
 
 def list_allowed(constraint, draft=()):
-    return np.flatnonzero(
-        np.unpackbits(constraint.allowed(draft).view(np.uint8), bitorder="little")
-    )
+    (mask,) = compute_masks([constraint.allowed(draft)])
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
 def run(text, constraint, *wishes):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from llama_serve.engine.sampling.grammar import Matcher
+from llama_serve.engine.sampling.masks import compute_masks
 from llama_serve.errors import InputError
 from llama_serve.text.chat.messages import Tool
 from llama_serve.text.grammar import validate
@@ -29,7 +30,7 @@ def find_error(grammar, reply):
     """Follow a reply as the engine does, with a mask before each token."""
     matcher = Matcher(BYTES, grammar)
     for token in [*reply.encode(), BYTES.eos_token]:
-        matcher.allowed([])
+        compute_masks([matcher.allowed([])])
         matcher.accept(token)
     return matcher.error
 

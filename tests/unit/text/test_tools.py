@@ -12,6 +12,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerFast
 
 from llama_serve.engine.sampling.grammar import Matcher, _TokenizerAdapter
+from llama_serve.engine.sampling.masks import compute_masks
 from llama_serve.errors import InputError
 from llama_serve.text.chat.messages import Message, Tool, ToolCall
 from llama_serve.text.load import read_model_text
@@ -208,7 +209,7 @@ def test_random_walks_through_the_grammar_give_valid_calls(model):
     closers = [model.tokenizer.encode(closer) for closer in ('"', "\n</parameter>")]
 
     def is_allowed(matcher):
-        bits = matcher.allowed(draft_tokens=[]).view(np.uint8)
+        bits = compute_masks([matcher.allowed([])])[0].view(np.uint8)
         return np.unpackbits(bits, count=size, bitorder="little")
 
     for _ in range(8):
