@@ -114,18 +114,19 @@ def ceiling_report() -> Iterator[str]:
 
 
 def compare_grammars(port: int, num_tokens: int = NUM_TOKENS) -> str:
-    """Say how much of their rate chat streams keep when some of them have a JSON schema."""
-    plain, mixed = (
+    """Say how much of their rate chat streams keep when some or all of them have a JSON schema."""
+    plain, mixed, every = (
         StreamStats.of(*read_streams(port, ROUTES[1], MIXED_STREAMS, num_tokens, num_grammars))
-        for num_grammars in (0, GRAMMAR_STREAMS)
+        for num_grammars in (0, GRAMMAR_STREAMS, MIXED_STREAMS)
     )
-    if mixed.num_tokens != plain.num_tokens:
+    if not plain.num_tokens == mixed.num_tokens == every.num_tokens:
         raise BenchmarkError("a stream with a grammar ended early")
     share = mixed.tokens_per_s / plain.tokens_per_s
     return (
         f"{MIXED_STREAMS} chat streams of which {GRAMMAR_STREAMS} have a JSON schema get "
         f"{mixed.tokens_per_s:,.0f} tokens/s: {share:.1%} of the {plain.tokens_per_s:,.0f} that "
-        f"they get without. Target {LEAST_MIXED_SHARE:.0%}: {verdict(share >= LEAST_MIXED_SHARE)}."
+        f"they get without. Target {LEAST_MIXED_SHARE:.0%}: {verdict(share >= LEAST_MIXED_SHARE)}. "
+        f"When all have one, they keep {every.tokens_per_s / plain.tokens_per_s:.1%}."
     )
 
 
