@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from llama_serve.host import usable_cores
 
 MAX_THREADS = 8
-MIN_SHARED_MASKS = 4  # Fewer do not repay waking the threads.
+MIN_SHARED_MASKS = 16  # For fewer, waking threads on a busy host loses more time than it saves.
 STACK_BYTES = (
     8 << 20
 )  # as the main thread has, so that a grammar which works alone works in a batch

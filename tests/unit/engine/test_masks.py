@@ -22,6 +22,7 @@ def vocabulary(smollm):
 
 @pytest.fixture(autouse=True, params=[1, 3], ids="{} cores".format)
 def _cores(request, monkeypatch):
+    monkeypatch.setattr(masks, "MIN_SHARED_MASKS", 2)
     monkeypatch.setattr(masks, "usable_cores", lambda: request.param)
     monkeypatch.setattr(masks, "_start_threads", cache(masks._start_threads.__wrapped__))
 
