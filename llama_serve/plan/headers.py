@@ -30,6 +30,7 @@ class Headers:
     head: MtpSource | None = None
     tower_weights: int | None = None  # None: only the weights files would tell
     path: Path | None = None  # if it is downloaded
+    adapter_folder: str | None = None  # if the name is an adapter's, and `path` is its base's
 
 
 def open_headers(model: Settings, num_ranks: int) -> Headers:
@@ -57,9 +58,8 @@ def open_headers(model: Settings, num_ranks: int) -> Headers:
     model = replace(model, offline=True)
     files, placement = find_model(model, ranks)
     head = _find_head(model, files.folder, placement.source)
-    return Headers(
-        name, placement, head, count_tower_weights(files, model, placement), files.folder
-    )
+    tower_weights = count_tower_weights(files, model, placement)
+    return Headers(name, placement, head, tower_weights, files.folder, files.adapter_folder)
 
 
 def make_candidate(model: Settings, headers: Headers, is_on_gpus: bool = False) -> Candidate:
@@ -74,7 +74,7 @@ def make_candidate(model: Settings, headers: Headers, is_on_gpus: bool = False) 
         model,
         source,
         headers.head,
-        _open_draft(model, headers.path),
+        _open_draft(model, headers),
         tower_weights,
         tokenizer_bytes,
     )
@@ -98,21 +98,24 @@ def _find_head(model: Settings, path: Path, source: ModelSource | None) -> MtpSo
     return None
 
 
-def _open_draft(model: Settings, target_path: Path | None) -> ModelSource | None:
+def _open_draft(model: Settings, target: Headers) -> ModelSource | None:
     """As `draft.find_draft`. The vocabularies are compared only if both models are downloaded."""
     if not (name := draft.name_draft(model)):
         return None
     with draft.dropping(model):
         own = open_headers(Settings(model=name, hf_token=model.hf_token, offline=model.offline), 1)
+        if own.adapter_folder:
+            raise FatalError(draft.NO_ADAPTER)
         if not own.placement.source:
             raise FatalError(f"it does not run on the ranks; {draft.SAME_FAMILY}")
-        if own.path and target_path and (tokenizer := _read_tokenizer(target_path, model)):
+        if own.path and (tokenizer := _read_tokenizer(model, target)):
             draft.require_same_vocabulary(own.path, tokenizer)
         return draft.require_only_attention(own.placement.source)
     return None
 
 
-def _read_tokenizer(path: Path, model: Settings) -> Tokenizer | None:
+def _read_tokenizer(model: Settings, headers: Headers) -> Tokenizer | None:
     with suppress(FatalError):  # A plan needs no tokenizer.
-        return read_served_text(path, model).tokenizer
+        if headers.path:
+            return read_served_text(headers.path, model, headers.adapter_folder).tokenizer
     return None

@@ -26,6 +26,7 @@ from llama_serve.engine.startup.footprint import Footprint, as_loaded
 from llama_serve.engine.startup.memory import Neighbours, Room
 from llama_serve.errors import FatalError, NoRoomError, NoTokenizerError, first_line
 from llama_serve.files.gguf_names import is_mtp_name
+from llama_serve.files.peft_config import is_adapter
 from llama_serve.ipc.messages import Job
 from llama_serve.layers.decoder import Decoder
 from llama_serve.layers.source import ONE_RANK, ModelSource
@@ -43,6 +44,7 @@ DEFAULT_TOKENS = 32768  # of KV cache, if no flag gives the context
 LEAST_TOKENS = 2048
 CACHE_SHARE = 1 / 8  # of the memory that the weights and the target's least context leave
 SAME_FAMILY = "name a smaller model with the same tokenizer, such as one of the same family"
+NO_ADAPTER = "it is a LoRA adapter; name its base model, or a copy with the adapter merged in"
 LESS_MEMORY = "name a smaller or quantized draft model, or lower --max_seq_len"
 
 
@@ -95,6 +97,8 @@ def find_draft(settings: Settings, tokenizer: Tokenizer) -> ModelSource | None:
             folder = _locate(name, settings)
         except FatalError as error:
             raise FatalError(f"{error}; {SAME_FAMILY}") from None
+        if is_adapter(folder):
+            raise FatalError(NO_ADAPTER)
         require_same_vocabulary(folder, tokenizer)  # First, since no architecture would mend that.
         return require_only_attention(open_model(folder))
     return None

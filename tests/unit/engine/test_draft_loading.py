@@ -10,13 +10,14 @@ import torch
 from llama_serve import plan
 from llama_serve.command_line import parse_flags
 from llama_serve.engine.startup import memory
-from llama_serve.engine.startup.draft import find_draft, read_draft
+from llama_serve.engine.startup.draft import find_draft, peek_draft, read_draft
 from llama_serve.engine.startup.forecast import Machine, forecast
 from llama_serve.errors import FatalError
 from llama_serve.models.registry import open_model
 from llama_serve.plan.headers import make_candidate, open_headers
 from llama_serve.text.load import read_model_text
 from tests.support import drive, gguf_vocabularies, hf_models
+from tests.support.adapters import Trainee
 
 
 @torch.inference_mode()
@@ -75,6 +76,35 @@ def test_the_plan_refuses_another_vocabulary_in_a_starts_words(tiny, smollm, cap
         plan.main([*flags, "--draft_model", str(smollm)])
     assert plan.main([*flags, "-md", str(smollm)]) == 0
     assert "its draft model" not in capsys.readouterr().out
+
+
+def write_adapter(folder, base):
+    tuning = Trainee(base)
+    tuning.add_lora("q_proj")
+    tuning.save(folder, base_model_name_or_path=str(base))
+    return folder
+
+
+def test_an_adapter_cannot_draft_in_a_start_or_in_a_plan(tiny, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny)
+    with pytest.raises(FatalError, match="a LoRA adapter; name its base"):
+        load(tiny, "--draft_model", adapter)
+    with pytest.raises(FatalError, match="a LoRA adapter; name its base"):
+        plan.main(["--model", str(tiny), "--draft_model", str(adapter)])
+
+
+def test_the_plan_compares_the_vocabulary_that_an_adapter_brings(tiny, smollm, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny)
+    flags = ["--backend", "reference", "--model", str(adapter), "--draft_model", str(tiny)]
+    assert plan.main(flags) == 0
+    shutil.copy(smollm / "tokenizer.json", adapter)
+    with pytest.raises(FatalError, match="another vocabulary"):
+        plan.main(flags)
+
+
+def test_an_estimate_leaves_out_a_recurrent_draft_model(families):
+    assert peek_draft(parse_flags(["-md", str(families["llama2"])]))
+    assert peek_draft(parse_flags(["-md", str(families["qwen3_5_text"])])) is None
 
 
 def test_its_cache_takes_one_context_at_most_and_a_share_of_the_memory(tiny, monkeypatch):
