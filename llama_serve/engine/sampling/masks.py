@@ -1,4 +1,4 @@
-"""Computes a step's token masks. A grammar's can take 100 microseconds, so threads share them."""
+"""Computes a step's token masks, in threads if there are many: a grammar's takes about 0.1 ms."""
 
 import os
 from collections.abc import Sequence
@@ -14,9 +14,8 @@ from llama_serve.host import usable_cores
 
 MAX_THREADS = 8
 MIN_SHARED_MASKS = 16  # For fewer, waking threads on a busy host loses more time than it saves.
-STACK_BYTES = (
-    8 << 20
-)  # as the main thread has, so that a grammar which works alone works in a batch
+# As much as the main thread has, so that a grammar that works alone also works in a batch.
+STACK_BYTES = 8 << 20
 
 Mask = NDArray[np.int32]  # one bit for each token, which is set if the token is allowed
 
@@ -52,5 +51,5 @@ def _compute(pending: Sequence[PendingMask]) -> Mask:
 def _start_threads() -> LLExecutor | None:
     if (num_threads := min(usable_cores(), MAX_THREADS)) < 2:
         return None
-    os.environ.setdefault("RUST_MIN_STACK", str(STACK_BYTES))  # llguidance has no argument for it.
+    os.environ["RUST_MIN_STACK"] = str(STACK_BYTES)  # llguidance has no argument for it.
     return LLExecutor(num_threads)

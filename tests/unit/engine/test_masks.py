@@ -4,6 +4,7 @@ import random
 from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
@@ -12,6 +13,7 @@ from llama_serve.engine.sampling.grammar import Matcher
 from llama_serve.engine.sampling.masks import PendingMask, compute_masks
 from llama_serve.text.grammar.compile import from_json_schema
 from llama_serve.text.load import read_model_text
+from tests.support import forks
 from tests.support.random_walk import Walker
 
 
@@ -20,7 +22,7 @@ def vocabulary(smollm):
     return Walker(read_model_text(smollm)).vocabulary
 
 
-@pytest.fixture(autouse=True, params=[1, 3], ids="{} cores".format)
+@pytest.fixture(params=[1, 3], ids="{} cores".format)
 def _cores(request, monkeypatch):
     monkeypatch.setattr(masks, "MIN_SHARED_MASKS", 2)
     monkeypatch.setattr(masks, "usable_cores", lambda: request.param)
@@ -39,6 +41,7 @@ def records(key):
     return from_json_schema(schema, "f")
 
 
+@pytest.mark.usefixtures("_cores")
 def test_each_row_gets_its_own_grammars_mask_with_and_without_a_draft(vocabulary):
     rng, grammars = random.Random(0), [*map(records, ["first name", "größe", "id"])]
     ours = [Matcher(vocabulary, grammar) for grammar in grammars]
@@ -56,6 +59,7 @@ def test_each_row_gets_its_own_grammars_mask_with_and_without_a_draft(vocabulary
             matcher.accept(token)
 
 
+@pytest.mark.usefixtures("_cores")
 def test_a_grammar_that_fails_bans_every_token_of_its_own_row_alone(vocabulary):
     sound, broken, *others = (Matcher(vocabulary, records("id")) for _ in range(4))
     broken.accept(vocabulary.tokenize_str("x")[0])
@@ -65,3 +69,15 @@ def test_a_grammar_that_fails_bans_every_token_of_its_own_row_alone(vocabulary):
     asked = [matcher.allowed([]) for matcher in (sound, broken, *others)]
     asked.append(PendingMask(costly, asked[0].num_words))
     assert [mask.any() for mask in compute_masks(asked)] == [True, False, True, True, False]
+
+
+def count_address_space_of_two_threads(stack_bytes):
+    masks.usable_cores, masks.STACK_BYTES = lambda: 2, stack_bytes
+    before = psutil.Process().memory_info().vms
+    masks._start_threads()
+    return psutil.Process().memory_info().vms - before
+
+
+def test_llguidance_gives_its_threads_the_stack_that_we_ask_for():
+    with forks.helper() as fresh:  # llguidance reads the size only once.
+        assert fresh.submit(count_address_space_of_two_threads, 2**29).result() >= 2 * 2**29
