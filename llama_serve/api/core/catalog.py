@@ -111,6 +111,10 @@ class LocalModel(Model):
     def max_seq_len(self) -> int:
         return self.limits.max_seq_len
 
+    def drop_word_cache(self) -> None:
+        """See `text/tokenizers/word_cache.py`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ServedModel(LocalModel):
@@ -122,6 +126,9 @@ class ServedModel(LocalModel):
     @property
     def sees_images(self) -> bool:
         return self.vision is not None
+
+    def drop_word_cache(self) -> None:
+        self.text.tokenizer.drop_word_cache()
 
     def default_sampling(self, dialect_defaults: Sampling) -> Sampling:
         """The sampling defaults: flags first, then generation_config.json, then the dialect's."""

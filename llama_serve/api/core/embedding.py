@@ -32,6 +32,9 @@ class EncoderModel(LocalModel):
 
     encoder: EncoderText
 
+    def drop_word_cache(self) -> None:
+        self.encoder.drop_word_cache()
+
     def limit_input(self, asked: int) -> int:
         """The most tokens of an input, given a request's limit. One below 1 sets none."""
         return min(asked, self.limits.max_seq_len) if asked > 0 else self.limits.max_seq_len

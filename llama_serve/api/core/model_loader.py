@@ -53,13 +53,16 @@ class ModelLoader:
     def load(
         self, found: Found, leaves_room: bool, can_evict: bool, is_abandoned: Callable[[], bool]
     ) -> LocalModel:
-        """Load a model. One thread at a time may call it."""
+        """Load a model while serving. One thread at a time may call it."""
         load, settings, text = found
         if not text:
             size = sum(measure_files(Path(load.folder)).values())
             if can_evict and available_memory_bytes() < size <= total_memory_bytes():
                 raise LoadError(f"{load.name} is larger than the free memory", lacks_room=True)
-            return self.start_worker(load, settings, is_abandoned)
+            model = self.start_worker(load, settings, is_abandoned)
+            model.drop_word_cache()
+            return model
+        text.tokenizer.drop_word_cache()
         order = Open(next(self._ids), settings, leaves_room, ROOMY_TOKENS if can_evict else 0)
         tower = start_tower(load, settings, text.tokenizer, is_abandoned, can_evict)
         try:  # The ranks size the KV cache from the memory that the tower has left.

@@ -123,6 +123,9 @@ class Tokenizer(ABC):
         lead = NO_MERGE if self.adds_space else ""
         return self.encode(lead + text)[len(self.encode(lead)) :] if text else []
 
+    def drop_word_cache(self) -> None:  # noqa: B027
+        """Keep nothing between texts. See `word_cache.py`."""
+
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
 

@@ -13,6 +13,7 @@ import tokenizers
 from llama_serve.text.chat.messages import END_THINK, THINK
 from llama_serve.text.tokenizers.base import NO_MERGE, SHIELD, Tokenizer, unquote
 from llama_serve.text.tokenizers.config import AddedToken
+from llama_serve.text.tokenizers.word_cache import drop_word_cache
 
 # Control tokens that tokenizer files often declare as ordinary ones.
 _CODE_LLAMA_MARKERS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", "<step>")
@@ -93,6 +94,9 @@ class JsonTokenizer(Tokenizer):
             self.bos_id = framed[0]
         ending = takewhile(lambda token: token not in plain, reversed(framed))
         self._closing = list(ending)[::-1]
+
+    def drop_word_cache(self) -> None:
+        drop_word_cache(self._inner)
 
     def feed_encoder(self) -> None:
         self.feeds_encoder, self.closing = True, self._closing

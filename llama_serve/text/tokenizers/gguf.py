@@ -13,6 +13,7 @@ from llama_serve.text.tokenizers.base import SHIELD, Tokenizer, any_of, shield, 
 from llama_serve.text.tokenizers.files import BYTE_ALPHABET, byte_level_bytes, sentencepiece_bytes
 from llama_serve.text.tokenizers.gguf_metadata import Kind, Vocabulary
 from llama_serve.text.tokenizers.gguf_splitters import SPLITTERS, Splitter
+from llama_serve.text.tokenizers.word_cache import drop_word_cache
 
 
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
@@ -103,6 +104,9 @@ class _ByteLevel(_GgufTokenizer):
         self._inner = tokenizers.Tokenizer(model)
         self._inner.pre_tokenizer = split_into_bytes(splitter)
 
+    def drop_word_cache(self) -> None:
+        drop_word_cache(self._inner)
+
     def _encode_plain(self, text: str) -> list[int]:
         return [id_ for id_ in self._inner.encode_batch_fast([text])[0].ids if id_ < self.size]
 
@@ -122,6 +126,9 @@ class _CharacterLevel(_GgufTokenizer):
         model = tokenizers.models.BPE(ids, list_merges(vocabulary, ids), byte_fallback=True)
         self._inner = tokenizers.Tokenizer(model)
         self._line_breaks = {token: id_ for token, id_ in ids.items() if not token.strip("\n")}
+
+    def drop_word_cache(self) -> None:
+        drop_word_cache(self._inner)
 
     def _encode_plain(self, text: str) -> list[int]:
         """A run of line breaks that is a token is taken whole, whatever the merges say."""

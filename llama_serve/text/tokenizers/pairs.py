@@ -10,6 +10,7 @@ from llama_serve.errors import InputError
 from llama_serve.ipc.messages import Vocabulary
 from llama_serve.text.fair_share import one_per_owner
 from llama_serve.text.tokenizers.base import guarding
+from llama_serve.text.tokenizers.word_cache import drop_word_cache
 
 SLOTS = re.compile(r"\{(?:query|document)\}")  # of a reranker's template
 _MAX_MERGED = 8  # about how many tokens are saved where texts merge with a template's words
@@ -39,6 +40,9 @@ class EncoderText:
         self.has_template = bool(vocabulary.pair_template)
         if self.has_template:
             self._pair_frame, self._num_early = [*map(self.encode, self._template)], 0
+
+    def drop_word_cache(self) -> None:
+        drop_word_cache(self._inner)
 
     def encode(self, text: str) -> list[int]:
         with guarding(text):
